@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Builds the kernel of the Linux service VMs into out/parts/linux: vmlinux and modules/.
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+INPUTS=$ROOT/service-vms/linux
+TARBALL=/usr/src/linux-source-6.1.tar.xz
+version=$(dpkg-query --show --showformat '${Version}' linux-source-6.1)
+
+# One work tree serves every build from the same source and patches, so a change of config
+# recompiles only what it touches.
+unpack() {
+    say "Unpacking Linux $version"
+    tar --extract --file "$TARBALL" --directory "$1" --strip-components 1
+    local patch
+    for patch in "$INPUTS"/patches/*.patch; do
+        patch --quiet --strip 1 --directory "$1" <"$patch"
+    done
+}
+
+check_config() {
+    local line
+    while read -r line; do
+        case $line in
+        CONFIG_*) grep -qxF "$line" .config ;;
+        '# CONFIG_'*) ! grep -q "^$(cut -d' ' -f2 <<<"$line")=" .config ;;
+        esac || die "kernel.config: '$line' did not take effect"
+    done <"$INPUTS/kernel.config"
+}
+
+build() {
+    local tree log=$1/log
+    tree=$(cached linux-tree "$(hash_inputs "$INPUTS"/patches/*.patch <<<"$version")" unpack)
+    cd "$tree"
+    say "Building Linux $version"
+    export KBUILD_BUILD_USER=xoar KBUILD_BUILD_HOST=xoar KBUILD_BUILD_VERSION=1
+    logged "$log" make tinyconfig
+    logged "$log" scripts/kconfig/merge_config.sh -m .config "$INPUTS/kernel.config"
+    logged "$log" make olddefconfig
+    check_config
+    logged "$log" make -j "$JOBS" vmlinux modules
+    logged "$log" make modules_install INSTALL_MOD_PATH="$1/install" INSTALL_MOD_STRIP=1
+    mkdir "$1/linux"
+    strip -o "$1/linux/vmlinux" vmlinux
+    mv "$1"/install/lib/modules/* "$1/linux/modules"
+    rm -rf "$1/install" "$1"/linux/modules/{build,source}
+}
+
+key=$(hash_inputs "$0" "$INPUTS/kernel.config" "$INPUTS"/patches/*.patch <<<"$version")
+folder=$(cached linux "$key" build)
+if [ "$(cat "$PARTS/linux/key" 2>/dev/null)" != "$key" ]; then
+    rm -rf "$PARTS/linux"
+    cp -r "$folder/linux" "$PARTS/linux"
+    echo "$key" >"$PARTS/linux/key"
+fi

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Usage: build-rust.sh nanos|linux PACKAGE...
+# Builds the packages' programs into out/parts/bin: as nanOS kernels, or as static Linux programs.
+# FEATURES names Cargo features, and SUFFIX is added to the programs' names, for test builds.
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+kind=$1
+shift
+case $kind in
+nanos)
+    flags=(--cfg nanos -C relocation-model=static -C "link-arg=-T$ROOT/nanos/link.ld"
+        -C link-arg=-nostartfiles -C link-arg=-nostdlib -C link-arg=-static)
+    ;;
+linux) flags=(-C target-feature=+crt-static -C relocation-model=static) ;;
+*) die "unknown kind of program '$kind'; use nanos or linux" ;;
+esac
+
+cd "$ROOT"
+# With --target the flags spare build scripts and macros, which run on this machine.
+programs=$(
+    CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]}") \
+        cargo build --release --target x86_64-unknown-linux-gnu --target-dir "target/$kind" \
+        --features "${FEATURES:-}" --message-format json-render-diagnostics "${@/#/--package=}" |
+        sed -nE 's/.*"executable":"([^"]+)".*/\1/p'
+)
+while read -r program; do
+    publish "$program" "$PARTS/bin/$(basename "$program")${SUFFIX:-}"
+done <<<"$programs"

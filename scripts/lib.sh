@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Shared by the build scripts: paths, messages and the build cache.
+
+set -euo pipefail
+shopt -s inherit_errexit
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+CACHE=${XOAR_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/xoar}
+PARTS=$ROOT/out/parts
+JOBS=${JOBS:-$(nproc)}
+mkdir -p "$CACHE" "$PARTS"
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+# Prints a short key for the contents of the given files and standard input.
+hash_inputs() { cat "$@" - | sha256sum | cut -c1-16; }
+
+# Runs a command with its output in the log file $1, and shows the end of the log if it fails.
+logged() {
+    local log=$1
+    shift
+    "$@" >>"$log" 2>&1 || {
+        tail -n 40 "$log" >&2
+        die "'$*' failed; the whole log is in $log"
+    }
+}
+
+# cached NAME KEY BUILD: prints the cache folder of NAME for KEY. If there is none yet, it runs
+# `BUILD FOLDER` first. A folder appears only when its build has succeeded.
+cached() {
+    local folder=$CACHE/$1-$2
+    (
+        flock 9
+        if [ ! -d "$folder" ]; then
+            rm -rf "$folder.new"
+            mkdir "$folder.new"
+            "$3" "$folder.new" >&2
+            mv "$folder.new" "$folder"
+        fi
+    ) 9>"$CACHE/$1.lock"
+    printf '%s\n' "$folder"
+}
+
+# Copies the file $1 to $2 in one step, so that a reader never sees half of it.
+publish() {
+    cmp -s "$1" "$2" && return
+    mkdir -p "$(dirname "$2")"
+    cp "$1" "$2.$$"
+    mv "$2.$$" "$2"
+}

@@ -1,0 +1,62 @@
+# `make` writes out/xoar.iso and out/bin/xoar. docs/contributing.md describes the other targets.
+
+NANOS_PROGRAMS := bootstrapper pciback builder xenstore-logic-vm xenstore-state-vm console-vm
+LINUX_PROGRAMS := netback blkback toolstack xoar
+
+# Each step uses every core by itself.
+.NOTPARALLEL:
+.PHONY: all packages parts xen linux nanos linux-programs guest test-parts \
+	demo lint host-tests system-tests test soak bench tcb abi clean
+
+all: parts
+	out/bin/xoar image configs/hosts/public-cloud -o out/xoar.iso
+
+packages:
+	@scripts/packages.sh
+
+parts: xen linux nanos linux-programs guest
+
+xen linux: packages
+	@scripts/build-$@.sh
+
+nanos: packages
+	@scripts/build-rust.sh nanos $(NANOS_PROGRAMS)
+
+linux-programs: packages
+	@scripts/build-rust.sh linux $(LINUX_PROGRAMS)
+	@install -D out/parts/bin/xoar out/bin/xoar
+
+guest: packages
+	@tests/guest/build.sh
+
+# Probes and test builds, which only the hosts in tests/hosts name.
+test-parts: parts
+
+demo: all
+	@scripts/demo.sh
+
+lint: xen
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+	scripts/generate-abi.sh out/parts/xen/public | diff -u nanos/xen-abi/src/sys.rs -
+
+host-tests: parts
+	cargo test --locked --workspace --exclude system-tests
+
+system-tests: all test-parts
+	cargo test --locked --package system-tests --no-fail-fast -- --test-threads=1
+
+test: lint host-tests system-tests
+
+soak: export XOAR_SOAK = 1
+soak: system-tests
+
+tcb: xen
+	@scripts/tcb.sh
+
+abi: xen
+	scripts/generate-abi.sh out/parts/xen/public >nanos/xen-abi/src/sys.rs
+
+clean:
+	rm -rf out target

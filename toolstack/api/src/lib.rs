@@ -1,0 +1,31 @@
+//! The Toolstack's HTTPS API: its routes and the JSON that travels over them.
+//!
+//! The daemon and its clients both build on this crate, so they cannot disagree. It trusts
+//! nobody and checks only syntax. `docs/api.md` is the manual.
+
+mod error;
+mod guest;
+mod host;
+mod route;
+mod service;
+mod volume;
+
+pub use error::*;
+pub use guest::*;
+pub use host::*;
+pub use route::*;
+pub use service::*;
+pub use volume::*;
+
+/// The most bytes in a request's line and headers.
+pub const MAX_HEAD_BYTES: usize = 8 << 10;
+/// The most bytes in a JSON body.
+pub const MAX_JSON_BYTES: u64 = 256 << 10;
+/// The most bytes in one write to a console.
+pub const MAX_CONSOLE_WRITE_BYTES: u64 = 4 << 10;
+/// The longest that one request waits for an event. Longer waits are cut to this.
+pub const MAX_WAIT_MS: u64 = 60_000;
+/// The most connections served at once. Further ones wait their turn.
+pub const MAX_CONNECTIONS: usize = 32;
+/// How long a connection may be silent before the Toolstack closes it.
+pub const IDLE_SECONDS: u64 = 120;

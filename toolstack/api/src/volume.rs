@@ -1,0 +1,55 @@
+//! What the API says about volumes and the disks that hold them.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub name: String,
+    /// The BlkBack that holds it.
+    pub backend: String,
+    pub size_bytes: u64,
+    /// The guests that have it attached.
+    pub used_by: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateVolume {
+    pub name: String,
+    pub size_bytes: u64,
+    /// The default is the first delegated BlkBack.
+    #[serde(default)]
+    pub backend: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResizeVolume {
+    pub size_bytes: u64,
+}
+
+/// An import makes a new volume that is exactly as long as the body, or leaves nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ImportQuery {
+    /// The default is the first delegated BlkBack.
+    pub backend: Option<String>,
+    /// The body's SHA-256 in hexadecimal. A body that differs is refused.
+    pub sha256: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VolumeQuery {
+    /// Needed only where two BlkBacks hold a volume of that name.
+    pub backend: Option<String>,
+}
+
+/// Gives a BlkBack's blank disk an empty partition table.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InitDisk {
+    /// The default is the first delegated BlkBack.
+    #[serde(default)]
+    pub backend: Option<String>,
+}

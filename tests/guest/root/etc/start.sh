@@ -1,0 +1,31 @@
+#!/bin/sh
+# Starts the guest. The kernel passes two settings from its command line in the environment:
+#   address=10.0.2.20/24 or address=dhcp   configures eth0
+#   mount=/dev/xvda                        mounts that disk on /mnt
+
+# Waits until a frontend has made the path $1.
+await() {
+    [ -e "$1" ] || echo "guest: waiting for $1"
+    until [ -e "$1" ]; do sleep 0.2; done
+}
+
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs devtmpfs /dev
+insmod /modules/xen-blkfront.ko
+insmod /modules/xen-netfront.ko
+ip link set lo up
+
+if [ -n "${address:-}" ]; then
+    await /sys/class/net/eth0
+    ip link set eth0 up
+    if [ "$address" = dhcp ]; then
+        udhcpc -q -i eth0 -T 1 -t 30 -n -s /etc/lease.sh
+    else
+        ip address add "$address" dev eth0
+    fi
+fi
+if [ -n "${mount:-}" ]; then
+    await "$mount"
+    mount -t ext4 "$mount" /mnt && echo "guest: mounted $mount on /mnt"
+fi

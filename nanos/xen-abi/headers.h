@@ -16,3 +16,10 @@
 #include "hvm/params.h"
 #include "arch-x86/hvm/start_info.h"
 #include "xsm/flask_op.h"
+
+/* bindgen skips macros that hold a function-like macro, but not constants. */
+static const domid_t XEN_DOMID_FIRST_RESERVED = DOMID_FIRST_RESERVED;
+static const domid_t XEN_DOMID_SELF = DOMID_SELF;
+static const domid_t XEN_DOMID_INVALID = DOMID_INVALID;
+
+#include "errno.h"

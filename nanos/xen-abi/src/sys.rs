@@ -64,6 +64,7 @@ pub const __HYPERVISOR_arch_4: u32 = 52;
 pub const __HYPERVISOR_arch_5: u32 = 53;
 pub const __HYPERVISOR_arch_6: u32 = 54;
 pub const __HYPERVISOR_arch_7: u32 = 55;
+pub const VIRQ_CONSOLE: u32 = 2;
 pub const VIRQ_DOM_EXC: u32 = 3;
 pub const CONSOLEIO_write: u32 = 0;
 pub const CONSOLEIO_read: u32 = 1;
@@ -1326,6 +1327,20 @@ impl Default for __guest_handle_xen_domctl_getdomaininfo_t {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_xen_domctl_getdomaininfo_t {
+    pub p: *const xen_domctl_getdomaininfo_t,
+}
+impl Default for __guest_handle_const_xen_domctl_getdomaininfo_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct xen_domctl_getpageframeinfo3 {
     pub num: u64,
     pub array: __guest_handle_xen_pfn_t,
@@ -1487,6 +1502,20 @@ pub struct __guest_handle_xen_domctl_schedparam_vcpu_t {
     pub p: *mut xen_domctl_schedparam_vcpu_t,
 }
 impl Default for __guest_handle_xen_domctl_schedparam_vcpu_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_xen_domctl_schedparam_vcpu_t {
+    pub p: *const xen_domctl_schedparam_vcpu_t,
+}
+impl Default for __guest_handle_const_xen_domctl_schedparam_vcpu_t {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -1817,6 +1846,34 @@ impl Default for xen_domctl_cpu_policy {
 }
 pub type xen_domctl_cpu_policy_t = xen_domctl_cpu_policy;
 #[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_xen_domctl_cpu_policy_t {
+    pub p: *mut xen_domctl_cpu_policy_t,
+}
+impl Default for __guest_handle_xen_domctl_cpu_policy_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_xen_domctl_cpu_policy_t {
+    pub p: *const xen_domctl_cpu_policy_t,
+}
+impl Default for __guest_handle_const_xen_domctl_cpu_policy_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct xen_domctl_subscribe {
     pub port: u32,
@@ -2014,6 +2071,20 @@ impl Default for __guest_handle_xen_domctl_vcpu_msr_t {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_xen_domctl_vcpu_msr_t {
+    pub p: *const xen_domctl_vcpu_msr_t,
+}
+impl Default for __guest_handle_const_xen_domctl_vcpu_msr_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct xen_domctl_vcpu_msrs {
     pub vcpu: u32,
     pub msr_count: u32,
@@ -2148,6 +2219,34 @@ pub struct xen_domctl_vmtrace_op {
 }
 pub type xen_domctl_vmtrace_op_t = xen_domctl_vmtrace_op;
 #[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_xen_domctl_vmtrace_op_t {
+    pub p: *mut xen_domctl_vmtrace_op_t,
+}
+impl Default for __guest_handle_xen_domctl_vmtrace_op_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_xen_domctl_vmtrace_op_t {
+    pub p: *const xen_domctl_vmtrace_op_t,
+}
+impl Default for __guest_handle_const_xen_domctl_vmtrace_op_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct xen_domctl {
     pub cmd: u32,
@@ -2232,6 +2331,34 @@ impl Default for xen_domctl {
     }
 }
 pub type xen_domctl_t = xen_domctl;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_xen_domctl_t {
+    pub p: *mut xen_domctl_t,
+}
+impl Default for __guest_handle_xen_domctl_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_xen_domctl_t {
+    pub p: *const xen_domctl_t,
+}
+impl Default for __guest_handle_const_xen_domctl_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct xen_sysctl_readconsole {
@@ -3931,3 +4058,56 @@ impl Default for xen_flask_op {
         }
     }
 }
+pub const XEN_DOMID_FIRST_RESERVED: domid_t = 32752;
+pub const XEN_DOMID_SELF: domid_t = 32752;
+pub const XEN_DOMID_INVALID: domid_t = 32756;
+pub const XEN_EPERM: xen_errno = 1;
+pub const XEN_ENOENT: xen_errno = 2;
+pub const XEN_ESRCH: xen_errno = 3;
+pub const XEN_EIO: xen_errno = 5;
+pub const XEN_ENXIO: xen_errno = 6;
+pub const XEN_E2BIG: xen_errno = 7;
+pub const XEN_ENOEXEC: xen_errno = 8;
+pub const XEN_EBADF: xen_errno = 9;
+pub const XEN_ECHILD: xen_errno = 10;
+pub const XEN_EAGAIN: xen_errno = 11;
+pub const XEN_EWOULDBLOCK: xen_errno = 11;
+pub const XEN_ENOMEM: xen_errno = 12;
+pub const XEN_EACCES: xen_errno = 13;
+pub const XEN_EFAULT: xen_errno = 14;
+pub const XEN_EBUSY: xen_errno = 16;
+pub const XEN_EEXIST: xen_errno = 17;
+pub const XEN_EXDEV: xen_errno = 18;
+pub const XEN_ENODEV: xen_errno = 19;
+pub const XEN_ENOTDIR: xen_errno = 20;
+pub const XEN_EISDIR: xen_errno = 21;
+pub const XEN_EINVAL: xen_errno = 22;
+pub const XEN_ENFILE: xen_errno = 23;
+pub const XEN_EMFILE: xen_errno = 24;
+pub const XEN_ENOSPC: xen_errno = 28;
+pub const XEN_EROFS: xen_errno = 30;
+pub const XEN_EMLINK: xen_errno = 31;
+pub const XEN_EDOM: xen_errno = 33;
+pub const XEN_ERANGE: xen_errno = 34;
+pub const XEN_EDEADLK: xen_errno = 35;
+pub const XEN_EDEADLOCK: xen_errno = 35;
+pub const XEN_ENAMETOOLONG: xen_errno = 36;
+pub const XEN_ENOLCK: xen_errno = 37;
+pub const XEN_ENOSYS: xen_errno = 38;
+pub const XEN_ENOTEMPTY: xen_errno = 39;
+pub const XEN_ENODATA: xen_errno = 61;
+pub const XEN_ETIME: xen_errno = 62;
+pub const XEN_EBADMSG: xen_errno = 74;
+pub const XEN_EOVERFLOW: xen_errno = 75;
+pub const XEN_EILSEQ: xen_errno = 84;
+pub const XEN_ENOTSOCK: xen_errno = 88;
+pub const XEN_EMSGSIZE: xen_errno = 90;
+pub const XEN_EOPNOTSUPP: xen_errno = 95;
+pub const XEN_EADDRINUSE: xen_errno = 98;
+pub const XEN_EADDRNOTAVAIL: xen_errno = 99;
+pub const XEN_ENOBUFS: xen_errno = 105;
+pub const XEN_EISCONN: xen_errno = 106;
+pub const XEN_ENOTCONN: xen_errno = 107;
+pub const XEN_ETIMEDOUT: xen_errno = 110;
+pub const XEN_ECONNREFUSED: xen_errno = 111;
+pub type xen_errno = core::ffi::c_uint;

@@ -1,0 +1,189 @@
+//! The operations of `xoar.h`, one method each.
+
+use crate::sys::{self, xen_xoar_pci_device};
+use crate::{
+    DomId, Denial, Errno, HostInfo, Hypercall, Identity, Info, Record, Result, Sbdf, Xen, text,
+};
+
+pub type Seal = sys::xen_xoar_seal;
+
+impl<H: Hypercall> Xen<H> {
+    /// Private, because each caller must pair `command` with its own structure.
+    fn xoar<T>(&self, command: u32, argument: &mut T) -> Result<usize> {
+        // SAFETY: the methods below pass the type that xoar.h gives for the command, and the
+        // addresses in it are those of buffers that they borrow.
+        unsafe { self.op(sys::__HYPERVISOR_xoar_op, command, argument) }
+    }
+
+    fn tell<T>(&self, command: u32, mut argument: T) -> Result<()> {
+        self.xoar(command, &mut argument).map(drop)
+    }
+
+    fn ask<T>(&self, command: u32, mut argument: T) -> Result<T> {
+        self.xoar(command, &mut argument).map(|_| argument)
+    }
+
+    fn act_on(&self, command: u32, domid: DomId) -> Result<()> {
+        self.tell(command, sys::xen_xoar_target { domid, pad: 0 })
+    }
+
+    pub fn describe(&self, domid: DomId, identity: &Identity) -> Result<()> {
+        let identity = *identity;
+        self.tell(sys::XOAR_describe, sys::xen_xoar_describe { domid, pad: [0; 3], identity })
+    }
+
+    /// Writes `bytes`, of any length, at a physical address of a domain that is not sealed.
+    pub fn copy_in(&self, domid: DomId, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the slice is readable.
+        unsafe { self.copy_in_raw(domid, address, bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// As [`Self::copy_in`], from memory that another domain may be writing.
+    ///
+    /// # Safety
+    /// `size` bytes at `source` may be disclosed to the domain.
+    pub unsafe fn copy_in_raw(
+        &self,
+        domid: DomId,
+        address: u64,
+        source: *const u8,
+        size: usize,
+    ) -> Result<()> {
+        let most = sys::XOAR_COPY_MAX as usize;
+        (0..size).step_by(most).try_for_each(|done| {
+            let copy = sys::xen_xoar_copy_in {
+                domid,
+                pad: 0,
+                size: most.min(size - done) as u32,
+                source: source as u64 + done as u64,
+                guest_address: address + done as u64,
+            };
+            self.tell(sys::XOAR_copy_in, copy)
+        })
+    }
+
+    pub fn seal(&self, seal: Seal) -> Result<()> {
+        self.tell(sys::XOAR_seal, seal)
+    }
+
+    pub fn delegate(&self, service: DomId, toolstack: DomId) -> Result<()> {
+        self.tell(sys::XOAR_delegate, sys::xen_xoar_delegate { service, toolstack })
+    }
+
+    /// `flags` is 0 or `XOAR_LINK_service_grants`; `group` is "" for an untagged client.
+    pub fn link(&self, client: DomId, service: DomId, flags: u32, group: &str) -> Result<()> {
+        let group = text::field(group)?;
+        self.tell(sys::XOAR_link, sys::xen_xoar_link { client, service, flags, group })
+    }
+
+    pub fn unlink(&self, client: DomId, service: DomId) -> Result<()> {
+        self.tell(sys::XOAR_unlink, sys::xen_xoar_link { client, service, ..Default::default() })
+    }
+
+    pub fn info(&self, domid: DomId) -> Result<Info> {
+        self.ask(sys::XOAR_info, Info { domid, ..Default::default() })
+    }
+
+    /// The first domain in the caller's view whose id is `domid` or higher.
+    pub fn next(&self, domid: DomId) -> Result<Option<Info>> {
+        match self.ask(sys::XOAR_next, Info { domid, ..Default::default() }) {
+            Err(Errno::ESRCH | Errno::ENOENT) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Every domain in the caller's view, itself included, by rising id. Ends after an error.
+    pub fn domains(&self) -> impl Iterator<Item = Result<Info>> {
+        let mut from = Some(0);
+        core::iter::from_fn(move || {
+            let found = self.next(from.take()?).transpose()?;
+            let after = found.as_ref().ok().map(|info| info.domid + 1);
+            from = after.filter(|domid| *domid < crate::DOMID_FIRST_RESERVED);
+            Some(found)
+        })
+    }
+
+    pub fn denials(&self, domid: DomId) -> Result<impl Iterator<Item = Denial> + use<H>> {
+        let query = sys::xen_xoar_denials { domid, ..Default::default() };
+        let answer = self.ask(sys::XOAR_denials, query)?;
+        Ok(answer.denials.into_iter().take(answer.nr.into()))
+    }
+
+    pub fn host(&self) -> Result<HostInfo> {
+        self.ask(sys::XOAR_host, HostInfo::default())
+    }
+
+    pub fn pci_device(&self, index: u32) -> Result<Option<xen_xoar_pci_device>> {
+        match self.ask(sys::XOAR_pci_list, xen_xoar_pci_device { index, ..Default::default() }) {
+            Err(Errno::ENOENT) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    pub fn pci_assign(&self, domid: DomId, device: Sbdf) -> Result<()> {
+        self.tell(sys::XOAR_pci_assign, sys::xen_xoar_pci_assign { domid, pad: 0, sbdf: device.0 })
+    }
+
+    /// Takes the two sleep types of ACPI's `\_S5`. Returns only on failure.
+    pub fn retire(&self, s5: Option<[u8; 2]>) -> Result<()> {
+        let ([s5_type_a, s5_type_b], has_s5) = (s5.unwrap_or_default(), s5.is_some().into());
+        self.tell(sys::XOAR_retire, sys::xen_xoar_retire { has_s5, s5_type_a, s5_type_b, pad: 0 })
+    }
+
+    /// Takes `SHUTDOWN_poweroff` or `SHUTDOWN_reboot`. Returns only on failure.
+    pub fn power(&self, reason: u32) -> Result<()> {
+        self.tell(sys::XOAR_power, sys::xen_xoar_power { reason })
+    }
+
+    /// Exempts pages from rollback, as `XOAR_EXEMPT_*`.
+    ///
+    /// # Safety
+    /// Nothing relies on those pages agreeing with the rest of memory after a rollback.
+    pub unsafe fn exempt(&self, address: *const u8, pages: u32, kind: u32) -> Result<()> {
+        self.tell(sys::XOAR_exempt, sys::xen_xoar_exempt { address: address as u64, pages, kind })
+    }
+
+    /// Returns 0, and again with the restart count after each rollback.
+    pub fn snapshot(&self) -> Result<u32> {
+        // SAFETY: the operation has no argument.
+        unsafe { self.raw(sys::__HYPERVISOR_xoar_op, [sys::XOAR_snapshot as usize, 0, 0]) }
+            .map(|count| count as u32)
+    }
+
+    pub fn rollback(&self, domid: DomId) -> Result<()> {
+        self.act_on(sys::XOAR_rollback, domid)
+    }
+
+    pub fn hold(&self, domid: DomId) -> Result<()> {
+        self.act_on(sys::XOAR_hold, domid)
+    }
+
+    pub fn release(&self, domid: DomId) -> Result<()> {
+        self.act_on(sys::XOAR_release, domid)
+    }
+
+    pub fn store_ack(&self, domid: DomId) -> Result<()> {
+        self.act_on(sys::XOAR_store_ack, domid)
+    }
+
+    pub fn upgrade(&self, upgrade: sys::xen_xoar_upgrade) -> Result<()> {
+        self.tell(sys::XOAR_upgrade, upgrade)
+    }
+
+    pub fn commit(&self, domid: DomId) -> Result<()> {
+        self.act_on(sys::XOAR_commit, domid)
+    }
+
+    /// Lets Xen forget the records up to `acknowledged`, and reads the oldest that remain.
+    pub fn audit_read<'a>(&self, acknowledged: u64, to: &'a mut [Record]) -> Result<&'a [Record]> {
+        // In Linux, Xen cannot write to a page that the process has not written to yet.
+        to.fill(Record::default());
+        let (records, capacity) = (to.as_mut_ptr() as u64, to.len() as u32);
+        let mut read = sys::xen_xoar_audit_read { acknowledged, records, capacity, pad: 0 };
+        Ok(&to[..self.xoar(sys::XOAR_audit_read, &mut read)?])
+    }
+
+    pub fn audit_note(&self, kind: u32) -> Result<()> {
+        self.tell(sys::XOAR_audit_note, sys::xen_xoar_audit_note { kind })
+    }
+}

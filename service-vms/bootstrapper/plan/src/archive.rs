@@ -1,0 +1,78 @@
+//! The boot archive: magic, version and the plan's offset, then the images, then the plan.
+
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Plan;
+
+const MAGIC: [u8; 8] = *b"XOARBOOT";
+const VERSION: u32 = 1;
+const HEADER: usize = 20;
+
+/// Where an image lies in the archive.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blob {
+    offset: usize,
+    size: usize,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ArchiveError {
+    #[error("the boot archive is missing or damaged; write the image again with `xoar image`")]
+    Damaged,
+    #[error("the boot archive has format {0} and this Bootstrapper reads format {VERSION}; build the image and its parts with one version of Xoar")]
+    Version(u32),
+}
+
+#[derive(Default)]
+pub struct ArchiveWriter {
+    images: Vec<u8>,
+    blobs: Vec<Blob>,
+}
+
+impl ArchiveWriter {
+    /// Adds an image. Equal images are stored once.
+    pub fn add(&mut self, image: &[u8]) -> Blob {
+        let same = |blob: &&Blob| self.images[blob.offset - HEADER..][..blob.size] == *image;
+        if let Some(blob) = self.blobs.iter().find(same) {
+            return *blob;
+        }
+        // Xen copies whole words faster when they are aligned.
+        self.images.resize((HEADER + self.images.len()).next_multiple_of(64) - HEADER, 0);
+        let blob = Blob { offset: HEADER + self.images.len(), size: image.len() };
+        self.images.extend_from_slice(image);
+        self.blobs.push(blob);
+        blob
+    }
+
+    pub fn finish(self, plan: &Plan) -> Vec<u8> {
+        let plan_offset = ((HEADER + self.images.len()) as u64).to_le_bytes();
+        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &crate::encode(plan)].concat()
+    }
+}
+
+pub struct Archive<'a> {
+    pub plan: Plan,
+    bytes: &'a [u8],
+}
+
+impl<'a> Archive<'a> {
+    pub fn read(bytes: &'a [u8]) -> Result<Self, ArchiveError> {
+        let header = bytes.strip_prefix(&MAGIC).and_then(|rest| {
+            let (version, rest) = rest.split_first_chunk()?;
+            Some((u32::from_le_bytes(*version), usize::from_le_bytes(*rest.first_chunk()?)))
+        });
+        let (version, plan_offset) = header.ok_or(ArchiveError::Damaged)?;
+        if version != VERSION {
+            return Err(ArchiveError::Version(version));
+        }
+        let plan = bytes.get(plan_offset..).and_then(|plan| postcard::from_bytes(plan).ok());
+        Ok(Self { plan: plan.ok_or(ArchiveError::Damaged)?, bytes })
+    }
+
+    pub fn image(&self, blob: Blob) -> Result<&'a [u8], ArchiveError> {
+        let image = self.bytes.get(blob.offset..).and_then(|rest| rest.get(..blob.size));
+        image.ok_or(ArchiveError::Damaged)
+    }
+}

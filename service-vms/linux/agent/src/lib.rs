@@ -1,0 +1,33 @@
+//! What the `/init` of every Linux service VM is built on: start-up, Xen's interfaces as Linux
+//! offers them to a program, the recovery box and the snapshot.
+//!
+//! It trusts Xen, its kernel and its initrd. Whatever comes from another domain or from the
+//! recovery box is handed out as [`tainted::Tainted`].
+
+mod copy;
+mod device;
+mod events;
+mod hypercall;
+mod init;
+mod memory;
+mod modules;
+pub mod network;
+mod record;
+mod restart;
+mod shared;
+
+pub use copy::{CopyBatch, CopyBuffer, Grant};
+pub use events::{EventChannel, wait};
+pub use hypercall::Privcmd;
+pub use init::{run, start, write_log};
+pub use record::{Loaded, Record};
+pub use restart::{recovery_box, snapshot};
+pub use shared::SharedPages;
+
+pub use xen_abi::PAGE_SIZE;
+
+/// Writes one line to the VM's console.
+#[macro_export]
+macro_rules! log {
+    ($($argument:tt)*) => { $crate::write_log(format_args!($($argument)*)) };
+}

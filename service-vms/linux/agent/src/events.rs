@@ -1,0 +1,84 @@
+//! Event channels as files that can be polled. An event carries no data, so a peer can at most
+//! wake us in vain, and Linux masks its port until [`EventChannel::clear`].
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::device;
+
+const BIND_VIRQ: u64 = device::request(b'E', 0, 4);
+const BIND_INTERDOMAIN: u64 = device::request(b'E', 1, 8);
+const NOTIFY: u64 = device::request(b'E', 4, 4);
+
+/// A bound port, which is readable while an event is pending. Dropping it closes the port.
+///
+/// Bind ports only after the snapshot, which closes them.
+#[derive(Debug)]
+pub struct EventChannel {
+    file: File,
+    port: u32,
+}
+
+impl EventChannel {
+    /// Connects to a port that `domid` has opened for this VM.
+    pub fn bind(domid: u16, remote_port: u32) -> Result<Self> {
+        Self::open(BIND_INTERDOMAIN, [domid.into(), remote_port])
+            .with_context(|| format!("cannot bind port {remote_port} of domain {domid}"))
+    }
+
+    /// Subscribes to one of Xen's `VIRQ_*`.
+    pub fn virq(virq: u32) -> Result<Self> {
+        Self::open(BIND_VIRQ, [virq, 0]).with_context(|| format!("cannot bind VIRQ {virq}"))
+    }
+
+    fn open(request: u64, mut argument: [u32; 2]) -> Result<Self> {
+        let file = device::open("/dev/xen/evtchn")?;
+        // SAFETY: both ways to bind read at most two integers.
+        let port = unsafe { device::ioctl(&file, request, &mut argument) }?;
+        Ok(Self { file, port })
+    }
+
+    /// Sends an event. It is dropped if the peer has closed its end.
+    pub fn notify(&self) -> io::Result<()> {
+        let mut port = self.port;
+        // SAFETY: the request reads one integer.
+        unsafe { device::ioctl(&self.file, NOTIFY, &mut port) }.map(drop)
+    }
+
+    /// Takes the pending event, if any, and lets the next one in. Call it before looking for
+    /// work, so that no event is lost.
+    pub fn clear(&self) -> io::Result<bool> {
+        let mut port = [0; 4];
+        match (&self.file).read_exact(&mut port) {
+            Ok(()) => (&self.file).write_all(&port).map(|()| true),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Waits for an event and takes it. False if `timeout` passed first.
+    pub fn wait(&self, timeout: Option<Duration>) -> io::Result<bool> {
+        wait(&[self.as_fd()], timeout)?;
+        self.clear()
+    }
+}
+
+impl AsFd for EventChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// Waits until one of `files` is readable or `timeout` has passed, and says which are readable.
+pub fn wait(files: &[BorrowedFd], timeout: Option<Duration>) -> io::Result<Vec<bool>> {
+    let mut polled: Vec<_> = files.iter().map(|file| PollFd::new(file, PollFlags::IN)).collect();
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
+    Ok(polled.iter().map(|file| !file.revents().is_empty()).collect())
+}

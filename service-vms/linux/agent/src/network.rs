@@ -1,0 +1,110 @@
+//! Sets up network interfaces over rtnetlink. It talks only to this VM's kernel.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket};
+
+const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
+const INET: u8 = libc::AF_INET as u8;
+
+/// The kernel's number for an interface.
+pub fn index(interface: &str) -> Result<u32> {
+    let index = fs::read_to_string(format!("/sys/class/net/{interface}/ifindex"))
+        .with_context(|| format!("there is no network interface {interface}"))?;
+    Ok(index.trim_end().parse()?)
+}
+
+/// Waits until a driver has registered `interface`.
+pub fn wait_for_interface(interface: &str, timeout: Duration) -> Result<()> {
+    let deadline = Instant::now() + timeout;
+    while index(interface).is_err() {
+        if Instant::now() >= deadline {
+            bail!("the network interface {interface} did not appear in {timeout:?}");
+        }
+        sleep(Duration::from_millis(20));
+    }
+    Ok(())
+}
+
+pub fn set_up(interface: &str) -> Result<()> {
+    request(libc::RTM_NEWLINK, 0, &link(index(interface)?, libc::IFF_UP))
+        .with_context(|| format!("cannot bring {interface} up"))
+}
+
+/// Makes `interface` receive frames for any address.
+pub fn set_promiscuous(interface: &str) -> Result<()> {
+    request(libc::RTM_NEWLINK, 0, &link(index(interface)?, libc::IFF_PROMISC))
+        .with_context(|| format!("cannot make {interface} promiscuous"))
+}
+
+/// Makes the interface for the 802.1Q tag `vlan` on `parent`, and returns its name.
+pub fn add_vlan(parent: &str, vlan: u16) -> Result<String> {
+    const IFLA_VLAN_ID: u16 = 1;
+    let name = format!("{parent}.{vlan}");
+    let kind = [
+        attribute(libc::IFLA_INFO_KIND, b"vlan"),
+        attribute(libc::IFLA_INFO_DATA, &attribute(IFLA_VLAN_ID, &vlan.to_ne_bytes())),
+    ];
+    let body = [
+        link(0, 0),
+        attribute(libc::IFLA_IFNAME, name.as_bytes()),
+        attribute(libc::IFLA_LINK, &index(parent)?.to_ne_bytes()),
+        attribute(libc::IFLA_LINKINFO, &kind.concat()),
+    ];
+    request(libc::RTM_NEWLINK, libc::NLM_F_CREATE, &body.concat())
+        .with_context(|| format!("cannot add VLAN {vlan} to {parent}"))?;
+    Ok(name)
+}
+
+pub fn add_address(interface: &str, address: Ipv4Addr, prefix: u8) -> Result<()> {
+    // struct ifaddrmsg
+    let header = [[INET, prefix, 0, 0], index(interface)?.to_ne_bytes()].concat();
+    let body = [header, attribute(libc::IFA_LOCAL, &address.octets())];
+    request(libc::RTM_NEWADDR, CREATE, &body.concat())
+        .with_context(|| format!("cannot give {interface} the address {address}/{prefix}"))
+}
+
+/// The interface that reaches `gateway` must be up and have its address.
+pub fn add_default_route(gateway: Ipv4Addr) -> Result<()> {
+    // struct rtmsg
+    let table = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
+    let header = [[INET, 0, 0, 0], table, [0; 4]].concat();
+    let body = [header, attribute(libc::RTA_GATEWAY, &gateway.octets())];
+    request(libc::RTM_NEWROUTE, CREATE, &body.concat())
+        .with_context(|| format!("cannot route through {gateway}; is it on this network?"))
+}
+
+/// A `struct ifinfomsg` that sets `flags`.
+fn link(index: u32, flags: i32) -> Vec<u8> {
+    [[0; 4], index.to_ne_bytes(), flags.to_ne_bytes(), flags.to_ne_bytes()].concat()
+}
+
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let length = 4 + value.len() as u16;
+    let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+fn request(kind: u16, flags: i32, body: &[u8]) -> std::io::Result<()> {
+    const HEADER: usize = size_of::<libc::nlmsghdr>();
+    let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
+    let length = (HEADER + body.len()) as u32;
+    let message =
+        [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body];
+    let kernel = socket(AddressFamily::NETLINK, SocketType::RAW, None)?;
+    send(&kernel, &message.concat(), SendFlags::empty())?;
+
+    // The answer is a header and a negative errno, or 0.
+    let mut answer = [0; HEADER + 4];
+    recv(&kernel, &mut answer, RecvFlags::empty())?;
+    let [.., a, b, c, d] = answer;
+    match i32::from_ne_bytes([a, b, c, d]) {
+        0 => Ok(()),
+        errno => Err(std::io::Error::from_raw_os_error(-errno)),
+    }
+}

@@ -1,0 +1,68 @@
+//! Why a volume request fails. These travel from BlkBack to the Toolstack as they are.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MAX_NAME, MAX_VOLUMES};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{0:?} cannot name a volume; use up to {MAX_NAME} letters, digits and . _ + -, \
+         with neither . nor - first"
+    )]
+    BadName(String),
+    #[error("there is no volume {0:?}; `xoar volume list` shows those that exist")]
+    NotFound(String),
+    #[error("volume {0:?} exists; delete it or choose another name")]
+    Exists(String),
+    #[error("volume {0:?} is in use; detach it or stop its guest first")]
+    InUse(String),
+    #[error("the import of volume {0:?} has not finished; import it again")]
+    Incomplete(String),
+    #[error("a volume holds at least one byte")]
+    Empty,
+    #[error("volume {name:?} holds {bytes} bytes, and a smaller size would cut off its end")]
+    WouldShrink { name: String, bytes: u64 },
+    #[error(
+        "no room for {wanted} bytes: the largest free extent has {largest}, of {free} free; \
+         delete a volume or use another disk"
+    )]
+    NoSpace { wanted: u64, largest: u64, free: u64 },
+    #[error("the disk has {MAX_VOLUMES} volumes, which is its limit; delete one")]
+    TooMany,
+    #[error("the disk is blank; run `xoar volume init` to keep volumes on it")]
+    Blank,
+    #[error(
+        "the disk holds data that is not Xoar's and is left alone; \
+         `xoar volume init --erase` destroys that data"
+    )]
+    Foreign,
+    #[error("only the host's Toolstack, or one that has this disk to itself, may erase it")]
+    NotManager,
+    #[error("the disk's table has format {0}, which is newer than this BlkBack; upgrade BlkBack")]
+    Newer(u16),
+    #[error("the disk's table is damaged: {0}; repair it with gdisk from a rescue system")]
+    Damaged(String),
+    #[error("the disk has {0} bytes, which is too few for volumes")]
+    TooSmall(u64),
+    #[error("the disk failed: {0}")]
+    Io(String),
+    #[error("BlkBack and the Toolstack do not understand each other; use parts of one release")]
+    Protocol,
+    #[error("BlkBack has not answered for {0} s; `xoar service status` shows its state")]
+    Timeout(u64),
+    #[error("{0}")]
+    Store(String),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io(error.to_string())
+    }
+}
+
+impl From<xenstore_client::Error> for Error {
+    fn from(error: xenstore_client::Error) -> Self {
+        Self::Store(error.to_string())
+    }
+}

@@ -1,0 +1,92 @@
+//! What a Toolstack and BlkBack say about volumes, as JSON in XenStore.
+//!
+//! Toolstack `T` writes `backend/volumes/T/<id>/request` in BlkBack's home, with a random id.
+//! BlkBack writes `reply` beside it, and `T` removes both. A rollback can come between doing
+//! and answering, so every request gives the same result when it is carried out twice.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// Below BlkBack's home.
+pub const DIRECTORY: &str = "backend/volumes";
+pub const REQUEST: &str = "request";
+pub const REPLY: &str = "reply";
+/// Rewritten while a long request goes on.
+pub const PROGRESS: &str = "progress";
+/// Volumes in one reply, so that it fits a XenStore node.
+pub const PAGE: usize = 12;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    /// That of the request that made it.
+    pub id: u64,
+    pub name: String,
+    /// The exact length. A guest sees it rounded up to whole sectors.
+    pub bytes: u64,
+    /// False until its import is finished. Only its Toolstack can attach it until then.
+    pub complete: bool,
+    pub attached: bool,
+}
+
+/// A disk's room for volumes, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
+    /// The largest volume that would fit.
+    pub largest: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    Init {
+        erase: bool,
+    },
+    Space,
+    /// The next [`PAGE`] volumes in the order of their names.
+    List {
+        after: String,
+    },
+    Find {
+        name: String,
+    },
+    Create {
+        name: String,
+        bytes: u64,
+        complete: bool,
+    },
+    Clone {
+        source: String,
+        name: String,
+    },
+    Finish {
+        name: String,
+        id: u64,
+    },
+    Resize {
+        name: String,
+        bytes: u64,
+        shrink: bool,
+    },
+    Delete {
+        id: u64,
+    },
+}
+
+impl Request {
+    /// Whether it may take many steps. BlkBack works on one of these at a time.
+    pub fn is_long(&self) -> bool {
+        matches!(self, Self::Create { .. } | Self::Clone { .. } | Self::Resize { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    Space(Space),
+    Volume(Volume),
+    Volumes(Vec<Volume>),
+}
+
+pub type Reply = Result<Answer, Error>;

@@ -1,0 +1,317 @@
+//! Carries out requests on a table. Trusts the caller for who is asking, and nothing in a request.
+//!
+//! An entry only ever covers bytes that were zeroed or copied for it, so no volume shows what was
+//! there before. A long request therefore grows an entry step by step, and the entry is all the
+//! record of progress that a rollback needs. A new volume, or one that moves to find room, grows
+//! as the table's one scratch entry, which takes its final place in a single update.
+
+use std::io::{Read, Write};
+
+use crate::medium::{CHUNK, chunks, is_zero};
+use crate::protocol::{Answer, PAGE, Request};
+use crate::table::State;
+use crate::{Error, Extent, MAX_VOLUMES, Medium, Owner, Table, Volume, check_name, random_id};
+
+/// How much is zeroed between looks at the clock.
+const ZERO_CHUNK: u64 = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
+    Unused,
+    Read,
+    Write,
+}
+
+/// What goes on around a table.
+pub trait Host {
+    fn use_of(&self, volume: &Extent) -> Use;
+    /// Whether a long request should save its progress and give way.
+    fn should_pause(&self) -> bool;
+}
+
+/// A disk file that nothing else uses.
+struct Offline;
+
+impl Host for Offline {
+    fn use_of(&self, _: &Extent) -> Use {
+        Use::Unused
+    }
+
+    fn should_pause(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Progress {
+    Done(Answer),
+    /// So many bytes are filled. Make the same request again, before any other long one.
+    Filled(u64),
+}
+
+fn describe(extent: &Extent, host: &impl Host) -> Volume {
+    let (complete, attached) = (extent.is_complete(), host.use_of(extent) != Use::Unused);
+    Volume { id: extent.id, name: extent.name.clone(), bytes: extent.bytes, complete, attached }
+}
+
+fn done(extent: &Extent, host: &impl Host) -> Result<Progress, Error> {
+    Ok(Progress::Done(Answer::Volume(describe(extent, host))))
+}
+
+fn allow(most: Use, extent: &Extent, host: &impl Host) -> Result<(), Error> {
+    if host.use_of(extent) <= most { Ok(()) } else { Err(Error::InUse(extent.name.clone())) }
+}
+
+impl<M: Medium> Table<M> {
+    /// Takes request `id` of `owner` one step further. After [`Error::Io`], open the table anew.
+    pub fn apply(
+        &mut self,
+        owner: Owner,
+        id: u64,
+        request: &Request,
+        host: &impl Host,
+    ) -> Result<Progress, Error> {
+        let new = |name: &str, bytes, state| {
+            check_name(name).map(|()| Extent {
+                owner,
+                id,
+                name: name.into(),
+                offset: 0,
+                bytes,
+                state,
+            })
+        };
+        match request {
+            Request::Init { .. } => Ok(Progress::Done(Answer::Done)),
+            Request::Space => Ok(Progress::Done(Answer::Space(self.space()))),
+            Request::List { after } => {
+                let mut own: Vec<_> =
+                    self.extents().filter(|e| e.owner == owner && e.name > *after).collect();
+                own.sort_by_key(|extent| &extent.name);
+                let page = own.iter().take(PAGE).map(|extent| describe(extent, host)).collect();
+                Ok(Progress::Done(Answer::Volumes(page)))
+            }
+            Request::Find { name } => done(self.find(owner, name)?, host),
+            Request::Create { bytes: 0, .. } | Request::Resize { bytes: 0, .. } => {
+                Err(Error::Empty)
+            }
+            Request::Create { name, bytes, complete } => {
+                let state = if *complete { State::Ready } else { State::Importing };
+                self.add(new(name, *bytes, state)?, None, host)
+            }
+            Request::Clone { source, name } => {
+                let source = self.find_complete(owner, source)?.clone();
+                self.add(new(name, source.bytes, State::Ready)?, Some(&source), host)
+            }
+            Request::Finish { name, id } => {
+                let old = self.find(owner, name)?.clone();
+                if old.id != *id {
+                    return Err(Error::Exists(old.name));
+                }
+                let new = Extent { state: State::Ready, ..old.clone() };
+                self.replace(Some(&old), Some(&new))?;
+                done(&new, host)
+            }
+            Request::Resize { name, bytes, shrink } => {
+                let old = self.find(owner, name)?.clone();
+                if *bytes < old.bytes && !shrink {
+                    return Err(Error::WouldShrink { name: old.name, bytes: old.bytes });
+                }
+                self.resize(&old, *bytes, id, host)
+            }
+            Request::Delete { id } => {
+                if let Some(old) = self.with_id(owner, *id).cloned() {
+                    allow(Use::Unused, &old, host)?;
+                    self.replace(Some(&old), None)?;
+                }
+                Ok(Progress::Done(Answer::Done))
+            }
+        }
+    }
+
+    /// As [`Self::find`], for a volume whose import is not pending.
+    pub fn find_complete(&self, owner: Owner, name: &str) -> Result<&Extent, Error> {
+        let extent = self.find(owner, name)?;
+        if extent.is_complete() { Ok(extent) } else { Err(Error::Incomplete(name.into())) }
+    }
+
+    fn with_id(&self, owner: Owner, id: u64) -> Option<&Extent> {
+        self.extents().find(|extent| extent.owner == owner && extent.id == id)
+    }
+
+    fn add(
+        &mut self,
+        new: Extent,
+        source: Option<&Extent>,
+        host: &impl Host,
+    ) -> Result<Progress, Error> {
+        if let Some(made) = self.with_id(new.owner, new.id) {
+            return done(made, host);
+        }
+        if let Ok(old) = self.find(new.owner, &new.name).cloned() {
+            if old.is_complete() {
+                return Err(Error::Exists(old.name));
+            }
+            allow(Use::Unused, &old, host)?;
+            self.replace(Some(&old), None)?;
+        }
+        if self.extents().count() >= MAX_VOLUMES {
+            return Err(Error::TooMany);
+        }
+        source.map_or(Ok(()), |source| allow(Use::Read, source, host))?;
+        self.build(new.id, new, source, None, host)
+    }
+
+    fn resize(
+        &mut self,
+        old: &Extent,
+        bytes: u64,
+        request: u64,
+        host: &impl Host,
+    ) -> Result<Progress, Error> {
+        if bytes == old.bytes {
+            return done(old, host);
+        }
+        allow(Use::Unused, old, host)?;
+        let mut new = Extent { bytes, ..old.clone() };
+        if bytes > old.bytes {
+            let later = self.extents().map(|other| other.offset).filter(|&at| at > old.offset);
+            if bytes > later.min().unwrap_or(self.gpt.usable().end) - old.offset {
+                return self.build(request, new, Some(old), Some(old), host);
+            }
+            // The scratch may lie in the way, and must not outlive its content.
+            self.drop_scratch()?;
+            new.bytes = self.fill(old.offset, old.bytes..bytes, None, host)?;
+        }
+        self.replace(Some(old), Some(&new))?;
+        if new.bytes == bytes { done(&new, host) } else { Ok(Progress::Filled(new.bytes)) }
+    }
+
+    fn drop_scratch(&mut self) -> Result<(), Error> {
+        if self.scratch().is_some() { self.replace(None, None) } else { Ok(()) }
+    }
+
+    /// Fills the scratch for `new`, and once it is whole puts it in the place of `old`.
+    fn build(
+        &mut self,
+        request: u64,
+        mut new: Extent,
+        source: Option<&Extent>,
+        old: Option<&Extent>,
+        host: &impl Host,
+    ) -> Result<Progress, Error> {
+        let gaps = self.gaps();
+        let fitting = || gaps.iter().filter(|gap| gap.end - gap.start >= new.bytes);
+        let begun = self.scratch().filter(|scratch| {
+            (scratch.owner, scratch.id) == (new.owner, request)
+                && fitting().any(|gap| gap.start == scratch.offset)
+        });
+        let (offset, filled) = match (begun, fitting().min_by_key(|gap| gap.end - gap.start)) {
+            (Some(scratch), _) => (scratch.offset, scratch.bytes),
+            (None, Some(gap)) => {
+                self.drop_scratch()?;
+                (gap.start, 0)
+            }
+            (None, None) => {
+                let space = self.space();
+                let (wanted, largest, free) = (new.bytes, space.largest, space.free);
+                return Err(Error::NoSpace { wanted, largest, free });
+            }
+        };
+        new.offset = offset;
+        let bytes = self.fill(offset, filled..new.bytes, source, host)?;
+        if bytes < new.bytes {
+            self.replace(None, Some(&Extent { id: request, bytes, state: State::Scratch, ..new }))?;
+            return Ok(Progress::Filled(bytes));
+        }
+        self.replace(old, Some(&new))?;
+        done(&new, host)
+    }
+
+    /// Fills `range` of the extent at `offset` from `source`, and with zeros past the source's
+    /// end. Returns how far it came.
+    fn fill(
+        &mut self,
+        offset: u64,
+        range: std::ops::Range<u64>,
+        source: Option<&Extent>,
+        host: &impl Host,
+    ) -> Result<u64, Error> {
+        let medium = &mut self.gpt.medium;
+        let sector = medium.sector_size();
+        let [mut at, end] = [range.start, range.end].map(|bytes| bytes.next_multiple_of(sector));
+        let (from, copied) =
+            source.map_or((0, 0), |s| (s.offset, s.bytes.next_multiple_of(sector)));
+        let mut buffer = Vec::new();
+        while at < end {
+            let length =
+                if at < copied { CHUNK.min(copied - at) } else { ZERO_CHUNK.min(end - at) };
+            buffer.resize(if at < copied { length as usize } else { 0 }, 0);
+            medium.read_at(from + at.min(copied), &mut buffer)?;
+            if is_zero(&buffer) {
+                medium.zero(offset + at, length)?;
+            } else {
+                medium.write_at(offset + at, &buffer)?;
+            }
+            at += length;
+            if host.should_pause() {
+                break;
+            }
+        }
+        Ok(at.min(range.end))
+    }
+}
+
+/// For a disk file that no BlkBack has open.
+impl<M: Medium> Table<M> {
+    /// Carries out a whole request.
+    pub fn run(&mut self, owner: Owner, request: &Request) -> Result<Answer, Error> {
+        let id = random_id()?;
+        loop {
+            if let Progress::Done(answer) = self.apply(owner, id, request, &Offline)? {
+                return Ok(answer);
+            }
+        }
+    }
+
+    /// Makes a volume of zeros.
+    pub fn create(&mut self, owner: Owner, name: &str, bytes: u64) -> Result<(), Error> {
+        self.run(owner, &Request::Create { name: name.into(), bytes, complete: true }).map(drop)
+    }
+
+    pub fn delete(&mut self, owner: Owner, name: &str) -> Result<(), Error> {
+        self.run(owner, &Request::Delete { id: self.find(owner, name)?.id }).map(drop)
+    }
+
+    /// Makes a volume of the next `bytes` bytes of `content`.
+    pub fn import(
+        &mut self,
+        owner: Owner,
+        name: &str,
+        bytes: u64,
+        mut content: impl Read,
+    ) -> Result<(), Error> {
+        self.run(owner, &Request::Create { name: name.into(), bytes, complete: false })?;
+        let Extent { id, offset, .. } = *self.find(owner, name)?;
+        let medium = &mut self.gpt.medium;
+        for (offset, length) in chunks(offset, bytes) {
+            let mut buffer = vec![0; length.next_multiple_of(medium.sector_size() as usize)];
+            content.read_exact(&mut buffer[..length])?;
+            if !is_zero(&buffer) {
+                medium.write_at(offset, &buffer)?;
+            }
+        }
+        self.run(owner, &Request::Finish { name: name.into(), id }).map(drop)
+    }
+
+    pub fn export(&mut self, owner: Owner, name: &str, mut sink: impl Write) -> Result<(), Error> {
+        let Extent { offset, bytes, .. } = *self.find_complete(owner, name)?;
+        let medium = &mut self.gpt.medium;
+        for (offset, length) in chunks(offset, bytes) {
+            let mut buffer = vec![0; length.next_multiple_of(medium.sector_size() as usize)];
+            medium.read_at(offset, &mut buffer)?;
+            sink.write_all(&buffer[..length])?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,226 @@
+//! The backend's side of the xenbus handshake for one device.
+//! Trusts a Toolstack with its own devices' backend nodes, and a frontend with nothing.
+//!
+//! It acts on the states that it finds and never on their changes, so a restart is no special
+//! case: a device that is found Connected is taken up again, and nothing is written.
+
+use anyhow::Result;
+use linux_agent::log;
+use xenstore_client::{Client, Errno, Error, Transport};
+
+use super::{Bus, Device, Task};
+use crate::{DeviceId, Driver, Nodes, Start};
+
+// The states of `io/xenbus.h`.
+const INITIALISING: u8 = 1;
+const INIT_WAIT: u8 = 2;
+const INITIALISED: u8 = 3;
+const CONNECTED: u8 = 4;
+const CLOSING: u8 = 5;
+const CLOSED: u8 = 6;
+
+/// In characters.
+const MAX_ERROR: usize = 500;
+
+/// One device's two directories.
+struct Ends<'a, T> {
+    store: &'a mut Client<T>,
+    backend: String,
+    frontend: String,
+}
+
+impl<T: Transport> Ends<'_, T> {
+    fn state(&mut self) -> Result<Option<u8>, Error> {
+        readable(self.store.read_as(&format!("{}/state", self.backend)))
+    }
+
+    /// A frontend that is gone, or hides or garbles its state, has none.
+    fn frontend_state(&mut self) -> Result<Option<u8>, Error> {
+        readable(self.store.read_as(&format!("{}/state", self.frontend)))
+    }
+
+    fn backend<R>(&mut self, read: impl FnOnce(&mut Nodes) -> R) -> R {
+        read(&mut Nodes(&mut |name| self.store.read_text(&format!("{}/{name}", self.backend))))
+    }
+
+    fn frontend<R>(&mut self, read: impl FnOnce(&mut Nodes) -> R) -> R {
+        read(&mut Nodes(&mut |name| self.store.read_text(&format!("{}/{name}", self.frontend))))
+    }
+
+    /// Whether the frontend may connect again once it has closed.
+    fn is_online(&mut self) -> Result<bool> {
+        self.backend(|nodes| {
+            Ok(nodes.flag("online")? && nodes.optional::<String>("error")?.is_none())
+        })
+    }
+
+    /// Writes `nodes` and the new state, unless the Toolstack has changed the state or removed
+    /// the device meanwhile. A plain write would bring a removed directory back.
+    fn switch(&mut self, from: u8, to: u8, nodes: &[(&str, String)]) -> Result<bool, Error> {
+        let backend = &self.backend;
+        self.store.transaction(|store| {
+            let state = format!("{backend}/state");
+            if readable(store.read_as(&state))? != Some(from) {
+                return Ok(false);
+            }
+            for (name, value) in nodes {
+                store.write(&format!("{backend}/{name}"), value)?;
+            }
+            store.write(&state, to.to_string()).map(|()| true)
+        })
+    }
+}
+
+fn readable(state: Result<Option<u8>, Error>) -> Result<Option<u8>, Error> {
+    match state {
+        Err(Error::BadValue(_) | Error::Refused { errno: Errno::Denied, .. }) => Ok(None),
+        other => other,
+    }
+}
+
+impl<D: Driver> Bus<D> {
+    /// Takes one step of the handshake. Its own write of `state` brings the next visit.
+    pub(super) fn visit(
+        &mut self,
+        store: &mut Client<impl Transport>,
+        driver: &mut D,
+        id: DeviceId,
+    ) -> Result<()> {
+        let frontend = format!("/local/domain/{}/device/{}/{}", id.domid, D::KIND, id.number);
+        let (watch, token) = (format!("{frontend}/state"), format!("{}/{id}", D::KIND));
+        let ends = &mut Ends { store, backend: format!("backend/{token}"), frontend };
+
+        let Some(state) = ends.state()? else {
+            self.close(driver, id);
+            if self.watched.contains(&id) {
+                ends.store.unwatch(&watch, &token)?;
+            }
+            self.watched.remove(&id);
+            self.refusals.remove(&id);
+            return Ok(());
+        };
+        if let Some(reason) = self.refusals.get(&id) {
+            log!("{} {id} is refused: {reason}", D::KIND);
+            let text = reason.chars().filter(|c| !c.is_control()).take(MAX_ERROR).collect();
+            ends.switch(state, CLOSED, &[("error", text)])?;
+            self.refusals.remove(&id);
+            return Ok(());
+        }
+        if !self.watched.contains(&id) {
+            ends.store.watch(&watch, &token)?;
+            self.watched.insert(id);
+        }
+        self.check_cached(ends, driver, id)?;
+
+        match (state, ends.frontend_state()?) {
+            (INITIALISING, _) => {
+                // If it is open, the Toolstack has removed it and made it anew.
+                self.close(driver, id);
+                if self.has_recovered() {
+                    let features = self.open(ends, driver, id)?;
+                    ends.switch(state, INIT_WAIT, &features)?;
+                } else {
+                    self.schedule_news(Task::Visit(id));
+                }
+            }
+            // A frontend may be Closed from an earlier use of the device, and start again.
+            (INIT_WAIT, None | Some(INITIALISING | CLOSED)) => drop(self.open(ends, driver, id)?),
+            (INIT_WAIT, Some(INITIALISED | CONNECTED)) => {
+                self.disconnect(driver, id);
+                self.connect(ends, driver, id, Start::Fresh)?;
+                // A ring is served only once it is Connected, and so is Live to a later life.
+                let switched = ends.switch(state, CONNECTED, &[]);
+                if switched == Ok(true) {
+                    self.save()
+                } else {
+                    self.disconnect(driver, id)
+                }
+                switched?;
+            }
+            (CONNECTED | CLOSING, Some(INITIALISED | CONNECTED)) | (CLOSING, Some(CLOSING)) => {
+                self.adopt(ends, driver, id)?
+            }
+            (INIT_WAIT | CONNECTED, Some(CLOSING)) => drop(ends.switch(state, CLOSING, &[])?),
+            (_, frontend) => {
+                self.disconnect(driver, id);
+                if !ends.is_online()? {
+                    self.close(driver, id);
+                } else {
+                    self.open(ends, driver, id)?;
+                    if frontend == Some(INITIALISING) {
+                        // A new kernel in the guest, or the driver loaded again.
+                        return Ok(ends.switch(state, INIT_WAIT, &[]).map(drop)?);
+                    }
+                }
+                if state != CLOSED {
+                    ends.switch(state, CLOSED, &[])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops a device that came from the recovery box, unless XenStore says the same.
+    fn check_cached(
+        &mut self,
+        ends: &mut Ends<impl Transport>,
+        driver: &mut D,
+        id: DeviceId,
+    ) -> Result<()> {
+        let Some(device) = self.devices.get_mut(&id).filter(|device| device.cached) else {
+            return Ok(());
+        };
+        device.cached = ends.backend(|nodes| driver.spec(id, nodes))? != device.spec
+            || Some(ends.frontend(|nodes| driver.link(nodes))?) != device.link;
+        if device.cached {
+            log!("the recovery box was wrong about {} {id}; XenStore's values are used", D::KIND);
+            self.close(driver, id);
+        }
+        Ok(())
+    }
+
+    /// Opens a device unless it is open, and returns its features.
+    fn open(
+        &mut self,
+        ends: &mut Ends<impl Transport>,
+        driver: &mut D,
+        id: DeviceId,
+    ) -> Result<Vec<(&'static str, String)>> {
+        if let Some(device) = self.devices.get(&id) {
+            return Ok(device.features.clone());
+        }
+        let spec = ends.backend(|nodes| driver.spec(id, nodes))?;
+        let features = driver.open(id, &spec)?;
+        self.devices
+            .insert(id, Device { spec, features: features.clone(), link: None, cached: false });
+        Ok(features)
+    }
+
+    fn connect(
+        &mut self,
+        ends: &mut Ends<impl Transport>,
+        driver: &mut D,
+        id: DeviceId,
+        start: Start,
+    ) -> Result<()> {
+        self.open(ends, driver, id)?;
+        let link = ends.frontend(|nodes| driver.link(nodes))?;
+        driver.connect(id, &link, start)?;
+        self.devices.entry(id).and_modify(|device| device.link = Some(link));
+        Ok(())
+    }
+
+    /// Takes up the ring of a device that an earlier life has connected.
+    fn adopt(
+        &mut self,
+        ends: &mut Ends<impl Transport>,
+        driver: &mut D,
+        id: DeviceId,
+    ) -> Result<()> {
+        if self.devices.get(&id).is_none_or(|device| device.link.is_none()) {
+            self.connect(ends, driver, id, Start::Live)?;
+            self.save();
+        }
+        Ok(())
+    }
+}

@@ -1,1 +1,103 @@
-fn main() {}
+//! The Console as a Xen domain: gives the library its rings, ports and the serial line.
+
+#![cfg_attr(nanos, no_std, no_main)]
+
+use console_vm::{Link, Machine, Server};
+use nanos::abi::{Info, sys};
+use nanos::event::{self, Port};
+use nanos::grant::{self, Mapping};
+use nanos::{Boot, DomId, Result, Shared, Tainted, XEN};
+use nanos_heap as _;
+
+enum Pages {
+    Mapped(Mapping),
+    Granted(Shared<'static>),
+}
+
+struct Peer {
+    pages: Pages,
+    port: Port,
+}
+
+impl Peer {
+    fn shared(&self) -> Shared<'_> {
+        match &self.pages {
+            Pages::Mapped(mapping) => mapping.shared(),
+            Pages::Granted(shared) => *shared,
+        }
+    }
+}
+
+impl Link for Peer {
+    fn port(&self) -> u32 {
+        self.port.number()
+    }
+
+    fn notify(&self) {
+        self.port.notify();
+    }
+
+    fn take_event(&self) -> bool {
+        self.port.take()
+    }
+
+    fn load(&self, offset: usize) -> Tainted<u32> {
+        self.shared().load(offset)
+    }
+
+    fn store(&self, offset: usize, value: u32) {
+        self.shared().store(offset, value);
+    }
+
+    fn read<'a>(&self, offset: usize, to: &'a mut [u8]) -> Tainted<&'a [u8]> {
+        self.shared().read(offset, to)
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        self.shared().write(offset, bytes);
+    }
+}
+
+struct Domain;
+
+impl Machine for Domain {
+    type Link = Peer;
+
+    fn domains(&self) -> impl Iterator<Item = Result<Info>> {
+        XEN.domains()
+    }
+
+    fn connect(&self, vm: &Info) -> Result<Peer> {
+        let pages = Pages::Mapped(Mapping::new(vm.domid, [sys::GNTTAB_RESERVED_CONSOLE])?);
+        Ok(Peer { pages, port: Port::bind(vm.domid, vm.console_port)? })
+    }
+
+    fn offer(&self, toolstack: DomId, references: &[u32]) -> Result<Peer> {
+        let pages = Shared::allocate(references.len())?;
+        grant::give(pages, toolstack, references[0])?;
+        Ok(Peer { pages: Pages::Granted(pages), port: Port::offer(toolstack)? })
+    }
+
+    fn write_serial(&self, text: &str) {
+        // The text is in the VM's log too, and there is nowhere to report a failure.
+        let _ = nanos::log::write_raw(text.as_bytes());
+    }
+
+    fn now_ms(&self) -> u64 {
+        nanos::time::now().as_millis() as u64
+    }
+}
+
+fn run(_: Boot) -> Result<()> {
+    let domains_changed = Port::virq(sys::VIRQ_DOM_EXC)?;
+    let mut server = Server::start(Domain)?;
+    loop {
+        if domains_changed.take() {
+            server.on_domains_changed();
+        }
+        server.poll();
+        event::wait(None);
+    }
+}
+
+nanos::entry!(run);

@@ -1,0 +1,140 @@
+//! Answers the Toolstacks. Which one asks follows from the channel, never from the request.
+
+use alloc::vec::Vec;
+
+use console_protocol::{self as protocol, Reply, Request, operation, status};
+use xen_abi::{Class, Errno, Info};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::consoles::Consoles;
+use crate::{Link, Machine, ring};
+
+struct Channel<L> {
+    toolstack: Info,
+    link: L,
+    answered: u32,
+    activity: u32,
+}
+
+/// The whole Console, driven by its events.
+pub struct Server<M: Machine> {
+    machine: M,
+    channels: Vec<Channel<M::Link>>,
+    consoles: Consoles<M::Link>,
+}
+
+impl<M: Machine> Server<M> {
+    /// Opens a channel for each Toolstack. They all exist before the Console first runs.
+    pub fn start(machine: M) -> Result<Self, Errno> {
+        let mut channels = Vec::new();
+        for domain in machine.domains() {
+            let toolstack = domain?;
+            if toolstack.class() == Class::Toolstack {
+                let references = protocol::grant_references(channels.len());
+                let link = machine.offer(toolstack.domid, &references)?;
+                link.store(protocol::PORT, link.port());
+                link.store(protocol::MAGIC, protocol::OPEN);
+                channels.push(Channel { toolstack, link, answered: 0, activity: 0 });
+            }
+        }
+        let mut server = Self { machine, channels, consoles: Consoles::new() };
+        server.on_domains_changed();
+        Ok(server)
+    }
+
+    pub fn on_domains_changed(&mut self) {
+        self.consoles.scan(&self.machine);
+        self.wake_watchers();
+    }
+
+    /// Gives one turn to each client that sent an event.
+    pub fn poll(&mut self) {
+        self.consoles.poll(&self.machine);
+        (0..self.channels.len()).for_each(|slot| self.serve(slot));
+        self.wake_watchers();
+    }
+
+    fn wake_watchers(&mut self) {
+        while let Some(slot) = self.consoles.to_wake.pop_first() {
+            let channel = &mut self.channels[slot];
+            channel.activity = channel.activity.wrapping_add(1);
+            channel.link.store(protocol::ACTIVITY, channel.activity);
+            channel.link.notify();
+        }
+    }
+
+    fn serve(&mut self, slot: usize) {
+        let channel = &mut self.channels[slot];
+        if !channel.link.take_event() {
+            return;
+        }
+        let asked = channel.link.load(protocol::ASKED).opaque();
+        if asked == channel.answered {
+            return;
+        }
+        channel.answered = asked;
+        let mut bytes = [0; size_of::<Request>()];
+        let request = channel.link.read(protocol::REQUEST, &mut bytes).validate(well_formed);
+        let reply = request
+            .and_then(|request| self.answer(slot, request).ok_or(status::UNKNOWN))
+            .unwrap_or_else(|status| Reply { status, ..Reply::default() });
+
+        let link = &self.channels[slot].link;
+        link.write(protocol::REPLY, reply.as_bytes());
+        link.store(protocol::ANSWERED, asked);
+        link.notify();
+    }
+
+    fn answer(&mut self, slot: usize, request: Request) -> Option<Reply> {
+        let Channel { toolstack, link, .. } = &self.channels[slot];
+        let consoles = &mut self.consoles;
+        let mut input = [0; protocol::MAX_WRITE];
+        let input = match request.operation {
+            operation::READ => &[],
+            _ => link.read(protocol::INPUT, &mut input[..request.length as usize]).opaque(),
+        };
+        // A request can overtake Xen's word of a new VM.
+        if consoles.open(toolstack, request.serial).is_none() {
+            consoles.scan(&self.machine);
+        }
+        let serial = match request.operation {
+            operation::FIND => consoles.find(toolstack, input)?,
+            _ => request.serial,
+        };
+        consoles.open(toolstack, serial)?;
+        // The last words of a VM that crashed may have come with no event.
+        consoles.drain(&self.machine, serial);
+
+        let mut reply = Reply { serial, total: consoles.history.total(serial), ..Reply::default() };
+        if request.operation == operation::READ {
+            let (position, pieces) =
+                consoles.history.read(serial, request.position, request.length as usize);
+            reply.position = position;
+            for piece in pieces {
+                link.write(protocol::OUTPUT + reply.length as usize, piece);
+                reply.length += piece.len() as u32;
+            }
+        }
+        let console = consoles.open(toolstack, serial)?;
+        match (&console.ring, request.operation) {
+            (None, _) => reply.status = status::ENDED,
+            (Some(ring), operation::WRITE) => reply.length = ring::feed(ring, input) as u32,
+            (Some(_), operation::READ)
+                if reply.position + u64::from(reply.length) == reply.total =>
+            {
+                console.watchers.insert(slot);
+            }
+            _ => {}
+        }
+        Some(reply)
+    }
+}
+
+fn well_formed(bytes: &[u8]) -> Result<Request, u32> {
+    let request = Request::read_from_bytes(bytes).map_err(|_| status::MALFORMED)?;
+    match (request.operation, request.length as usize) {
+        (operation::READ, ..=protocol::MAX_READ)
+        | (operation::WRITE | operation::FIND, ..=protocol::MAX_WRITE) => Ok(request),
+        _ => Err(status::MALFORMED),
+    }
+}

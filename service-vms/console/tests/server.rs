@@ -1,0 +1,272 @@
+//! The Console's logic against the real client, with plain memory for the shared pages.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use console_protocol::{self as protocol, Client, Error, Transport};
+use console_vm::{Link, MAX_ENDED, Machine, Server};
+use proptest::prelude::*;
+use tainted::Tainted;
+use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, sys, text};
+
+const HOST: DomId = 1;
+const TENANT: DomId = 2;
+const IN_CONS: usize = 3072;
+const OUT_PROD: usize = 3084;
+
+#[derive(Clone)]
+struct Pages(u32, Rc<RefCell<Vec<u8>>>);
+
+impl Link for Pages {
+    fn port(&self) -> u32 {
+        self.0
+    }
+    fn notify(&self) {}
+    fn take_event(&self) -> bool {
+        true
+    }
+    fn load(&self, offset: usize) -> Tainted<u32> {
+        Tainted::new(u32::from_le_bytes(self.1.borrow()[offset..][..4].try_into().unwrap()))
+    }
+    fn store(&self, offset: usize, value: u32) {
+        self.write(offset, &value.to_le_bytes());
+    }
+    fn read<'a>(&self, offset: usize, to: &'a mut [u8]) -> Tainted<&'a [u8]> {
+        to.copy_from_slice(&self.1.borrow()[offset..][..to.len()]);
+        Tainted::new(to)
+    }
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        self.1.borrow_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+#[derive(Default)]
+struct World {
+    vms: BTreeMap<DomId, (Info, Pages)>,
+    channels: BTreeMap<DomId, Pages>,
+    serial_line: String,
+    serials: u64,
+}
+
+#[derive(Clone, Default)]
+struct Host(Rc<RefCell<World>>);
+
+impl Machine for Host {
+    type Link = Pages;
+
+    fn domains(&self) -> impl Iterator<Item = Result<Info, Errno>> {
+        self.0.borrow().vms.values().map(|vm| Ok(vm.0)).collect::<Vec<_>>().into_iter()
+    }
+    fn connect(&self, vm: &Info) -> Result<Pages, Errno> {
+        Ok(self.ring(vm.domid))
+    }
+    fn offer(&self, toolstack: DomId, references: &[u32]) -> Result<Pages, Errno> {
+        let pages = Pages(references[0] + 1000, Rc::new(vec![0; protocol::SIZE].into()));
+        self.0.borrow_mut().channels.insert(toolstack, pages.clone());
+        Ok(pages)
+    }
+    fn write_serial(&self, text: &str) {
+        self.0.borrow_mut().serial_line += text;
+    }
+    fn now_ms(&self) -> u64 {
+        0
+    }
+}
+
+impl Host {
+    /// `managers` is a guest's owner, or the Toolstacks that a service VM is delegated to.
+    fn add(&self, domid: DomId, name: &str, class: Class, managers: &[DomId]) -> u64 {
+        let mut world = self.0.borrow_mut();
+        world.serials += 1;
+        let (serial, state) = (world.serials, sys::XOAR_STATE_sealed);
+        let mut vm = Info { domid, serial, state, console_port: 2, ..Info::default() };
+        vm.identity.name = text::field(name).unwrap();
+        vm.identity.vm_class = class as u8;
+        vm.identity.flags = if domid == HOST { sys::XOAR_FLAG_host } else { 0 };
+        vm.identity.owner = if class == Class::Guest { managers[0] } else { DOMID_INVALID };
+        vm.nr_delegates = managers.len() as u8;
+        vm.delegates[..managers.len()].copy_from_slice(managers);
+        world.vms.insert(domid, (vm, Pages(domid.into(), Rc::new(vec![0; 4096].into()))));
+        serial
+    }
+
+    fn ring(&self, domid: DomId) -> Pages {
+        self.0.borrow().vms[&domid].1.clone()
+    }
+
+    fn destroy(&self, domid: DomId) -> Pages {
+        self.0.borrow_mut().vms.remove(&domid).unwrap().1
+    }
+
+    fn print(&self, domid: DomId, text: &str) {
+        let ring = self.ring(domid);
+        for byte in text.bytes() {
+            let produced = ring.load(OUT_PROD).opaque();
+            ring.write(1024 + produced as usize % 2048, &[byte]);
+            ring.store(OUT_PROD, produced.wrapping_add(1));
+        }
+    }
+}
+
+type Shared = Rc<RefCell<Server<Host>>>;
+
+struct End(Pages, Shared);
+
+impl Transport for End {
+    type Error = Infallible;
+
+    fn load(&self, offset: usize) -> u32 {
+        self.0.load(offset).opaque()
+    }
+    fn store(&mut self, offset: usize, value: u32) {
+        self.0.store(offset, value);
+    }
+    fn read(&self, offset: usize, bytes: &mut [u8]) {
+        self.0.read(offset, bytes).opaque();
+    }
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.0.write(offset, bytes);
+    }
+    fn notify(&mut self) -> Result<(), Infallible> {
+        self.1.borrow_mut().poll();
+        Ok(())
+    }
+    fn wait(&mut self, _: Duration) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+fn boot() -> (Host, Shared, [Client<End>; 2]) {
+    let host = Host::default();
+    host.add(HOST, "toolstack", Class::Toolstack, &[]);
+    host.add(TENANT, "tenant", Class::Toolstack, &[]);
+    let server = Rc::new(RefCell::new(Server::start(host.clone()).unwrap()));
+    let end = |domid| End(host.0.borrow().channels[&domid].clone(), server.clone());
+    let clients = [HOST, TENANT].map(|domid| Client::new(end(domid)));
+    (host, server, clients)
+}
+
+fn read(client: &mut Client<End>, serial: u64) -> Result<(String, bool), Error<Infallible>> {
+    let mut buffer = vec![0; 1 << 16];
+    let output = client.read(serial, 0, &mut buffer)?;
+    Ok((String::from_utf8_lossy(&buffer[..output.length]).into(), output.ended))
+}
+
+#[test]
+fn a_dead_guest_is_drained_and_unmapped_and_its_output_kept() {
+    let (host, server, [mut client, _]) = boot();
+    let first = host.add(7, "brief", Class::Guest, &[HOST]);
+    host.print(7, "hello ");
+    client.attach(first).unwrap();
+    host.print(7, "and goodbye");
+    let ring = host.destroy(7);
+    let second = host.add(7, "brief", Class::Guest, &[HOST]);
+    server.borrow_mut().on_domains_changed();
+
+    assert_eq!(Rc::strong_count(&ring.1), 1);
+    assert_eq!(read(&mut client, first), Ok(("hello and goodbye".into(), true)));
+    assert_eq!(read(&mut client, second), Ok((String::new(), false)));
+    assert_eq!(client.find("brief"), Ok(second));
+}
+
+#[test]
+fn a_toolstack_uses_only_the_consoles_that_are_its_own() {
+    let (host, _, mut clients) = boot();
+    let expected = [
+        (1, [true, false]),
+        (2, [true, true]),
+        (host.add(3, "own-net", Class::NetBack, &[TENANT]), [true, true]),
+        (host.add(4, "shared-disk", Class::BlkBack, &[TENANT, HOST]), [true, false]),
+        (host.add(5, "hosts", Class::Guest, &[HOST]), [true, false]),
+        (host.add(6, "tenants", Class::Guest, &[TENANT]), [false, true]),
+    ];
+    for (serial, allowed) in expected {
+        for (client, allowed) in clients.iter_mut().zip(allowed) {
+            let refusal = (!allowed).then_some(Error::Unknown);
+            assert_eq!(read(client, serial).err(), refusal, "reading {serial}");
+            assert_eq!(client.write(serial, b"x").err(), refusal, "writing {serial}");
+        }
+    }
+    assert_eq!(clients[0].find("tenants"), Err(Error::Unknown));
+}
+
+#[test]
+fn only_service_vms_reach_the_serial_line() {
+    let (host, server, _) = boot();
+    host.add(5, "guest", Class::Guest, &[HOST]);
+    host.print(5, "a tenant's secret\n");
+    host.print(HOST, "xoar: toolstack ready\r\n");
+    server.borrow_mut().on_domains_changed();
+    server.borrow_mut().poll();
+    assert_eq!(host.0.borrow().serial_line, "(toolstack) xoar: toolstack ready\r\n");
+}
+
+#[test]
+fn output_that_wraps_the_ring_is_whole_and_wakes_its_reader() {
+    let (host, server, [mut client, other]) = boot();
+    let guest = host.add(5, "guest", Class::Guest, &[HOST]);
+    let text = "0123456789".repeat(150);
+    for round in 0..5 {
+        assert_eq!(read(&mut client, guest), Ok((text.repeat(round), false)));
+        let before = client.activity();
+        host.print(5, &text);
+        server.borrow_mut().poll();
+        assert_ne!(client.activity(), before);
+    }
+    assert_eq!(other.activity(), 0);
+}
+
+#[test]
+fn input_that_a_guest_does_not_read_is_handed_back() {
+    let (host, _, [mut client, _]) = boot();
+    let guest = host.add(5, "deaf", Class::Guest, &[HOST]);
+    assert_eq!(client.write(guest, &[b'a'; 1000]), Ok(1000));
+    host.ring(5).store(IN_CONS, 2);
+    assert_eq!(client.write(guest, &[b'b'; 1000]), Ok(26));
+    assert_eq!(client.write(guest, b"c"), Ok(0));
+    assert_eq!(&host.ring(5).1.borrow()[..3], b"bba");
+}
+
+#[test]
+fn a_toolstacks_dead_guests_push_out_only_its_own() {
+    let (host, server, mut clients) = boot();
+    let mut live_and_die = |owner: DomId| {
+        let serial = host.add(5, "guest", Class::Guest, &[owner]);
+        clients[usize::from(owner - HOST)].attach(serial).unwrap();
+        host.destroy(5);
+        server.borrow_mut().on_domains_changed();
+        serial
+    };
+    let hosts = live_and_die(HOST);
+    let tenants: Vec<u64> = (0..=MAX_ENDED).map(|_| live_and_die(TENANT)).collect();
+    assert_eq!(clients[0].attach(hosts), Ok(()));
+    assert_eq!(clients[1].attach(tenants[0]), Err(Error::Unknown));
+    assert_eq!(clients[1].attach(tenants[1]), Ok(()));
+}
+
+proptest! {
+    #[test]
+    fn corrupt_indices_and_requests_harm_nobody_else(
+        indices in prop::array::uniform4(prop_oneof![0..4096u32, any::<u32>(), u32::MAX - 9..]),
+        operation in 0..5u32,
+        length in prop_oneof![0..2048u32, 0..20_000u32, any::<u32>()],
+        position in prop_oneof![0..4096u64, any::<u64>()],
+    ) {
+        let (host, server, [mut client, _]) = boot();
+        let good = host.add(5, "good", Class::Guest, &[HOST]);
+        let serial = host.add(6, "bad", Class::Guest, &[TENANT]);
+        host.print(5, "unharmed");
+        host.ring(6).write(IN_CONS, zerocopy::IntoBytes::as_bytes(&indices));
+        let channel = host.0.borrow().channels[&TENANT].clone();
+        let request = protocol::Request { operation, length, serial, position };
+        channel.write(protocol::REQUEST, zerocopy::IntoBytes::as_bytes(&request));
+        channel.store(protocol::ASKED, 9);
+        server.borrow_mut().poll();
+
+        prop_assert_eq!(channel.load(protocol::ANSWERED).opaque(), 9);
+        prop_assert_eq!(read(&mut client, good), Ok(("unharmed".into(), false)));
+    }
+}

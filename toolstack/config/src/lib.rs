@@ -1,0 +1,33 @@
+//! The config language: guest files in `xl.cfg` syntax, service VM files and host folders.
+//!
+//! Files come from the user who runs `xoar`. A [`Guest`] also travels over the API, so a
+//! Toolstack calls [`Guest::runnable`] on what it receives and relies on no earlier check.
+
+mod block;
+mod check;
+mod diagnostic;
+mod disk;
+mod guest;
+mod host;
+mod network;
+mod service;
+mod settings;
+mod source;
+mod spec;
+mod spelling;
+mod syntax;
+mod unsupported;
+mod vif;
+mod wiring;
+
+pub use block::{Device, DeviceClass, Restart};
+pub use check::{Report, check};
+pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
+pub use disk::{Disk, Format, volume_name};
+pub use guest::{Action, Guest, GuestType, check_name};
+pub use host::{Audit, HOST_FILE, Host};
+pub use service::Service;
+pub use source::{Located, Source, Span};
+pub use unsupported::unsupported_settings;
+pub use vif::{Mac, Vif};
+pub use xen_abi::Class;

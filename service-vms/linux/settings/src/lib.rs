@@ -1,0 +1,177 @@
+//! What `xoar image` tells a Linux service VM: the file `/settings.json` in its initrd.
+//!
+//! The file comes from the host's administrator, who is trusted.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Where the settings are in a service VM.
+pub const PATH: &str = "/settings.json";
+/// The format that this code reads and writes.
+pub const VERSION: u32 = 1;
+
+/// One VM's settings. `T` is [`NetBack`], [`BlkBack`] or [`Toolstack`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings<T> {
+    pub version: u32,
+    /// The host's name.
+    pub host: String,
+    /// This VM's name.
+    pub name: String,
+    /// `None` when the VM has no restart policy, and so takes no snapshot.
+    pub restart: Option<RestartMode>,
+    pub service: T,
+}
+
+/// Where a restarted VM finds its clients again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RestartMode {
+    /// In the recovery box.
+    #[default]
+    Fast,
+    /// In XenStore.
+    Slow,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NetBack {
+    /// The first one serves a vif that names none.
+    pub bridges: Vec<Bridge>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bridge {
+    pub name: String,
+    /// Whether its frames reach the VM's NIC.
+    pub uplink: bool,
+    /// The 802.1Q tag that they carry there.
+    pub vlan: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BlkBack {}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Toolstack {
+    /// Which of the Builder's and the Console's channels is this Toolstack's.
+    pub slot: u8,
+    pub management: Management,
+    pub tls: Tls,
+    /// Only for the host's Toolstack.
+    pub audit: Option<AuditTarget>,
+    /// The service VMs that this Toolstack may know of, in the order of their domain ids.
+    pub services: Vec<Service>,
+}
+
+/// How a Toolstack's API is reached.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Management {
+    /// The NetBack that has `bridge`.
+    pub backend: String,
+    pub bridge: String,
+    /// Lower case, with colons.
+    pub mac: String,
+    pub address: Address,
+    pub port: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Address {
+    Dhcp,
+    Static { ip: Ipv4Addr, prefix: u8, gateway: Option<Ipv4Addr> },
+}
+
+/// One end of a mutually authenticated connection, as PEM text.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tls {
+    /// The authority that the other end's certificate must come from.
+    pub ca: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl std::fmt::Debug for Tls {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tls").finish_non_exhaustive()
+    }
+}
+
+/// The PostgreSQL server that takes the audit log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AuditTarget {
+    pub address: SocketAddr,
+    /// The name in the server's certificate.
+    pub server_name: String,
+    pub database: String,
+    pub user: String,
+    pub tls: Tls,
+}
+
+/// What the host's configuration says of one service VM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    pub name: String,
+    pub class: String,
+    /// Its `assign_pci_device` and `assign_pci_class` entries, as they are written in a config.
+    pub devices: Vec<String>,
+    /// The Toolstacks that it is delegated to.
+    pub delegated_to: Vec<String>,
+    /// What it may do beyond what any guest may.
+    pub privileges: Vec<Privilege>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Privilege {
+    /// The name that `permit_hypercall` takes.
+    pub hypercall: String,
+    pub reason: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {PATH}: {0}")]
+    Read(#[from] std::io::Error),
+    #[error("{PATH} is not for this program: {0}; check the VM's image and class")]
+    Format(#[from] serde_json::Error),
+    #[error("{PATH} has format {0} and this program reads {VERSION}; use parts of one release")]
+    Newer(u32),
+}
+
+impl<T: DeserializeOwned> Settings<T> {
+    /// Reads [`PATH`].
+    pub fn load() -> Result<Self, Error> {
+        Self::from_json(&std::fs::read(PATH)?)
+    }
+
+    pub fn from_json(json: &[u8]) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        match serde_json::from_slice::<Header>(json)?.version {
+            ..=VERSION => Ok(serde_json::from_slice(json)?),
+            newer => Err(Error::Newer(newer)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_format_is_refused_whatever_else_it_holds() {
+        let read = Settings::<BlkBack>::from_json(br#"{"version": 2}"#);
+        assert!(matches!(read, Err(Error::Newer(2))));
+    }
+
+    #[test]
+    fn keys_stay_out_of_logs() {
+        let tls = Tls { ca: String::new(), certificate: String::new(), key: "secret".into() };
+        assert!(!format!("{tls:?}").contains("secret"));
+    }
+}

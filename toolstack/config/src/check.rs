@@ -1,0 +1,83 @@
+//! `xoar check`: what a file says, with no host at hand.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::settings::Settings;
+use crate::{Checked, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring};
+
+pub struct Report {
+    /// The one error, or else the warnings.
+    pub diagnostics: Vec<Diagnostic>,
+    reading: Value,
+}
+
+/// Reads a guest's file, a service VM's file, or a `host.cfg` with the rest of its folder.
+pub fn check(source: &Source) -> Report {
+    match read(source) {
+        Ok(Checked { value, warnings }) => Report { diagnostics: warnings, reading: value },
+        Err(error) => error.into(),
+    }
+}
+
+fn read(source: &Source) -> Result<Checked<Value>, Diagnostic> {
+    let path = Path::new(&*source.name);
+    if path.ends_with(HOST_FILE) {
+        let Checked { value: host, warnings } = Host::read(path)?;
+        let services: Vec<Value> = host.services.iter().map(service_json).collect();
+        return Ok(Checked { value: json!({ "name": host.name, "services": services }), warnings });
+    }
+    let settings = Settings::read(source)?;
+    if settings.block.is_some() {
+        let Checked { value, warnings } = Service::read(settings, source)?;
+        wiring::devices(std::slice::from_ref(&value))?;
+        return Ok(Checked { value: service_json(&value), warnings });
+    }
+    let Checked { value: guest, warnings } = Guest::from_settings(settings, source)?;
+    let mut value = json!(guest);
+    value["runnable"] = guest.runnable().is_ok().into();
+    Ok(Checked { value, warnings })
+}
+
+fn service_json(vm: &Service) -> Value {
+    json!({
+        "name": *vm.name,
+        "class": vm.class.name(),
+        "image": *vm.image,
+        "memory_mib": *vm.memory_mib,
+        "devices": vm.devices.iter().map(|device| device.to_string()).collect::<Value>(),
+        "permits": vm.permits.iter().map(|name| name.as_str()).collect::<Value>(),
+        "delegations": vm.delegations.iter().map(|name| name.as_str()).collect::<Value>(),
+        "restart_policy": vm.restart.as_ref().map(|restart| {
+            json!({ "kind": restart.policy.name(), "ms": restart.milliseconds, "mode": restart.mode })
+        }),
+    })
+}
+
+impl From<Diagnostic> for Report {
+    fn from(error: Diagnostic) -> Self {
+        Self { diagnostics: vec![error], reading: Value::Null }
+    }
+}
+
+impl Report {
+    pub fn ok(&self) -> bool {
+        self.diagnostics.iter().all(|found| found.severity == Severity::Warning)
+    }
+
+    pub fn json(&self) -> Value {
+        let mut findings = self.diagnostics.iter().map(|found| {
+            let file = found.span.as_ref().map(|span| span.file());
+            json!({ "file": file, "line": found.line(), "why": found.message, "fix": found.help })
+        });
+        let mut json = self.reading.clone();
+        if self.ok() {
+            json["warnings"] = findings.collect();
+        } else {
+            json = findings.next().unwrap_or_default();
+        }
+        json["ok"] = self.ok().into();
+        json
+    }
+}

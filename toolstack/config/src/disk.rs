@@ -1,0 +1,274 @@
+//! A guest's disk, in the positional, keyword and prefixed forms of `xl-disk-configuration(5)`.
+
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::settings::{choose, name_of};
+use crate::unsupported::{self, DISK};
+use crate::{Refusal, spec, spelling};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Raw,
+    Qcow,
+    Qcow2,
+    Vhd,
+    Qed,
+    /// A CD-ROM drive with no medium.
+    Empty,
+}
+
+const FORMATS: [(&str, Format); 6] = [
+    ("raw", Format::Raw),
+    ("qcow", Format::Qcow),
+    ("qcow2", Format::Qcow2),
+    ("vhd", Format::Vhd),
+    ("qed", Format::Qed),
+    ("empty", Format::Empty),
+];
+const KEYS: [&str; 7] =
+    ["target", "format", "vdev", "access", "devtype", "backend", "constraint_group"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Disk {
+    /// The path, less any `phy:` or `file:`. See [`Disk::volume`].
+    pub target: String,
+    pub vdev: String,
+    pub format: Format,
+    pub writable: bool,
+    pub cdrom: bool,
+    pub backend: Option<String>,
+    pub constraint_group: Option<String>,
+    /// What the spec asks for and Xoar does not do.
+    pub unsupported: Vec<Refusal>,
+}
+
+/// The volume that a `kernel`, `ramdisk` or `disk` path means: its last component.
+pub fn volume_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+impl Disk {
+    pub fn volume(&self) -> &str {
+        volume_name(&self.target)
+    }
+
+    /// The number that stands for `vdev` in XenStore (Xen's `xen-vbd-interface(7)`).
+    pub fn number(&self) -> Result<u32, Refusal> {
+        Self::number_of(&self.vdev)
+    }
+
+    pub fn number_of(vdev: &str) -> Result<u32, Refusal> {
+        device_number(vdev).ok_or_else(|| {
+            let help = "use a name such as xvda, xvdb1, hda or sda";
+            Refusal::new(format!("`{vdev}` is not a virtual disk's name"), help)
+        })
+    }
+
+    fn validate(&self) -> Result<(), Refusal> {
+        self.number()?;
+        if self.volume().is_empty() && self.format != Format::Empty {
+            let message = format!("disk {} names no volume", self.vdev);
+            return Err(Refusal::new(message, "write 'VOLUME,raw,xvda,rw'"));
+        }
+        spec::check_placement(self.backend.as_deref(), self.constraint_group.as_deref())
+    }
+
+    /// Everything about this disk that Xoar does not do.
+    pub(crate) fn refusals(&self) -> impl Iterator<Item = Refusal> {
+        let format = match self.format {
+            Format::Raw => None,
+            Format::Empty => Some("an empty drive cannot be filled later; remove it"),
+            _ => Some("volumes are raw: import the image as a volume, and write format=raw"),
+        };
+        let setting = format!("format={}", name_of(self.format, &FORMATS));
+        let format = format.map(|help| unsupported::refusal(&setting, help));
+        self.unsupported.iter().cloned().chain(format)
+    }
+
+    /// Whether a host can attach this, wherever it came from.
+    pub fn runnable(&self) -> Result<(), Refusal> {
+        self.validate()?;
+        self.refusals().next().map_or(Ok(()), Err)
+    }
+}
+
+fn device_number(vdev: &str) -> Option<u32> {
+    let digits = |text: &str| text.parse::<u32>().ok().filter(|n| n.to_string() == text);
+    let lettered = |prefix: &str| {
+        let rest = vdev.strip_prefix(prefix)?;
+        let (letters, partition) =
+            rest.split_at(rest.find(|c: char| !c.is_ascii_lowercase()).unwrap_or(rest.len()));
+        let rank = letters.bytes().try_fold(0u32, |rank, letter| {
+            rank.checked_mul(26)?.checked_add(u32::from(letter - b'a') + 1)
+        })?;
+        Some((rank.checked_sub(1)?, if partition.is_empty() { 0 } else { digits(partition)? }))
+    };
+    let numbered = || {
+        let rest = vdev.strip_prefix('d')?;
+        let (disk, partition) = rest.split_once('p').unwrap_or((rest, "0"));
+        Some((digits(disk)?, digits(partition)?))
+    };
+    match (lettered("xvd").or_else(numbered), lettered("hd"), lettered("sd")) {
+        (Some((disk @ ..16, part @ ..16)), ..) => Some(202 << 8 | disk << 4 | part),
+        (Some((disk @ ..0x10_0000, part @ ..256)), ..) => Some(1 << 28 | disk << 8 | part),
+        (_, Some((disk @ ..2, part @ ..64)), _) => Some(3 << 8 | disk << 6 | part),
+        (_, Some((disk @ 2..4, part @ ..64)), _) => Some(22 << 8 | (disk - 2) << 6 | part),
+        (.., Some((disk @ ..16, part @ ..16))) => Some(8 << 8 | disk << 4 | part),
+        _ => digits(vdev).filter(|number| (1..1 << 29).contains(number)),
+    }
+}
+
+/// A spec in the course of being read.
+#[derive(Default)]
+struct Draft {
+    disk: Disk,
+    given: Vec<String>,
+    /// After `phy:` and its kin the format has no position.
+    prefixed: bool,
+}
+
+impl Draft {
+    fn has(&self, key: &str) -> bool {
+        self.given.iter().any(|given| given == key)
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<(), Refusal> {
+        if self.has(key) {
+            return Err(spec::twice(key));
+        }
+        self.given.push(key.into());
+        let disk = &mut self.disk;
+        match key {
+            "target" => disk.target = value.into(),
+            "format" if value.is_empty() => {}
+            "format" => disk.format = choose("disk format", value, &FORMATS)?,
+            "vdev" => match value.split_once(':') {
+                Some((vdev, devtype)) => {
+                    disk.vdev = vdev.into();
+                    self.set("devtype", devtype)?;
+                }
+                None => disk.vdev = value.into(),
+            },
+            "access" if value.is_empty() => {}
+            "access" => {
+                let modes = [("rw", true), ("w", true), ("ro", false), ("r", false)];
+                disk.writable = choose("access", value, &modes)?;
+            }
+            "devtype" => disk.cdrom = choose(key, value, &[("disk", false), ("cdrom", true)])?,
+            "backend" => disk.backend = Some(value.into()),
+            "constraint_group" => disk.constraint_group = Some(value.into()),
+            _ => {
+                let Some(setting) = unsupported::find(DISK, key) else {
+                    spelling::refuse_protection(key)?;
+                    let help = spelling::one_of(key, KEYS);
+                    return Err(Refusal::new(format!("unknown disk key `{key}`"), help));
+                };
+                disk.unsupported.extend(setting.judge(value));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the prefixes of the old `xend` syntax off a word.
+    fn unprefixed<'a>(&mut self, mut word: &'a str) -> Result<&'a str, Refusal> {
+        while let Some((prefix, rest)) = word.split_once(':') {
+            match prefix {
+                "phy" | "file" | "tap" | "tap2" | "tapdisk" | "aio" | "ioemu" => {}
+                "raw" | "qcow" | "qcow2" | "vhd" | "qed" => self.set("format", prefix)?,
+                "drbd" | "iscsi" | "nbd" | "enbd" => {
+                    self.set("script", &format!("block-{prefix}"))?;
+                }
+                _ => break,
+            }
+            self.prefixed = true;
+            word = rest.trim_start();
+        }
+        Ok(word)
+    }
+
+    fn positional(&mut self, word: &str) -> Result<(), Refusal> {
+        let word = self.unprefixed(word)?;
+        let empty_drive = self.disk.target.is_empty() && word.ends_with(":cdrom");
+        let slots = ["target", "format", "vdev", "access"];
+        let skipped = |slot: &str| slot == "format" && (self.prefixed || empty_drive);
+        match slots.into_iter().find(|slot| !self.has(slot) && !skipped(slot)) {
+            Some("format") if device_number(word).is_some() => Err(Refusal::new(
+                format!("`{word}` stands where the format belongs"),
+                format!("the order is target,format,vdev,access: put `raw,` before `{word}`"),
+            )),
+            Some(slot) => self.set(slot, word),
+            None if word.is_empty() => Ok(()),
+            None => {
+                spelling::refuse_protection(word)?;
+                let help = "the order is target,format,vdev,access; the rest is key=value";
+                Err(Refusal::new(format!("`{word}` is one value too many"), help))
+            }
+        }
+    }
+
+    /// `target=` takes the rest of the spec, except a tag that would otherwise be lost in it.
+    fn trailing_target(&mut self, parts: &[&str]) -> Result<(), Refusal> {
+        let mut path = Vec::new();
+        for part in parts {
+            let (key, value) = part.split_once('=').unwrap_or((part, ""));
+            match key.trim() {
+                _ if path.is_empty() => path.push(value),
+                key @ "constraint_group" => self.set(key, value.trim())?,
+                key => {
+                    spelling::refuse_protection(key)?;
+                    path.push(part);
+                }
+            }
+        }
+        self.set("target", path.join(",").trim())
+    }
+}
+
+impl FromStr for Disk {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let mut draft = Draft::default();
+        draft.disk.writable = true;
+        let parts: Vec<&str> = text.split(',').collect();
+        let is_key = |key: &str| {
+            key.trim().bytes().all(|b| b.is_ascii_alphanumeric() || b"-_ ".contains(&b))
+        };
+        for (index, part) in parts.iter().map(|part| part.trim()).enumerate() {
+            match part.split_once('=').filter(|(key, _)| is_key(key)) {
+                Some((key, _)) if key.trim() == "target" => {
+                    draft.trailing_target(&parts[index..])?;
+                    break;
+                }
+                Some((key, value)) => draft.set(key.trim(), value.trim())?,
+                None => match part {
+                    "cdrom" => draft.set("devtype", part)?,
+                    "discard" => draft.set("discard", "1")?,
+                    "no-discard" => draft.set("discard", "0")?,
+                    "direct-io-safe" | "trusted" => {}
+                    "colo" | "no-colo" | "untrusted" => draft.set(part, "")?,
+                    _ => draft.positional(part)?,
+                },
+            }
+        }
+        if !draft.has("vdev") {
+            let mut help = "write 'VOLUME,raw,xvda,rw'".to_owned();
+            if draft.disk.target.contains("vdev=") {
+                help = "target= takes the rest of the string, so put it last".into();
+            }
+            return Err(Refusal::new("the disk has no vdev", help));
+        }
+        let mut disk = draft.disk;
+        if disk.cdrom {
+            disk.writable = false;
+            disk.format = if disk.target.is_empty() { Format::Empty } else { disk.format };
+        }
+        disk.validate()?;
+        Ok(disk)
+    }
+}

@@ -1,0 +1,363 @@
+//! A guest's config: read from an `xl.cfg` file, sent to a Toolstack, and checked again there.
+
+use serde::{Deserialize, Serialize};
+use xen_abi::sys::XOAR_NAME_SIZE;
+
+use crate::settings::{self, Settings, name_of};
+use crate::syntax::Value;
+use crate::unsupported::{self, GUEST};
+use crate::{Checked, Diagnostic, Disk, Located, Refusal, Source, Span, Vif};
+
+/// As in `xl`.
+const DEFAULT_MEMORY_MIB: u32 = 32;
+const MAX_CMDLINE: usize = 2047;
+/// Of each kind.
+const MAX_DEVICES: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GuestType {
+    #[default]
+    Pv,
+    Pvh,
+    Hvm,
+}
+
+const TYPES: [(&str, GuestType); 3] =
+    [("pv", GuestType::Pv), ("pvh", GuestType::Pvh), ("hvm", GuestType::Hvm)];
+
+/// What follows a guest's shutdown. A runnable guest has only the first three.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Destroy,
+    Restart,
+    Preserve,
+    RenameRestart,
+    CoredumpDestroy,
+    CoredumpRestart,
+    SoftReset,
+}
+
+const ACTIONS: [(&str, Action); 7] = [
+    ("destroy", Action::Destroy),
+    ("restart", Action::Restart),
+    ("preserve", Action::Preserve),
+    ("rename-restart", Action::RenameRestart),
+    ("coredump-destroy", Action::CoredumpDestroy),
+    ("coredump-restart", Action::CoredumpRestart),
+    ("soft-reset", Action::SoftReset),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Guest {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: GuestType,
+    pub memory_mib: Option<u32>,
+    pub vcpus: Option<u32>,
+    /// A path as written; see [`crate::volume_name`].
+    pub kernel: Option<String>,
+    pub ramdisk: Option<String>,
+    /// `cmdline`, or else `root` and `extra` joined.
+    pub cmdline: Option<String>,
+    pub disks: Vec<Disk>,
+    pub vifs: Vec<Vif>,
+    pub on_poweroff: Action,
+    pub on_reboot: Action,
+    pub on_watchdog: Action,
+    pub on_crash: Action,
+    /// What the file asks for and Xoar does not do.
+    pub unsupported: Vec<Refusal>,
+}
+
+impl Default for Guest {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            kind: GuestType::default(),
+            memory_mib: None,
+            vcpus: None,
+            kernel: None,
+            ramdisk: None,
+            cmdline: None,
+            disks: Vec::new(),
+            vifs: Vec::new(),
+            on_poweroff: Action::Destroy,
+            on_reboot: Action::Restart,
+            on_watchdog: Action::Destroy,
+            on_crash: Action::Destroy,
+            unsupported: Vec::new(),
+        }
+    }
+}
+
+/// Checks a guest's name.
+pub fn check_name(name: &str) -> Result<(), Refusal> {
+    let longest = XOAR_NAME_SIZE as usize - 1;
+    let help = if name.is_empty() || name.len() > longest {
+        format!("use 1 to {longest} bytes")
+    } else if name.bytes().all(|b| b.is_ascii_digit()) {
+        "it would be taken for a domain id; add a letter".into()
+    } else if name.starts_with('-') || name.bytes().all(|b| b == b'.') {
+        "it would be taken for an option or a folder; start with a letter".into()
+    } else if name.contains(|c: char| c.is_whitespace() || c.is_control() || c == '/') {
+        "leave out spaces, slashes and control characters".into()
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(format!("`{name}` cannot be a guest's name"), help))
+}
+
+impl Guest {
+    /// Reads a file, then `key=value` overrides. Whether a host can run the result is in the
+    /// warnings, and in [`Guest::runnable`].
+    pub fn parse(source: &Source, overrides: &[String]) -> Result<Checked<Self>, Diagnostic> {
+        let mut settings = Settings::read(source)?;
+        for text in overrides {
+            settings.apply(&Source::new("command line", &requoted(text)))?;
+        }
+        Self::from_settings(settings, source)
+    }
+
+    pub(crate) fn from_settings(
+        mut settings: Settings,
+        source: &Source,
+    ) -> Result<Checked<Self>, Diagnostic> {
+        if let Some(block) = &settings.block {
+            let help = "put the file in a host's folder and run `xoar image`";
+            return Err(block.span.error("a service VM cannot be created as a guest", help));
+        }
+        let name = settings.text("name")?;
+        let mut reader = Reader { guest: Self::default(), settings };
+        reader.kind(&source.span(0..0))?;
+        reader.sizes()?;
+        reader.boot()?;
+        reader.actions()?;
+        reader.disks()?;
+        reader.vifs()?;
+        reader.unsupported();
+        let Reader { mut guest, settings } = reader;
+        let mut warnings = settings.finish()?;
+        let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
+        check_name(&name).map_err(|refusal| refusal.at(&name.span))?;
+        guest.name = name.value;
+        warnings.extend(guest.check_limits().err().map(|r| Diagnostic::from(r).warning()));
+        Ok(Checked { value: guest, warnings })
+    }
+
+    pub fn memory(&self) -> u32 {
+        self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB)
+    }
+
+    pub fn vcpu_count(&self) -> u32 {
+        self.vcpus.unwrap_or(1)
+    }
+
+    /// Whether a host can run this, wherever it came from. If so it is PVH and has a kernel.
+    pub fn runnable(&self) -> Result<(), Refusal> {
+        check_name(&self.name)?;
+        check_type(self.kind)?;
+        self.unsupported.first().cloned().map_or(Ok(()), Err)?;
+        self.clone().actions().into_iter().try_for_each(|(key, action)| check_action(key, *action))?;
+        self.check_limits()?;
+        for (index, disk) in self.disks.iter().enumerate() {
+            disk.runnable()?;
+            clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;
+        }
+        self.vifs.iter().try_for_each(Vif::runnable)
+    }
+
+    fn check_limits(&self) -> Result<(), Refusal> {
+        let cmdline = self.cmdline.as_deref().unwrap_or_default();
+        let (message, help) = if self.kernel.is_none() {
+            ("`kernel` is not set", "name a volume that holds a kernel".into())
+        } else if self.memory() == 0 || self.vcpu_count() == 0 {
+            ("`memory` or `vcpus` is 0", "give 1 or more".into())
+        } else if cmdline.len() > MAX_CMDLINE || cmdline.contains('\0') {
+            ("the command line does not fit", format!("use at most {MAX_CMDLINE} bytes, no NUL"))
+        } else if self.disks.len().max(self.vifs.len()) > MAX_DEVICES {
+            ("too many devices", format!("use at most {MAX_DEVICES} disks and {MAX_DEVICES} vifs"))
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::new(message, help))
+    }
+
+    fn actions(&mut self) -> [(&'static str, &mut Action); 4] {
+        [
+            ("on_poweroff", &mut self.on_poweroff),
+            ("on_reboot", &mut self.on_reboot),
+            ("on_watchdog", &mut self.on_watchdog),
+            ("on_crash", &mut self.on_crash),
+        ]
+    }
+}
+
+/// A shell has usually eaten the quotes of `name="web"`, so an override's value may be bare.
+fn requoted(text: &str) -> String {
+    match text.split_once('=') {
+        Some((key, value)) if !value.trim_start().starts_with(['"', '\'', '[']) => {
+            let is_number = value.split(';').next().is_some_and(|n| n.parse::<u32>().is_ok());
+            let escaped = value.trim().replace('\\', "\\\\").replace('"', "\\\"");
+            if is_number { text.into() } else { format!("{key}=\"{escaped}\"") }
+        }
+        _ => text.into(),
+    }
+}
+
+fn check_type(kind: GuestType) -> Result<(), Refusal> {
+    let help = match kind {
+        GuestType::Pvh => return Ok(()),
+        GuestType::Pv => "it is xl's default; set type = \"pvh\", which Linux 4.11 and later boot",
+        GuestType::Hvm => "set type = \"pvh\", with the guest's kernel and ramdisk as volumes",
+    };
+    Err(unsupported::refusal(&format!("type = \"{}\"", name_of(kind, &TYPES)), help))
+}
+
+fn check_action(key: &str, action: Action) -> Result<(), Refusal> {
+    if matches!(action, Action::Destroy | Action::Restart | Action::Preserve) {
+        return Ok(());
+    }
+    let setting = format!("{key} = \"{}\"", name_of(action, &ACTIONS));
+    Err(unsupported::refusal(&setting, "use destroy, restart or preserve"))
+}
+
+/// The earlier disk that has the same device number as `disk`.
+fn clash(earlier: &[Disk], disk: &Disk) -> Option<(usize, Refusal)> {
+    let index = earlier.iter().position(|other| other.number() == disk.number())?;
+    let message = format!("two disks are {}", disk.vdev);
+    Some((index, Refusal::new(message, "give each disk its own vdev")))
+}
+
+struct Reader {
+    guest: Guest,
+    settings: Settings,
+}
+
+impl Reader {
+    fn warn(&mut self, refusals: impl IntoIterator<Item = Refusal>, span: &Span) {
+        self.settings.warnings.extend(refusals.into_iter().map(|r| r.at(span).warning()));
+    }
+
+    fn refuse(&mut self, refusal: Refusal, span: &Span) {
+        self.guest.unsupported.push(refusal.clone());
+        self.warn([refusal], span);
+    }
+
+    fn kind(&mut self, start: &Span) -> Result<(), Diagnostic> {
+        let kind = self.settings.choice("type", &TYPES)?;
+        let builders = [("generic", GuestType::Pv), ("hvm", GuestType::Hvm)];
+        let builder = self.settings.choice("builder", &builders)?;
+        if let (Some(kind), Some(builder)) = (&kind, &builder)
+            && kind.value != builder.value
+        {
+            let error = builder.span.error("`builder` contradicts `type`", "remove builder");
+            return Err(error.against(&kind.span));
+        }
+        let kind = kind.or(builder).unwrap_or_else(|| start.holds(GuestType::default()));
+        self.guest.kind = kind.value;
+        self.warn(check_type(kind.value).err(), &kind.span);
+        Ok(())
+    }
+
+    fn sizes(&mut self) -> Result<(), Diagnostic> {
+        self.guest.memory_mib = self.size("memory", "maxmem")?;
+        self.guest.vcpus = self.size("vcpus", "maxvcpus")?;
+        Ok(())
+    }
+
+    fn size(&mut self, key: &'static str, most: &'static str) -> Result<Option<u32>, Diagnostic> {
+        let (size, limit) = (self.settings.count(key)?, self.settings.count(most)?);
+        match (&size, limit) {
+            (Some(size), Some(limit)) if limit.value < size.value => {
+                let message = format!("`{most}` is below `{key}`");
+                return Err(limit.span.error(message, format!("remove {most}")).against(&size.span));
+            }
+            (size, Some(limit)) if size.as_deref() != Some(&limit.value) => {
+                let help = format!("a running guest cannot grow; set {key} alone");
+                self.refuse(unsupported::refusal(most, &help), &limit.span);
+            }
+            _ => {}
+        }
+        Ok(size.map(|size| size.value))
+    }
+
+    fn boot(&mut self) -> Result<(), Diagnostic> {
+        let given = |path: Option<Located<String>>| path.map(|p| p.value).filter(|p| !p.is_empty());
+        self.guest.kernel = given(self.settings.text("kernel")?);
+        self.guest.ramdisk = given(self.settings.text("ramdisk")?);
+        let root = self.settings.text("root")?.map(|r| r.span.holds(format!("root={}", *r)));
+        let parts: Vec<_> = [root, self.settings.text("extra")?].into_iter().flatten().collect();
+        self.guest.cmdline = match self.settings.text("cmdline")? {
+            Some(cmdline) => {
+                for part in &parts {
+                    let unused = Refusal::new("`cmdline` overrides this", "move it into cmdline");
+                    self.warn([unused], &part.span);
+                }
+                Some(cmdline.value)
+            }
+            None => parts.into_iter().map(|part| part.value).reduce(|a, b| format!("{a} {b}")),
+        };
+        Ok(())
+    }
+
+    fn actions(&mut self) -> Result<(), Diagnostic> {
+        for (key, slot) in self.guest.actions() {
+            if let Some(action) = self.settings.choice(key, &ACTIONS)? {
+                *slot = action.value;
+                let refusal = check_action(key, action.value).err();
+                self.settings.warnings.extend(refusal.map(|r| r.at(&action.span).warning()));
+            }
+        }
+        Ok(())
+    }
+
+    fn disks(&mut self) -> Result<(), Diagnostic> {
+        let specs = self.settings.list("disk")?;
+        for spec in &specs {
+            let disk: Disk = spec.parse().map_err(|refusal: Refusal| refusal.at(&spec.span))?;
+            if let Some((first, refusal)) = clash(&self.guest.disks, &disk) {
+                return Err(refusal.at(&spec.span).against(&specs[first].span));
+            }
+            self.warn(disk.refusals(), &spec.span);
+            self.guest.disks.push(disk);
+        }
+        Ok(())
+    }
+
+    fn vifs(&mut self) -> Result<(), Diagnostic> {
+        let specs = self.settings.list("vif")?;
+        for spec in &specs {
+            let (vif, unknown) = Vif::parse(spec).map_err(|refusal| refusal.at(&spec.span))?;
+            self.warn(unknown.into_iter().chain(vif.unsupported.clone()), &spec.span);
+            self.guest.vifs.push(vif);
+        }
+        // The paper's Figure 4 reads as if the tag were a list item of its own.
+        let tagged = |vif: &Vif| vif.constraint_group.is_some();
+        if let Some(index) = self.guest.vifs.iter().position(|vif| !tagged(vif))
+            && self.guest.vifs.iter().any(tagged)
+        {
+            let message = "this vif has no constraint_group, though another has";
+            self.warn([Refusal::new(message, "a tag covers only its own string")], &specs[index].span);
+        }
+        Ok(())
+    }
+
+    fn unsupported(&mut self) {
+        for setting in unsupported::all(GUEST) {
+            let Some(Located { value, span }) = self.settings.value(setting.key()) else {
+                continue;
+            };
+            let refusal = match value {
+                Value::Text(text) => setting.judge(&text),
+                Value::List(items) if items.is_empty() => None,
+                Value::List(_) => setting.judge("[]"),
+            };
+            if let Some(refusal) = refusal {
+                self.refuse(refusal, &span);
+            }
+        }
+    }
+}

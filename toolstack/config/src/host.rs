@@ -1,0 +1,187 @@
+//! A host: a folder with `host.cfg` and a file for each service VM.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use crate::network::{self, required};
+use crate::settings::{self, Settings};
+use crate::{Checked, Class, Diagnostic, Located, Refusal, Service, Source, spec, spelling, wiring};
+
+pub const HOST_FILE: &str = "host.cfg";
+const MAX_BASES: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    /// In the order of the host plan.
+    pub services: Vec<Service>,
+    pub audit: Option<Located<Audit>>,
+    /// Added to Xen's command line.
+    pub xen_extra: String,
+    /// Xen logs each use of a privilege, and not only the denials.
+    pub trace_privileges: bool,
+}
+
+/// The PostgreSQL server that takes the audit log.
+#[derive(Clone, Debug)]
+pub struct Audit {
+    pub address: SocketAddr,
+    pub server_name: String,
+    pub database: String,
+    pub user: String,
+    /// PEM files: the server's authority, and this host's certificate and key.
+    pub ca: PathBuf,
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Host {
+    /// Reads a folder, or the folder of a `host.cfg`.
+    pub fn read(path: impl AsRef<Path>) -> Result<Checked<Self>, Diagnostic> {
+        let path = path.as_ref();
+        let folder = if path.ends_with(HOST_FILE) { path.with_file_name(".") } else { path.into() };
+        let mut files = Files::new();
+        gather(&folder.components().collect::<PathBuf>(), 0, &mut files)?;
+        let (source, mut file) = files.remove(HOST_FILE).expect("gather reads host.cfg or fails");
+
+        let (mut services, mut warnings) = (Vec::new(), Vec::new());
+        for (source, file) in files.into_values() {
+            let service = Service::read(file, &source)?;
+            services.push(service.value);
+            warnings.extend(service.warnings);
+        }
+        services.sort_by_key(Service::rank);
+
+        if let Some(block) = &file.block {
+            return Err(block.span.error("host.cfg is no service VM", "give the VM its own file"));
+        }
+        file.value("base");
+        let (name, toolstack) = (file.text("name")?, file.text("toolstack")?);
+        let (bridges, management) = (file.list("bridge")?, file.list("management")?);
+        let (audit, xen_extra) = (file.text("audit")?, file.text("xen_extra")?);
+        let trace = file.choice("trace_privileges", &[("0", false), ("1", true)])?;
+        // A misspelt `audit` would drop the log, so nothing in this file is only a warning.
+        if let Some(unknown) = file.finish()?.into_iter().next() {
+            return Err(Diagnostic { severity: crate::Severity::Error, ..unknown });
+        }
+        let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", &source))?;
+        spec::check_word("a host's name", &name, 63).map_err(|refusal| refusal.at(&name.span))?;
+
+        let start = source.span(0..0);
+        wiring::check(&services, &start)?;
+        let chosen = toolstack.as_ref().map(|name| name.as_str());
+        let index = pick(&services, Class::Toolstack, "toolstack", chosen)
+            .map_err(|refusal| refusal.at(toolstack.as_ref().map_or(&start, |name| &name.span)))?;
+        services[index].host = true;
+        for text in &bridges {
+            network::add_bridge(&mut services, text).map_err(|refusal| refusal.at(&text.span))?;
+        }
+        for text in &management {
+            network::add_management(&mut services, &name, text).map_err(|r| r.at(&text.span))?;
+        }
+        let value = Self {
+            name: name.value,
+            services,
+            audit: audit.as_ref().map(read_audit).transpose()?,
+            xen_extra: xen_extra.as_ref().map(check_xen_extra).transpose()?.unwrap_or_default(),
+            trace_privileges: trace.is_some_and(|trace| trace.value),
+        };
+        Ok(Checked { value, warnings })
+    }
+
+    pub fn service(&self, name: &str) -> Option<&Service> {
+        self.services.iter().find(|service| *service.name == name)
+    }
+
+    pub fn of_class(&self, class: Class) -> impl Iterator<Item = &Service> {
+        self.services.iter().filter(move |service| service.class == class)
+    }
+}
+
+/// By file name: the last file of that name, and the settings of all of them.
+type Files = BTreeMap<String, (Source, Settings)>;
+
+/// Reads a folder's files on top of those of its `base`.
+fn gather(folder: &Path, depth: usize, files: &mut Files) -> Result<(), Diagnostic> {
+    let host = Source::read(folder.join(HOST_FILE))?;
+    if let Some(base) = Settings::read(&host)?.text("base")? {
+        if depth == MAX_BASES {
+            let message = format!("more than {MAX_BASES} hosts build on each other");
+            return Err(base.span.error(message, "look for a circle of `base` settings"));
+        }
+        gather(&folder.join(&*base), depth + 1, files).map_err(|error| Diagnostic {
+            span: error.span.clone().or(Some(Box::new(base.span.clone()))),
+            ..error
+        })?;
+    }
+    let unreadable =
+        |error| Refusal::new(format!("cannot list {}: {error}", folder.display()), "check the path");
+    for entry in std::fs::read_dir(folder).map_err(unreadable)? {
+        let path = entry.map_err(unreadable)?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        // Editors and macOS leave hidden files beside the real ones.
+        if name.ends_with(".cfg") && !name.starts_with('.') {
+            let source = Source::read(&path)?;
+            let mut settings = files.remove(&name).map(|(_, base)| base).unwrap_or_default();
+            settings.apply(&source)?;
+            files.insert(name, (source, settings));
+        }
+    }
+    Ok(())
+}
+
+/// The index of the VM of `class` that `key` names. The only one needs no naming.
+pub(crate) fn pick(
+    services: &[Service],
+    class: Class,
+    key: &str,
+    name: Option<&str>,
+) -> Result<usize, Refusal> {
+    let of_class = services.iter().enumerate().filter(|(_, vm)| vm.class == class);
+    let mut matching = of_class.clone().filter(|(_, vm)| name.is_none_or(|name| *vm.name == name));
+    let message = match (matching.next(), matching.next(), name) {
+        (Some((index, _)), None, _) => return Ok(index),
+        (.., Some(name)) => format!("the host has no {class} named `{name}`"),
+        _ => format!("`{key}` must say which {class} is meant"),
+    };
+    let names = of_class.map(|(_, vm)| vm.name.as_str());
+    Err(Refusal::new(message, spelling::one_of(name.unwrap_or_default(), names)))
+}
+
+fn read_audit(text: &Located<String>) -> Result<Located<Audit>, Diagnostic> {
+    let read = || {
+        let keys = ["address", "server_name", "database", "user", "ca", "certificate", "key"];
+        let [address, server_name, database, user, ca, certificate, key] =
+            network::values(text, keys)?;
+        let address: SocketAddr =
+            spec::parse("address", required("address", address)?, "192.0.2.5:5432")?;
+        let file = |key, path| required(key, path).map(|path| text.span.folder().join(path));
+        Ok::<_, Refusal>(Audit {
+            address,
+            server_name: server_name.map_or(address.ip().to_string(), String::from),
+            database: required("database", database)?.into(),
+            user: required("user", user)?.into(),
+            ca: file("ca", ca)?,
+            certificate: file("certificate", certificate)?,
+            key: file("key", key)?,
+        })
+    };
+    read().map(|audit| text.span.holds(audit)).map_err(|refusal| refusal.at(&text.span))
+}
+
+/// Xen takes the last of two options, so these could undo what the promises rest on.
+fn check_xen_extra(text: &Located<String>) -> Result<String, Diagnostic> {
+    for option in text.split_whitespace() {
+        let key = option.split('=').next().unwrap_or(option).trim_start_matches("no-");
+        if ["flask", "xsm"].contains(&key) || key.starts_with("dom0") {
+            let message = format!("Xen's `{key}` option is Xoar's to set");
+            return Err(text.span.error(message, "remove it"));
+        }
+        if !option.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_=,.:/+@".contains(&b)) {
+            let message = format!("`{option}` would not pass through the boot loader");
+            return Err(text.span.error(message, "use letters, digits and - _ = , . : / + @"));
+        }
+    }
+    Ok(text.split_whitespace().collect::<Vec<_>>().join(" "))
+}

@@ -1,0 +1,135 @@
+//! The `bridge` and `management` lists of `host.cfg`.
+
+use std::hash::Hasher;
+use std::net::Ipv4Addr;
+
+use vm_settings::{Address, Bridge, Management};
+
+use crate::host::pick;
+use crate::settings::choose;
+use crate::{Class, Mac, Refusal, Service, spec, spelling};
+
+const DEFAULT_PORT: u16 = 443;
+
+/// The values of `keys` in a spec that has no other key.
+pub fn values<'a, const N: usize>(
+    text: &'a str,
+    keys: [&str; N],
+) -> Result<[Option<&'a str>; N], Refusal> {
+    let pairs = spec::pairs(text)?;
+    if let Some((key, _)) = pairs.iter().find(|(key, _)| !keys.contains(key)) {
+        return Err(Refusal::new(format!("unknown key `{key}`"), spelling::one_of(key, keys)));
+    }
+    Ok(keys.map(|wanted| pairs.iter().find(|(key, _)| *key == wanted).map(|&(_, value)| value)))
+}
+
+pub fn required<'a>(key: &str, value: Option<&'a str>) -> Result<&'a str, Refusal> {
+    value.ok_or_else(|| Refusal::new(format!("`{key}` is missing"), format!("add {key}=")))
+}
+
+/// Gives a bridge to its NetBack.
+pub fn add_bridge(services: &mut [Service], text: &str) -> Result<(), Refusal> {
+    let [name, backend, uplink, vlan] = values(text, ["name", "backend", "uplink", "vlan"])?;
+    let name = required("name", name)?;
+    spec::check_bridge(name)?;
+    let netback = pick(services, Class::NetBack, "backend", backend)?;
+    let netback = &mut services[netback];
+    let answers = [("yes", true), ("no", false), ("1", true), ("0", false)];
+    let has_nic = !netback.devices.is_empty();
+    let uplink = uplink.map_or(Ok(has_nic), |word| choose("uplink", word, &answers))?;
+    let vlan = vlan.map(|tag| spec::parse::<u16>("vlan", tag, "1 to 4094")).transpose()?;
+
+    let same_segment = |other: &&Bridge| uplink && other.uplink && other.vlan == vlan;
+    let (message, help) = if vlan.is_some_and(|tag| !(1..=4094).contains(&tag)) {
+        ("the VLAN does not exist".into(), "write vlan=1 to 4094")
+    } else if uplink && !has_nic {
+        (format!("`{}` has no NIC", *netback.name), "assign it one, or write uplink=no")
+    } else if vlan.is_some() && !uplink {
+        ("a bridge with no uplink has no VLAN".into(), "remove vlan=")
+    } else if netback.bridges.iter().any(|other| other.name == name) {
+        (format!("`{}` has two bridges named {name}", *netback.name), "rename one")
+    } else if let Some(other) = netback.bridges.iter().find(same_segment) {
+        (format!("{} has this uplink already", other.name), "add vlan=, or uplink=no")
+    } else {
+        netback.bridges.push(Bridge { name: name.into(), uplink, vlan });
+        return Ok(());
+    };
+    Err(Refusal::new(message, help))
+}
+
+/// Gives a Toolstack its address.
+pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Result<(), Refusal> {
+    let keys = ["toolstack", "bridge", "backend", "address", "gateway", "port", "mac"];
+    let [toolstack, bridge, backend, ip, gateway, port, mac] = values(text, keys)?;
+    let index = pick(services, Class::Toolstack, "toolstack", toolstack)?;
+    let toolstack = &services[index].name.value;
+
+    let usable = services
+        .iter()
+        .filter(|vm| vm.is_delegated_to(toolstack) && backend.is_none_or(|name| *vm.name == name))
+        .flat_map(|vm| vm.bridges.iter().map(|bridge| (vm.name.as_str(), bridge.name.as_str())));
+    let Some((backend, bridge)) = usable.clone().find(|(_, name)| bridge.is_none_or(|b| b == *name))
+    else {
+        let message = format!("no NetBack that is delegated to `{toolstack}` has such a bridge");
+        let help = match usable.clone().next() {
+            Some(_) => spelling::one_of(bridge.unwrap_or_default(), usable.map(|(_, name)| name)),
+            None => format!("declare a bridge, and add allow_delegation(\"{toolstack}\") to its NetBack"),
+        };
+        return Err(Refusal::new(message, help));
+    };
+    let port = port.map(|port| spec::parse::<std::num::NonZeroU16>("port", port, "1 to 65535"));
+    let management = Management {
+        backend: backend.into(),
+        bridge: bridge.into(),
+        mac: mac.map_or(Ok(derived_mac(host, toolstack)), str::parse)?.to_string(),
+        address: address(required("address", ip)?, gateway)?,
+        port: port.transpose()?.map_or(DEFAULT_PORT, u16::from),
+    };
+
+    let static_ip = |management: &Management| match management.address {
+        Address::Static { ip, .. } => Some(ip),
+        Address::Dhcp => None,
+    };
+    let clashes = |other: &Management| {
+        (&other.backend, &other.bridge) == (&management.backend, &management.bridge)
+            && (other.mac == management.mac
+                || static_ip(other).is_some() && static_ip(other) == static_ip(&management))
+    };
+    if let Some(other) = services.iter().find(|vm| vm.management.as_ref().is_some_and(clashes)) {
+        let message = format!("`{}` has this address on {bridge} already", *other.name);
+        return Err(Refusal::new(message, "give each Toolstack its own"));
+    }
+    match services[index].management.replace(management) {
+        Some(_) => Err(Refusal::new("the Toolstack has an address already", "keep one")),
+        None => Ok(()),
+    }
+}
+
+fn address(text: &str, gateway: Option<&str>) -> Result<Address, Refusal> {
+    if text.eq_ignore_ascii_case("dhcp") {
+        let refusal = Refusal::new("DHCP gives the gateway", "remove gateway=");
+        return gateway.map_or(Ok(Address::Dhcp), |_| Err(refusal));
+    }
+    let (ip, prefix) = text
+        .split_once('/')
+        .and_then(|(ip, prefix)| Some((ip.parse::<Ipv4Addr>().ok()?, prefix.parse::<u8>().ok()?)))
+        .filter(|(_, prefix)| (1..=32).contains(prefix))
+        .ok_or_else(|| {
+            let help = "write address=192.0.2.10/24 or address=dhcp";
+            Refusal::new(format!("`{text}` is not an address with its prefix"), help)
+        })?;
+    let gateway: Option<Ipv4Addr> =
+        gateway.map(|text| spec::parse("gateway", text, "192.0.2.1")).transpose()?;
+    if gateway.is_some_and(|gateway| (gateway.to_bits() ^ ip.to_bits()) >> (32 - prefix) != 0) {
+        return Err(Refusal::new(format!("the gateway is outside {text}"), "correct one of them"));
+    }
+    Ok(Address::Static { ip, prefix, gateway })
+}
+
+/// A locally administered address that is the same in every image of this host.
+fn derived_mac(host: &str, toolstack: &str) -> Mac {
+    let mut hash = fnv::FnvHasher::default();
+    hash.write(format!("{toolstack}@{host}").as_bytes());
+    let [a, b, c, d, e, ..] = hash.finish().to_le_bytes();
+    Mac([0x02, a, b, c, d, e])
+}

@@ -1,0 +1,144 @@
+//! One service VM's file.
+
+use vm_settings::{Bridge, Management};
+use xen_abi::sys::XOAR_NAME_SIZE;
+
+use crate::block::Privileges;
+use crate::settings::{self, Settings};
+use crate::{Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, spec};
+
+/// The classes that a file may have, in the order of the host plan.
+pub const CLASSES: [Class; 8] = [
+    Class::XenstoreState,
+    Class::XenstoreLogic,
+    Class::Console,
+    Class::Builder,
+    Class::NetBack,
+    Class::BlkBack,
+    Class::Toolstack,
+    Class::Custom,
+];
+/// All of a service VM's memory lies below the BARs of its devices.
+const MAX_MEMORY_MIB: u32 = 2048;
+
+#[derive(Clone, Debug)]
+pub struct Service {
+    pub name: Located<String>,
+    pub class: Class,
+    /// One of Xoar's programs or, with a `/`, a file: a PVH kernel or a static Linux program.
+    pub image: Located<String>,
+    /// A file for a kernel of the administrator's own.
+    pub ramdisk: Option<Located<String>>,
+    /// Added to the kernel's command line.
+    pub extra: String,
+    /// Linux modules, where the class's own choice is not wanted.
+    pub drivers: Vec<Located<String>>,
+    /// What the audit log calls this image.
+    pub version: String,
+    pub memory_mib: Located<u32>,
+    /// A Toolstack's limits.
+    pub max_guests: Option<u32>,
+    pub max_guest_memory_mib: Option<u32>,
+    pub devices: Vec<Located<Device>>,
+    pub permits: Vec<Located<String>>,
+    pub delegations: Vec<Located<String>>,
+    pub restart: Option<Located<Restart>>,
+    /// From `host.cfg`: whether this is the Toolstack with the host-wide controls.
+    pub host: bool,
+    /// From `host.cfg`: a NetBack's bridges.
+    pub bridges: Vec<Bridge>,
+    /// From `host.cfg`: how a Toolstack is reached.
+    pub management: Option<Management>,
+}
+
+/// Checks a service VM's name, which also names its FLASK type and its credentials' folder.
+pub fn check_name(name: &str) -> Result<(), Refusal> {
+    let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
+    let longest = XOAR_NAME_SIZE as usize / 2;
+    let help = if !plain || !name.starts_with(char::is_alphabetic) || name.len() > longest {
+        format!("use up to {longest} lower-case letters, digits and hyphens, a letter first")
+    } else if [Class::Bootstrapper, Class::PciBack].map(Class::name).contains(&name) {
+        "every host has that VM already; choose another name".into()
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(format!("`{name}` cannot be a service VM's name"), help))
+}
+
+impl Service {
+    pub(crate) fn read(mut file: Settings, source: &Source) -> Result<Checked<Self>, Diagnostic> {
+        let (name, image, memory) = (file.text("name")?, file.text("image")?, file.count("memory")?);
+        let class = file.choice("class", &CLASSES.map(|class| (class.name(), class)))?;
+        let (ramdisk, extra) = (file.text("ramdisk")?, file.text("extra")?);
+        let (drivers, version) = (file.list("drivers")?, file.text("version")?);
+        let limits = [file.count("max_guests")?, file.count("max_guest_memory")?];
+        if let Some(vcpus) = file.count("vcpus")?.filter(|vcpus| vcpus.value != 1) {
+            return Err(vcpus.span.error("a service VM has one vCPU", "remove vcpus"));
+        }
+        file.choice("type", &[("pvh", ())])?;
+        for key in ["kernel", "disk", "vif", "pci"] {
+            if let Some(value) = file.value(key) {
+                let help = "it runs `image` from memory, with the devices of its serviceVM block";
+                return Err(value.span.error(format!("a service VM has no `{key}`"), help));
+            }
+        }
+        let block = file.block.take();
+        let warnings = file.finish()?;
+
+        let block = block.ok_or_else(|| {
+            let help = "add serviceVM { }, or keep a guest's file outside the host's folder";
+            source.span(0..0).error("the file has no serviceVM block", help)
+        })?;
+        let Privileges { devices, permits, delegations, restart } = Privileges::read(block)?;
+        let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
+        check_name(&name).map_err(|refusal| refusal.at(&name.span))?;
+        let image = image.ok_or_else(|| settings::missing("image", "\"./FILE\"", source))?;
+        let memory_mib = memory.ok_or_else(|| settings::missing("memory", "MIB", source))?;
+        if *memory_mib > MAX_MEMORY_MIB {
+            let message = format!("a service VM has at most {MAX_MEMORY_MIB} MiB");
+            return Err(memory_mib.span.error(message, "memory is in MiB"));
+        }
+        if let Some(version) = &version {
+            spec::check_tag("a version", version).map_err(|refusal| refusal.at(&version.span))?;
+        }
+        let stock = CLASSES.into_iter().find(|class| class.name() == *image);
+        let class = class.map(|class| class.value).or(stock).unwrap_or(Class::Custom);
+        if let Some(limit) = limits.iter().flatten().next().filter(|_| class != Class::Toolstack) {
+            return Err(limit.span.error("only a Toolstack has guests", "remove the limit"));
+        }
+        let [max_guests, max_guest_memory_mib] = limits.map(|limit| limit.map(|limit| limit.value));
+        let value = Self {
+            name,
+            class,
+            image,
+            ramdisk,
+            extra: extra.map(|extra| extra.value).unwrap_or_default(),
+            drivers,
+            version: version.map_or(env!("CARGO_PKG_VERSION").into(), |version| version.value),
+            memory_mib,
+            max_guests,
+            max_guest_memory_mib,
+            devices,
+            permits,
+            delegations,
+            restart,
+            host: false,
+            bridges: Vec::new(),
+            management: None,
+        };
+        Ok(Checked { value, warnings })
+    }
+
+    pub fn is_delegated_to(&self, toolstack: &str) -> bool {
+        self.delegations.iter().any(|delegate| delegate.value == toolstack)
+    }
+
+    /// Its place in the plan. Xoar's own program comes first in its class, and so is the one that
+    /// Xen takes for the host's XenStore or Console.
+    pub(crate) fn rank(&self) -> impl Ord + use<> {
+        let class = CLASSES.iter().position(|class| *class == self.class);
+        let serves_all = class < CLASSES.iter().position(|class| *class == Class::NetBack);
+        let stock = [&*self.name, &*self.image].iter().any(|name| *name == self.class.name());
+        (class, serves_all && !stock, self.name.value.clone())
+    }
+}

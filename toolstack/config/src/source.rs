@@ -1,0 +1,102 @@
+//! A config's text, however an editor saved it, and positions in it.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::{Diagnostic, Refusal};
+
+const MAX_BYTES: u64 = 256 << 10;
+
+/// Named text with `\n` line ends and no byte-order mark.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub(crate) name: Arc<str>,
+    pub(crate) text: Arc<str>,
+}
+
+impl Source {
+    pub fn new(name: &str, text: &str) -> Self {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        Self { name: name.into(), text: text.into() }
+    }
+
+    /// Reads UTF-8 or UTF-16. Other bytes may stand in comments only.
+    pub fn from_bytes(name: &str, bytes: &[u8]) -> Self {
+        let utf16 = |unit: fn([u8; 2]) -> u16| {
+            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+            String::from_utf16_lossy(&units)
+        };
+        let text = match bytes {
+            [0xff, 0xfe, ..] | [1..0x80, 0, 1..0x80, 0, ..] => utf16(u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..0x80, 0, 1..0x80, ..] => utf16(u16::from_be_bytes),
+            _ => String::from_utf8_lossy(bytes).into_owned(),
+        };
+        Self::new(name, &text)
+    }
+
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Diagnostic> {
+        let name = path.as_ref().display().to_string();
+        let mut bytes = Vec::new();
+        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(
+            |error| Refusal::new(format!("cannot read {name}: {error}"), "check the path"),
+        )?;
+        if bytes.len() as u64 > MAX_BYTES {
+            let message = format!("{name} is larger than {} KiB", MAX_BYTES >> 10);
+            return Err(Refusal::new(message, "name a config file, not an image").into());
+        }
+        Ok(Self::from_bytes(&name, &bytes))
+    }
+
+    pub(crate) fn span(&self, range: Range<usize>) -> Span {
+        Span { source: self.clone(), range }
+    }
+}
+
+/// A stretch of a [`Source`].
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub(crate) source: Source,
+    pub(crate) range: Range<usize>,
+}
+
+impl Span {
+    pub fn file(&self) -> &str {
+        &self.source.name
+    }
+
+    /// Counted from 1.
+    pub fn line(&self) -> usize {
+        self.source.text[..self.range.start].matches('\n').count() + 1
+    }
+
+    /// The folder that a relative path written here starts from.
+    pub fn folder(&self) -> &Path {
+        Path::new(self.file()).parent().unwrap_or(Path::new(""))
+    }
+
+    pub fn error(&self, message: impl Into<String>, help: impl Into<String>) -> Diagnostic {
+        Refusal::new(message, help).at(self)
+    }
+
+    pub(crate) fn holds<T>(&self, value: T) -> Located<T> {
+        Located { value, span: self.clone() }
+    }
+}
+
+/// A value and where it was written.
+#[derive(Clone, Debug)]
+pub struct Located<T> {
+    pub value: T,
+    pub span: Span,
+}
+
+impl<T> Deref for Located<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}

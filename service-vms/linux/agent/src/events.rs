@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::device;
 
@@ -72,6 +72,31 @@ impl EventChannel {
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+}
+
+/// Lets one thread wake another from [`wait`]. It is readable from a ring until a clear.
+pub struct Bell(File);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::NONBLOCK)?.into()))
+    }
+
+    pub fn ring(&self) {
+        // It fails only if it is ringing already.
+        let _ = (&self.0).write_all(&1u64.to_ne_bytes());
+    }
+
+    pub fn clear(&self) {
+        // It fails only if it is not ringing.
+        let _ = (&self.0).read_exact(&mut [0; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

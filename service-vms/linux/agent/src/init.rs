@@ -17,6 +17,11 @@ use crate::{log, modules};
 /// Starts the VM and runs `service` in it. An error, or a panic in any thread, crashes the VM.
 pub fn run<T: DeserializeOwned>(service: impl FnOnce(Settings<T>) -> Result<Infallible>) -> ! {
     let Err(error) = start().and_then(|()| service(Settings::load()?));
+    crash(&error)
+}
+
+/// Logs `error` and crashes the VM, from any thread.
+pub fn crash(error: &anyhow::Error) -> ! {
     log!("fatal: {error:#}");
     process::exit(1)
 }

@@ -12,14 +12,15 @@ mod init;
 mod memory;
 mod modules;
 pub mod network;
+mod packet;
 mod record;
 mod restart;
 mod shared;
 
 pub use copy::{CopyBatch, CopyBuffer, Grant};
-pub use events::{EventChannel, wait};
+pub use events::{Bell, EventChannel, wait};
 pub use hypercall::Privcmd;
-pub use init::{run, start, write_log};
+pub use init::{crash, run, start, write_log};
 pub use record::{Loaded, Record};
 pub use restart::{recovery_box, snapshot};
 pub use shared::SharedPages;

@@ -5,8 +5,10 @@ use std::net::Ipv4Addr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket};
+
+pub use crate::packet::PacketSocket;
 
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
 const INET: u8 = libc::AF_INET as u8;
@@ -20,14 +22,19 @@ pub fn index(interface: &str) -> Result<u32> {
 
 /// Waits until a driver has registered `interface`.
 pub fn wait_for_interface(interface: &str, timeout: Duration) -> Result<()> {
-    let deadline = Instant::now() + timeout;
-    while index(interface).is_err() {
-        if Instant::now() >= deadline {
-            bail!("the network interface {interface} did not appear in {timeout:?}");
-        }
-        sleep(Duration::from_millis(20));
-    }
+    ensure!(
+        poll(timeout, || index(interface).is_ok()),
+        "the network interface {interface} did not appear in {timeout:?}"
+    );
     Ok(())
+}
+
+/// Waits until `interface` can send, and says whether it can.
+pub fn wait_for_link(interface: &str, timeout: Duration) -> bool {
+    let state = format!("/sys/class/net/{interface}/operstate");
+    // A driver that does not report its link leaves the state unknown.
+    let is_up = |state: String| matches!(state.trim_end(), "up" | "unknown");
+    poll(timeout, || fs::read_to_string(&state).is_ok_and(is_up))
 }
 
 pub fn set_up(interface: &str) -> Result<()> {
@@ -39,25 +46,6 @@ pub fn set_up(interface: &str) -> Result<()> {
 pub fn set_promiscuous(interface: &str) -> Result<()> {
     request(libc::RTM_NEWLINK, 0, &link(index(interface)?, libc::IFF_PROMISC))
         .with_context(|| format!("cannot make {interface} promiscuous"))
-}
-
-/// Makes the interface for the 802.1Q tag `vlan` on `parent`, and returns its name.
-pub fn add_vlan(parent: &str, vlan: u16) -> Result<String> {
-    const IFLA_VLAN_ID: u16 = 1;
-    let name = format!("{parent}.{vlan}");
-    let kind = [
-        attribute(libc::IFLA_INFO_KIND, b"vlan"),
-        attribute(libc::IFLA_INFO_DATA, &attribute(IFLA_VLAN_ID, &vlan.to_ne_bytes())),
-    ];
-    let body = [
-        link(0, 0),
-        attribute(libc::IFLA_IFNAME, name.as_bytes()),
-        attribute(libc::IFLA_LINK, &index(parent)?.to_ne_bytes()),
-        attribute(libc::IFLA_LINKINFO, &kind.concat()),
-    ];
-    request(libc::RTM_NEWLINK, libc::NLM_F_CREATE, &body.concat())
-        .with_context(|| format!("cannot add VLAN {vlan} to {parent}"))?;
-    Ok(name)
 }
 
 pub fn add_address(interface: &str, address: Ipv4Addr, prefix: u8) -> Result<()> {
@@ -76,6 +64,17 @@ pub fn add_default_route(gateway: Ipv4Addr) -> Result<()> {
     let body = [header, attribute(libc::RTA_GATEWAY, &gateway.octets())];
     request(libc::RTM_NEWROUTE, CREATE, &body.concat())
         .with_context(|| format!("cannot route through {gateway}; is it on this network?"))
+}
+
+fn poll(timeout: Duration, condition: impl Fn() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
+    while !condition() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        sleep(Duration::from_millis(5));
+    }
+    true
 }
 
 /// A `struct ifinfomsg` that sets `flags`.

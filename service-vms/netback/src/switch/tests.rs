@@ -1,0 +1,250 @@
+use backend::Start;
+use proptest::prelude::*;
+use zerocopy::transmute;
+
+use super::frontend::{Cable, Copies, Frontend, REQ_PROD, RingPage, STORES_LEFT};
+use super::*;
+use crate::frame::samples::{ethernet, mac, tcp};
+use crate::netif::{self, ERROR, Extra, NULL, OKAY, TxRequest};
+use crate::offload::Abilities;
+
+const LINUX: Abilities =
+    Abilities { scatter_gather: true, checksum: [true; 2], segmentation: [true; 2] };
+const BROADCAST: [u8; 6] = [0xff; 6];
+const OUTSIDE: u8 = 99;
+
+/// Guest `n` has domain id `n` and `mac(n)`.
+struct Host {
+    switch: Switch<RingPage>,
+    copies: Copies,
+    cable: Cable,
+}
+
+fn id(domid: u8) -> DeviceId {
+    DeviceId { domid: domid.into(), number: 0 }
+}
+
+fn identity(number: u8) -> Identity {
+    Identity { mac: mac(number), addresses: Vec::new() }
+}
+
+fn frame(from: u8, to: [u8; 6], size: usize) -> Vec<u8> {
+    let payload: Vec<_> = (14..size).map(|byte| (byte % 251) as u8).collect();
+    ethernet(mac(from), to, 0x88b5, &payload)
+}
+
+fn frames(guest: &mut Frontend) -> Vec<Vec<u8>> {
+    guest.received().into_iter().map(|received| received.bytes).collect()
+}
+
+fn statuses(guest: &mut Frontend) -> Vec<i16> {
+    guest.replies().iter().map(|reply| reply.status).collect()
+}
+
+impl Host {
+    fn new() -> Self {
+        let bridge = |name: &str, uplink, vlan| Bridge { name: name.into(), uplink, vlan };
+        let bridges = vec![
+            bridge("lan", true, None),
+            bridge("vlan", true, Some(7)),
+            bridge("dark", false, None),
+        ];
+        Self { switch: Switch::new(bridges), copies: Copies::default(), cable: Cable::default() }
+    }
+
+    fn guest(&mut self, number: u8, bridge: &str, abilities: Abilities, pages: usize) -> Frontend {
+        let mut guest = Frontend::new(number.into(), self.copies.grants.clone());
+        guest.offer(pages);
+        self.switch.add(id(number), Some(bridge), identity(number)).unwrap();
+        self.attach(&guest, abilities, Start::Fresh);
+        guest
+    }
+
+    fn attach(&mut self, guest: &Frontend, abilities: Abilities, start: Start) {
+        let pages = [guest.tx.clone(), guest.rx.clone()];
+        let rings = Rings::attach(guest.domid, pages, abilities, start).unwrap();
+        self.switch.set_rings(id(guest.domid as u8), Some(rings));
+    }
+
+    fn round(&mut self) -> Outcome {
+        self.switch.round(&mut self.copies, &mut self.cable).unwrap()
+    }
+
+    fn settle(&mut self) {
+        assert!((0..100).any(|_| !self.round().busy), "the switch never rests");
+    }
+}
+
+#[test]
+fn a_frame_goes_only_where_it_is_addressed() {
+    let mut host = Host::new();
+    let [mut one, mut two, mut three] = [1, 2, 3].map(|n| host.guest(n, "lan", LINUX, 20));
+    let (local, out, all) =
+        (frame(1, mac(2), 9000), frame(1, mac(OUTSIDE), 60), frame(1, BROADCAST, 60));
+    let inward = frame(OUTSIDE, mac(3), 1514);
+    [&local, &out, &all].iter().for_each(|frame| one.send(frame, None));
+    host.cable.arriving.extend([(inward.clone(), None), (frame(OUTSIDE, mac(50), 60), None)]);
+    host.settle();
+    assert_eq!(statuses(&mut one), [OKAY; 5]);
+    assert!(frames(&mut one).is_empty());
+    assert_eq!(frames(&mut two), [local, all.clone()]);
+    assert_eq!(frames(&mut three), [all.clone(), inward]);
+    assert_eq!(host.cable.sent, [(out, None), (all, None)]);
+}
+
+#[test]
+fn bridges_are_apart() {
+    let mut host = Host::new();
+    let mut guests =
+        [(1, "lan"), (2, "vlan"), (3, "dark")].map(|(n, b)| host.guest(n, b, LINUX, 9));
+    for (number, guest) in (1..).zip(&guests) {
+        guest.send(&frame(number, BROADCAST, 60), None);
+    }
+    for (size, vlan) in [(61, None), (62, Some(7)), (63, Some(8))] {
+        host.cable.arriving.push_back((frame(OUTSIDE, BROADCAST, size), vlan));
+    }
+    host.settle();
+    let sizes =
+        guests.each_mut().map(|guest| frames(guest).iter().map(Vec::len).collect::<Vec<_>>());
+    assert_eq!(sizes, [vec![61], vec![62], vec![]]);
+    assert_eq!(
+        host.cable.sent,
+        [(frame(1, BROADCAST, 60), None), (frame(2, BROADCAST, 60), Some(7))]
+    );
+}
+
+#[test]
+fn a_guests_mac_is_refused_from_other_guests_and_from_the_wire() {
+    let mut host = Host::new();
+    let [mut one, mut two, _three] = [1, 2, 3].map(|n| host.guest(n, "lan", LINUX, 9));
+    one.send(&frame(3, BROADCAST, 60), None);
+    host.cable.arriving.push_back((frame(3, BROADCAST, 60), None));
+    host.settle();
+    assert_eq!(statuses(&mut one), [ERROR]);
+    assert!(frames(&mut two).is_empty() && host.cable.sent.is_empty());
+}
+
+#[test]
+fn a_vif_that_cannot_be_served_is_refused_with_the_reason() {
+    let mut host = Host::new();
+    let mut add =
+        |n, bridge, identity| host.switch.add(id(n), bridge, identity).map_err(|e| e.to_string());
+    assert_eq!(add(1, None, identity(1)), Ok(()));
+    assert_eq!(
+        add(2, Some("wan"), identity(2)).unwrap_err(),
+        "there is no bridge wan; there is lan, vlan, dark"
+    );
+    assert!(add(2, Some("lan"), identity(1)).unwrap_err().contains("in use on lan"));
+    assert!(add(2, None, Identity { mac: BROADCAST, ..identity(2) }).is_err());
+    (2..=128).for_each(|number| add(number, None, identity(number)).unwrap());
+    assert!(add(129, None, identity(129)).unwrap_err().contains("at most 128"));
+}
+
+#[test]
+fn segmentation_is_passed_on_or_done_as_the_receiver_needs() {
+    for abilities in [LINUX, Abilities::default()] {
+        let mut host = Host::new();
+        let (mut one, mut two) =
+            (host.guest(1, "lan", LINUX, 0), host.guest(2, "lan", abilities, 9));
+        one.send(&tcp("10.0.0.1", &[7; 5000]), Some(1400));
+        host.settle();
+        assert_eq!(statuses(&mut one), [OKAY, NULL, OKAY]);
+        let got: Vec<_> =
+            two.received().iter().map(|it| (it.bytes.len(), it.flags, it.extra)).collect();
+        if abilities == LINUX {
+            assert_eq!(got, [(5054, 3, Some(transmute!(Extra::segmentation(1400, false))))]);
+        } else {
+            assert_eq!(got, [1454, 1454, 1454, 854].map(|size| (size, 1, None)));
+        }
+    }
+}
+
+#[test]
+fn frames_wait_for_a_slow_guest_in_order_and_within_a_limit() {
+    let mut host = Host::new();
+    let mut guest = host.guest(1, "lan", LINUX, 0);
+    let sent: Vec<_> = (0..900).map(|number| frame(OUTSIDE, mac(1), 2000 + number)).collect();
+    host.cable.arriving.extend(sent.iter().map(|frame| (frame.clone(), None)));
+    host.settle();
+    let mut got = Vec::new();
+    for _ in 0..4 {
+        guest.offer(256);
+        host.settle();
+        got.extend(frames(&mut guest));
+    }
+    assert!(sent.starts_with(&got));
+    assert!((VIF_BACKLOG * 9 / 10..=VIF_BACKLOG).contains(&got.concat().len()));
+}
+
+#[test]
+fn a_failed_copy_does_not_pass_on_what_was_in_the_buffer() {
+    let mut host = Host::new();
+    let (secret, mut thief) = (host.guest(1, "dark", LINUX, 0), host.guest(2, "lan", LINUX, 0));
+    secret.send(&frame(1, BROADCAST, 200), None);
+    host.settle();
+    let grant = thief.grant(0, &frame(2, mac(OUTSIDE), 14));
+    thief.request(TxRequest { grant, size: 200, flags: netif::MORE_DATA, ..Default::default() });
+    thief.request(TxRequest { grant: 0xbad, size: 186, ..Default::default() });
+    host.settle();
+    assert_eq!(statuses(&mut thief), [ERROR; 2]);
+    assert!(host.cable.sent.is_empty());
+}
+
+#[test]
+fn a_frontend_that_breaks_its_ring_is_cut_off_alone() {
+    let mut host = Host::new();
+    let [endless, corrupt, mut good] = [1, 2, 3].map(|n| host.guest(n, "lan", LINUX, 9));
+    endless.request(TxRequest { size: 60, flags: netif::MORE_DATA, ..Default::default() });
+    corrupt.rx.0[REQ_PROD].set(1000);
+    good.send(&frame(3, BROADCAST, 60), None);
+    assert_eq!(
+        host.round().failed,
+        [(id(1), Fault::Endless), (id(2), Fault::Ring(backend::Broken))]
+    );
+    assert_eq!(statuses(&mut good), [OKAY]);
+}
+
+#[test]
+fn a_rollback_at_any_store_answers_each_slot_once_and_splits_no_frame() {
+    let sent = [frame(1, mac(2), 7000), frame(1, mac(2), 60), frame(1, mac(2), 4097)];
+    for stores in 0.. {
+        let mut host = Host::new();
+        let [mut one, mut two] = [1, 2].map(|n| host.guest(n, "lan", LINUX, 20));
+        sent.iter().for_each(|frame| one.send(frame, None));
+        STORES_LEFT.set(stores);
+        host.round();
+        let was_complete = STORES_LEFT.replace(usize::MAX) > 0;
+        let (mut replies, mut got) = (one.replies(), frames(&mut two));
+
+        [&one, &two].iter().for_each(|guest| host.attach(guest, LINUX, Start::Live));
+        host.settle();
+        replies.extend(one.replies());
+        got.extend(frames(&mut two));
+        assert!(
+            replies.iter().map(|reply| (reply.id, reply.status)).eq((0..6).map(|id| (id, OKAY)))
+        );
+        assert!(
+            got == sent || got == [sent.clone(), sent.clone()].concat(),
+            "after {stores} stores"
+        );
+        if was_complete {
+            break;
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn any_requests_are_all_answered_or_end_the_vif(
+        requests in prop::collection::vec((7..10u32, 0..5000u16, 0..16u16, prop_oneof![0..99u16, any::<u16>()]), 0..256),
+    ) {
+        let mut host = Host::new();
+        let mut guest = host.guest(1, "lan", LINUX, 0);
+        guest.grant(0, &tcp("10.0.0.1", &[0; 4000]));
+        for &(grant, offset, flags, size) in &requests {
+            guest.request(TxRequest { grant, offset: offset.saturating_sub(2000), flags, id: 0, size });
+        }
+        let failed = (0..256).any(|_| !host.round().failed.is_empty());
+        prop_assert!(failed || guest.replies().len() == requests.len());
+    }
+}

@@ -7,14 +7,26 @@ INPUTS=$ROOT/service-vms/linux
 TARBALL=/usr/src/linux-source-6.1.tar.xz
 version=$(dpkg-query --show --showformat '${Version}' linux-source-6.1)
 
-# One work tree serves every build from the same source and patches, so a change of config
+# One work tree serves every build from the same source, so a change of config or patches
 # recompiles only what it touches.
 unpack() {
     say "Unpacking Linux $version"
     tar --extract --file "$TARBALL" --directory "$1" --strip-components 1
+    mkdir "$1/applied"
+}
+
+# Takes the last build's patches out of the tree, and puts the present ones in.
+update_patches() {
     local patch
+    while read -r patch; do
+        patch --quiet --strip 1 --reverse <"applied/$patch"
+        rm "applied/$patch"
+    done < <(find applied -type f -printf '%f\n' | sort --reverse)
     for patch in "$INPUTS"/patches/*.patch; do
-        patch --quiet --strip 1 --directory "$1" <"$patch"
+        patch --quiet --strip 1 --forward --dry-run <"$patch" ||
+            die "$patch does not apply to Linux $version"
+        patch --quiet --strip 1 --no-backup-if-mismatch <"$patch"
+        cp "$patch" applied/
     done
 }
 
@@ -30,8 +42,9 @@ check_config() {
 
 build() {
     local tree log=$1/log
-    tree=$(cached linux-tree "$(hash_inputs "$INPUTS"/patches/*.patch <<<"$version")" unpack)
+    tree=$(cached linux-tree "$(hash_inputs <<<"$version")" unpack)
     cd "$tree"
+    update_patches
     say "Building Linux $version"
     export KBUILD_BUILD_USER=xoar KBUILD_BUILD_HOST=xoar KBUILD_BUILD_VERSION=1
     logged "$log" make tinyconfig

@@ -158,6 +158,7 @@ pub const XENMAPSPACE_gmfn_foreign: u32 = 4;
 pub const XENMAPSPACE_dev_mmio: u32 = 5;
 pub const XENMEM_add_to_physmap: u32 = 7;
 pub const XENMEM_add_to_physmap_batch: u32 = 23;
+pub const XENMEM_memory_map: u32 = 9;
 pub const XEN_DOMCTL_INTERFACE_VERSION: u32 = 21;
 pub const XEN_DOMCTL_CDF_hvm: u32 = 1;
 pub const XEN_DOMCTL_CDF_hap: u32 = 2;
@@ -899,6 +900,20 @@ impl Default for __guest_handle_uint {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_void {
+    pub p: *mut core::ffi::c_void,
+}
+impl Default for __guest_handle_void {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct __guest_handle_xen_pfn_t {
     pub p: *mut xen_pfn_t,
 }
@@ -926,6 +941,42 @@ impl Default for __guest_handle_xen_ulong_t {
     }
 }
 pub type domid_t = u16;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct multicall_entry {
+    pub op: xen_ulong_t,
+    pub result: xen_ulong_t,
+    pub args: [xen_ulong_t; 6usize],
+}
+pub type multicall_entry_t = multicall_entry;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_multicall_entry_t {
+    pub p: *mut multicall_entry_t,
+}
+impl Default for __guest_handle_multicall_entry_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __guest_handle_const_multicall_entry_t {
+    pub p: *const multicall_entry_t,
+}
+impl Default for __guest_handle_const_multicall_entry_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct vcpu_time_info {
@@ -1249,6 +1300,22 @@ impl Default for xen_add_to_physmap_batch {
     }
 }
 pub type xen_add_to_physmap_batch_t = xen_add_to_physmap_batch;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct xen_memory_map {
+    pub nr_entries: core::ffi::c_uint,
+    pub buffer: __guest_handle_void,
+}
+impl Default for xen_memory_map {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type xen_memory_map_t = xen_memory_map;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct xen_vmemrange {

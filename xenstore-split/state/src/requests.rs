@@ -1,0 +1,218 @@
+//! Gives clients their turns, and carries out what Logic makes of a request, always as the client
+//! that sent it. Trusts nothing that Logic says.
+
+use crate::draft::{Bounds, DRAFT_OVERHEAD, Draft, View};
+use crate::nodes::Actor;
+use crate::quota::{Quota, Refusal, Usage};
+use crate::rights::Viewer;
+use crate::{Client, REQUEST_COUNT, Reason, Role, Store};
+use alloc::{string::ToString, vec::Vec};
+use core::time::Duration;
+use tainted::Tainted;
+use xenstore_mailbox::{Command, Job, Query, Step, decode};
+use xenstore_wire::{DomId, Errno, Message, terminated};
+
+/// A guest whose request hangs Logic holds everyone up until the watchdog fires. It then waits
+/// this long, counted from the start of that request, before it can do so again.
+const REST: Duration = Duration::from_secs(8);
+
+type Outcome<T = Vec<u8>> = Result<T, Refusal>;
+
+/// Whose request is being served, from State's own records.
+#[derive(Clone, Copy)]
+struct Caller {
+    id: DomId,
+    /// 0 for none.
+    transaction: u32,
+}
+
+impl Store {
+    /// Serves one request, of the next client in turn that has one, and says whether there was
+    /// any. `logic` carries a job to Logic and returns its step, or `None` if it failed.
+    /// After `true`, Logic must be rolled back before the next call.
+    pub fn serve_next(
+        &mut self,
+        now: Duration,
+        mut logic: impl FnMut(&Job) -> Option<Tainted<Vec<u8>>>,
+    ) -> bool {
+        let Some((id, request, position)) = self.take_turn(now) else { return false };
+        self.requests += 1;
+        let outcome = self.serve(id, &request, &mut logic);
+        match outcome {
+            None => self.report(id, Reason::LogicFailed),
+            Some(Err(Refusal::Over(payer, quota))) => self.report(payer, Reason::Over(quota)),
+            Some(_) => {}
+        }
+        if let Some(client) = self.clients.get_mut(&id) {
+            if outcome.is_none() && client.domain.is_guest() {
+                client.rests_until = now + REST;
+            }
+            let result = outcome.map_or(Err(Errno::Io), |result| result.map_err(Refusal::errno));
+            client.connection.queue_reply(position, request.header, result);
+        }
+        true
+    }
+
+    /// When [`Self::serve_next`] will have work even if no client sends anything.
+    pub fn next_turn(&self) -> Option<Duration> {
+        let waiting = self.clients.values().filter(|client| client.connection.request.is_some());
+        waiting.map(|client| client.rests_until).min()
+    }
+
+    fn take_turn(&mut self, now: Duration) -> Option<(DomId, Message, usize)> {
+        let later = self.clients.range(self.last_served.saturating_add(1)..);
+        let (&id, _) = later
+            .chain(&self.clients)
+            .find(|(_, client)| client.connection.request.is_some() && client.rests_until <= now)?;
+        self.last_served = id;
+        let connection = &mut self.clients.get_mut(&id)?.connection;
+        Some((id, connection.request.take()?, connection.position()))
+    }
+
+    /// `None` if Logic failed, in which case nothing has changed.
+    fn serve(
+        &mut self,
+        id: DomId,
+        request: &Message,
+        logic: &mut impl FnMut(&Job) -> Option<Tainted<Vec<u8>>>,
+    ) -> Option<Outcome> {
+        let caller = Caller { id, transaction: request.header.transaction };
+        let (kind, payload) = (request.header.kind, &request.payload[..]);
+        let mut job = Job { client: id, kind, payload, answer: None };
+        loop {
+            let body = logic(&job)?;
+            // Decoding gives the step its shape; each operation checks its own arguments.
+            let step = body.as_ref().validate(|body| decode(body).ok_or(())).ok()?;
+            let answer = match step {
+                Step::Do(command) => return Some(self.execute(caller, command)),
+                Step::Refuse(errno) => return Some(Err(errno.into())),
+                Step::Reply(payload) => return Some(Ok(payload)),
+                Step::Ask(_) if job.answer.is_some() => return None,
+                Step::Ask(Query::Permissions { path }) => {
+                    self.act(caller, |a| a.permissions(&path))
+                }
+                Step::Ask(Query::Children { path, offset }) => {
+                    self.act(caller, |actor| actor.children(&path, offset))
+                }
+            };
+            match answer {
+                Ok(answer) => job.answer = Some(answer),
+                Err(refusal) => return Some(Err(refusal)),
+            }
+        }
+    }
+
+    fn client(&mut self, id: DomId) -> Outcome<&mut Client> {
+        Ok(self.clients.get_mut(&id).ok_or(Errno::Absent)?)
+    }
+
+    fn execute(&mut self, caller: Caller, command: Command) -> Outcome {
+        let id = caller.id;
+        match command {
+            Command::Read(path) => {
+                let is_host = self.client(id)?.domain.role == Role::Toolstack { host: true };
+                if is_host && path == REQUEST_COUNT {
+                    return Ok(self.requests.to_string().into());
+                }
+                return self.act(caller, |actor| actor.read(&path));
+            }
+            Command::Begin => return self.begin(caller),
+            Command::IsIntroduced(other) => {
+                let viewer = self.toolstack(id)?;
+                let known = viewer.manages(other) || viewer.uses(other);
+                return Ok(terminated([if known { "T" } else { "F" }]));
+            }
+            Command::Introduce(guest) if self.toolstack(id)?.manages(guest) => {}
+            Command::Introduce(guest) if self.turned_away.get(&guest) == Some(&id) => {
+                return Err(Errno::NoMemory.into());
+            }
+            Command::Introduce(_) => return Err(Errno::Absent.into()),
+            Command::Write(path, value) => self.act(caller, |actor| actor.write(&path, value))?,
+            Command::Mkdir(path) => self.act(caller, |actor| actor.mkdir(&path))?,
+            Command::Remove(path) => self.act(caller, |actor| actor.remove(&path))?,
+            Command::SetPermissions(path, list) => {
+                self.act(caller, |actor| actor.set_permissions(&path, &list))?;
+            }
+            Command::Watch { path, token, relative } => self.watch(id, &path, token, relative)?,
+            Command::Unwatch(path, token) => self.unwatch(id, &path, token)?,
+            Command::ResetWatches => self.reset_watches(id),
+            Command::Abort => drop(self.end(caller)?),
+            Command::Commit => {
+                let draft = self.end(caller)?;
+                self.commit(id, draft)?;
+            }
+        }
+        Ok(terminated(["OK"]))
+    }
+
+    fn toolstack(&self, id: DomId) -> Result<Viewer<'_>, Errno> {
+        Viewer::new(&self.clients, id).filter(|viewer| viewer.is_toolstack()).ok_or(Errno::Denied)
+    }
+
+    /// Runs an operation in the caller's transaction, or else by itself.
+    fn act<T>(
+        &mut self,
+        caller: Caller,
+        work: impl FnOnce(&mut Actor) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let Caller { id, transaction } = caller;
+        let room = self.ledger.room(id).max(0) as usize;
+        let client = self.client(id)?;
+        let (mut draft, bounds) = if transaction == 0 {
+            (Draft::default(), None)
+        } else {
+            let draft = client.transactions.remove(&transaction).ok_or(Errno::Absent)?;
+            let entries = client.domain.role.limits().transaction_nodes;
+            let bounds = Bounds { holder: id, entries, size: draft.size + room };
+            (draft, Some(bounds))
+        };
+        let size_before = draft.size;
+        let viewer = Viewer::new(&self.clients, id).ok_or(Errno::Absent)?;
+        let view = View { tree: &self.tree, draft: &mut draft, bounds };
+        let outcome = work(&mut Actor { viewer, view });
+        if transaction == 0 {
+            return outcome.and_then(|value| self.commit(id, draft).map(|()| value));
+        }
+        // A refused list changes nothing; any other quota may have stopped a change half-way.
+        if matches!(outcome, Err(Refusal::Over(_, quota)) if quota != Quota::Permissions) {
+            draft.doomed = Some(Errno::NoMemory);
+        }
+        self.ledger.book(id, -Usage::bytes(size_before));
+        self.ledger.book(id, Usage::bytes(draft.size));
+        self.client(id)?.transactions.insert(transaction, draft);
+        outcome
+    }
+
+    fn begin(&mut self, Caller { id, transaction }: Caller) -> Outcome {
+        let client = self.client(id)?;
+        if transaction != 0 {
+            let nested = client.transactions.contains_key(&transaction);
+            return Err(if nested { Errno::Busy } else { Errno::Absent }.into());
+        }
+        if client.transactions.len() >= client.domain.role.limits().transactions {
+            return Err(Refusal::Over(id, Quota::Transactions));
+        }
+        self.ledger.charge(id, Usage::bytes(DRAFT_OVERHEAD), false)?;
+        let Client { transactions, last_transaction: last, .. } = self.client(id)?;
+        *last = last.wrapping_add(1);
+        while *last == 0 || transactions.contains_key(last) {
+            *last = last.wrapping_add(1);
+        }
+        transactions.insert(*last, Draft::default());
+        Ok(terminated([last.to_string()]))
+    }
+
+    fn end(&mut self, Caller { id, transaction }: Caller) -> Outcome<Draft> {
+        let draft = self.client(id)?.transactions.remove(&transaction).ok_or(Errno::Absent)?;
+        self.ledger.book(id, -Usage::bytes(DRAFT_OVERHEAD + draft.size));
+        Ok(draft)
+    }
+
+    pub(crate) fn reset_watches(&mut self, id: DomId) {
+        self.unwatch_all(id);
+        let Ok(client) = self.client(id) else { return };
+        for draft in core::mem::take(&mut client.transactions).into_values() {
+            self.ledger.book(id, -Usage::bytes(DRAFT_OVERHEAD + draft.size));
+        }
+    }
+}

@@ -57,7 +57,8 @@ impl Boot {
         let mut free = 0..0;
         let mut offer = |address: u64, size: u64, kind: u32| {
             if kind == sys::XEN_HVM_MEMMAP_TYPE_RAM {
-                let gap = largest_gap(address as usize..MAPPED.min((address + size) as usize), &used);
+                let gap =
+                    largest_gap(address as usize..MAPPED.min((address + size) as usize), &used);
                 free = core::cmp::max_by_key(free.clone(), gap, Range::len);
             }
         };
@@ -74,7 +75,9 @@ impl Boot {
             let buffer = sys::__guest_handle_void { p: map.as_mut_ptr().cast() };
             let mut query = sys::xen_memory_map { nr_entries: map.len() as u32, buffer };
             // SAFETY: the buffer has room for that many entries of 20 bytes.
-            let _ = unsafe { crate::XEN.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_memory_map, &mut query) };
+            let _ = unsafe {
+                crate::XEN.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_memory_map, &mut query)
+            };
             let wide = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
             map.into_iter().for_each(|e| offer(wide(e[0], e[1]), wide(e[2], e[3]), e[4]));
         }

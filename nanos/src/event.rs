@@ -74,7 +74,8 @@ impl Port {
     /// Whether an event came since the last call. Makes no hypercall.
     pub fn take(&self) -> bool {
         let (word, bit) = self.bit();
-        pending()[word].load(SeqCst) & bit != 0 && pending()[word].fetch_and(!bit, SeqCst) & bit != 0
+        pending()[word].load(SeqCst) & bit != 0
+            && pending()[word].fetch_and(!bit, SeqCst) & bit != 0
     }
 
     /// Sends an event. It is lost if the peer has closed its end.

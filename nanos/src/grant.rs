@@ -53,10 +53,14 @@ pub struct Mapping {
 impl Mapping {
     /// Maps `references` for reading and writing. `EPERM` means that there is no link to `peer`,
     /// `ESRCH` that there is no such domain, and `ENOENT` that it does not grant the page.
-    pub fn new(peer: DomId, references: impl IntoIterator<Item = u32, IntoIter: ExactSizeIterator>) -> Result<Self> {
+    pub fn new(
+        peer: DomId,
+        references: impl IntoIterator<Item = u32, IntoIter: ExactSizeIterator>,
+    ) -> Result<Self> {
         let references = references.into_iter();
         let unused = |run: &[AtomicU32]| run.iter().all(|handle| handle.load(Relaxed) == 0);
-        let first = HANDLES.windows(references.len().max(1)).position(unused).ok_or(Errno::ENOSPC)?;
+        let first =
+            HANDLES.windows(references.len().max(1)).position(unused).ok_or(Errno::ENOSPC)?;
         let mut mapping = Self { first, pages: 0 };
         for (slot, reference) in (first..first + references.len()).zip(references) {
             let mut map = sys::gnttab_map_grant_ref {

@@ -32,7 +32,11 @@ impl Hypercall for Direct {
                 }
             };
         }
-        if AMD.load(Relaxed) { call!("vmmcall") } else { call!("vmcall") }
+        if AMD.load(Relaxed) {
+            call!("vmmcall")
+        } else {
+            call!("vmcall")
+        }
         result
     }
 }

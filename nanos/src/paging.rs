@@ -62,7 +62,8 @@ pub unsafe fn protect() {
             at => at | WRITABLE | NO_EXECUTE,
         };
     }
-    let large = |base: usize, index: usize| (base + index * LARGE_SIZE) | WRITABLE | LARGE | NO_EXECUTE;
+    let large =
+        |base: usize, index: usize| (base + index * LARGE_SIZE) | WRITABLE | LARGE | NO_EXECUTE;
     for (index, entry) in tables.low.iter_mut().enumerate().skip(1) {
         *entry = large(0, index);
     }

@@ -29,11 +29,17 @@ pub struct Rings<'a> {
 
 impl<'a> Rings<'a> {
     pub fn store(page: Shared<'a>) -> Self {
-        Self { to_service: Ring::new(page, 0, 1024, 2048), to_client: Ring::new(page, 1024, 1024, 2056) }
+        Self {
+            to_service: Ring::new(page, 0, 1024, 2048),
+            to_client: Ring::new(page, 1024, 1024, 2056),
+        }
     }
 
     pub fn console(page: Shared<'a>) -> Self {
-        Self { to_client: Ring::new(page, 0, 1024, 3072), to_service: Ring::new(page, 1024, 2048, 3080) }
+        Self {
+            to_client: Ring::new(page, 0, 1024, 3072),
+            to_service: Ring::new(page, 1024, 2048, 3080),
+        }
     }
 }
 
@@ -128,7 +134,10 @@ impl Client {
     }
 
     /// Fills `to`, waiting as long as it takes.
-    pub fn receive<'b>(&self, to: &'b mut [u8]) -> core::result::Result<Tainted<&'b [u8]>, Corrupt> {
+    pub fn receive<'b>(
+        &self,
+        to: &'b mut [u8],
+    ) -> core::result::Result<Tainted<&'b [u8]>, Corrupt> {
         let mut done = 0;
         while done < to.len() {
             match self.rings.to_client.read(&mut to[done..])?.len() {

@@ -68,3 +68,15 @@ impl fmt::Debug for Errno {
 }
 
 impl core::error::Error for Errno {}
+
+impl From<u32> for Errno {
+    fn from(number: u32) -> Self {
+        Self(number)
+    }
+}
+
+impl From<Errno> for u32 {
+    fn from(errno: Errno) -> Self {
+        errno.0
+    }
+}

@@ -2,7 +2,7 @@
 
 use crate::sys::{self, xen_xoar_pci_device};
 use crate::{
-    DomId, Denial, Errno, HostInfo, Hypercall, Identity, Info, Record, Result, Sbdf, Xen, text,
+    Denial, DomId, Errno, HostInfo, Hypercall, Identity, Info, Record, Result, Sbdf, Xen, text,
 };
 
 pub type Seal = sys::xen_xoar_seal;

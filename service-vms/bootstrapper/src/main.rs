@@ -1,1 +1,100 @@
-fn main() {}
+//! The Bootstrapper: builds and wires the service VMs of the boot archive, then retires.
+//!
+//! It is domain 0 and trusts the archive, which comes from the same image as Xen. No VM but
+//! PCIBack runs before every relation is in place.
+#![cfg_attr(nanos, no_std, no_main)]
+
+extern crate alloc;
+
+mod acpi;
+mod vm;
+
+use alloc::string::String;
+use core::time::Duration;
+
+use host_plan::{Archive, ArchiveError, Class, Plan};
+use nanos::{Boot, DomId, Errno, XEN, log, time};
+use nanos_heap as _;
+use xen_abi::sys;
+
+nanos::entry!(run);
+
+/// Resetting a device takes a second at worst.
+const PCIBACK_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Archive(#[from] ArchiveError),
+    #[error("cannot build {0}: {1}")]
+    Build(String, domain_builder::Error),
+    #[error("cannot {0} {1}: {2}")]
+    Xen(&'static str, String, Errno),
+    #[error("PCIBack failed; its own lines above say why")]
+    PciBack,
+}
+
+/// For `map_err`: says what could not be done, and to whom.
+fn cannot(action: &'static str, name: &str) -> impl FnOnce(Errno) -> Error {
+    move |errno| Error::Xen(action, name.into(), errno)
+}
+
+fn run(boot: Boot) {
+    if let Err(error) = start_host(&boot) {
+        log!("xoar: cannot boot: {error}");
+    }
+    // A crash of domain 0 would reboot the machine and take the message off the screen.
+    loop {
+        nanos::event::wait(None);
+    }
+}
+
+fn start_host(boot: &Boot) -> Result<(), Error> {
+    let archive = Archive::read(boot.module)?;
+    let plan = &archive.plan;
+    // Sealing links a VM to the store and the Console, which must exist by then.
+    plan.domains().try_for_each(|(domid, vm)| vm::create(domid, vm))?;
+    plan.domains().try_for_each(|(domid, vm)| vm::fill(&archive, domid, vm))?;
+    wire(plan)?;
+    for (domid, vm) in plan.domains().filter(|(_, vm)| vm.class == Class::PciBack) {
+        run_pciback(domid, &vm.name)?;
+    }
+    for (domid, vm) in plan.domains().filter(|(_, vm)| vm.class != Class::PciBack) {
+        XEN.unpause(domid).map_err(cannot("start", &vm.name))?;
+    }
+    let s5 = acpi::s5(boot.rsdp, |address, size| boot.firmware(address, size));
+    if s5.is_none() {
+        log!("xoar: the firmware names no S5 state, so this host cannot power itself off");
+    }
+    log!("xoar: the service VMs are running; the Bootstrapper retires");
+    XEN.retire(s5).map_err(cannot("retire", "the Bootstrapper"))
+}
+
+fn wire(plan: &Plan) -> Result<(), Error> {
+    for (domid, vm) in plan.domains() {
+        for toolstack in &vm.delegates {
+            XEN.delegate(domid, *toolstack).map_err(cannot("delegate", &vm.name))?;
+        }
+        for link in plan.links.iter().filter(|link| link.client == domid) {
+            let flags = if link.service_grants { sys::XOAR_LINK_service_grants } else { 0 };
+            XEN.link(domid, link.service, flags, "").map_err(cannot("link", &vm.name))?;
+        }
+    }
+    Ok(())
+}
+
+fn run_pciback(domid: DomId, name: &str) -> Result<(), Error> {
+    XEN.unpause(domid).map_err(cannot("start", name))?;
+    let deadline = time::now() + PCIBACK_PATIENCE;
+    while time::now() < deadline {
+        let info = XEN.info(domid).map_err(cannot("inspect", name))?;
+        match info.is(sys::XOAR_STATE_shutdown).then_some(info.shutdown_reason) {
+            None => time::sleep(Duration::from_millis(10)),
+            Some(sys::SHUTDOWN_poweroff) => {
+                return XEN.destroy(domid).map_err(cannot("destroy", name));
+            }
+            Some(_) => break,
+        }
+    }
+    Err(Error::PciBack)
+}

@@ -1,1 +1,124 @@
-fn main() {}
+//! The Builder: builds one domain for a Toolstack, then rolls back to its snapshot.
+//!
+//! It trusts Xen and its command line, which the Bootstrapper wrote. Whose guest it builds follows
+//! from the channel that the request came on, and never from the request.
+#![cfg_attr(nanos, no_std, no_main)]
+
+mod channel;
+
+use builder_protocol::{Answer, Content, Guest, MAX_CHANNELS, Request};
+use channel::{Channel, Stream};
+use domain_builder::{Blueprint, Error, Machine, PAGES_PER_MIB, Rings};
+use nanos::{Boot, DomId, Errno, XEN, event, log};
+use xen_abi::{Class, DOMID_SELF, Identity, Policy, sys, text};
+
+nanos::entry!(run);
+
+struct Builder {
+    guest_sid: u32,
+    has_console: bool,
+}
+
+fn run(boot: Boot) -> Result<(), Errno> {
+    let guest_sid =
+        boot.option("guest_sid").and_then(|sid| sid.parse().ok()).ok_or(Errno::EINVAL)?;
+    let builder = Builder { guest_sid, has_console: boot.option("console") == Some("1") };
+    let own = XEN.info(DOMID_SELF)?;
+    let mut channels = [const { None }; MAX_CHANNELS];
+    let mut count = 0;
+    for domain in XEN.domains() {
+        let domain = domain?;
+        if domain.class() == Class::Toolstack && domain.links().contains(&own.domid) {
+            *channels.get_mut(count).ok_or(Errno::ENOSPC)? =
+                Some(Channel::open(domain.domid, count)?);
+            count += 1;
+        }
+    }
+    if own.policy() != Policy::Event {
+        log!("the Builder needs restart_policy [event, ...]");
+        return Err(Errno::EPERM);
+    }
+
+    let restarts = nanos::vm_snapshot()? as usize;
+    destroy_abandoned();
+    // Toolstacks take turns at being first.
+    let in_turn = || (0..count).filter_map(|turn| channels[(restarts + turn) % count].as_ref());
+    in_turn().for_each(Channel::refuse_interrupted);
+    if !in_turn().any(Channel::has_request) {
+        event::wait(None);
+    }
+    // An event with no request also ends in a rollback, because it has started the watchdog.
+    if let Some(channel) = in_turn().find(|channel| channel.has_request()) {
+        let mut message = [0; _];
+        let built = channel.take(&mut message).and_then(|request| builder.serve(channel, request));
+        channel.answer(built.map_or_else(Answer::Refused, Answer::Built));
+    }
+    nanos::rollback()
+}
+
+/// Destroys what an earlier run left half built.
+fn destroy_abandoned() {
+    for domain in XEN.domains().flatten() {
+        if domain.is(sys::XOAR_STATE_abandoned) && domain.class() == Class::Guest {
+            match XEN.destroy(domain.domid) {
+                Ok(()) => log!("destroyed the half-built domain {}", domain.domid),
+                Err(error) => {
+                    log!("cannot destroy the half-built domain {}: {error}", domain.domid)
+                }
+            }
+        }
+    }
+}
+
+impl Builder {
+    fn serve(&self, channel: &Channel, request: Request) -> Result<DomId, Error> {
+        match request {
+            Request::Create(guest, content) => self.create(channel, guest, content),
+            Request::Refill(domid, content) => refill(channel, domid, content).map(|()| domid),
+            // The build that it belongs to ended with an earlier run.
+            Request::Data => Err(Error::Interrupted),
+        }
+    }
+
+    fn create(&self, channel: &Channel, guest: Guest, content: Content) -> Result<DomId, Error> {
+        let Guest { name, memory_mib, vcpus, image_hash } = guest;
+        let mut images = Stream { channel, content };
+        let blueprint =
+            Blueprint::new(&mut images, memory_mib, vcpus, content.command_line.as_bytes())?;
+        let identity = Identity {
+            name: text::field(name).map_err(|_| Error::Name)?,
+            image_hash,
+            memory_pages: memory_mib * PAGES_PER_MIB,
+            owner: channel.toolstack,
+            vm_class: Class::Guest as u8,
+            ..Default::default()
+        };
+        let machine = Machine { domid: 0, sid: self.guest_sid, identity, vcpus, devices: false };
+        let domid = domain_builder::create(&XEN, &machine)?;
+        blueprint
+            .populate(&XEN, domid)
+            .and_then(|()| blueprint.load(&XEN, domid, &mut images))
+            .and_then(|()| {
+                blueprint.seal(&XEN, domid, Rings { store: true, console: self.has_console })
+            })
+            .inspect_err(|_| _ = XEN.destroy(domid))?;
+        Ok(domid)
+    }
+}
+
+/// On failure the VM stays unsealed, until its Toolstack or Xen's timeout restores the old image.
+fn refill(channel: &Channel, domid: DomId, content: Content) -> Result<(), Error> {
+    let vm = XEN.info(domid).map_err(|_| Error::NotUpgrading)?;
+    let manages = vm.delegates() == [channel.toolstack]
+        || XEN.info(channel.toolstack).is_ok_and(|toolstack| toolstack.is_host());
+    if !manages || !vm.is(sys::XOAR_STATE_upgrading) || vm.is(sys::XOAR_STATE_sealed) {
+        return Err(Error::NotUpgrading);
+    }
+    let mut images = Stream { channel, content };
+    let (memory_mib, command_line) =
+        (vm.identity.memory_pages / PAGES_PER_MIB, content.command_line);
+    let blueprint =
+        Blueprint::new(&mut images, memory_mib, vm.vcpus.into(), command_line.as_bytes())?;
+    blueprint.load(&XEN, domid, &mut images)?;
+    blueprint.seal(&XEN, domid, Rings { store: vm.store_port != 0, console: vm.console_port != 0 })
+}

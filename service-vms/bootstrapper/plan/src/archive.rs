@@ -21,7 +21,9 @@ pub struct Blob {
 pub enum ArchiveError {
     #[error("the boot archive is missing or damaged; write the image again with `xoar image`")]
     Damaged,
-    #[error("the boot archive has format {0} and this Bootstrapper reads format {VERSION}; build the image and its parts with one version of Xoar")]
+    #[error(
+        "the boot archive has format {0} and this Bootstrapper reads format {VERSION}; build the image and its parts with one version of Xoar"
+    )]
     Version(u32),
 }
 
@@ -48,7 +50,8 @@ impl ArchiveWriter {
 
     pub fn finish(self, plan: &Plan) -> Vec<u8> {
         let plan_offset = ((HEADER + self.images.len()) as u64).to_le_bytes();
-        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &crate::encode(plan)].concat()
+        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &crate::encode(plan)]
+            .concat()
     }
 }
 

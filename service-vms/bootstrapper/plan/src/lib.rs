@@ -100,7 +100,11 @@ pub struct DeviceRequest {
 impl DeviceRequests {
     pub fn of(plan: &Plan) -> Self {
         let requests = plan.domains().flat_map(|(domid, vm)| {
-            vm.devices.iter().map(move |&device| DeviceRequest { domid, name: vm.name.clone(), device })
+            vm.devices.iter().map(move |&device| DeviceRequest {
+                domid,
+                name: vm.name.clone(),
+                device,
+            })
         });
         Self(requests.collect())
     }

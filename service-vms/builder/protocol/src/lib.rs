@@ -1,0 +1,49 @@
+//! The channel between a Toolstack and the Builder: a header page, then a window for images.
+//!
+//! The Builder grants the pages, and trusts nothing in them. A build is a conversation:
+//!
+//! 1. The Toolstack posts a [`Request`] that says what to build.
+//! 2. The Builder answers [`Answer::Need`], and the Toolstack puts that part of an image in the
+//!    window and posts [`Request::Data`]. This repeats.
+//! 3. The Builder answers [`Answer::Built`] or [`Answer::Refused`], and rolls itself back.
+//!
+//! To post is to write the message, raise [`POSTED`] and notify. The Builder sets [`TAKEN`] to that
+//! number before it reads the message, and [`ANSWERED`] after it has written the answer. The pages
+//! outlive a rollback, and a fresh Builder looks at them first, so no request is lost. One that
+//! was taken and not answered is refused and never tried again.
+#![no_std]
+
+mod client;
+mod message;
+
+pub use client::{Client, ClientError, Transport};
+pub use domain_builder::{Error, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS, Part};
+pub use message::{Answer, Content, Guest, Request};
+use xen_abi::PAGE_SIZE;
+
+/// The Toolstacks that one Builder serves.
+pub const MAX_CHANNELS: usize = xen_abi::sys::XOAR_MAX_DELEGATES as usize;
+pub const CHANNEL_PAGES: usize = 1 + WINDOW_SIZE / PAGE_SIZE;
+
+/// Holds [`OPEN`] once the rest of the header is ready.
+pub const MAGIC: usize = 0;
+/// Holds the Builder's event port.
+pub const PORT: usize = 4;
+pub const POSTED: usize = 8;
+pub const TAKEN: usize = 12;
+pub const ANSWERED: usize = 16;
+pub const ANSWER: usize = 32;
+pub const ANSWER_SIZE: usize = 20;
+pub const REQUEST: usize = 64;
+pub const REQUEST_SIZE: usize = 2560;
+pub const WINDOW: usize = PAGE_SIZE;
+pub const WINDOW_SIZE: usize = 256 << 10;
+
+/// The last character is the protocol's version.
+pub const OPEN: u32 = u32::from_le_bytes(*b"XBL1");
+
+/// A channel's pages, in order. `slot` is the Toolstack's rank by domain id among the Builder's.
+pub fn grant_references(slot: usize) -> core::ops::Range<u32> {
+    let first = 8 + slot * CHANNEL_PAGES;
+    first as u32..(first + CHANNEL_PAGES) as u32
+}

@@ -1,0 +1,108 @@
+//! Builds one VM of the plan.
+
+use alloc::format;
+use core::ops::Range;
+
+use domain_builder::{Blueprint, Images, Machine, PAGES_PER_MIB, Part, Rings};
+use host_plan::{Archive, Class, DeviceRequests, Vm};
+use nanos::{DomId, Tainted, XEN};
+use xen_abi::{DOMID_INVALID, Identity, sys, text};
+
+use crate::{Error, cannot};
+
+pub fn create(domid: DomId, vm: &Vm) -> Result<(), Error> {
+    let identity = Identity {
+        name: text::field(&vm.name).map_err(cannot("name", &vm.name))?,
+        version: text::field(&vm.version).map_err(cannot("record the version of", &vm.name))?,
+        image_hash: vm.image_hash,
+        memory_pages: vm.memory_mib.saturating_mul(PAGES_PER_MIB),
+        policy_ms: vm.policy_ms,
+        max_guest_pages: vm.max_guest_mib.saturating_mul(PAGES_PER_MIB),
+        max_guests: vm.max_guests,
+        owner: DOMID_INVALID,
+        vm_class: vm.class as u8,
+        policy: vm.policy as u8,
+        flags: if vm.host { sys::XOAR_FLAG_host } else { 0 },
+    };
+    let machine = Machine {
+        domid,
+        sid: sid(&vm.context)?,
+        identity,
+        vcpus: 1,
+        devices: !vm.devices.is_empty(),
+    };
+    domain_builder::create(&XEN, &machine)
+        .map(drop)
+        .map_err(|error| Error::Build(vm.name.clone(), error))
+}
+
+/// Gives the VM its memory and content, and seals it.
+pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
+    let plan = &archive.plan;
+    let has = |class| plan.vms.iter().any(|vm| vm.class == class);
+    let command_line = match vm.class {
+        Class::Builder => {
+            let (sid, console) = (sid(&plan.guest_context)?, u8::from(has(Class::Console)));
+            format!("{} guest_sid={sid} console={console}", vm.command_line)
+        }
+        _ => vm.command_line.clone(),
+    };
+    let module = match vm.module {
+        _ if vm.class == Class::PciBack => &DeviceRequests::of(plan).encode(),
+        Some(module) => archive.image(module)?,
+        None => &[],
+    };
+    let mut images = InMemory { kernel: archive.image(vm.kernel)?, module };
+    let rings = Rings {
+        store: vm.has_rings() && has(Class::XenstoreState),
+        console: vm.has_rings() && has(Class::Console),
+    };
+    Blueprint::new(&mut images, vm.memory_mib, 1, command_line.as_bytes())
+        .and_then(|blueprint| {
+            blueprint.populate(&XEN, domid)?;
+            blueprint.load(&XEN, domid, &mut images)?;
+            blueprint.seal(&XEN, domid, rings)
+        })
+        .map_err(|error| Error::Build(vm.name.clone(), error))
+}
+
+fn sid(context: &str) -> Result<u32, Error> {
+    XEN.context_to_sid(context).map_err(cannot("find in the FLASK policy the context", context))
+}
+
+struct InMemory<'a> {
+    kernel: &'a [u8],
+    module: &'a [u8],
+}
+
+impl InMemory<'_> {
+    fn image(&self, part: Part) -> &[u8] {
+        if part == Part::Kernel { self.kernel } else { self.module }
+    }
+}
+
+impl Images for InMemory<'_> {
+    fn size(&self, part: Part) -> u64 {
+        self.image(part).len() as u64
+    }
+
+    fn read_kernel<'a>(
+        &mut self,
+        offset: u64,
+        to: &'a mut [u8],
+    ) -> Result<Tainted<&'a [u8]>, domain_builder::Error> {
+        to.copy_from_slice(&self.kernel[offset as usize..][..to.len()]);
+        Ok(Tainted::new(to))
+    }
+
+    fn copy_in(
+        &mut self,
+        part: Part,
+        range: Range<u64>,
+        domid: DomId,
+        address: u64,
+    ) -> Result<(), domain_builder::Error> {
+        let bytes = &self.image(part)[range.start as usize..range.end as usize];
+        XEN.copy_in(domid, address, bytes).map_err(domain_builder::Error::Load)
+    }
+}

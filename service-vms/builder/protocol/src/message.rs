@@ -1,0 +1,137 @@
+//! The messages, as little-endian fields. Text and byte strings start with their length.
+
+use domain_builder::{Reader, Writer};
+use tainted::Tainted;
+use xen_abi::{DomId, sys};
+
+use crate::{ANSWER_SIZE, Error, MAX_COMMAND_LINE, Part, REQUEST_SIZE, WINDOW_SIZE};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Guest<'a> {
+    pub name: &'a str,
+    pub memory_mib: u32,
+    pub vcpus: u32,
+    /// What the audit log records of its kernel, on the Toolstack's word.
+    pub image_hash: [u8; 32],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Content<'a> {
+    /// Of the uncompressed ELF file.
+    pub kernel_size: u64,
+    /// 0 for none.
+    pub module_size: u64,
+    pub command_line: &'a str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request<'a> {
+    /// Build a guest that the Toolstack owns. It is left paused.
+    Create(Guest<'a>, Content<'a>),
+    /// Load a service VM that `XOAR_upgrade` has handed to the Builder. It starts at once.
+    Refill(DomId, Content<'a>),
+    /// The window holds what the Builder asked for.
+    Data,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Need { part: Part, offset: u64, size: usize },
+    Built(DomId),
+    Refused(Error),
+}
+
+impl<'a> Request<'a> {
+    fn checked(self) -> Result<Self, Error> {
+        let bad_name = |name: &str| {
+            !(1..sys::XOAR_NAME_SIZE as usize).contains(&name.len())
+                || name.contains(char::is_control)
+        };
+        match self {
+            Self::Create(guest, _) if bad_name(guest.name) => Err(Error::Name),
+            Self::Create(_, content) | Self::Refill(_, content)
+                if content.command_line.len() > MAX_COMMAND_LINE =>
+            {
+                Err(Error::CommandLine)
+            }
+            _ => Ok(self),
+        }
+    }
+
+    /// Returns the part of `to` that it used.
+    pub fn encode(self, to: &mut [u8; REQUEST_SIZE]) -> Result<&[u8], Error> {
+        let mut fields = Writer(to);
+        let content = match self.checked()? {
+            Self::Create(Guest { name, memory_mib, vcpus, image_hash }, content) => {
+                fields.u32(1).u32(name.len() as u32).bytes(name.as_bytes());
+                fields.u32(memory_mib).u32(vcpus).bytes(&image_hash);
+                Some(content)
+            }
+            Self::Refill(domid, content) => {
+                fields.u32(2).u32(domid.into());
+                Some(content)
+            }
+            Self::Data => {
+                fields.u32(3);
+                None
+            }
+        };
+        if let Some(Content { kernel_size, module_size, command_line }) = content {
+            fields.u64(kernel_size).u64(module_size);
+            fields.u32(command_line.len() as u32).bytes(command_line.as_bytes());
+        }
+        let used = REQUEST_SIZE - fields.0.len();
+        Ok(&to[..used])
+    }
+
+    pub fn decode(bytes: Tainted<&'a [u8]>) -> Result<Self, Error> {
+        bytes.validate(|bytes| Self::parse(&mut Reader(bytes)).ok_or(Error::BadRequest)?.checked())
+    }
+
+    fn parse(fields: &mut Reader<'a>) -> Option<Self> {
+        let text = |fields: &mut Reader<'a>| {
+            let size = fields.u32()?;
+            str::from_utf8(fields.bytes(size as usize)?).ok()
+        };
+        let content = |fields: &mut Reader<'a>| {
+            let (kernel_size, module_size) = (fields.number(8)?, fields.number(8)?);
+            Some(Content { kernel_size, module_size, command_line: text(fields)? })
+        };
+        match fields.u32()? {
+            1 => {
+                let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
+                let image_hash = fields.bytes(32)?.try_into().ok()?;
+                Some(Self::Create(Guest { name, memory_mib, vcpus, image_hash }, content(fields)?))
+            }
+            2 => Some(Self::Refill(fields.u32()?.try_into().ok()?, content(fields)?)),
+            3 => Some(Self::Data),
+            _ => None,
+        }
+    }
+}
+
+impl Answer {
+    pub fn encode(self) -> [u8; ANSWER_SIZE] {
+        let (kind, (first, second), offset) = match self {
+            Self::Need { part, offset, size } => (1, (part as u32, size as u32), offset),
+            Self::Built(domid) => (2, (domid.into(), 0), 0),
+            Self::Refused(error) => (3, error.encode(), 0),
+        };
+        let mut bytes = [0; ANSWER_SIZE];
+        Writer(&mut bytes).u32(kind).u32(first).u32(second).u64(offset);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8; ANSWER_SIZE]) -> Option<Self> {
+        let mut fields = Reader(bytes);
+        match (fields.u32()?, fields.u32()?, fields.u32()?, fields.number(8)?) {
+            (1, part, size, offset) if size as usize <= WINDOW_SIZE => {
+                let part = *[Part::Kernel, Part::Module].get(part as usize)?;
+                Some(Self::Need { part, offset, size: size as usize })
+            }
+            (2, domid, ..) => domid.try_into().ok().map(Self::Built),
+            (3, code, detail, _) => Error::decode(code, detail).map(Self::Refused),
+            _ => None,
+        }
+    }
+}

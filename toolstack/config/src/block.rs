@@ -10,8 +10,13 @@ use crate::settings::{self, choose, name_of, number};
 use crate::syntax::{Block, Entry};
 use crate::{Diagnostic, Located, Refusal, spec, spelling};
 
-const ENTRIES: [&str; 5] =
-    ["assign_pci_device", "assign_pci_class", "permit_hypercall", "allow_delegation", "restart_policy"];
+const ENTRIES: [&str; 5] = [
+    "assign_pci_device",
+    "assign_pci_class",
+    "permit_hypercall",
+    "allow_delegation",
+    "restart_policy",
+];
 
 /// The value is PCI's base class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +30,12 @@ const DEVICE_CLASSES: [(&str, DeviceClass); 2] =
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
-    Address { domain: u16, bus: u8, slot: u8, function: u8 },
+    Address {
+        domain: u16,
+        bus: u8,
+        slot: u8,
+        function: u8,
+    },
     /// The first free device of the class.
     Class(DeviceClass),
 }
@@ -134,7 +144,9 @@ fn device(address: &[&str]) -> Result<Device, Refusal> {
                 lspci's 0000:3b:00.1 is (0, 0x3b, 0, 1)";
     let part = |what: &str, text: &str, most: u32| match number(what, text) {
         // `lspci` pads with zeros and means hexadecimal, so 010 is more likely a slip than octal.
-        Ok(value) if value <= most && (value < 8 || !text.starts_with("0") || text.contains('x')) => {
+        Ok(value)
+            if value <= most && (value < 8 || !text.starts_with("0") || text.contains('x')) =>
+        {
             Ok(value)
         }
         _ => Err(Refusal::new(format!("`{text}` is not a PCI {what}"), help)),

@@ -160,7 +160,10 @@ impl Guest {
         check_name(&self.name)?;
         check_type(self.kind)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
-        self.clone().actions().into_iter().try_for_each(|(key, action)| check_action(key, *action))?;
+        self.clone()
+            .actions()
+            .into_iter()
+            .try_for_each(|(key, action)| check_action(key, *action))?;
         self.check_limits()?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
@@ -273,7 +276,10 @@ impl Reader {
         match (&size, limit) {
             (Some(size), Some(limit)) if limit.value < size.value => {
                 let message = format!("`{most}` is below `{key}`");
-                return Err(limit.span.error(message, format!("remove {most}")).against(&size.span));
+                return Err(limit
+                    .span
+                    .error(message, format!("remove {most}"))
+                    .against(&size.span));
             }
             (size, Some(limit)) if size.as_deref() != Some(&limit.value) => {
                 let help = format!("a running guest cannot grow; set {key} alone");
@@ -340,7 +346,10 @@ impl Reader {
             && self.guest.vifs.iter().any(tagged)
         {
             let message = "this vif has no constraint_group, though another has";
-            self.warn([Refusal::new(message, "a tag covers only its own string")], &specs[index].span);
+            self.warn(
+                [Refusal::new(message, "a tag covers only its own string")],
+                &specs[index].span,
+            );
         }
         Ok(())
     }

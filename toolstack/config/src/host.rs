@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use crate::network::{self, required};
 use crate::settings::{self, Settings};
-use crate::{Checked, Class, Diagnostic, Located, Refusal, Service, Source, spec, spelling, wiring};
+use crate::{
+    Checked, Class, Diagnostic, Located, Refusal, Service, Source, spec, spelling, wiring,
+};
 
 pub const HOST_FILE: &str = "host.cfg";
 const MAX_BASES: usize = 8;
@@ -115,8 +117,9 @@ fn gather(folder: &Path, depth: usize, files: &mut Files) -> Result<(), Diagnost
             ..error
         })?;
     }
-    let unreadable =
-        |error| Refusal::new(format!("cannot list {}: {error}", folder.display()), "check the path");
+    let unreadable = |error| {
+        Refusal::new(format!("cannot list {}: {error}", folder.display()), "check the path")
+    };
     for entry in std::fs::read_dir(folder).map_err(unreadable)? {
         let path = entry.map_err(unreadable)?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();

@@ -68,12 +68,15 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
         .iter()
         .filter(|vm| vm.is_delegated_to(toolstack) && backend.is_none_or(|name| *vm.name == name))
         .flat_map(|vm| vm.bridges.iter().map(|bridge| (vm.name.as_str(), bridge.name.as_str())));
-    let Some((backend, bridge)) = usable.clone().find(|(_, name)| bridge.is_none_or(|b| b == *name))
+    let Some((backend, bridge)) =
+        usable.clone().find(|(_, name)| bridge.is_none_or(|b| b == *name))
     else {
         let message = format!("no NetBack that is delegated to `{toolstack}` has such a bridge");
         let help = match usable.clone().next() {
             Some(_) => spelling::one_of(bridge.unwrap_or_default(), usable.map(|(_, name)| name)),
-            None => format!("declare a bridge, and add allow_delegation(\"{toolstack}\") to its NetBack"),
+            None => format!(
+                "declare a bridge, and add allow_delegation(\"{toolstack}\") to its NetBack"
+            ),
         };
         return Err(Refusal::new(message, help));
     };

@@ -67,7 +67,8 @@ pub fn check_name(name: &str) -> Result<(), Refusal> {
 
 impl Service {
     pub(crate) fn read(mut file: Settings, source: &Source) -> Result<Checked<Self>, Diagnostic> {
-        let (name, image, memory) = (file.text("name")?, file.text("image")?, file.count("memory")?);
+        let (name, image, memory) =
+            (file.text("name")?, file.text("image")?, file.count("memory")?);
         let class = file.choice("class", &CLASSES.map(|class| (class.name(), class)))?;
         let (ramdisk, extra) = (file.text("ramdisk")?, file.text("extra")?);
         let (drivers, version) = (file.list("drivers")?, file.text("version")?);

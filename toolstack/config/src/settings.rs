@@ -97,8 +97,10 @@ impl Settings {
             Some(Located { value: Value::List(items), .. }) => {
                 items.into_iter().map(|item| text(&format!("an item of {key}"), item)).collect()
             }
-            Some(Located { value: Value::Text(text), span }) => Err(span
-                .error(format!("`{key}` is not a list"), format!("write {key} = [ '{text}' ]"))),
+            Some(Located { value: Value::Text(text), span }) => {
+                Err(span
+                    .error(format!("`{key}` is not a list"), format!("write {key} = [ '{text}' ]")))
+            }
         }
     }
 

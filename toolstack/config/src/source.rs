@@ -40,9 +40,11 @@ impl Source {
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Diagnostic> {
         let name = path.as_ref().display().to_string();
         let mut bytes = Vec::new();
-        File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(
-            |error| Refusal::new(format!("cannot read {name}: {error}"), "check the path"),
-        )?;
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| {
+                Refusal::new(format!("cannot read {name}: {error}"), "check the path")
+            })?;
         if bytes.len() as u64 > MAX_BYTES {
             let message = format!("{name} is larger than {} KiB", MAX_BYTES >> 10);
             return Err(Refusal::new(message, "name a config file, not an image").into());

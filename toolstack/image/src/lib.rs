@@ -1,0 +1,43 @@
+//! Makes a host's bootable ISO from its folder of configs and Xoar's prebuilt parts.
+//!
+//! It runs on the administrator's machine and trusts both. The ISO holds the Toolstacks' private
+//! keys, so only its owner may read it.
+
+mod credentials;
+mod error;
+mod initrd;
+mod iso;
+mod parts;
+mod plan;
+mod policy;
+mod program;
+mod settings;
+
+use std::path::{Path, PathBuf};
+
+pub use credentials::{Credentials, SERVER_NAME};
+pub use error::Error;
+pub use parts::Parts;
+pub use policy::compile_policy;
+pub use program::{Image, driver_image};
+use vm_settings::AuditTarget;
+use xoar_config::Host;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Makes an image for the emulator alone: BIOS only, with the settings that QEMU needs.
+    pub lab: bool,
+    /// This host's folder of credentials. What is missing there is made.
+    pub credentials: PathBuf,
+    /// Takes the place of `audit` in `host.cfg`.
+    pub audit: Option<AuditTarget>,
+}
+
+/// Writes the ISO. After a failure, an earlier file at that path is as it was.
+pub fn build(host: &Host, parts: &Parts, options: &Options, iso: &Path) -> Result<(), Error> {
+    let work = tempfile::tempdir().map_err(Error::file(&std::env::temp_dir()))?;
+    let policy = compile_policy(host, parts, work.path())?;
+    let archive = plan::archive(host, parts, options)?;
+    let boot = iso::Boot { host, parts, policy: &policy, archive: &archive, lab: options.lab };
+    boot.write(work.path(), iso)
+}

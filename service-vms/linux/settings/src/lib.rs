@@ -122,6 +122,15 @@ pub struct Service {
     pub delegated_to: Vec<String>,
     /// What it may do beyond what any guest may.
     pub privileges: Vec<Privilege>,
+    /// For a driver VM: what a new image of it needs from this host.
+    pub upgrade: Option<Upgrade>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Upgrade {
+    pub command_line: String,
+    /// A cpio archive with the VM's settings, to append to the new initrd.
+    pub settings_archive: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

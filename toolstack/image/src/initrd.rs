@@ -1,0 +1,120 @@
+//! The initrds of Linux service VMs, and which drivers go into each.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use cpio::NewcBuilder;
+use xen_abi::Class;
+
+use crate::error::read_text;
+use crate::{Error, Parts};
+
+const FOLDER: u32 = 0o040_755;
+const PROGRAM: u32 = 0o100_755;
+const FILE: u32 = 0o100_600;
+const DEVICE: u32 = 0o020_600;
+
+/// An uncompressed cpio archive, the same for the same content.
+#[derive(Default)]
+struct Archive(Vec<u8>);
+
+impl Archive {
+    fn add(&mut self, entry: NewcBuilder, content: &[u8]) {
+        let mut writer = entry.write(&mut self.0, content.len() as u32);
+        writer.write_all(content).and_then(|()| writer.finish()).expect("a Vec takes any bytes");
+    }
+
+    fn finish(self) -> Vec<u8> {
+        cpio::newc::trailer(self.0).expect("a Vec takes any bytes")
+    }
+}
+
+fn entry(name: &str, mode: u32) -> NewcBuilder {
+    NewcBuilder::new(name).mode(mode)
+}
+
+/// `/init` and its drivers. With no `drivers` named, they are all that suit the class.
+pub fn program(
+    parts: &Parts,
+    class: Class,
+    init: &[u8],
+    drivers: &[&str],
+) -> Result<Vec<u8>, Error> {
+    let mut archive = Archive::default();
+    archive.add(entry("init", PROGRAM), init);
+    archive.add(entry("dev", FOLDER), &[]);
+    archive.add(entry("dev/console", DEVICE).rdev_major(5).rdev_minor(1), &[]);
+    archive.add(entry("dev/null", DEVICE).rdev_major(1).rdev_minor(3), &[]);
+    archive.add(entry("modules", FOLDER), &[]);
+    let dependencies = read_text(&parts.path("linux/modules/modules.dep")?)?;
+    for path in modules(&dependencies, class, drivers)? {
+        let module = parts.read(&format!("linux/modules/{path}"))?;
+        archive.add(entry(&format!("modules/{}.ko", module_name(path)), FILE), &module);
+    }
+    Ok(archive.finish())
+}
+
+/// An archive to append to [`program`]'s. It is apart so that an image's hash is the same on
+/// every host.
+pub fn settings(json: &str) -> String {
+    let mut archive = Archive::default();
+    archive.add(entry(vm_settings::PATH.trim_start_matches('/'), FILE), json.as_bytes());
+    String::from_utf8(archive.finish()).expect("cpio's headers are ASCII")
+}
+
+fn module_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path).trim_end_matches(".ko")
+}
+
+fn suits(class: Class, path: &str) -> bool {
+    let name = module_name(path);
+    let folders: &[&str] = match class {
+        Class::Toolstack => return name.starts_with("xen-"),
+        Class::NetBack => &["net"],
+        Class::BlkBack => &["block", "nvme", "ata", "scsi"],
+        _ => return false,
+    };
+    let folder = path.strip_prefix("kernel/drivers/").and_then(|rest| rest.split('/').next());
+    name == "virtio_pci" || !name.starts_with("xen-") && folders.contains(&folder.unwrap_or(""))
+}
+
+/// The paths of the chosen modules and of those that they need.
+fn modules<'a>(list: &'a str, class: Class, drivers: &[&str]) -> Result<BTreeSet<&'a str>, Error> {
+    let lines = list.lines().filter_map(|line| line.split_once(':'));
+    let is = |path, name: &str| module_name(path).replace('-', "_") == name.replace('-', "_");
+    if let Some(name) = drivers.iter().find(|name| !lines.clone().any(|(path, _)| is(path, name))) {
+        return Err(Error::NoDriver(name.to_string()));
+    }
+    let chosen = lines.filter(|(path, _)| match drivers {
+        [] => suits(class, path),
+        named => named.iter().any(|name| is(path, name)),
+    });
+    Ok(chosen.flat_map(|(path, needs)| needs.split_whitespace().chain([path])).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIST: &str = "kernel/drivers/net/xen-netfront.ko:\n\
+        kernel/drivers/net/virtio_net.ko: kernel/net/core/failover.ko\n\
+        kernel/drivers/net/ethernet/intel/e1000e/e1000e.ko:\n\
+        kernel/drivers/nvme/host/nvme.ko:\n";
+
+    fn names(class: Class, drivers: &[&str]) -> Vec<&'static str> {
+        modules(LIST, class, drivers).unwrap().into_iter().map(module_name).collect()
+    }
+
+    #[test]
+    fn a_vm_gets_only_the_drivers_of_its_class() {
+        assert_eq!(names(Class::NetBack, &[]), ["e1000e", "virtio_net", "failover"]);
+        assert_eq!(names(Class::BlkBack, &[]), ["nvme"]);
+        assert_eq!(names(Class::Toolstack, &[]), ["xen-netfront"]);
+    }
+
+    #[test]
+    fn named_drivers_take_their_place() {
+        assert_eq!(names(Class::NetBack, &["virtio-net"]), ["virtio_net", "failover"]);
+        assert!(matches!(modules(LIST, Class::NetBack, &["igb"]), Err(Error::NoDriver(_))));
+    }
+}

@@ -1,0 +1,80 @@
+//! Puts Xen, the Bootstrapper, the boot archive and the policy on a GRUB image for CD or USB.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use xoar_config::Host;
+
+use crate::{Error, Parts};
+
+/// What the Bootstrapper needs beside the archive.
+const BOOTSTRAPPER_MIB: usize = 16;
+/// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
+const LAB_OPTIONS: &str =
+    "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 bootscrub=0 smt=1";
+const GRUB_MODULES: &str = "normal configfile multiboot2 gzio iso9660 search part_gpt part_msdos";
+
+pub struct Boot<'a> {
+    pub host: &'a Host,
+    pub parts: &'a Parts,
+    pub policy: &'a Path,
+    pub archive: &'a [u8],
+    pub lab: bool,
+}
+
+impl Boot<'_> {
+    fn menu(&self) -> String {
+        let memory = self.archive.len().div_ceil(1 << 20) + BOOTSTRAPPER_MIB;
+        let (video, machine) = match self.lab {
+            true => ("", LAB_OPTIONS),
+            false => ("insmod all_video\n", "console=com1,vga"),
+        };
+        format!(
+            "set timeout=0\n{video}\
+             menuentry 'Xoar: {name}' {{\n\
+             \tmultiboot2 /boot/xen.gz dom0=pvh dom0_max_vcpus=1 dom0_mem={memory}M \
+             flask=enforcing com1=115200,8n1 {machine} {extra}\n\
+             \tmodule2 /boot/bootstrapper\n\
+             \tmodule2 /boot/archive\n\
+             \tmodule2 /boot/policy\n\
+             }}\n",
+            name = self.host.name,
+            extra = self.host.xen_extra,
+        )
+    }
+
+    pub fn write(&self, work: &Path, iso: &Path) -> Result<(), Error> {
+        let (root, boot) = (work.join("root"), work.join("root/boot"));
+        fs::create_dir_all(boot.join("grub")).map_err(Error::file(&boot))?;
+        for (name, content) in [
+            ("xen.gz", &self.parts.read("xen/xen.gz")?[..]),
+            ("bootstrapper", &self.parts.read("bin/bootstrapper")?),
+            ("archive", self.archive),
+            ("policy", &crate::error::read(self.policy)?),
+            ("grub/grub.cfg", self.menu().as_bytes()),
+        ] {
+            let path = boot.join(name);
+            fs::write(&path, content).map_err(Error::file(&path))?;
+        }
+
+        let folder = iso.parent().filter(|path| *path != Path::new("")).unwrap_or(Path::new("."));
+        let draft = tempfile::NamedTempFile::new_in(folder).map_err(Error::file(folder))?;
+        let mut grub = Command::new("grub-mkrescue");
+        grub.args(["--fonts=", "--locales=", "--themes="]);
+        if self.lab {
+            grub.arg("--directory=/usr/lib/grub/i386-pc");
+            grub.arg(format!("--install-modules={GRUB_MODULES}"));
+        } else {
+            grub.arg(format!("--install-modules={GRUB_MODULES} all_video"));
+        }
+        let output = grub.arg("-o").arg(draft.path()).arg(root).output().map_err(Error::NoGrub)?;
+        if !output.status.success() {
+            return Err(Error::Grub(String::from_utf8_lossy(&output.stderr).trim().into()));
+        }
+        // `grub-mkrescue` writes the file anew, with the usual permissions.
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o600);
+        fs::set_permissions(draft.path(), private).map_err(Error::file(iso))?;
+        draft.persist(iso).map(drop).map_err(|failure| Error::file(iso)(failure.error))
+    }
+}

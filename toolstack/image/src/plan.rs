@@ -1,0 +1,112 @@
+//! The boot archive: every service VM's image, and the plan by which the Bootstrapper builds them.
+
+use host_plan::{ArchiveWriter, DeviceMatch, Link, Plan, Vm};
+use xen_abi::{Class, DomId, Policy, Sbdf};
+use xoar_config::{Device, Host, Service};
+
+use crate::settings::Context;
+use crate::{Error, Image, Options, Parts, program};
+
+const PCIBACK_MIB: u32 = 4;
+
+pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>, Error> {
+    let images = host.services.iter().map(|service| Image::of(service, parts));
+    let images: Vec<Image> = images.collect::<Result<_, _>>()?;
+    let context = Context { host, images: &images, options };
+    let mut writer = ArchiveWriter::default();
+    let mut vms = Vec::new();
+    for (service, image) in host.services.iter().zip(&images) {
+        let mut module = image.initrd.clone();
+        if image.linux {
+            module.extend(context.archive(service)?.bytes());
+        }
+        check_fit(service, image, &module)?;
+        let (policy, policy_ms) = match &service.restart {
+            Some(restart) => (restart.policy, restart.milliseconds),
+            None => (Policy::None, 0),
+        };
+        let delegates = domains(host).filter(|(_, other)| service.is_delegated_to(&other.name));
+        vms.push(Vm {
+            version: service.version.clone(),
+            module: (!module.is_empty()).then(|| writer.add(&module)),
+            command_line: image.command_line(service),
+            policy,
+            policy_ms,
+            host: service.host,
+            max_guests: service.max_guests.unwrap_or(0),
+            max_guest_mib: service.max_guest_memory_mib.unwrap_or(0),
+            devices: service.devices.iter().map(|device| device_match(device.value)).collect(),
+            delegates: delegates.map(|(domid, _)| domid).collect(),
+            ..plain(&service.name, service.class, *service.memory_mib, image, &mut writer)
+        });
+    }
+    let pciback = program::load(parts, Class::PciBack, &parts.path("bin/pciback")?, &[])?;
+    vms.push(plain(Class::PciBack.name(), Class::PciBack, PCIBACK_MIB, &pciback, &mut writer));
+    let guest_context = flask_policy::GUEST_CONTEXT.into();
+    Ok(writer.finish(&Plan { vms, links: links(host), guest_context }))
+}
+
+/// A VM with nothing but its class's rights.
+fn plain(name: &str, class: Class, memory_mib: u32, image: &Image, to: &mut ArchiveWriter) -> Vm {
+    Vm {
+        name: name.into(),
+        class,
+        context: flask_policy::context(name),
+        version: env!("CARGO_PKG_VERSION").into(),
+        image_hash: image.hash(),
+        memory_mib,
+        kernel: to.add(&image.kernel),
+        module: None,
+        command_line: String::new(),
+        policy: Policy::None,
+        policy_ms: 0,
+        host: false,
+        max_guests: 0,
+        max_guest_mib: 0,
+        devices: Vec::new(),
+        delegates: Vec::new(),
+    }
+}
+
+/// Catches what could never boot, while there is still a line to point at.
+fn check_fit(service: &Service, image: &Image, module: &[u8]) -> Result<(), Error> {
+    // Linux holds its initrd twice while it unpacks it.
+    let copies = if image.linux { 2 } else { 1 };
+    let needed = (image.kernel.len() + copies * module.len()).div_ceil(1 << 20);
+    if needed <= *service.memory_mib as usize {
+        return Ok(());
+    }
+    let message = format!("the image alone takes {needed} MiB");
+    Err(service.memory_mib.span.error(message, "give the VM more memory than that").into())
+}
+
+fn domains(host: &Host) -> impl Iterator<Item = (DomId, &Service)> {
+    (1..).zip(&host.services)
+}
+
+fn device_match(device: Device) -> DeviceMatch {
+    match device {
+        Device::Address { domain, bus, slot, function } => {
+            DeviceMatch::Address(Sbdf::new(domain, bus, slot, function).0)
+        }
+        Device::Class(class) => DeviceMatch::Class(class as u8),
+    }
+}
+
+/// The links that no seal and no Toolstack makes. The first VM of a class is the one that serves.
+fn links(host: &Host) -> Vec<Link> {
+    let all = |class| domains(host).filter(move |(_, vm)| vm.class == class).map(|(id, _)| id);
+    let store = all(Class::XenstoreState).zip(all(Class::XenstoreLogic)).take(1);
+    let mut links: Vec<Link> =
+        store.map(|(client, service)| Link { client, service, service_grants: false }).collect();
+    for service in
+        [Class::Builder, Class::Console].into_iter().filter_map(|class| all(class).next())
+    {
+        links.extend(all(Class::Toolstack).map(|client| Link {
+            client,
+            service,
+            service_grants: true,
+        }));
+    }
+    links
+}

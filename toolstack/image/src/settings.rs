@@ -1,0 +1,106 @@
+//! What each Linux service VM is told about its host.
+
+use serde::Serialize;
+use vm_settings::{AuditTarget, BlkBack, NetBack, Privilege, Settings, Tls, Toolstack, Upgrade};
+use xen_abi::Class;
+use xoar_config::{Host, Service};
+
+use crate::error::read_text;
+use crate::{Error, Image, Options, credentials, initrd, policy};
+
+/// A host, and each of its service VMs' images in the same order.
+pub struct Context<'a> {
+    pub host: &'a Host,
+    pub images: &'a [Image],
+    pub options: &'a Options,
+}
+
+impl Context<'_> {
+    /// The archive with `vm`'s `/settings.json`.
+    pub fn archive(&self, vm: &Service) -> Result<String, Error> {
+        Ok(match vm.class {
+            Class::NetBack => self.wrap(vm, NetBack { bridges: vm.bridges.clone() }),
+            Class::Toolstack => self.wrap(vm, self.toolstack(vm)?),
+            _ => self.wrap(vm, BlkBack {}),
+        })
+    }
+
+    fn wrap(&self, vm: &Service, service: impl Serialize) -> String {
+        let settings = Settings {
+            version: vm_settings::VERSION,
+            host: self.host.name.clone(),
+            name: vm.name.value.clone(),
+            restart: vm.restart.as_ref().map(|restart| restart.mode),
+            service,
+        };
+        initrd::settings(&serde_json::to_string(&settings).expect("plain data always encodes"))
+    }
+
+    fn toolstack(&self, vm: &Service) -> Result<Toolstack, Error> {
+        let management = vm.management.clone().ok_or_else(|| {
+            let help =
+                format!("add 'toolstack={},address=...' to management in host.cfg", *vm.name);
+            vm.name.span.error("this Toolstack has no address", help)
+        })?;
+        let shared = |class| class < Class::NetBack;
+        let known = self.host.services.iter().zip(self.images).filter(|(other, _)| {
+            vm.host
+                || shared(other.class)
+                || other.is_delegated_to(&vm.name)
+                || *other.name == *vm.name
+        });
+        let earlier =
+            self.host.of_class(Class::Toolstack).take_while(|other| *other.name != *vm.name);
+        Ok(Toolstack {
+            slot: earlier.count() as u8,
+            management,
+            tls: credentials::server(&self.options.credentials, &self.host.name, &vm.name)?,
+            audit: if vm.host { self.audit()? } else { None },
+            services: known
+                .map(|(vm, image)| self.describe(vm, image))
+                .collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn describe(&self, vm: &Service, image: &Image) -> Result<vm_settings::Service, Error> {
+        let privileges = flask_policy::privileges(&policy::vm(vm)).into_iter();
+        let upgrade = match vm.class {
+            Class::NetBack | Class::BlkBack => Some(Upgrade {
+                command_line: image.command_line(vm),
+                settings_archive: self.archive(vm)?,
+            }),
+            _ => None,
+        };
+        Ok(vm_settings::Service {
+            name: vm.name.value.clone(),
+            class: vm.class.name().into(),
+            devices: vm.devices.iter().map(|device| device.to_string()).collect(),
+            delegated_to: vm.delegations.iter().map(|name| name.value.clone()).collect(),
+            privileges: privileges
+                .map(|p| Privilege { hypercall: p.hypercall.into(), reason: p.reason })
+                .collect(),
+            upgrade,
+        })
+    }
+
+    fn audit(&self) -> Result<Option<AuditTarget>, Error> {
+        let (None, Some(audit)) = (&self.options.audit, &self.host.audit) else {
+            return Ok(self.options.audit.clone());
+        };
+        let [ca, certificate, key] = [&audit.ca, &audit.certificate, &audit.key].map(|path| {
+            let help = "name PEM files, from this file's folder";
+            match read_text(path) {
+                Ok(text) if text.contains("-----BEGIN ") => Ok(text),
+                Ok(_) => Err(audit.span.error(format!("{} is not PEM", path.display()), help)),
+                Err(error) => Err(audit.span.error(error.to_string(), help)),
+            }
+        });
+        Ok(Some(AuditTarget {
+            address: audit.address,
+            server_name: audit.server_name.clone(),
+            database: audit.database.clone(),
+            user: audit.user.clone(),
+            tls: Tls { ca: ca?, certificate: certificate?, key: key? },
+        }))
+    }
+}

@@ -1,0 +1,69 @@
+//! The harness of the system tests. It boots real hosts with `xoar lab up` and drives them with
+//! the `xoar` command, as an operator would. Every function panics on failure, with what it saw.
+//!
+//! Each test program boots its host once, in a static:
+//!
+//! ```text
+//! static HOST: Shared = Shared::new(|| Host::lab("configs/hosts/public-cloud").boot());
+//!
+//! #[test]
+//! fn a_guest_sees_its_disk() {
+//!     HOST.xoar(&["volume", "create", "data", "16M"]).ok();
+//!     let mut guest = HOST.guest("alpha").disk("data,raw,xvda,rw").start();
+//!     assert_eq!(guest.run("blockdev --getsize64 /dev/xvda").ok(), "16777216");
+//! }
+//! ```
+//!
+//! A host's disks, its serial log and its guests' console logs stay in `out/test-logs`.
+
+mod command;
+mod guest;
+mod host;
+mod stream;
+mod web;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use command::{Output, Xoar};
+pub use guest::{Guest, GuestBuilder};
+pub use host::{Host, HostBuilder, Shared};
+pub use serde_json::Value;
+pub use web::{WebServer, noise, sha256};
+
+/// How long any one event may take. It only bounds a failing test, so it is generous.
+pub const DEADLINE: Duration = Duration::from_secs(300);
+
+/// A path in the repository.
+pub fn repository(path: impl AsRef<Path>) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/system").join(path)
+}
+
+/// A path among the built parts, such as `bin/netback`.
+pub fn part(path: &str) -> PathBuf {
+    std::env::var_os("XOAR_PARTS").map_or_else(|| repository("out/parts"), PathBuf::from).join(path)
+}
+
+/// Picks a count: `full` under `make soak`, and `quick` otherwise.
+pub fn soak<T>(quick: T, full: T) -> T {
+    if std::env::var_os("XOAR_SOAK").is_some_and(|value| value == "1") { full } else { quick }
+}
+
+/// Asks `probe` until it has a value, for [`DEADLINE`] at most.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+/// Waits until `condition` holds, for [`DEADLINE`] at most.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}

@@ -1,1 +1,74 @@
-fn main() {}
+//! The `xoar` command. It trusts its user and the Toolstack that it talks to, but cleans the text
+//! that guests and service VMs wrote before that reaches a terminal.
+
+#[macro_use]
+mod output;
+
+mod args;
+mod configs;
+mod console;
+mod contexts;
+mod devices;
+mod graph;
+mod guests;
+mod host;
+mod lab;
+mod services;
+mod session;
+mod upgrade;
+mod volumes;
+mod xl;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use xoar_api::GuestAction;
+
+use args::{Arguments, Command};
+use output::Failure;
+use session::Session;
+
+fn main() -> ExitCode {
+    let Arguments { session, command } = Arguments::parse();
+    let Err(error) = run(&session, command) else {
+        return ExitCode::SUCCESS;
+    };
+    output::report(&error, session.json);
+    ExitCode::from(error.downcast_ref::<Failure>().map_or(1, |failure| failure.status))
+}
+
+fn run(session: &Session, command: Command) -> Result<()> {
+    match command {
+        Command::Create(options) => guests::create(session, &options),
+        Command::List(options) => guests::list(session, &options),
+        Command::Console { guest } => console::attach(session, &guest, None),
+        Command::Shutdown(options) => guests::stop(session, &options, GuestAction::Shutdown),
+        Command::Reboot(options) => guests::stop(session, &options, GuestAction::Reboot),
+        Command::Destroy { guest } => guests::destroy(session, guest),
+        Command::Pause { guest } => guests::act(session, guest, GuestAction::Pause),
+        Command::Unpause { guest } => guests::act(session, guest, GuestAction::Unpause),
+        Command::Wait(options) => guests::wait(session, &options),
+        Command::Domid { guest } => guests::identify(session, guest, |guest| guest.domid),
+        Command::Domname { guest } => guests::identify(session, guest, |guest| guest.name),
+        Command::Device(command) => devices::run(session, command),
+        Command::Info => host::info(session),
+        Command::Dmesg => host::dmesg(session),
+        Command::Store(options) => host::store(session, options),
+        Command::Host(command) => host::run(session, &command),
+        Command::Volume(options) => volumes::run(session, options),
+        Command::Service(command) => services::run(session, command),
+        Command::Graph { format } => graph::show(session, format),
+        Command::Check { file } => configs::check(session, &file),
+        Command::Image(options) => configs::image(session, &options),
+        Command::Lab(command) => lab::run(session, command),
+        Command::Context(command) => contexts::run(session, command),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "xoar", &mut script);
+            output::write(&script);
+            Ok(())
+        }
+        Command::Other(words) => Err(xl::explain(&words[0], &Arguments::command())),
+    }
+}

@@ -1,0 +1,8 @@
+//! A blocking client for a Toolstack's API, and the contexts that say how to reach one.
+
+mod client;
+mod context;
+pub mod state;
+
+pub use client::{Client, Error};
+pub use context::{Context, Contexts};

@@ -1,0 +1,148 @@
+//! Runs the real `xoar` command against one Toolstack.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::stream::Stream;
+use crate::{DEADLINE, GuestBuilder, part};
+
+/// How a command ended, here or in a guest. A guest's standard error is in `stdout`.
+#[derive(Debug)]
+#[must_use = "check it with ok() or fails()"]
+pub struct Output {
+    pub command: String,
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    /// Runs a program on this machine with `input`, for [`DEADLINE`] at most.
+    #[track_caller]
+    pub fn of(command: &mut Command, input: &[u8]) -> Self {
+        let shown = format!("{command:?}");
+        let spawned =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = spawned.unwrap_or_else(|error| panic!("{shown}: {error}; run `make`"));
+        let mut stdout = Stream::new(child.stdout.take().expect("piped"), None);
+        let mut stderr = Stream::new(child.stderr.take().expect("piped"), None);
+        let (mut stdin, input) = (child.stdin.take().expect("piped"), input.to_vec());
+        std::thread::spawn(move || stdin.write_all(&input));
+
+        let deadline = Instant::now() + DEADLINE;
+        match (stdout.rest(deadline), stderr.rest(deadline)) {
+            (Ok(stdout), Ok(stderr)) => {
+                let status = child.wait().expect("waiting for a child").code().unwrap_or(-1);
+                Self { command: shown, status, stdout, stderr }
+            }
+            unfinished => {
+                let _ = child.kill();
+                let _ = child.wait();
+                panic!("{shown} did not end: {unfinished:?}");
+            }
+        }
+    }
+
+    /// Asserts success, and returns the output without the white space around it.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        let Self { command, status, stdout, stderr } = self;
+        assert!(status == 0, "{command} ended with {status}:\n{stdout}{stderr}");
+        stdout.trim().to_owned()
+    }
+
+    /// Asserts failure, and returns the message.
+    #[track_caller]
+    pub fn fails(self) -> String {
+        let Self { command, status, stdout, stderr } = self;
+        assert!(status != 0, "{command} succeeded, but should not have:\n{stdout}{stderr}");
+        if stderr.is_empty() { stdout } else { stderr }.trim().to_owned()
+    }
+}
+
+/// The `xoar` command, bound to one state folder and one Toolstack.
+#[derive(Clone, Debug)]
+pub struct Xoar {
+    home: PathBuf,
+    context: Option<String>,
+}
+
+impl Xoar {
+    /// The command with its state in `home`, talking to the current context there.
+    pub fn new(home: &Path) -> Self {
+        Self { home: home.to_owned(), context: None }
+    }
+
+    /// The same host through the Toolstack `name`, with that Toolstack's credentials.
+    pub fn toolstack(&self, name: &str) -> Self {
+        Self { home: self.home.clone(), context: Some(format!("lab-{name}")) }
+    }
+
+    /// `XOAR_HOME`: the lab's state, the logs, and room for a test's own files.
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    /// Writes a file into [`Self::home`], and returns its path.
+    pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.home.join(name);
+        std::fs::write(&path, content).expect("writing a test's file");
+        path.display().to_string()
+    }
+
+    /// The command, not yet started.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(part("bin/xoar"));
+        command.args(arguments).current_dir(crate::repository(""));
+        command.env("XOAR_HOME", &self.home).env("XOAR_PARTS", part(""));
+        match &self.context {
+            Some(context) => command.env("XOAR_CONTEXT", context),
+            None => command.env_remove("XOAR_CONTEXT"),
+        };
+        command
+    }
+
+    /// Runs `xoar ARGUMENTS` in the repository's root.
+    #[track_caller]
+    pub fn xoar(&self, arguments: &[&str]) -> Output {
+        Output::of(&mut self.command(arguments), b"")
+    }
+
+    /// Runs `xoar --json ARGUMENTS`, which must succeed.
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        let text = self.xoar(&[&["--json"], arguments].concat()).ok();
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error} in: {text}"))
+    }
+
+    /// The names in `xoar list`.
+    #[track_caller]
+    pub fn guest_names(&self) -> Vec<String> {
+        let list = self.json(&["list"]);
+        let guests = list.as_array().expect("an array").iter();
+        guests.map(|guest| guest["name"].as_str().expect("a name").to_owned()).collect()
+    }
+
+    /// The entry of a service VM in `xoar list --services`.
+    #[track_caller]
+    pub fn service(&self, name: &str) -> Value {
+        let list = self.json(&["list", "--services"]);
+        let found = list.as_array().expect("an array").iter().find(|vm| vm["name"] == name);
+        found.unwrap_or_else(|| panic!("no service VM {name} in {list}")).clone()
+    }
+
+    /// How often Xen has rolled a service VM back.
+    #[track_caller]
+    pub fn restarts(&self, name: &str) -> u64 {
+        self.service(name)["restarts"].as_u64().expect("a count")
+    }
+
+    /// Describes a guest with Debian's kernel and a shell, and no devices yet.
+    pub fn guest(&self, name: &str) -> GuestBuilder {
+        GuestBuilder::new(self.clone(), name)
+    }
+}

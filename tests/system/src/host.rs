@@ -1,0 +1,190 @@
+//! Boots a host in the lab. The lab is attached to this program by a pipe, so QEMU ends with the
+//! test program however that ends.
+
+use std::fs::{self, File};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use crate::stream::Stream;
+use crate::{DEADLINE, Output, Xoar, part, repository, wait_for};
+
+/// A host that the tests of one program share. The first test to use it boots it.
+pub struct Shared {
+    boot: fn() -> Host,
+    host: OnceLock<Option<Host>>,
+}
+
+impl Shared {
+    pub const fn new(boot: fn() -> Host) -> Self {
+        Self { boot, host: OnceLock::new() }
+    }
+}
+
+impl Deref for Shared {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        let host = self.host.get_or_init(|| std::panic::catch_unwind(self.boot).ok());
+        host.as_ref().expect("the host did not boot; the first failure says why")
+    }
+}
+
+/// A host that is yet to boot, with fresh disks.
+pub struct HostBuilder {
+    xoar: Xoar,
+    folder: PathBuf,
+    options: Vec<String>,
+}
+
+impl HostBuilder {
+    /// Puts a file on the host's disks as a volume, which is quicker than an import.
+    pub fn volume(mut self, name: &str, file: impl AsRef<Path>) -> Self {
+        self.options.push(format!("--volume={name}={}", file.as_ref().display()));
+        self
+    }
+
+    /// Adds a volume with an empty ext4 file system.
+    pub fn ext4_volume(self, name: &str, mib: u32) -> Self {
+        let file = self.xoar.file(&format!("{name}.ext4"), "");
+        let eager = "lazy_itable_init=0,lazy_journal_init=0";
+        let arguments = ["-q", "-t", "ext4", "-E", eager, &file, &format!("{mib}M")];
+        Output::of(Command::new("/sbin/mke2fs").args(arguments), b"").ok();
+        self.volume(name, file)
+    }
+
+    /// Adds a volume with the guests' initrd plus `programs` in `/bin`, with their libraries.
+    pub fn initrd_volume(self, name: &str, programs: &[impl AsRef<Path>]) -> Self {
+        let mut pack = Command::new(repository("tests/guest/pack.sh"));
+        pack.arg(self.xoar.home().join(format!("{name}.root")));
+        let packed = pack.args(programs.iter().map(AsRef::as_ref)).output().expect("pack.sh");
+        assert!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
+        let base = fs::read(part("guest/initrd")).expect("run `make guest`");
+        let file = self.xoar.file(&format!("{name}.cpio"), [base, packed.stdout].concat());
+        self.volume(name, file)
+    }
+
+    /// Adds an option of `xoar lab up`.
+    pub fn option(mut self, option: &str) -> Self {
+        self.options.push(option.to_owned());
+        self
+    }
+
+    /// Boots the host and waits until it is ready.
+    #[track_caller]
+    pub fn boot(self) -> Host {
+        self.try_boot().unwrap_or_else(|message| panic!("the host did not boot:\n{message}"))
+    }
+
+    /// Boots the host, or returns what `xoar lab up` said when it failed.
+    pub fn try_boot(self) -> Result<Host, String> {
+        let progress = self.xoar.home().join("lab-up.log");
+        let mut command = self.xoar.command(&["lab", "up", "--attached"]);
+        command.arg(&self.folder).args(&self.options);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.stderr(File::create(&progress).expect("creating a log"));
+        let mut lab = command.spawn().expect("starting xoar; run `make`");
+        let mut output = Stream::new(lab.stdout.take().expect("piped"), None);
+        let host = Host { xoar: self.xoar, folder: self.folder, lab };
+        match output.until("is ready", Instant::now() + 2 * DEADLINE) {
+            Ok(_) => Ok(host),
+            Err(_) => {
+                drop(host);
+                Err(fs::read_to_string(progress).expect("reading a log"))
+            }
+        }
+    }
+}
+
+/// A running host. It dereferences to the `xoar` command for the host's Toolstack.
+pub struct Host {
+    xoar: Xoar,
+    folder: PathBuf,
+    lab: Child,
+}
+
+impl Host {
+    /// Prepares to boot the host that `folder` describes, which is relative to the repository.
+    pub fn lab(folder: impl AsRef<Path>) -> HostBuilder {
+        HostBuilder {
+            xoar: Xoar::new(&Self::fresh_home()),
+            folder: repository(folder),
+            options: vec![],
+        }
+    }
+
+    /// An empty folder in `out/test-logs`, named after this test program.
+    pub fn fresh_home() -> PathBuf {
+        static COUNT: AtomicUsize = AtomicUsize::new(1);
+        let program = std::env::current_exe().expect("the test program's path");
+        let program = program.file_name().expect("a file name").to_string_lossy();
+        let topic = program.rsplit_once('-').map_or(&*program, |(topic, _hash)| topic);
+        let number = COUNT.fetch_add(1, Ordering::Relaxed);
+        let home = repository(format!("out/test-logs/{topic}-{number}"));
+        if home.exists() {
+            fs::remove_dir_all(&home).expect("removing an earlier run's files");
+        }
+        fs::create_dir_all(&home).expect("creating a folder in out/test-logs");
+        home
+    }
+
+    /// Everything that the host has written to its serial line in this boot.
+    pub fn serial(&self) -> String {
+        let log = fs::read(self.home().join("lab/serial.log")).expect("reading the serial log");
+        String::from_utf8_lossy(&log).replace('\r', "")
+    }
+
+    /// Waits for a line with `text` on the serial line, and returns the first.
+    #[track_caller]
+    pub fn wait_for_serial(&self, text: &str) -> String {
+        wait_for(&format!("'{text}' on the serial line in {}", self.home().display()), || {
+            let log = self.serial();
+            let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            lines.find(|line| line.contains(text)).map(|line| line.trim_end().to_owned())
+        })
+    }
+
+    /// Powers the host off in order. The result boots it again from the same disks.
+    #[track_caller]
+    pub fn power_off(self) -> HostBuilder {
+        self.end(&["lab", "down"])
+    }
+
+    /// Cuts the host's power. The result boots it again from the same disks.
+    #[track_caller]
+    pub fn cut_power(self) -> HostBuilder {
+        self.end(&["lab", "down", "--cut-power"])
+    }
+
+    #[track_caller]
+    fn end(self, arguments: &[&str]) -> HostBuilder {
+        self.xoar(arguments).ok();
+        HostBuilder { xoar: self.xoar.clone(), folder: self.folder.clone(), options: vec![] }
+    }
+}
+
+impl Deref for Host {
+    type Target = Xoar;
+
+    fn deref(&self) -> &Xoar {
+        &self.xoar
+    }
+}
+
+impl Deref for HostBuilder {
+    type Target = Xoar;
+
+    fn deref(&self) -> &Xoar {
+        &self.xoar
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        // Waiting closes the lab's input first, which is its signal to cut the power.
+        let _ = self.lab.wait();
+    }
+}

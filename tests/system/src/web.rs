@@ -1,0 +1,116 @@
+//! A web server on loopback for guests to download from, and data to fill it with.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use sha2::{Digest, Sha256};
+
+use crate::Xoar;
+
+/// Bytes that do not compress, and that depend only on `seed`.
+pub fn noise(length: usize, seed: u64) -> Vec<u8> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    let mut bytes = Vec::with_capacity(length + 8);
+    while bytes.len() < length {
+        state ^= state << 13;
+        state ^= state >> 7;
+        state ^= state << 17;
+        bytes.extend_from_slice(&state.to_le_bytes());
+    }
+    bytes.truncate(length);
+    bytes
+}
+
+/// A checksum as `sha256sum` prints it.
+pub fn sha256(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[derive(Default)]
+struct State {
+    body: Vec<u8>,
+    repeat: AtomicBool,
+    sent: AtomicU64,
+    checksum: Mutex<Option<String>>,
+}
+
+/// Answers every request to [`Self::URL`] with one body. It replaces the host's last server.
+pub struct WebServer {
+    state: Arc<State>,
+}
+
+impl WebServer {
+    pub const URL: &str = "http://10.0.2.2/file";
+
+    /// Serves `body`.
+    #[track_caller]
+    pub fn new(host: &Xoar, body: Vec<u8>) -> Self {
+        Self::start(host, State { body, ..State::default() })
+    }
+
+    /// Serves `body` over and over in one download, which lasts until [`Self::finish`].
+    #[track_caller]
+    pub fn endless(host: &Xoar, body: Vec<u8>) -> Self {
+        Self::start(host, State { body, repeat: true.into(), ..State::default() })
+    }
+
+    #[track_caller]
+    fn start(host: &Xoar, state: State) -> Self {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("a loopback port");
+        let port = listener.local_addr().expect("a bound port").port();
+        host.xoar(&["lab", "forward", "80", &port.to_string()]).ok();
+        let server = Self { state: Arc::new(state) };
+        let state = server.state.clone();
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let state = state.clone();
+                std::thread::spawn(move || answer(stream, &state));
+            }
+        });
+        server
+    }
+
+    /// Bytes handed to the lab so far. Socket buffers hold a few MiB of them.
+    pub fn sent(&self) -> u64 {
+        self.state.sent.load(SeqCst)
+    }
+
+    /// Ends the download, and returns the SHA-256 of everything in it.
+    #[track_caller]
+    pub fn finish(&self) -> String {
+        self.state.repeat.store(false, SeqCst);
+        crate::wait_for("the download's end", || self.state.checksum.lock().unwrap().take())
+    }
+}
+
+fn answer(mut stream: TcpStream, state: &State) -> io::Result<()> {
+    for line in BufReader::new(&stream).lines() {
+        if line?.is_empty() {
+            break;
+        }
+    }
+    let endless = state.repeat.load(SeqCst);
+    write!(stream, "HTTP/1.0 200 OK\r\n")?;
+    if !endless {
+        write!(stream, "Content-Length: {}\r\n", state.body.len())?;
+    }
+    write!(stream, "\r\n")?;
+    let mut checksum = Sha256::new();
+    loop {
+        for chunk in state.body.chunks(64 << 10) {
+            stream.write_all(chunk)?;
+            checksum.update(chunk);
+            state.sent.fetch_add(chunk.len() as u64, SeqCst);
+        }
+        if !state.repeat.load(SeqCst) {
+            *state.checksum.lock().unwrap() = Some(hex(&checksum.finalize()));
+            return Ok(());
+        }
+    }
+}

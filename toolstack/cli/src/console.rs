@@ -1,0 +1,143 @@
+//! A guest's console. Its bytes pass through unchanged, as they do with `xl console`.
+//!
+//! Output is read by its offset, so none is lost or repeated when a service VM restarts.
+
+use std::io::{self, IsTerminal, Read};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+use xoar_api::{ConsoleChunk, ConsoleQuery, ErrorKind, MAX_CONSOLE_WRITE_BYTES, Route};
+use xoar_client::{Client, Error};
+
+use crate::guests::Deadline;
+use crate::session::Session;
+
+/// How long one request waits for an event. A restarted Toolstack is noticed soon after.
+pub const POLL: Duration = Duration::from_secs(10);
+/// Ctrl-].
+const ESCAPE: u8 = 0x1d;
+
+/// Shows the console from its first byte until the guest ends, and passes on what is typed.
+/// The end of the input does not end it, so it also captures a console with no terminal.
+pub fn attach(session: &Session, guest: &str, serial: Option<u64>) -> Result<()> {
+    let (reader, writer) = (session.client()?, session.client()?);
+    let mut output = Output::new(guest, serial);
+    let first = output.next(&reader, 0)?;
+    let terminal = RawTerminal::enter()?;
+    let interactive = terminal.is_some();
+
+    let (finished, outcome) = mpsc::channel();
+    let (left, guest) = (finished.clone(), guest.to_owned());
+    let (keys, typed) = mpsc::sync_channel(64);
+    std::thread::spawn(move || finished.send(copy_output(&reader, output, first)));
+    // Reading and sending are apart, so that Ctrl-] works while the host is silent.
+    std::thread::spawn(move || {
+        if read_keys(interactive, &keys) {
+            let _ = left.send(Ok(()));
+        }
+    });
+    std::thread::spawn(move || send_keys(&writer, &guest, &typed));
+    outcome.recv()?
+}
+
+/// Waits until the console has shown `text`, at any time since the guest started.
+pub fn await_text(client: &Client, guest: &str, text: &str, deadline: Deadline) -> Result<()> {
+    let mut output = Output::new(guest, None);
+    let mut window = Vec::<u8>::new();
+    loop {
+        let chunk = output.next(client, deadline.next_wait_ms())?;
+        window.extend(&chunk.data);
+        if window.windows(text.len()).any(|part| part == text.as_bytes()) {
+            return Ok(());
+        }
+        window.drain(..window.len().saturating_sub(text.len()));
+        if chunk.ended {
+            bail!("{guest} ended before it printed {text:?}; see `xoar console {guest}`");
+        }
+        deadline.check().with_context(|| format!("{guest} has not printed {text:?}"))?;
+    }
+}
+
+/// A position in the output of one run of a guest.
+struct Output {
+    guest: String,
+    query: ConsoleQuery,
+}
+
+impl Output {
+    fn new(guest: &str, serial: Option<u64>) -> Self {
+        Self { guest: guest.into(), query: ConsoleQuery { serial, offset: 0, wait_ms: 0 } }
+    }
+
+    fn next(&mut self, client: &Client, wait_ms: u64) -> Result<ConsoleChunk> {
+        let route = Route::ReadConsole(self.guest.clone(), ConsoleQuery { wait_ms, ..self.query });
+        let chunk: ConsoleChunk = client.call(&route)?;
+        if let lost @ 1.. = chunk.offset.saturating_sub(self.query.offset) {
+            note!("warning: {lost} bytes of the console are no longer kept");
+        }
+        self.query.serial = Some(chunk.serial);
+        self.query.offset = chunk.next_offset();
+        Ok(chunk)
+    }
+}
+
+fn copy_output(client: &Client, mut output: Output, mut chunk: ConsoleChunk) -> Result<()> {
+    loop {
+        crate::output::write(&chunk.data);
+        if chunk.ended {
+            return Ok(());
+        }
+        chunk = output.next(client, POLL.as_millis() as u64)?;
+    }
+}
+
+/// Returns whether the user left, which on a terminal a hang-up also means.
+fn read_keys(interactive: bool, keys: &mpsc::SyncSender<Vec<u8>>) -> bool {
+    let mut buffer = [0; MAX_CONSOLE_WRITE_BYTES as usize];
+    while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+        if interactive && buffer[..length].contains(&ESCAPE) {
+            break;
+        }
+        if keys.send(buffer[..length].to_vec()).is_err() {
+            break;
+        }
+    }
+    interactive
+}
+
+fn send_keys(client: &Client, guest: &str, typed: &mpsc::Receiver<Vec<u8>>) {
+    for bytes in typed {
+        let route = Route::WriteConsole(guest.into());
+        match client.upload(&route, &mut bytes.as_slice(), bytes.len() as u64) {
+            Ok(()) => {}
+            // The guest has ended, and the output is about to.
+            Err(Error::Refused(refusal)) if refusal.kind == ErrorKind::NotFound => {}
+            Err(error) => note!("warning: some input may not have reached {guest}: {error}"),
+        }
+    }
+}
+
+/// Keeps the terminal raw while it lives.
+struct RawTerminal(Termios);
+
+impl RawTerminal {
+    fn enter() -> io::Result<Option<Self>> {
+        if !io::stdin().is_terminal() {
+            return Ok(None);
+        }
+        let before = tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        raw.output_modes = before.output_modes;
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Some(Self(before)))
+    }
+}
+
+impl Drop for RawTerminal {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+    }
+}

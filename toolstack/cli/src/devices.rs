@@ -1,0 +1,102 @@
+//! Hot-plugging and listing a guest's disks and vifs.
+
+use anyhow::Result;
+use xoar_api::{Attach, Disk, Route, Vif};
+
+use crate::output::table;
+use crate::session::Session;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Give a running guest a disk
+    BlockAttach {
+        guest: String,
+        /// As in a config's `disk` list, whole or as separate words
+        #[arg(required = true)]
+        spec: Vec<String>,
+    },
+    /// Take a disk from a guest, by vdev or device number
+    BlockDetach { guest: String, disk: String },
+    /// List a guest's disks
+    BlockList { guest: String },
+    /// Give a running guest a vif
+    NetworkAttach {
+        guest: String,
+        /// As in a config's `vif` list, whole or as separate words
+        spec: Vec<String>,
+    },
+    /// Take a vif from a guest, by index or MAC
+    NetworkDetach { guest: String, vif: String },
+    /// List a guest's vifs
+    NetworkList { guest: String },
+}
+
+pub fn run(session: &Session, command: Command) -> Result<()> {
+    let client = session.client()?;
+    match command {
+        Command::BlockAttach { guest, spec } => {
+            let disk: Disk = client.send(&Route::AttachDisk(guest), &joined(&spec))?;
+            session.show(&disk, |_| ())
+        }
+        Command::NetworkAttach { guest, spec } => {
+            let vif: Vif = client.send(&Route::AttachVif(guest), &joined(&spec))?;
+            session.show(&vif, |_| ())
+        }
+        Command::BlockDetach { guest, disk } => {
+            client.call::<()>(&Route::DetachDisk(guest, disk))?;
+            session.done()
+        }
+        Command::NetworkDetach { guest, vif } => {
+            client.call::<()>(&Route::DetachVif(guest, vif))?;
+            session.done()
+        }
+        Command::BlockList { guest } => session
+            .show::<Vec<Disk>>(&client.call(&Route::Disks(guest))?, |disks| list_disks(disks)),
+        Command::NetworkList { guest } => {
+            session.show::<Vec<Vif>>(&client.call(&Route::Vifs(guest))?, |vifs| list_vifs(vifs))
+        }
+    }
+}
+
+/// `target=` takes the rest of a spec, so as a word of its own it goes last.
+fn joined(words: &[String]) -> Attach {
+    let mut words: Vec<_> = words.iter().map(|word| word.trim_end_matches(',')).collect();
+    words.sort_by_key(|word| word.starts_with("target="));
+    Attach { spec: words.join(",") }
+}
+
+// The columns are xl's, in its places. The API reports no ports and rings, so those are empty.
+
+fn list_disks(disks: &[Disk]) {
+    let rows = disks.iter().map(|Disk { connection: end, .. }| {
+        [
+            end.devid.to_string(),
+            end.backend_domid.to_string(),
+            end.backend_path.rsplit('/').nth(1).unwrap_or_default().to_owned(),
+            end.frontend_state.to_string(),
+            String::new(),
+            String::new(),
+            end.backend_path.clone(),
+        ]
+    });
+    table(["Vdev", "BE", "handle", "state", "evt-ch", "ring-ref", "BE-path"], rows);
+}
+
+fn list_vifs(vifs: &[Vif]) {
+    let rows = vifs.iter().map(|Vif { mac, connection: end, .. }| {
+        [
+            end.devid.to_string(),
+            end.backend_domid.to_string(),
+            mac.clone(),
+            end.devid.to_string(),
+            end.frontend_state.to_string(),
+            String::new(),
+            String::new(),
+            end.backend_path.clone(),
+        ]
+    });
+    table(
+        ["Idx", "BE", "Mac Addr.", "handle", "state", "evt-ch", "tx-/rx-ring-ref", "BE-path"],
+        rows,
+    );
+}

@@ -1,0 +1,120 @@
+//! `xoar lab`: a host in QEMU.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::{Context, Result};
+use xoar_lab::{Lab, Options};
+
+use crate::output::{Failure, field};
+use crate::session::{Session, seconds};
+
+const DEFAULT_HOST: &str = "configs/hosts/public-cloud";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Build a host's image, boot it, wait until it is ready, and make it the current host
+    Up(Up),
+    /// Power the lab's host off in order; its disks stay
+    Down {
+        /// Pull the plug instead
+        #[arg(long)]
+        cut_power: bool,
+        /// How long guests have to shut down before they are destroyed
+        #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "30")]
+        grace: Duration,
+    },
+    /// Say whether the lab runs; the status is 1 if it does not
+    Status,
+    /// Lead a port of 10.0.2.2 in the lab (80, or 8000 to 8007) to a port on this machine's loopback
+    Forward { port: u16, local_port: u16 },
+    /// QEMU runs this for each connection out of the lab.
+    #[command(hide = true)]
+    Relay { port: u16 },
+}
+
+#[derive(clap::Args)]
+pub struct Up {
+    /// The default is configs/hosts/public-cloud
+    #[arg(value_name = "HOSTDIR")]
+    host: Option<PathBuf>,
+    /// Put a file on the host's disks, in place of any volume of that name
+    #[arg(long = "volume", value_name = "NAME=FILE", value_parser = volume)]
+    volumes: Vec<(String, PathBuf)>,
+    /// Stay in the foreground, and cut the power when the standard input ends
+    #[arg(long)]
+    attached: bool,
+    /// How long the boot may take
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "600")]
+    timeout: Duration,
+}
+
+fn volume(text: &str) -> Result<(String, PathBuf), String> {
+    let (name, file) = text.split_once('=').ok_or("write NAME=FILE")?;
+    ::volumes::check_name(name).map_err(|error| error.to_string())?;
+    Ok((name.into(), file.into()))
+}
+
+pub fn run(session: &Session, command: Command) -> Result<()> {
+    let lab = Lab::new(&session.home()?);
+    let alive = || {
+        let running = lab.running()?.filter(|running| running.qemu.is_alive());
+        running.context("no lab runs; start one with `xoar lab up`")
+    };
+    match command {
+        Command::Up(options) => return up(session, &lab, options),
+        Command::Down { cut_power: true, .. } => lab.cut_power()?,
+        Command::Down { grace, .. } => lab.down(grace, session.patience)?,
+        Command::Status => {
+            return session.show(&alive()?, |running| {
+                field("host", &running.host);
+                field("qemu_pid", running.qemu.pid);
+                field("contexts", running.contexts.join(" "));
+                field("serial_log", lab.serial_log().display());
+            });
+        }
+        Command::Forward { port, local_port } => {
+            alive()?;
+            lab.forward(port, local_port)?;
+        }
+        // The standard error is the connection too, so a failure only closes it.
+        Command::Relay { port } => {
+            let relayed = xoar_lab::network::relay(&lab, port);
+            return relayed.map_err(|_| Failure { status: 1, message: None }.into());
+        }
+    }
+    session.done()
+}
+
+fn up(session: &Session, lab: &Lab, Up { host, volumes, attached, timeout }: Up) -> Result<()> {
+    let host_folder = &host.unwrap_or_else(default_host);
+    let host = crate::configs::read_host(host_folder)?;
+    let start = Instant::now();
+    let input = attached.then(|| thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink())));
+    let options = Options {
+        host_folder,
+        volumes: &volumes,
+        attached,
+        timeout,
+        progress: &|step| note!("[{:5.1} s] {step}", start.elapsed().as_secs_f32()),
+        cancelled: &|| input.as_ref().is_some_and(thread::JoinHandle::is_finished),
+    };
+    let running = lab.up(&host, &options)?;
+    session.show(&running, |running| say!("{} is ready, and is the current host", running.host))?;
+    if let Some(input) = input {
+        let _ = input.join();
+        // By now the folder may be another lab's.
+        if lab.running()? == Some(running) {
+            lab.cut_power()?;
+        }
+    }
+    Ok(())
+}
+
+/// The default host of the tree that this program was built in, or else of the current folder.
+fn default_host() -> PathBuf {
+    let program = std::env::current_exe().unwrap_or_default();
+    let mut beside = program.ancestors().skip(1).take(4).map(|folder| folder.join(DEFAULT_HOST));
+    beside.find(|folder| folder.is_dir()).unwrap_or(DEFAULT_HOST.into())
+}

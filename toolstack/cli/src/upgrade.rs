@@ -1,0 +1,78 @@
+//! `xoar service upgrade`: packs a new image, sends it as two volumes, and removes them again.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use xoar_api::{Route, Service, Upgrade, VolumeQuery};
+use xoar_client::Client;
+use xoar_config::Class;
+use xoar_image::Parts;
+
+use crate::session::seconds;
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: String,
+    /// The new static program, which runs on the Linux of this xoar's parts
+    image: PathBuf,
+    /// What the audit log calls it; the default is the start of its hash
+    #[arg(long)]
+    version: Option<String>,
+    /// Another kernel for it
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// How long the new image has to come up
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "120")]
+    timeout: Duration,
+}
+
+pub fn run(client: &Client, options: Options) -> Result<Service> {
+    let Service { name, class, .. } = client.call(&Route::Service(options.name))?;
+    let Some(driver) = [Class::NetBack, Class::BlkBack].into_iter().find(|c| c.name() == class)
+    else {
+        bail!("{name} is no NetBack or BlkBack; to replace it, build an image and reboot the host");
+    };
+    let mut image = xoar_image::driver_image(&Parts::find()?, driver, &options.image)?;
+    if !image.linux {
+        bail!(
+            "{} is a kernel; name the program, and pass this as --kernel",
+            options.image.display()
+        );
+    }
+    if let Some(kernel) = &options.kernel {
+        image.kernel =
+            std::fs::read(kernel).with_context(|| format!("cannot read {}", kernel.display()))?;
+    }
+    let hash = || image.hash()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+    let stamp = SystemTime::UNIX_EPOCH.elapsed()?.as_millis();
+    let upgrade = Upgrade {
+        kernel: format!("upgrade-{stamp}.kernel"),
+        ramdisk: format!("upgrade-{stamp}.initrd"),
+        cmdline: None,
+        version: options.version.unwrap_or_else(hash),
+        timeout_ms: Some(options.timeout.as_millis().try_into().unwrap_or(u32::MAX)),
+    };
+
+    let mut imported = Vec::new();
+    let mut attempt = || -> Result<Service> {
+        for (volume, content) in
+            [(&upgrade.kernel, &image.kernel), (&upgrade.ramdisk, &image.initrd)]
+        {
+            let mut file = tempfile::tempfile()?;
+            file.write_all(content)?;
+            imported.push(crate::volumes::import(client, volume.clone(), None, file)?.name);
+        }
+        Ok(client.send(&Route::UpgradeService(name.clone()), &upgrade)?)
+    };
+    let outcome = attempt();
+    for volume in imported {
+        if let Err(error) =
+            client.call::<()>(&Route::DeleteVolume(volume.clone(), VolumeQuery::default()))
+        {
+            note!("warning: volume {volume} is left over: {error}");
+        }
+    }
+    outcome
+}

@@ -1,0 +1,256 @@
+//! Requests over HTTPS with a client certificate. Only the context's own authority is trusted.
+//!
+//! A service VM may restart under any request. A request that only reads is repeated until the
+//! client's patience runs out. One that changes something is sent once.
+
+use std::cell::Cell;
+use std::io::{self, Read};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use ureq::http::{Request, Response, Uri};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
+use ureq::{Agent, AsSendBody, Body, SendBody};
+use xoar_api::Route;
+
+use crate::Context;
+
+/// The name in every Toolstack's certificate. Its own authority tells one from another.
+const SERVER_NAME: &str = "toolstack.xoar";
+/// How long a read may be silent, beyond the wait that it asks for, before it is sent again.
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a change may take. The Toolstack's own deadlines are shorter.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(900);
+/// A connection that has been quiet for longer is proved by a read before it carries a change.
+const PROOF_LASTS: Duration = Duration::from_millis(500);
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The Toolstack refused.
+    #[error("{0}")]
+    Refused(xoar_api::Error),
+    #[error("cannot use {0}: {1}; `xoar image` writes a Toolstack's credentials")]
+    Credentials(PathBuf, String),
+    #[error("'{0}' is not an address: {1}; write HOST:PORT")]
+    Address(String, io::Error),
+    #[error("cannot reach the Toolstack at {0}: {1}; is the host running?")]
+    Unreachable(SocketAddr, ureq::Error),
+    #[error("no secure connection to {0}: {1}; are these credentials that Toolstack's?")]
+    Tls(SocketAddr, ureq::Error),
+    #[error("lost the Toolstack at {0}: {1}; check whether the request took effect")]
+    Interrupted(SocketAddr, ureq::Error),
+    #[error("cannot read the Toolstack's answer: {0}; are xoar and the host of one release?")]
+    Answer(#[from] serde_json::Error),
+}
+
+pub struct Client {
+    agent: Agent,
+    address: SocketAddr,
+    patience: Duration,
+    last_answer: Cell<Option<Instant>>,
+}
+
+impl Client {
+    /// Prepares a client. It connects at the first request.
+    pub fn new(context: &Context) -> Result<Self, Error> {
+        let address = (context.address.to_socket_addrs())
+            .and_then(|mut found| found.next().ok_or(io::ErrorKind::NotFound.into()))
+            .map_err(|error| Error::Address(context.address.clone(), error))?;
+        let folder = &context.credentials;
+        let authority = read_pem(folder, "ca.pem", |pem| Certificate::from_pem(pem))?;
+        let certificate = read_pem(folder, "admin.pem", |pem| Certificate::from_pem(pem))?;
+        let key = read_pem(folder, "admin.key", |pem| PrivateKey::from_pem(pem))?;
+        #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        // ureq panics on a key that does not go with its certificate.
+        rustls::pki_types::PrivateKeyDer::try_from(key.der().to_vec())
+            .map_err(|why| rustls::Error::General(why.into()))
+            .and_then(|key| {
+                let chain = vec![certificate.der().to_vec().into()];
+                rustls::sign::CertifiedKey::from_der(chain, key, &provider)
+            })
+            .map_err(|error| Error::Credentials(folder.join("admin.key"), error.to_string()))?;
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(provider)
+            .root_certs(RootCerts::new_with_certs(&[authority]))
+            .client_cert(Some(ClientCert::new_with_certs(&[certificate], key)))
+            .build();
+        let config = Agent::config_builder()
+            .tls_config(tls)
+            .proxy(None)
+            .max_redirects(0)
+            .http_status_as_error(false)
+            .max_idle_age(Duration::from_secs(xoar_api::IDLE_SECONDS / 2))
+            .build();
+        let agent = Agent::with_parts(config, DefaultConnector::new(), Fixed(address));
+        Ok(Self { agent, address, patience: Duration::from_secs(120), last_answer: None.into() })
+    }
+
+    /// Sets how long a silent Toolstack is given.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Sends a request that has no body.
+    pub fn call<T: DeserializeOwned>(&self, route: &Route) -> Result<T, Error> {
+        match route.request_line() {
+            ("GET", _) => self.read(route),
+            _ => self.upload(route, &mut io::empty(), 0),
+        }
+    }
+
+    /// Sends a request with a JSON body.
+    pub fn send<T: DeserializeOwned>(
+        &self,
+        route: &Route,
+        body: &impl Serialize,
+    ) -> Result<T, Error> {
+        let body = serde_json::to_vec(body)?;
+        self.upload(route, &mut body.as_slice(), body.len() as u64)
+    }
+
+    /// Sends a request whose body is the next `length` bytes of `source`.
+    pub fn upload<T: DeserializeOwned>(
+        &self,
+        route: &Route,
+        source: &mut dyn Read,
+        length: u64,
+    ) -> Result<T, Error> {
+        self.prove_connection()?;
+        let mut source = source.take(length);
+        // An import lasts as long as its content takes.
+        let timeout = (!matches!(route, Route::ImportVolume(..))).then_some(CHANGE_TIMEOUT);
+        self.exchange(route, SendBody::from_reader(&mut source), Some(length), timeout)
+            .and_then(|response| self.collect(response))
+            .map_err(|error| Error::Interrupted(self.address, error))?
+    }
+
+    /// Opens an answer that is plain bytes. Reading it fails if it is cut short.
+    pub fn download(&self, route: &Route) -> Result<impl Read + use<>, Error> {
+        self.prove_connection()?;
+        let interrupted = |error| Error::Interrupted(self.address, error);
+        let mut response = self.exchange(route, (), None, None).map_err(interrupted)?;
+        if !response.status().is_success() {
+            let body = response.body_mut().read_to_vec().map_err(interrupted)?;
+            return Err(Error::Refused(serde_json::from_slice(&body)?));
+        }
+        Ok(response.into_body().into_reader())
+    }
+
+    fn prove_connection(&self) -> Result<(), Error> {
+        if self.last_answer.get().is_none_or(|time| time.elapsed() > PROOF_LASTS) {
+            self.read::<serde::de::IgnoredAny>(&Route::Host)?;
+        }
+        Ok(())
+    }
+
+    fn read<T: DeserializeOwned>(&self, route: &Route) -> Result<T, Error> {
+        let wait = Duration::from_millis(match route {
+            Route::WaitGuest(_, query) => query.wait_ms,
+            Route::ReadConsole(_, query) => query.wait_ms,
+            _ => 0,
+        });
+        let start = Instant::now();
+        let mut timeout = READ_TIMEOUT.min(self.patience);
+        loop {
+            let response = self.exchange(route, (), None, Some(timeout + wait));
+            let error = match response.and_then(|response| self.collect(response)) {
+                Ok(answer) => return answer,
+                Err(error) => error,
+            };
+            let left = (self.patience + wait).saturating_sub(start.elapsed());
+            match &error {
+                ureq::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => {
+                    return Err(Error::Tls(self.address, error));
+                }
+                ureq::Error::Rustls(_) | ureq::Error::Tls(_) => {
+                    return Err(Error::Tls(self.address, error));
+                }
+                // Nothing listens, and nothing has before: the host is off, not restarting.
+                ureq::Error::Io(cause)
+                    if cause.kind() == io::ErrorKind::ConnectionRefused
+                        && (self.last_answer.get().is_none() || start.elapsed() > READ_TIMEOUT) => {
+                }
+                ureq::Error::Io(_) | ureq::Error::Timeout(_) if !left.is_zero() => {
+                    // A Toolstack that is merely slow gets longer each time.
+                    if matches!(error, ureq::Error::Timeout(_)) {
+                        timeout = (timeout * 2).min(left);
+                    }
+                    std::thread::sleep(Duration::from_millis(250));
+                    continue;
+                }
+                _ => {}
+            }
+            return Err(Error::Unreachable(self.address, error));
+        }
+    }
+
+    fn exchange(
+        &self,
+        route: &Route,
+        body: impl AsSendBody,
+        length: Option<u64>,
+        timeout: Option<Duration>,
+    ) -> Result<Response<Body>, ureq::Error> {
+        let (method, target) = route.request_line();
+        let uri = format!("https://{SERVER_NAME}{target}");
+        let mut request = Request::builder().method(method).uri(uri);
+        if let Some(length) = length {
+            request = request.header("Content-Length", length);
+        }
+        let request = (self.agent.configure_request(request.body(body)?))
+            .timeout_global(timeout)
+            .timeout_connect(Some(self.patience))
+            .build();
+        self.agent.run(request)
+    }
+
+    /// Reads a response to its end. The outer error is the connection's.
+    fn collect<T: DeserializeOwned>(
+        &self,
+        mut response: Response<Body>,
+    ) -> Result<Result<T, Error>, ureq::Error> {
+        let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
+        self.last_answer.set(Some(Instant::now()));
+        Ok(if response.status().is_success() {
+            serde_json::from_slice(&body).map_err(Error::Answer)
+        } else {
+            Err(serde_json::from_slice(&body).map_or_else(Error::Answer, Error::Refused))
+        })
+    }
+}
+
+fn read_pem<T>(
+    folder: &Path,
+    name: &str,
+    parse: impl FnOnce(&[u8]) -> Result<T, ureq::Error>,
+) -> Result<T, Error> {
+    let path = folder.join(name);
+    let bad = |why: &dyn std::fmt::Display| Error::Credentials(path.clone(), why.to_string());
+    let text = std::fs::read_to_string(&path).map_err(|error| bad(&error))?;
+    parse(text.trim_start_matches('\u{feff}').as_bytes()).map_err(|error| bad(&error))
+}
+
+/// Sends every request to the context's address, whatever name the certificate must carry.
+#[derive(Debug)]
+struct Fixed(SocketAddr);
+
+impl Resolver for Fixed {
+    fn resolve(
+        &self,
+        _: &Uri,
+        _: &ureq::config::Config,
+        _: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        let mut addresses = self.empty();
+        addresses.push(self.0);
+        Ok(addresses)
+    }
+}

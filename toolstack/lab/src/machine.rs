@@ -1,0 +1,233 @@
+//! The emulated machine for a host: a controller for each driver VM, and what `lab.json` changes.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use vm_settings::Address;
+use xoar_config::{Class, Host, Service};
+
+use crate::network;
+
+pub const IMAGE: &str = "host.iso";
+const LAB_FILE: &str = "lab.json";
+/// Root ports take the slots of bus 0 from this one up to the chipset's.
+const PORT_SLOTS: std::ops::Range<usize> = 2..0x1f;
+
+/// With other settings the emulator corrupts guests at random, or is several times slower.
+/// `docs/lab.md` has the reason for each.
+const SETTINGS: &str = "-accel tcg -M q35,sata=off -smp 3 -m 6144 \
+    -cpu max,vendor=AuthenticAMD,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
+    -nodefaults -no-user-config -display none";
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct LabFile {
+    iommu: bool,
+    /// By driver VM.
+    devices: BTreeMap<String, Model>,
+    extra_devices: Vec<Model>,
+    /// For disks that do not exist yet.
+    disk_mib: u32,
+}
+
+impl Default for LabFile {
+    fn default() -> Self {
+        Self {
+            iommu: true,
+            devices: BTreeMap::new(),
+            extra_devices: Vec::new(),
+            disk_mib: 16 << 10,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Model {
+    VirtioNet,
+    E1000e,
+    Nvme,
+    VirtioBlk,
+    /// QEMU's teaching device, which does DMA to any address that it is given.
+    Edu,
+    /// An empty slot.
+    None,
+}
+
+impl Model {
+    fn driver(self) -> Option<Class> {
+        match self {
+            Self::VirtioNet | Self::E1000e => Some(Class::NetBack),
+            Self::Nvme | Self::VirtioBlk => Some(Class::BlkBack),
+            Self::Edu | Self::None => None,
+        }
+    }
+}
+
+pub struct Machine {
+    pub name: String,
+    pub disks: Vec<Disk>,
+    nics: Vec<Nic>,
+    iommu: bool,
+    /// Each has a root port and a bus to itself, so that Xen can reset it. The text is the id of
+    /// its network or disk.
+    slots: Vec<(Model, String)>,
+}
+
+pub struct Nic {
+    pub id: String,
+    /// An address in its /24.
+    pub network: Ipv4Addr,
+    pub apis: Vec<Api>,
+}
+
+pub struct Api {
+    pub toolstack: String,
+    pub address: SocketAddrV4,
+    host_controls: bool,
+}
+
+pub struct Disk {
+    id: String,
+    pub bytes: u64,
+    /// Those that its BlkBack is delegated to.
+    pub toolstacks: Vec<String>,
+}
+
+impl Disk {
+    pub fn file(&self) -> String {
+        format!("disks/{}.img", self.id)
+    }
+}
+
+impl Machine {
+    pub fn for_host(host: &Host, folder: &Path) -> Result<Self> {
+        let path = folder.join(LAB_FILE);
+        let in_file = || path.display().to_string();
+        let mut file = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => LabFile::default(),
+            text => {
+                serde_json::from_str(text.with_context(in_file)?.trim_start_matches('\u{feff}'))
+                    .with_context(in_file)?
+            }
+        };
+        let (name, iommu) = (host.name.clone(), file.iommu);
+        let mut machine = Self { name, iommu, disks: vec![], nics: vec![], slots: vec![] };
+        for vm in host.services.iter().filter(|vm| !vm.devices.is_empty()) {
+            let usual = match vm.class {
+                Class::NetBack => Model::VirtioNet,
+                Class::BlkBack => Model::Nvme,
+                _ => continue,
+            };
+            let model = file.devices.remove(&*vm.name).unwrap_or(usual);
+            if model != Model::None && model.driver() != Some(vm.class) {
+                bail!("{}: {} cannot drive {model:?}; choose another model", in_file(), *vm.name);
+            }
+            machine.add(model, vm.name.value.clone(), &file, apis(host, vm)?, Some(vm));
+        }
+        if let Some(name) = file.devices.keys().next() {
+            bail!("{}: the host has no NetBack or BlkBack '{name}' with a device", in_file());
+        }
+        for (index, &model) in file.extra_devices.iter().enumerate() {
+            machine.add(model, format!("extra_{index}"), &file, Vec::new(), None);
+        }
+        ensure!(machine.slots.len() <= PORT_SLOTS.len(), "the lab has {} slots", PORT_SLOTS.len());
+        Ok(machine)
+    }
+
+    fn add(
+        &mut self,
+        model: Model,
+        id: String,
+        file: &LabFile,
+        apis: Vec<Api>,
+        vm: Option<&Service>,
+    ) {
+        if model.driver() == Some(Class::BlkBack) {
+            let delegates = vm.iter().flat_map(|vm| &vm.delegations);
+            let toolstacks = delegates.map(|name| name.value.clone()).collect();
+            self.disks.push(Disk {
+                id: id.clone(),
+                bytes: u64::from(file.disk_mib) << 20,
+                toolstacks,
+            });
+        } else if model.driver() == Some(Class::NetBack) || !apis.is_empty() {
+            let network = apis.first().map_or(Ipv4Addr::new(10, 0, 2, 0), |api| *api.address.ip());
+            self.nics.push(Nic { id: id.clone(), network, apis });
+        }
+        self.slots.push((model, id));
+    }
+
+    /// Every Toolstack's API, the host's first.
+    pub fn toolstacks(&self) -> Vec<(&Nic, &Api)> {
+        let apis = self.nics.iter().flat_map(|nic| nic.apis.iter().map(move |api| (nic, api)));
+        let mut apis: Vec<_> = apis.collect();
+        apis.sort_by_key(|(_, api)| !api.host_controls);
+        apis
+    }
+
+    /// QEMU's arguments. Paths are relative to the lab's folder.
+    pub fn arguments(&self) -> Vec<String> {
+        let mut arguments: Vec<String> = SETTINGS.split_whitespace().map(String::from).collect();
+        let mut option = |name: &str, value: String| arguments.extend([name.into(), value]);
+        if self.iommu {
+            option("-device", "intel-iommu,intremap=on".into());
+        }
+        // On a USB stick the image needs no disk controller, which a BlkBack could be given.
+        option("-drive", format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on"));
+        option("-device", "qemu-xhci,addr=1".into());
+        option("-device", "usb-storage,drive=boot_image,bootindex=0".into());
+        for nic in &self.nics {
+            option("-netdev", network::netdev(nic));
+        }
+        for disk in &self.disks {
+            option("-drive", format!("if=none,id={},file={},format=raw", disk.id, disk.file()));
+        }
+        for (slot, (model, id)) in PORT_SLOTS.zip(&self.slots) {
+            const BEHIND_IOMMU: &str = "iommu_platform=on,disable-legacy=on";
+            option(
+                "-device",
+                format!("pcie-root-port,id=port_{slot},chassis={slot},addr={slot:x}"),
+            );
+            let device = match model {
+                Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
+                Model::E1000e => format!("e1000e,netdev={id},romfile="),
+                Model::Nvme => format!("nvme,drive={id},serial=lab{slot}"),
+                Model::VirtioBlk => format!("virtio-blk-pci,drive={id},{BEHIND_IOMMU}"),
+                Model::Edu => "edu,dma_mask=0xffffffffffffffff".into(),
+                Model::None => continue,
+            };
+            option("-device", format!("{device},bus=port_{slot}"));
+        }
+        arguments
+    }
+}
+
+/// The APIs that are reached through the NIC of `netback`.
+fn apis(host: &Host, netback: &Service) -> Result<Vec<Api>> {
+    let mut apis = Vec::<Api>::new();
+    for vm in &host.services {
+        let Some(management) =
+            vm.management.as_ref().filter(|found| found.backend == *netback.name)
+        else {
+            continue;
+        };
+        let cannot = |fix| format!("the lab cannot reach {}; {fix}", *vm.name);
+        let bridge = netback.bridges.iter().find(|bridge| bridge.name == management.bridge);
+        let plain = bridge.is_some_and(|bridge| bridge.uplink && bridge.vlan.is_none());
+        ensure!(plain, cannot("manage it on a bridge with an uplink and no VLAN"));
+        let Address::Static { ip, .. } = management.address else {
+            bail!(cannot("give it a fixed address, such as 10.0.2.15/24"));
+        };
+        let beside = |other: &Api| other.address.ip().octets()[..3] == ip.octets()[..3];
+        ensure!(apis.iter().all(beside), cannot("put the Toolstacks of one NIC in one /24"));
+        ensure!((4..100).contains(&ip.octets()[3]), cannot("end its address in 4 to 99"));
+        let address = SocketAddrV4::new(ip, management.port);
+        apis.push(Api { toolstack: vm.name.value.clone(), address, host_controls: vm.host });
+    }
+    Ok(apis)
+}

@@ -1,0 +1,98 @@
+//! The lab's networks: one of QEMU's user-mode networks for each NIC.
+//!
+//! They are restricted, so QEMU itself passes nothing on, not even to loopback. The way in is a
+//! loopback port for each Toolstack's API. The way out is [`PORTS`] at the network's address `.2`:
+//! QEMU hands each connection to [`relay`], which joins it to the loopback port that the user has
+//! chosen with [`Lab::forward`], and otherwise closes it.
+
+use std::io;
+use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpStream};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use xoar_client::state;
+
+use crate::Lab;
+use crate::machine::Nic;
+
+/// The TCP ports that the host and its guests can connect to.
+pub const PORTS: [u16; 10] = [80, 5432, 8000, 8001, 8002, 8003, 8004, 8005, 8006, 8007];
+/// A link to the `xoar` program.
+pub(crate) const RELAY: &str = "xoar";
+pub(crate) const FORWARDS: &str = "forwards";
+
+#[derive(Serialize, Deserialize)]
+struct Forward {
+    local_port: u16,
+}
+
+impl Lab {
+    /// Sends new connections to `port` on to `local_port` of this machine's loopback.
+    pub fn forward(&self, port: u16, local_port: u16) -> Result<()> {
+        ensure!(PORTS.contains(&port), "the lab cannot forward port {port}; it has {PORTS:?}");
+        Ok(state::write(&self.forward_file(port), &Forward { local_port })?)
+    }
+
+    fn forward_file(&self, port: u16) -> PathBuf {
+        self.folder.join(FORWARDS).join(format!("{port}.json"))
+    }
+}
+
+/// Serves one connection to `port`, which is the standard input.
+pub fn relay(lab: &Lab, port: u16) -> Result<()> {
+    let inside = TcpStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let forward: Forward = state::read(&lab.forward_file(port))?.context("not forwarded")?;
+    let outside = TcpStream::connect((Ipv4Addr::LOCALHOST, forward.local_port))?;
+    let pass = |mut from: &TcpStream, mut to: &TcpStream| {
+        let _ = to.set_nodelay(true);
+        let ended = io::copy(&mut from, &mut to);
+        let _ = to.shutdown(if ended.is_ok() { Shutdown::Write } else { Shutdown::Both });
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| pass(&inside, &outside));
+        pass(&outside, &inside);
+    });
+    Ok(())
+}
+
+/// The value of a NIC's `-netdev`.
+pub(crate) fn netdev(nic: &Nic) -> String {
+    let [a, b, c, _] = nic.network.octets();
+    let at = |last| Ipv4Addr::new(a, b, c, last);
+    let mut netdev = format!(
+        "user,id={},restrict=on,ipv6=off,net={}/24,host={},dns={},dhcpstart={}",
+        nic.id,
+        at(0),
+        at(1),
+        at(3),
+        at(100)
+    );
+    for api in &nic.apis {
+        // Port 0 leaves the choice to the kernel, so two labs cannot race for one.
+        netdev += &format!(",hostfwd=tcp:{}:0-{}", Ipv4Addr::LOCALHOST, api.address);
+    }
+    for port in PORTS {
+        netdev += &format!(",guestfwd=tcp:{}:{port}-cmd:./{RELAY} lab relay {port}", at(2));
+    }
+    netdev
+}
+
+/// Finds the loopback port that leads to `target` in the monitor's `info usernet`.
+pub(crate) fn find_forward(usernet: &str, nic: &Nic, target: SocketAddrV4) -> Result<SocketAddrV4> {
+    let heading = format!("({}):", nic.id);
+    let section = usernet.lines().skip_while(|line| !line.contains(&heading)).skip(1);
+    let port = section.take_while(|line| line.starts_with(' ')).find_map(|line| {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["TCP[HOST_FORWARD]", _, _, local, ip, port, ..]
+                if format!("{ip}:{port}") == target.to_string() =>
+            {
+                local.parse().ok()
+            }
+            _ => None,
+        }
+    });
+    let port = port.with_context(|| format!("QEMU forwards no port to {target}"))?;
+    Ok(SocketAddrV4::new(Ipv4Addr::LOCALHOST, port))
+}

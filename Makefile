@@ -31,6 +31,7 @@ guest: packages
 
 # Probes and test builds, which only the hosts in tests/hosts name.
 test-parts: parts
+	@scripts/build-rust.sh linux driver-vm-probes
 
 demo: all
 	@scripts/demo.sh

@@ -77,6 +77,9 @@ impl NetBack {
             // It fails only for a frontend that is gone.
             let _ = port.notify();
         }
+        for (id, violation) in outcome.violations {
+            log!("vif {id}: dropped a frame because {violation}");
+        }
         if !outcome.failed.is_empty() {
             state.failures.extend(outcome.failed);
             self.shared.failed.ring();

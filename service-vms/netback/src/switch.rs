@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, bail, ensure};
 use backend::{DeviceId, Memory};
-use linux_agent::log;
 use vm_settings::Bridge;
 
 use crate::filter::{Identity, Violation};
@@ -46,7 +45,7 @@ struct Vif<M> {
     bridge: usize,
     identity: Identity,
     rings: Option<Rings<M>>,
-    /// Each kind is logged once, so that a guest cannot flood the log.
+    /// Each kind is reported once, so that a guest cannot flood the log.
     violations: Vec<Violation>,
 }
 
@@ -54,6 +53,8 @@ struct Vif<M> {
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub notify: Vec<DeviceId>,
+    /// The first of each kind that a vif has committed.
+    pub violations: Vec<(DeviceId, Violation)>,
     /// These are disconnected.
     pub failed: Vec<(DeviceId, Fault)>,
     /// There is more to do, for which no event may come.
@@ -119,7 +120,7 @@ impl<M: Memory> Switch<M> {
             rings.flush(copier, &mut space);
         }
         for (sender, mut fetched) in fetched {
-            match self.vifs[sender].admit(&fetched, &copied, copier.buffer()) {
+            match self.vifs[sender].admit(&fetched, &copied, copier.buffer(), &mut outcome) {
                 Some(frame) => self.forward(sender, &frame, copier, wire),
                 None => fetched.packet.refuse(),
             }
@@ -217,7 +218,13 @@ impl<M: Memory> Switch<M> {
 
 impl<M> Vif<M> {
     /// The packet's frame, if all of it was copied and this vif may send it.
-    fn admit(&mut self, fetched: &Fetched, copied: &[bool], buffer: &mut [u8]) -> Option<Frame> {
+    fn admit(
+        &mut self,
+        fetched: &Fetched,
+        copied: &[bool],
+        buffer: &mut [u8],
+        outcome: &mut Outcome,
+    ) -> Option<Frame> {
         let Fetched { packet, bytes, copies } = fetched;
         let data = &mut buffer[bytes.clone()];
         // Otherwise the buffer still holds another guest's bytes.
@@ -234,7 +241,7 @@ impl<M> Vif<M> {
             Ok(offload) => return Some(Frame { bytes: bytes.clone(), offload }),
             Err(violation) if self.violations.contains(&violation) => {}
             Err(violation) => {
-                log!("vif {}: dropped a frame because {violation}", self.id);
+                outcome.violations.push((self.id, violation));
                 self.violations.push(violation);
             }
         }

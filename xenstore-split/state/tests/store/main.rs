@@ -1,0 +1,21 @@
+//! The store as its clients see it, through the shipped Logic and client.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod logic;
+mod protocol;
+mod quotas;
+mod rights;
+
+use common::{HEAP, Host, Peer};
+use xenstore_state::Role;
+
+/// A Toolstack (1) and its guest (10).
+fn one_guest() -> (Host, Peer, Peer) {
+    let host = Host::new(HEAP);
+    let toolstack = host.admit(1, Role::Toolstack { host: true }, &[]);
+    let guest = host.guest(10, 1);
+    (host, toolstack, guest)
+}
+
+const NONE: [&str; 0] = [];

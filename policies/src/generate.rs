@@ -36,6 +36,8 @@ pub struct Vm {
     pub restarted: bool,
     /// It has a PCI device.
     pub driver: bool,
+    /// The arguments of its `serve` lines.
+    pub clients: Vec<String>,
     /// The arguments of its `permit_hypercall` lines.
     pub permits: Vec<String>,
 }
@@ -52,7 +54,15 @@ fn identifier(name: &str) -> String {
 impl Vm {
     pub fn new(name: &str, class: Class) -> Self {
         let (host, restarted, driver) = (false, false, false);
-        Self { name: name.into(), class, host, restarted, driver, permits: Vec::new() }
+        Self {
+            name: name.into(),
+            class,
+            host,
+            restarted,
+            driver,
+            clients: Vec::new(),
+            permits: Vec::new(),
+        }
     }
 
     /// Its type as others see it.
@@ -141,6 +151,15 @@ pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
             rule(out, "allow", &label, &vm.targets(targets), permission)?;
             if trace {
                 rule(out, "auditallow", &label, &vm.targets(targets), permission)?;
+            }
+        }
+    }
+    for (server, client) in plan.iter().flat_map(|vm| vm.clients.iter().map(move |c| (vm, c))) {
+        let (server, client) = (server.label(), Vm::new(client, Class::Custom).label());
+        for (holder, source, target) in [("server", &server, &client), ("client", &client, &server)]
+        {
+            for right in RIGHTS.iter().filter(|right| right.holder == holder) {
+                rule(out, "allow", source, target, right.permission)?;
             }
         }
     }

@@ -10,12 +10,13 @@ use crate::settings::{self, choose, name_of, number};
 use crate::syntax::{Block, Entry};
 use crate::{Diagnostic, Located, Refusal, spec, spelling};
 
-const ENTRIES: [&str; 5] = [
+const ENTRIES: [&str; 6] = [
     "assign_pci_device",
     "assign_pci_class",
     "permit_hypercall",
     "allow_delegation",
     "restart_policy",
+    "serve",
 ];
 
 /// The value is PCI's base class.
@@ -70,6 +71,7 @@ pub struct Privileges {
     pub devices: Vec<Located<Device>>,
     pub permits: Vec<Located<String>>,
     pub delegations: Vec<Located<String>>,
+    pub clients: Vec<Located<String>>,
     pub restart: Option<Located<Restart>>,
 }
 
@@ -98,6 +100,7 @@ impl Privileges {
                         privileges.delegations.push(span.holds(toolstack.to_string()));
                     }
                 }
+                ("serve", [client]) => privileges.clients.push(span.holds(client.to_string())),
                 ("restart_policy", parameters) => {
                     let restart = span.holds(restart(parameters).map_err(here)?);
                     if let Some(first) = privileges.restart.replace(restart) {

@@ -42,6 +42,8 @@ pub struct Service {
     pub devices: Vec<Located<Device>>,
     pub permits: Vec<Located<String>>,
     pub delegations: Vec<Located<String>>,
+    /// The service VMs that are linked to this one from boot on.
+    pub clients: Vec<Located<String>>,
     pub restart: Option<Located<Restart>>,
     /// From `host.cfg`: whether this is the Toolstack with the host-wide controls.
     pub host: bool,
@@ -90,7 +92,8 @@ impl Service {
             let help = "add serviceVM { }, or keep a guest's file outside the host's folder";
             source.span(0..0).error("the file has no serviceVM block", help)
         })?;
-        let Privileges { devices, permits, delegations, restart } = Privileges::read(block)?;
+        let Privileges { devices, permits, delegations, clients, restart } =
+            Privileges::read(block)?;
         let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
         check_name(&name).map_err(|refusal| refusal.at(&name.span))?;
         let image = image.ok_or_else(|| settings::missing("image", "\"./FILE\"", source))?;
@@ -122,6 +125,7 @@ impl Service {
             devices,
             permits,
             delegations,
+            clients,
             restart,
             host: false,
             bridges: Vec::new(),

@@ -52,6 +52,10 @@ impl Source {
         Ok(Self::from_bytes(&name, &bytes))
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub(crate) fn span(&self, range: Range<usize>) -> Span {
         Span { source: self.clone(), range }
     }

@@ -4,7 +4,7 @@ use xen_abi::Policy;
 use xen_abi::sys::XOAR_MAX_DELEGATES;
 
 use crate::host::pick;
-use crate::{Class, Device, Diagnostic, Service, Span};
+use crate::{Class, Device, Diagnostic, Service, Span, spelling};
 
 /// `services` are in plan order. `host` stands for the host as a whole.
 pub fn check(services: &[Service], host: &Span) -> Result<(), Diagnostic> {
@@ -22,7 +22,9 @@ pub fn check(services: &[Service], host: &Span) -> Result<(), Diagnostic> {
         return Err(extra.name.span.error(message, "remove one"));
     }
     restarts(services)?;
-    services.iter().try_for_each(|vm| delegations(services, vm))
+    services
+        .iter()
+        .try_for_each(|vm| delegations(services, vm).and_then(|()| clients(services, vm)))
 }
 
 fn names(services: &[Service]) -> Result<(), Diagnostic> {
@@ -63,6 +65,22 @@ fn delegations(services: &[Service], vm: &Service) -> Result<(), Diagnostic> {
             let message = format!("`{}` is restarted, so its backends must be too", **name);
             let help = format!("give `{}` a restart_policy", *vm.name);
             return Err(name.span.error(message, help).against(&restart.span));
+        }
+    }
+    Ok(())
+}
+
+/// `serve` joins VMs of the administrator's own. Xoar's are linked by the plan and by Toolstacks.
+fn clients(services: &[Service], vm: &Service) -> Result<(), Diagnostic> {
+    let others = || services.iter().filter(|other| *other.name != *vm.name);
+    for name in &vm.clients {
+        let client = others().find(|other| *other.name == **name).ok_or_else(|| {
+            let help = spelling::one_of(name, others().map(|other| other.name.as_str()));
+            name.span.error(format!("the host has no other service VM named `{}`", **name), help)
+        })?;
+        if let Some(stock) = [vm, client].iter().find(|end| *end.image == end.class.name()) {
+            let message = format!("`{}` is Xoar's own, and uses no such link", *stock.name);
+            return Err(name.span.error(message, "`serve` joins two VMs with images of your own"));
         }
     }
     Ok(())

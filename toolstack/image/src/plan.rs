@@ -108,5 +108,10 @@ fn links(host: &Host) -> Vec<Link> {
             service_grants: true,
         }));
     }
+    for (service, vm) in domains(host) {
+        let served = |other: &Service| vm.clients.iter().any(|name| **name == *other.name);
+        let clients = domains(host).filter(|(_, other)| served(other));
+        links.extend(clients.map(|(client, _)| Link { client, service, service_grants: false }));
+    }
     links
 }

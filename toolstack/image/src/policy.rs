@@ -15,6 +15,7 @@ pub fn vm(service: &Service) -> Vm {
         host: service.host,
         restarted: service.restart.is_some(),
         driver: !service.devices.is_empty(),
+        clients: service.clients.iter().map(|name| name.value.clone()).collect(),
         permits: service.permits.iter().map(|name| name.value.clone()).collect(),
     }
 }

@@ -1,6 +1,6 @@
 # `make` writes out/xoar.iso and out/bin/xoar. docs/contributing.md describes the other targets.
 
-NANOS_PROGRAMS := bootstrapper pciback builder xenstore-logic-vm xenstore-state-vm console-vm
+NANOS_PROGRAMS := bootstrapper pciback builder xenstore-logic-vm xenstore-state-vm console-vm hello
 LINUX_PROGRAMS := netback blkback toolstack xoar
 
 # Each step uses every core by itself.
@@ -31,6 +31,9 @@ guest: packages
 
 # Probes and test builds, which only the hosts in tests/hosts name.
 test-parts: parts
+	@scripts/build-rust.sh nanos xenstore-probes
+	@tests/xenstored/build.sh
+	@scripts/build-rust.sh nanos rollback-probe
 	@scripts/build-rust.sh linux driver-vm-probes
 
 demo: all
@@ -52,6 +55,9 @@ test: lint host-tests system-tests
 
 soak: export XOAR_SOAK = 1
 soak: system-tests
+
+bench: all test-parts
+	cargo run --locked --package bench -- $(TOPICS)
 
 tcb: xen
 	@scripts/tcb.sh

@@ -44,6 +44,14 @@ pub fn give(pages: Shared<'static>, peer: DomId, first: u32) -> Result<()> {
     Ok(())
 }
 
+/// Whether a peer has mapped the page that was given as `reference`.
+pub fn is_mapped(reference: u32) -> bool {
+    let offset = reference as usize * ENTRY;
+    TABLE_MAPPED.get(offset / PAGE_SIZE).is_some_and(|mapped| mapped.load(Relaxed))
+        // SAFETY: that frame of the table is mapped for good, and only Xen shares it.
+        && unsafe { Shared::at(GRANT_TABLE, GRANT_FRAMES) }.load(offset).opaque() & sys::GTF_reading != 0
+}
+
 /// A peer's pages, side by side. Dropping it unmaps them.
 pub struct Mapping {
     first: usize,

@@ -33,7 +33,7 @@ pub use hypercall::{Direct, XEN, crash, power_off};
 pub use shared::Shared;
 pub use snapshot::{recoverybox_balloc, rollback, vm_snapshot};
 pub use tainted::Tainted;
-pub use xen_abi::{self as abi, DomId, Errno, PAGE_SIZE, Result};
+pub use xen_abi::{self as abi, DOMID_SELF, DomId, Errno, PAGE_SIZE, Result};
 
 /// How a program ends: it powers off, or logs an error and crashes.
 pub trait Outcome {

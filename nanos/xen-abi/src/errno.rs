@@ -45,8 +45,8 @@ errnos! {
     EADDRINUSE = sys::XEN_EADDRINUSE, "address in use";
     ENOBUFS = sys::XEN_ENOBUFS, "the audit ring is full";
     ETIMEDOUT = sys::XEN_ETIMEDOUT, "timed out";
-    ENOTTY = 25, "the device cannot be reset";
-    EDQUOT = 122, "over the limit";
+    ENOTTY = sys::XEN_ENOTTY, "the device cannot be reset";
+    EDQUOT = sys::XEN_EDQUOT, "over the limit";
 }
 
 impl fmt::Display for Errno {

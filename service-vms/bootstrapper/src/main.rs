@@ -10,6 +10,7 @@ mod acpi;
 mod vm;
 
 use alloc::string::String;
+use alloc::vec::Vec;
 use core::time::Duration;
 
 use host_plan::{Archive, ArchiveError, Class, Plan};
@@ -53,8 +54,14 @@ fn start_host(boot: &Boot) -> Result<(), Error> {
     let archive = Archive::read(boot.module)?;
     let plan = &archive.plan;
     // Sealing links a VM to the store and the Console, which must exist by then.
-    plan.domains().try_for_each(|(domid, vm)| vm::create(domid, vm))?;
-    plan.domains().try_for_each(|(domid, vm)| vm::fill(&archive, domid, vm))?;
+    let mut times = Vec::new();
+    for (domid, vm) in plan.domains() {
+        times.push(timed(|| vm::create(domid, vm))?);
+    }
+    for ((domid, vm), time) in plan.domains().zip(times) {
+        let time = time + timed(|| vm::fill(&archive, domid, vm))?;
+        log!("xoar: built {} in {} us, as domain {domid}", vm.name, time.as_micros());
+    }
     wire(plan)?;
     for (domid, vm) in plan.domains().filter(|(_, vm)| vm.class == Class::PciBack) {
         run_pciback(domid, &vm.name)?;
@@ -68,6 +75,11 @@ fn start_host(boot: &Boot) -> Result<(), Error> {
     }
     log!("xoar: the service VMs are running; the Bootstrapper retires");
     XEN.retire(s5).map_err(cannot("retire", "the Bootstrapper"))
+}
+
+fn timed(work: impl FnOnce() -> Result<(), Error>) -> Result<Duration, Error> {
+    let start = time::now();
+    work().map(|()| time::now().saturating_sub(start))
 }
 
 fn wire(plan: &Plan) -> Result<(), Error> {

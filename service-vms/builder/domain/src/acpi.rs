@@ -53,3 +53,26 @@ fn table(table: &mut [u8], signature: &[u8; 4], revision: u8, fill: impl FnOnce(
 fn checksum(bytes: &[u8]) -> u8 {
     bytes.iter().fold(0, |sum, byte| sum.wrapping_sub(*byte))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{MAX_VCPUS, Reader};
+
+    #[test]
+    fn the_root_pointer_leads_to_whole_tables_that_list_every_vcpu() {
+        let (base, page) = (0xbfff_d000, super::tables(0xbfff_d000, MAX_VCPUS));
+        let number = |bytes: &[u8], at: usize, size| Reader(&bytes[at..]).number(size).unwrap();
+        let sum = |bytes: &[u8]| bytes.iter().fold(0_u8, |sum, byte| sum.wrapping_add(*byte));
+        let follow = |from: &[u8], at, signature: &[u8]| {
+            let table = &page[(number(from, at, 8) - base) as usize..];
+            let table = &table[..number(table, 4, 4) as usize];
+            assert_eq!((&table[..4], sum(table)), (signature, 0));
+            table
+        };
+        assert_eq!((sum(&page[..20]), sum(&page[..36])), (0, 0));
+        let xsdt = follow(&page, 24, b"XSDT");
+        follow(follow(xsdt, 36, b"FACP"), 140, b"DSDT");
+        let apic_ids = follow(xsdt, 44, b"APIC")[44..].chunks(8).map(|entry| entry[3]);
+        assert!(apic_ids.eq((0..=254).step_by(2)));
+    }
+}

@@ -77,8 +77,7 @@ impl<T: Transport> Client<T> {
                         end += piece.len();
                     });
                     if supplied.is_err() || end != WINDOW + size {
-                        // Any other message makes the Builder destroy what it has begun.
-                        self.post(&[0; 4])?;
+                        self.abort()?;
                         supplied.map_err(ClientError::Transport)?;
                         return Err(ClientError::Refused(Error::Truncated));
                     }
@@ -86,6 +85,11 @@ impl<T: Transport> Client<T> {
                 }
             }
         }
+    }
+
+    /// Makes the Builder destroy what it has begun on this channel, as any unexpected message does.
+    pub fn abort(&mut self) -> Result<(), ClientError<T::Error>> {
+        self.post(&[0; 4]).map(drop)
     }
 
     fn exchange(&mut self, request: Request) -> Result<Answer, ClientError<T::Error>> {

@@ -1,0 +1,48 @@
+//! Byte rings, with indices that a peer controls.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+
+use nanos::Shared;
+use nanos::ring::{Corrupt, Rings};
+use proptest::prelude::*;
+
+const CONSUMER: usize = 2048;
+const PRODUCER: usize = 2052;
+
+fn page() -> [AtomicU32; 1024] {
+    [const { AtomicU32::new(0) }; _]
+}
+
+#[test]
+fn indices_too_far_apart_are_refused() {
+    let words = page();
+    let page = Shared::new(&words);
+    let ring = Rings::store(page).to_service;
+    for producer in [1025, u32::MAX] {
+        page.store(PRODUCER, producer);
+        assert_eq!(ring.read(&mut [0; 4096]).err(), Some(Corrupt));
+        assert_eq!(ring.write(b"x"), Err(Corrupt));
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_ring_is_a_queue_wherever_its_indices_start(
+        start in prop_oneof![any::<u32>(), u32::MAX - 2000..],
+        steps in prop::collection::vec((prop::collection::vec(any::<u8>(), 0..1500), 0..1500_usize), 1..8),
+    ) {
+        let words = page();
+        let page = Shared::new(&words);
+        page.store(CONSUMER, start);
+        page.store(PRODUCER, start);
+        let (ring, mut queue) = (Rings::store(page).to_service, VecDeque::<u8>::new());
+        for (bytes, wanted) in steps {
+            let written = ring.write(&bytes).unwrap();
+            prop_assert_eq!(written, bytes.len().min(1024 - queue.len()));
+            queue.extend(&bytes[..written]);
+            let expected: Vec<u8> = queue.drain(..wanted.min(queue.len())).collect();
+            prop_assert_eq!(ring.read(&mut vec![0; wanted]).unwrap().opaque().to_vec(), expected);
+        }
+    }
+}

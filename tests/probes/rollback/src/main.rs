@@ -1,0 +1,40 @@
+//! Test VMs that try to outlast a rollback, or to get around nanOS's page protections.
+//!
+//! `role=` on the command line picks one. They judge nothing: each logs what it sees, as
+//! `topic: name=value ...`, and `tests/system/tests/microreboots` reads that.
+#![cfg_attr(nanos, no_std, no_main)]
+#![allow(unsafe_code)]
+
+mod cost;
+mod faults;
+mod machine;
+mod peer;
+mod subject;
+
+use nanos::{Boot, DomId, Errno, XEN};
+
+nanos::entry!(run);
+
+fn run(boot: Boot) -> Result<(), Errno> {
+    let partner = || find(boot.option("partner").ok_or(Errno::EINVAL)?);
+    match boot.option("role") {
+        Some("subject") => subject::run(partner()?),
+        Some("peer") => peer::serve(partner()?),
+        Some("churn") => cost::churn(partner()?),
+        Some("cost") => cost::measure(),
+        Some("timer") => cost::spin(),
+        Some("fault") => faults::provoke(boot.option("fault").ok_or(Errno::EINVAL)?),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+fn find(name: &str) -> Result<DomId, Errno> {
+    XEN.domains().flatten().find(|vm| vm.name() == name).map(|vm| vm.domid).ok_or(Errno::ESRCH)
+}
+
+/// Does nothing until the next rollback.
+fn rest() -> ! {
+    loop {
+        nanos::time::sleep(core::time::Duration::from_secs(3600));
+    }
+}

@@ -1,0 +1,24 @@
+//! Snapshots and rollbacks (P6), the Builder, and nanOS, with the VMs of `tests/probes/rollback`.
+
+mod builder;
+mod nanos;
+mod rollback;
+
+use system_tests::{GuestBuilder, Host, Shared, part};
+
+static HOST: Shared = Shared::new(|| {
+    let host = Host::lab("tests/hosts/microreboots");
+    let cut = std::fs::read(part("bin/hello")).expect("run `make`")[..6000].to_vec();
+    let (cut, slow) = (host.file("cut", cut), host.file("slow", vec![1; 64 << 20]));
+    let host = host.volume("hello", part("bin/hello")).volume("probe", part("bin/rollback-probe"));
+    host.volume("cut", cut).volume("slow", slow).boot()
+});
+
+/// A guest of 4 MiB that runs the nanOS program in the volume `kernel`.
+fn unikernel(name: &str, kernel: &str) -> GuestBuilder {
+    HOST.guest(name).set(&format!("kernel='{kernel}'")).set("ramdisk=''").set("memory=4")
+}
+
+fn free_kib() -> u64 {
+    HOST.json(&["info"])["memory"]["free_kib"].as_u64().expect("a number")
+}

@@ -45,8 +45,8 @@ impl Host for Offline {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Progress {
     Done(Answer),
-    /// So many bytes are filled. Make the same request again, before any other long one.
-    Filled(u64),
+    /// Make the same request again, before any other long one.
+    Unfinished,
 }
 
 fn describe(extent: &Extent, host: &impl Host) -> Volume {
@@ -184,7 +184,7 @@ impl<M: Medium> Table<M> {
             new.bytes = self.fill(old.offset, old.bytes..bytes, None, host)?;
         }
         self.replace(Some(old), Some(&new))?;
-        if new.bytes == bytes { done(&new, host) } else { Ok(Progress::Filled(new.bytes)) }
+        if new.bytes == bytes { done(&new, host) } else { Ok(Progress::Unfinished) }
     }
 
     fn drop_scratch(&mut self) -> Result<(), Error> {
@@ -222,7 +222,7 @@ impl<M: Medium> Table<M> {
         let bytes = self.fill(offset, filled..new.bytes, source, host)?;
         if bytes < new.bytes {
             self.replace(None, Some(&Extent { id: request, bytes, state: State::Scratch, ..new }))?;
-            return Ok(Progress::Filled(bytes));
+            return Ok(Progress::Unfinished);
         }
         self.replace(old, Some(&new))?;
         done(&new, host)

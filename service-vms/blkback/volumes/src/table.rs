@@ -19,7 +19,7 @@ const ATTRIBUTES_SHIFT: u32 = 48;
 const SPARE_BITS: u32 = 12;
 
 /// A Toolstack, by the start of the SHA-256 of its name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner([u8; 8]);
 
 impl Owner {
@@ -154,6 +154,11 @@ impl<M: Medium> Table<M> {
         let usable = self.gpt.usable();
         let largest = sizes().max().unwrap_or(0);
         Space { total: usable.end - usable.start, free: sizes().sum(), largest }
+    }
+
+    /// The id of the long request that was under way, if any.
+    pub fn unfinished(&self) -> Option<u64> {
+        self.scratch().map(|scratch| scratch.id)
     }
 
     pub(crate) fn scratch(&self) -> Option<&Extent> {

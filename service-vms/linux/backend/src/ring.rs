@@ -59,7 +59,7 @@ impl Memory for SharedPages {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Start {
     /// No backend has answered on this ring yet.
     Fresh,

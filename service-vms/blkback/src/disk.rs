@@ -1,0 +1,83 @@
+//! The controller's disk, opened with `O_DIRECT`: what a write has returned from is in the drive,
+//! and nothing of it is in this VM's memory for a rollback to lose. Trusts the kernel.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use linux_agent::PAGE_SIZE;
+use rustix::fs::{FallocateFlags, fallocate, ioctl_blksszget};
+use volumes::Medium;
+
+/// The first disk of an NVMe and of a virtio-blk controller.
+const DEVICES: [&str; 2] = ["/dev/nvme0n1", "/dev/vda"];
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub struct Disk {
+    pub file: Rc<File>,
+    sector_size: u64,
+}
+
+impl Disk {
+    /// Waits for the driver to find the disk.
+    pub fn find() -> Result<Self> {
+        let started = Instant::now();
+        let open =
+            |path| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path);
+        loop {
+            if let Some(file) = DEVICES.into_iter().find_map(|path| open(path).ok()) {
+                return Ok(Self { sector_size: ioctl_blksszget(&file)?.into(), file: file.into() });
+            }
+            ensure!(
+                started.elapsed() < PATIENCE,
+                "no disk appeared; assign this VM an NVMe or virtio-blk controller"
+            );
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+/// Calls `io` with `length` bytes that are aligned as `O_DIRECT` needs.
+fn aligned(length: usize, io: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = vec![0; length + PAGE_SIZE];
+    let start = buffer.as_ptr().align_offset(PAGE_SIZE);
+    io(&mut buffer[start..][..length])
+}
+
+impl Medium for Disk {
+    fn bytes(&mut self) -> io::Result<u64> {
+        (&*self.file).seek(SeekFrom::End(0))
+    }
+
+    fn sector_size(&self) -> u64 {
+        self.sector_size
+    }
+
+    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        aligned(buffer.len(), |bounce| {
+            self.file.read_exact_at(bounce, offset).map(|()| buffer.copy_from_slice(bounce))
+        })
+    }
+
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        aligned(bytes.len(), |bounce| {
+            bounce.copy_from_slice(bytes);
+            self.file.write_all_at(bounce, offset)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+
+    /// On a block device both ways guarantee zeros. The first lets the drive free the blocks, and
+    /// fails if it has no command for that; the second then writes them.
+    fn zero(&mut self, offset: u64, bytes: u64) -> io::Result<()> {
+        let zero = |how| fallocate(&*self.file, how | FallocateFlags::KEEP_SIZE, offset, bytes);
+        Ok(zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE))?)
+    }
+}

@@ -97,9 +97,9 @@ impl GuestBuilder {
         self.attach()
     }
 
-    /// Waits for the shell of the guest, which exists already.
+    /// Opens the console of the guest, which exists already, and waits for nothing.
     #[track_caller]
-    pub fn attach(self) -> Guest {
+    pub fn connect(self) -> Guest {
         let log = self.xoar.home().join(format!("{}.console.log", self.name));
         let log = File::options().create(true).append(true).open(log).expect("creating a log");
         let mut command = self.xoar.command(&["console", &self.name]);
@@ -108,7 +108,13 @@ impl GuestBuilder {
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("xoar");
         let output = Stream::new(console.stdout.take().expect("piped"), Some(log));
         let Self { xoar, name, address, .. } = self;
-        let mut guest = Guest { xoar, name, address, console, output, running: String::new() };
+        Guest { xoar, name, address, console, output, running: String::new() }
+    }
+
+    /// Waits for the shell of the guest, which exists already.
+    #[track_caller]
+    pub fn attach(self) -> Guest {
+        let mut guest = self.connect();
         guest.expect("guest: ready");
         // Leave nothing on the console but the commands' output. The quotes tell it from the echo.
         guest.type_line("stty -echo; set +m; dmesg -n 1; PS1= PS2=; echo sil''ent");

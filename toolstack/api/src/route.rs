@@ -59,6 +59,8 @@ pub enum Route {
     ImportVolume(String, ImportQuery),
     /// → bytes
     ExportVolume(String, VolumeQuery),
+    /// [`CloneVolume`] → [`Volume`]
+    CloneVolume(String, VolumeQuery),
     /// [`ResizeVolume`] → [`Volume`]
     ResizeVolume(String, VolumeQuery),
     /// → `()`
@@ -110,6 +112,7 @@ impl Route {
             Self::CreateVolume => ("POST", &["volumes"]),
             Self::ImportVolume(volume, _) => ("PUT", &["volumes", volume, "content"]),
             Self::ExportVolume(volume, _) => ("GET", &["volumes", volume, "content"]),
+            Self::CloneVolume(volume, _) => ("POST", &["volumes", volume, "clone"]),
             Self::ResizeVolume(volume, _) => ("POST", &["volumes", volume, "resize"]),
             Self::DeleteVolume(volume, _) => ("DELETE", &["volumes", volume]),
             Self::InitDisk => ("POST", &["disk", "init"]),
@@ -141,6 +144,7 @@ impl Route {
             Self::ReadConsole(_, query) => encode(query),
             Self::ImportVolume(_, query) => encode(query),
             Self::ExportVolume(_, query)
+            | Self::CloneVolume(_, query)
             | Self::ResizeVolume(_, query)
             | Self::DeleteVolume(_, query) => encode(query),
             _ => None,
@@ -174,6 +178,7 @@ impl Route {
             ("POST", ["volumes"]) => Self::CreateVolume,
             ("PUT", &["volumes", v, "content"]) => Self::ImportVolume(v.into(), decode(query)?),
             ("GET", &["volumes", v, "content"]) => Self::ExportVolume(v.into(), decode(query)?),
+            ("POST", &["volumes", v, "clone"]) => Self::CloneVolume(v.into(), decode(query)?),
             ("POST", &["volumes", v, "resize"]) => Self::ResizeVolume(v.into(), decode(query)?),
             ("DELETE", &["volumes", v]) => Self::DeleteVolume(v.into(), decode(query)?),
             ("POST", ["disk", "init"]) => Self::InitDisk,

@@ -24,6 +24,10 @@ pub struct Service {
     pub has_snapshot: bool,
     pub restarts: u64,
     pub rollbacks: Rollbacks,
+    /// How many requests XenStore has served, read after `restarts`. Only in XenStore-Logic's own
+    /// status, and only for the host's Toolstack.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requests: Option<u64>,
     /// The group that it now serves: `""` is that of untagged guests, and `None` means any.
     pub constraint_group: Option<String>,
     pub linked_guests: u32,
@@ -72,7 +76,7 @@ pub enum ServiceAction {
 #[serde(deny_unknown_fields)]
 pub struct Upgrade {
     pub kernel: String,
-    /// With the VM's `/init`, modules and `/settings.json`.
+    /// With the VM's `/init` and modules. The Toolstack adds its settings.
     pub ramdisk: String,
     /// The default is the command line that driver VMs boot with.
     #[serde(default)]

@@ -28,6 +28,13 @@ pub struct ResizeVolume {
     pub size_bytes: u64,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CloneVolume {
+    /// Of the copy, which is made on the same disk.
+    pub name: String,
+}
+
 /// An import makes a new volume that is exactly as long as the body, or leaves nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,6 +56,9 @@ pub struct VolumeQuery {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct InitDisk {
+    /// Also if the disk holds data that is not Xoar's, which is then lost.
+    #[serde(default)]
+    pub erase: bool,
     /// The default is the first delegated BlkBack.
     #[serde(default)]
     pub backend: Option<String>,

@@ -1,0 +1,114 @@
+//! Guests' consoles and service VMs' logs, through the Console. Their text is passed on unread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use console_protocol::{ACTIVITY, Client, MAX_READ};
+use xen_abi::DomId;
+use xoar_api::{ConsoleChunk, ConsoleQuery};
+
+use crate::Toolstack;
+use crate::channel::{Channel, Shared};
+use crate::error::{Error, Result, refusal};
+use crate::guests::poll_deadline;
+use crate::sync::Monitor;
+
+/// How long a guest may leave its input unread.
+const INPUT_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Console {
+    client: Monitor<Client<Channel>>,
+    shared: Arc<Shared>,
+}
+
+impl From<console_protocol::Error<Error>> for Error {
+    fn from(error: console_protocol::Error<Error>) -> Self {
+        match error {
+            console_protocol::Error::Unknown => refusal!(NotFound, "{error}"),
+            console_protocol::Error::Silent => refusal!(Timeout, "{error}"),
+            _ => refusal!(Internal, "{error}"),
+        }
+    }
+}
+
+impl Console {
+    pub fn open(domid: DomId, slot: u8) -> Result<Self> {
+        let references = console_protocol::grant_references(slot.into());
+        let channel = Channel::open(domid, &references, console_protocol::OPEN)?;
+        Ok(Self { shared: channel.shared.clone(), client: Monitor::new(Client::new(channel)) })
+    }
+
+    fn activity(&self) -> u32 {
+        self.shared.pages.load_u32(ACTIVITY).opaque()
+    }
+
+    /// What there is from `offset` on. It waits until `deadline` for there to be something.
+    fn read(&self, serial: u64, offset: u64, deadline: Instant) -> Result<ConsoleChunk> {
+        let mut data = vec![0; MAX_READ];
+        loop {
+            let before = self.activity();
+            let output = self.client.lock().read(serial, offset, &mut data)?;
+            let stirred = |_: &u64| (self.activity() != before).then_some(());
+            if output.length > 0
+                || output.ended
+                || Instant::now() >= deadline
+                || self.shared.events.wait_for(deadline, stirred).is_none()
+            {
+                data.truncate(output.length);
+                return Ok(ConsoleChunk {
+                    serial,
+                    offset: output.position,
+                    data,
+                    ended: output.ended,
+                });
+            }
+        }
+    }
+
+    /// All that the Console has kept of a VM's output.
+    pub fn history(&self, serial: u64) -> Result<Vec<u8>> {
+        let end = self.client.lock().read(serial, u64::MAX, &mut [])?.total;
+        let (mut text, mut offset) = (Vec::new(), 0);
+        while offset < end {
+            let chunk = self.read(serial, offset, Instant::now())?;
+            offset = if chunk.data.is_empty() { end } else { chunk.next_offset() };
+            text.extend(chunk.data);
+        }
+        Ok(text)
+    }
+}
+
+impl Toolstack {
+    fn require_console(&self) -> Result<&Console> {
+        let missing = || refusal!(Unsupported, "this host has no Console; add one to its folder");
+        self.console.as_ref().ok_or_else(missing)
+    }
+
+    /// Has the Console keep a guest's output from its first byte.
+    pub fn attach_console(&self, serial: u64) -> Result<()> {
+        self.console.iter().try_for_each(|console| Ok(console.client.lock().attach(serial)?))
+    }
+
+    pub fn read_console(&self, guest: &str, query: ConsoleQuery) -> Result<ConsoleChunk> {
+        let console = self.require_console()?;
+        let newest =
+            || self.run_of(guest).or_else(|e| console.client.lock().find(guest).or(Err(e)));
+        let serial = query.serial.map_or_else(newest, Ok)?;
+        console.read(serial, query.offset, poll_deadline(query.wait_ms))
+    }
+
+    pub fn write_console(&self, guest: &str, mut input: &[u8]) -> Result<()> {
+        let (console, serial) = (self.require_console()?, self.guest(guest)?.serial);
+        let deadline = Instant::now() + INPUT_PATIENCE;
+        loop {
+            input = &input[console.client.lock().write(serial, input)?..];
+            if input.is_empty() {
+                return Ok(());
+            }
+            if Instant::now() >= deadline {
+                return Err(refusal!(Timeout, "{guest} does not read its console"));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}

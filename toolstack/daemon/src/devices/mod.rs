@@ -1,0 +1,68 @@
+//! Disks and network interfaces: what they are, where they may go, and how they are plugged.
+
+mod own;
+mod placement;
+mod plan;
+mod xenbus;
+
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use xen_abi::DomId;
+use xoar_config::Mac;
+
+pub use own::{OwnDisk, OwnDisks};
+pub use plan::Wanted;
+pub use xenbus::{Ends, Readiness};
+
+/// A device, wherever it is served from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Disk { vdev: String, volume: String, writable: bool, cdrom: bool },
+    Vif { mac: Mac, bridge: String, ip: Vec<IpAddr> },
+}
+
+/// A device and its backend.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    pub kind: Kind,
+    /// Its number in XenStore, among those of its kind.
+    pub devid: u32,
+    pub backend: DomId,
+    /// Empty for an untagged device.
+    pub group: String,
+}
+
+impl Device {
+    /// What XenStore calls its kind.
+    pub fn bus(&self) -> &'static str {
+        match self.kind {
+            Kind::Disk { .. } => "vbd",
+            Kind::Vif { .. } => "vif",
+        }
+    }
+
+    /// Whether one domain cannot have both.
+    pub fn collides_with(&self, other: &Self) -> bool {
+        self.bus() == other.bus() && self.devid == other.devid
+    }
+
+    /// The volume that it serves, and whether it writes to it.
+    pub fn volume(&self) -> Option<(&str, bool)> {
+        match &self.kind {
+            Kind::Disk { volume, writable, .. } => Some((volume, *writable)),
+            Kind::Vif { .. } => None,
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            Kind::Disk { vdev, .. } => write!(f, "disk {vdev}"),
+            Kind::Vif { .. } => write!(f, "vif {}", self.devid),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Creates a guest, wholly or not at all. What can be checked is checked before a domain is made.
+
+use linux_agent::log;
+use xen_abi::{DomId, PAGE_SIZE};
+use xoar_api::{CreateGuest, Created};
+use xoar_config::{Source, volume_name};
+
+use super::ledger::{Phase, Record};
+use crate::builder::Image;
+use crate::devices::{Ends, Readiness, Wanted};
+use crate::error::{Result, refusal};
+use crate::storage::Held;
+use crate::store::Store;
+use crate::{Toolstack, kernel, mib};
+
+/// A guest that is to be started.
+pub(super) struct Launch {
+    /// Without its disks and vifs.
+    pub config: xoar_config::Guest,
+    pub devices: Vec<Wanted>,
+    pub paused: bool,
+    pub replaces: Option<u64>,
+}
+
+impl Toolstack {
+    pub fn create_guest(&self, request: &CreateGuest) -> Result<Created> {
+        let source = Source::new("config", &request.config);
+        let checked = xoar_config::Guest::parse(&source, &request.overrides)?;
+        let warnings = checked.warnings.iter().map(|w| format!("{}; {}", w.message, w.help));
+        let mut config = checked.value;
+        config.runnable()?;
+
+        let _claim = self.claims.claim(&config.name);
+        if self.ledger.lock().find(&config.name).is_some() {
+            let name = config.name;
+            return Err(refusal!(Conflict, "a guest called `{name}` exists; choose another name"));
+        }
+        self.check_room(&config)?;
+        let mut devices = Vec::new();
+        for disk in std::mem::take(&mut config.disks) {
+            devices.push(self.plan_disk(&disk)?);
+        }
+        for (devid, vif) in (0..).zip(std::mem::take(&mut config.vifs)) {
+            devices.push(self.plan_vif(&vif, devid)?);
+        }
+        let info =
+            self.launch(Launch { config, devices, paused: request.paused, replaces: None })?;
+        Ok(Created { guest: super::describe(&info), warnings: warnings.collect() })
+    }
+
+    /// The caller holds the claim on the guest's name.
+    pub(super) fn launch(&self, launch: Launch) -> Result<xen_abi::Info> {
+        let find = |setting: &str, path: &Option<String>| {
+            let found = path.as_deref().map(|path| self.holders(volume_name(path), None));
+            let found = found.transpose().map_err(|error| error.about(setting))?;
+            Result::Ok(found.map(|mut holders| holders.remove(0)))
+        };
+        let kernel = find("kernel", &launch.config.kernel)?;
+        let kernel = kernel.ok_or_else(|| refusal!(Invalid, "the config names no kernel"))?;
+        let ramdisk = find("ramdisk", &launch.config.ramdisk)?;
+
+        let started = self.build_and_link(&launch, &kernel, ramdisk.as_ref());
+        let started = started.and_then(|record| self.start(record, launch.paused));
+        if started.is_err()
+            && let Err(error) = self.discard_unfinished(&launch.config.name)
+        {
+            log!("cannot undo the create of {}: {error}", launch.config.name);
+        }
+        started
+    }
+
+    fn build_and_link(
+        &self,
+        launch: &Launch,
+        kernel: &Held,
+        ramdisk: Option<&Held>,
+    ) -> Result<Record> {
+        let Launch { config, devices, replaces, .. } = launch;
+        // Creates take turns from here, so that each one's checks see the guests before it.
+        let mut builder = self.builder.lock();
+        self.check_room(config)?;
+        for wanted in devices {
+            let device = self.predict(wanted)?;
+            self.ledger.lock().check_sharing(&device)?;
+        }
+        let memory = u64::from(config.memory()) << 20;
+        let name = &kernel.volume.name;
+        let kernel_content = self.read_volume(kernel)?;
+        let mut elf = kernel::open(name, &kernel_content.disk.file, kernel.volume.bytes, memory)?;
+        let mut ramdisk = ramdisk.map(|held| self.read_volume(held)).transpose()?;
+        let image = Image {
+            kernel_name: name,
+            elf: &mut elf,
+            ramdisk: ramdisk.as_mut().map(|content| content as _),
+            cmdline: config.cmdline.as_deref().unwrap_or(""),
+        };
+        let domid = builder.create(config, image)?;
+
+        let mut record = Record {
+            domid,
+            serial: self.xen.info(domid)?.serial,
+            phase: Phase::Building,
+            config: config.clone(),
+            devices: Vec::new(),
+            unsettled: None,
+            replaces: *replaces,
+        };
+        for wanted in devices {
+            self.place(&mut record, wanted)?;
+        }
+        Ok(record)
+    }
+
+    /// Links a guest to a backend for one more device, and notes that in memory.
+    pub(super) fn place(&self, record: &mut Record, wanted: &Wanted) -> Result<()> {
+        let _turn = self.placing.lock();
+        let predicted = self.predict(wanted)?;
+        self.ledger.lock().check_sharing(&predicted)?;
+        record.devices.push(self.link(record.domid, wanted)?);
+        self.ledger.lock().records.insert(record.serial, record.clone());
+        Ok(())
+    }
+
+    fn start(&self, mut record: Record, paused: bool) -> Result<xen_abi::Info> {
+        let mut store = Store::open()?;
+        store.introduce(record.domid)?;
+        self.attach_console(record.serial)?;
+        for device in &record.devices {
+            let ends = Ends::of(record.domid, device);
+            ends.plug(&mut store, device).map_err(|error| error.about(device))?;
+        }
+        for device in &record.devices {
+            let ends = Ends::of(record.domid, device);
+            ends.wait_until(Readiness::Accepted).map_err(|error| error.about(device))?;
+        }
+        if !paused {
+            record.phase = Phase::Starting;
+            self.save(&record)?;
+            self.xen.unpause(record.domid)?;
+        }
+        record.phase = Phase::Running;
+        self.save(&record)?;
+        Ok(self.xen.info(record.domid)?)
+    }
+
+    /// Destroys every domain of that name that never came to run, with its record.
+    pub(super) fn discard_unfinished(&self, name: &str) -> Result<()> {
+        for info in self.domains()? {
+            let phase = self.ledger.lock().records.get(&info.serial).map(|record| record.phase);
+            let unfinished = matches!(phase, None | Some(Phase::Building | Phase::Starting));
+            if info.owner() == Some(self.domid) && info.name() == name && unfinished {
+                self.forget(info.serial)?;
+                self.destroy_domain(info.domid, info.serial)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Xen enforces all of this. Asking first gives a better message, and no domain is made.
+    pub fn check_room(&self, config: &xoar_config::Guest) -> Result<()> {
+        self.require_open()?;
+        let (toolstack, host) = (self.xen.info(self.domid)?, self.xen.host()?);
+        let owned = |domid: Option<DomId>| domid == Some(self.domid);
+        let domains = self.domains()?;
+        let guests = domains.iter().filter(|info| owned(info.owner()));
+        let room = Room {
+            free_mib: mib(host.free_pages),
+            service_mib: mib(host.service_pages + host.snapshot_pages),
+            guests: guests.clone().count() as u32,
+            guest_mib: mib(guests.map(|info| u64::from(info.identity.memory_pages)).sum()),
+            max_guests: toolstack.identity.max_guests,
+            max_guest_mib: mib(toolstack.identity.max_guest_pages.into()),
+        };
+        room.check(&self.settings.name, &config.name, config.memory().into(), config.vcpu_count())
+    }
+}
+
+/// What there is for one more guest. A limit of 0 is none.
+#[derive(Default)]
+struct Room {
+    free_mib: u64,
+    service_mib: u64,
+    guests: u32,
+    guest_mib: u64,
+    max_guests: u32,
+    max_guest_mib: u64,
+}
+
+impl Room {
+    fn check(&self, toolstack: &str, guest: &str, asked: u64, vcpus: u32) -> Result<()> {
+        let Self { free_mib, service_mib, guests, guest_mib, max_guests, max_guest_mib } = *self;
+        if max_guests != 0 && guests >= max_guests {
+            return Err(refusal!(
+                Exhausted,
+                "{toolstack} has reached its limit of {max_guests} guests; \
+                 stop one, or raise max_guests"
+            ));
+        }
+        if max_guest_mib != 0 && guest_mib + asked > max_guest_mib {
+            return Err(refusal!(
+                Exhausted,
+                "{guest} asks for {asked} MiB, and {toolstack}'s guests have {guest_mib} of its \
+                 limit of {max_guest_mib} MiB; stop one, or raise max_guest_memory"
+            ));
+        }
+        // libxl's estimate of what Xen needs beside a guest's own memory.
+        let overhead = u64::from(vcpus) + (asked * PAGE_SIZE as u64).div_ceil(1 << 20);
+        if asked + overhead > free_mib {
+            return Err(refusal!(
+                Exhausted,
+                "not enough memory: {guest} asks for {asked} MiB and Xen needs {overhead} more \
+                 for it, but {free_mib} MiB are free; service VMs hold {service_mib} MiB"
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limit_refuses_just_past_its_edge_and_says_which_it_is() {
+        let host = Room { free_mib: 258, service_mib: 200, ..Room::default() };
+        let refusal = |room: &Room, mib| room.check("t", "g", mib, 1).unwrap_err().to_string();
+        assert!(host.check("t", "g", 256, 1).is_ok());
+        assert!(refusal(&host, 257).contains("258 MiB are free; service VMs hold 200 MiB"));
+
+        let tenant = Room { guests: 1, guest_mib: 64, max_guests: 2, max_guest_mib: 96, ..host };
+        assert!(tenant.check("t", "g", 32, 1).is_ok());
+        assert!(refusal(&tenant, 33).contains("64 of its limit of 96 MiB"));
+        assert!(refusal(&Room { guests: 2, ..tenant }, 1).contains("limit of 2 guests"));
+    }
+}

@@ -1,0 +1,270 @@
+//! Brings guests in line with their records: carries out `on_poweroff` and its kin, and finishes
+//! or undoes what the Toolstack was doing when it was rolled back.
+//!
+//! It acts on the states that it finds and never on their changes, so a restart of the Toolstack
+//! is no special case. Xen is trusted for why a guest stopped.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use linux_agent::{EventChannel, log};
+use xen_abi::{DomId, Errno, Info, sys};
+use xoar_api::{Exit, ExitReason, GuestAction};
+use xoar_config::Action;
+
+use super::create::Launch;
+use super::ledger::{self, Phase, Record};
+use crate::error::{Result, refusal};
+use crate::store::Store;
+use crate::{PATIENCE, Toolstack};
+
+/// How often the guests are looked at without an event from Xen, and while one is claimed.
+const IDLE: Duration = Duration::from_secs(5);
+const BUSY: Duration = Duration::from_millis(250);
+/// Of a restart's error, in the list of exits.
+const MAX_ERROR_CHARS: usize = 300;
+
+/// What a record calls for, given its domain's shutdown reason if it has one.
+fn next_phase(record: &Record, exists: bool, shutdown: Option<u32>) -> Phase {
+    let config = &record.config;
+    let (reason, action) = match (record.phase, shutdown) {
+        (Phase::Ending { .. } | Phase::Building, _) => return record.phase,
+        _ if !exists => (ExitReason::Destroyed, Action::Destroy),
+        (Phase::Preserved, _) => return Phase::Preserved,
+        (_, None) => return Phase::Running,
+        (_, Some(code)) => match exit_reason(code) {
+            reason @ ExitReason::Poweroff => (reason, config.on_poweroff),
+            reason @ ExitReason::Reboot => (reason, config.on_reboot),
+            reason @ ExitReason::Watchdog => (reason, config.on_watchdog),
+            reason => (reason, config.on_crash),
+        },
+    };
+    match action {
+        Action::Preserve => Phase::Preserved,
+        _ => Phase::Ending { reason, restart: action == Action::Restart },
+    }
+}
+
+fn exit_reason(code: u32) -> ExitReason {
+    match code {
+        sys::SHUTDOWN_poweroff => ExitReason::Poweroff,
+        sys::SHUTDOWN_reboot => ExitReason::Reboot,
+        sys::SHUTDOWN_watchdog => ExitReason::Watchdog,
+        // Nothing would resume a guest that suspends itself or asks for a soft reset.
+        _ => ExitReason::Crash,
+    }
+}
+
+fn shutdown_reason(info: &Info) -> Option<u32> {
+    info.is(sys::XOAR_STATE_shutdown).then_some(info.shutdown_reason)
+}
+
+fn exit(record: &Record, reason: ExitReason) -> Exit {
+    let (name, domid, serial) = (record.config.name.clone(), record.domid, record.serial);
+    Exit { name, domid, serial, reason, restarted_as: None, restart_error: None }
+}
+
+impl Toolstack {
+    /// Runs for good, in a thread of its own.
+    pub fn watch_guests(&'static self) -> Result<std::convert::Infallible> {
+        let events = EventChannel::virq(sys::VIRQ_DOM_EXC)?;
+        loop {
+            let names = self.unsettled_guests()?;
+            for name in names.iter().cloned() {
+                let Some(claim) = self.claims.try_claim(&name) else { continue };
+                std::thread::Builder::new().spawn(move || {
+                    if let Err(error) = self.settle(&name) {
+                        log!("{name}: {error}");
+                        std::thread::sleep(IDLE);
+                    }
+                    drop(claim);
+                })?;
+            }
+            events.wait(Some(if names.is_empty() { IDLE } else { BUSY }))?;
+        }
+    }
+
+    fn unsettled_guests(&self) -> Result<BTreeSet<String>> {
+        let (domains, ledger) = (self.domains()?, self.ledger.lock());
+        let strays = domains.iter().filter(|info| {
+            info.owner() == Some(self.domid)
+                && info.is(sys::XOAR_STATE_sealed)
+                && !ledger.records.contains_key(&info.serial)
+        });
+        let due = ledger.records.values().filter(|record| {
+            let info = domains.iter().find(|info| info.serial == record.serial);
+            let next = next_phase(record, info.is_some(), info.and_then(shutdown_reason));
+            next != record.phase
+                || matches!(next, Phase::Ending { .. } | Phase::Building)
+                || record.unsettled.is_some()
+        });
+        let names = strays.map(Info::name).chain(due.map(|record| record.config.name.as_str()));
+        Ok(names.map(String::from).collect())
+    }
+
+    /// The caller holds the claim on `name`.
+    fn settle(&self, name: &str) -> Result<()> {
+        let records = self.ledger.lock().records.clone();
+        for mut record in records.into_values().filter(|record| record.config.name == name) {
+            let info = self.domain_of(&record)?;
+            let shutdown = info.as_ref().and_then(shutdown_reason);
+            let next = next_phase(&record, info.is_some(), shutdown);
+            if next == Phase::Running && record.phase == Phase::Starting {
+                info.filter(|info| info.is(sys::XOAR_STATE_paused))
+                    .map_or(Ok(()), |info| self.xen.unpause(info.domid))?;
+            }
+            if let (Phase::Preserved, Some(code)) = (next, shutdown) {
+                self.note_exit(exit(&record, exit_reason(code)))?;
+            }
+            if next != record.phase {
+                record.phase = next;
+                self.save(&record)?;
+            }
+            match next {
+                Phase::Ending { reason, restart } => self.end(record, reason, restart)?,
+                Phase::Building => self.forget(record.serial)?,
+                _ => self.remove_unsettled(&mut record)?,
+            }
+        }
+        self.discard_unfinished(name)
+    }
+
+    /// Each step can be repeated, and the record goes last.
+    fn end(&self, mut record: Record, reason: ExitReason, restart: bool) -> Result<()> {
+        self.destroy_domain(record.domid, record.serial)?;
+        let mut exit = exit(&record, reason);
+        let mut ledger = self.ledger.lock();
+        let successor = ledger.records.values().find(|next| next.replaces == Some(record.serial));
+        exit.restarted_as = successor.map(|successor| successor.serial);
+        if let Some(ended) = ledger.records.get_mut(&record.serial) {
+            // Its volumes are free for the next run.
+            ended.devices.clear();
+        }
+        drop(ledger);
+
+        if restart && exit.restarted_as.is_none() {
+            record.devices.retain(|device| Some(device) != record.unsettled.as_ref());
+            let devices = record.devices.into_iter().map(Into::into).collect();
+            let (config, replaces) = (record.config, Some(record.serial));
+            self.discard_unfinished(&config.name)?;
+            match self.launch(Launch { config, devices, paused: false, replaces }) {
+                Ok(info) => exit.restarted_as = Some(info.serial),
+                Err(error) => {
+                    log!("cannot restart {}: {error}", exit.name);
+                    exit.restart_error =
+                        Some(error.to_string().chars().take(MAX_ERROR_CHARS).collect());
+                }
+            }
+        }
+        self.note_exit(exit)?;
+        self.forget(record.serial)
+    }
+
+    fn note_exit(&self, exit: Exit) -> Result<()> {
+        // One at a time, so that the newest list is the one that stays in XenStore.
+        let _turn = self.noting.lock();
+        let json = self.ledger.update(|ledger| ledger.add_exit(exit));
+        ledger::save_exits(&mut Store::open()?, &json)
+    }
+
+    pub(super) fn forget(&self, serial: u64) -> Result<()> {
+        ledger::erase(&mut Store::open()?, serial)?;
+        self.ledger.update(|ledger| ledger.records.remove(&serial));
+        Ok(())
+    }
+
+    /// Returns once the domain is gone, which is when every service has let go of its pages.
+    pub(super) fn destroy_domain(&self, domid: DomId, serial: u64) -> Result<()> {
+        let (deadline, mut asked) = (Instant::now() + PATIENCE, false);
+        while Instant::now() < deadline {
+            match self.xen.info(domid) {
+                Ok(info) if info.serial != serial => return Ok(()),
+                Ok(_) if asked => std::thread::sleep(Duration::from_millis(20)),
+                Ok(_) => match self.xen.destroy(domid) {
+                    Ok(()) | Err(Errno::ESRCH) => asked = true,
+                    Err(errno) => return Err(errno.into()),
+                },
+                Err(Errno::ESRCH) => return Ok(()),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Err(refusal!(
+            Timeout,
+            "domain {domid} has stopped, but a service VM still maps its memory; \
+             see whether one is held in `xoar list --services`"
+        ))
+    }
+
+    pub fn destroy_guest(&self, guest: &str) -> Result<()> {
+        let (_claim, mut record) = self.claim_guest(guest)?;
+        let shutdown = self.domain_of(&record)?.as_ref().and_then(shutdown_reason);
+        let reason = shutdown.map_or(ExitReason::Destroyed, exit_reason);
+        record.phase = Phase::Ending { reason, restart: false };
+        self.save(&record)?;
+        self.end(record, reason, false)
+    }
+
+    /// Asks every guest to shut down, and destroys those that have not after `grace`.
+    pub fn stop_guests(&self, grace: Duration) {
+        let names = || {
+            let ledger = self.ledger.lock();
+            Vec::from_iter(ledger.records.values().map(|record| record.config.name.clone()))
+        };
+        for name in names() {
+            // One that has shut down already needs no asking.
+            let _ = self.act_on_guest(&name, GuestAction::Unpause);
+            let _ = self.act_on_guest(&name, GuestAction::Shutdown);
+        }
+        self.ledger.wait_for(Instant::now() + grace, |ledger| {
+            ledger.records.values().all(|record| record.phase == Phase::Preserved).then_some(())
+        });
+        for name in names() {
+            log!("destroying {name}, which has not shut down");
+            if let Err(error) = self.destroy_guest(&name) {
+                log!("{name}: {error}");
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(phase: Phase, on_crash: Action) -> Record {
+        let config = xoar_config::Guest { on_crash, ..Default::default() };
+        Record {
+            domid: 9,
+            serial: 9,
+            phase,
+            config,
+            devices: vec![],
+            unsettled: None,
+            replaces: None,
+        }
+    }
+
+    #[test]
+    fn each_shutdown_gets_its_own_action() {
+        let after =
+            |on_crash, code| next_phase(&record(Phase::Running, on_crash), true, Some(code));
+        let ending = |reason, restart| Phase::Ending { reason, restart };
+        let restart = Action::Restart;
+        assert_eq!(after(restart, sys::SHUTDOWN_poweroff), ending(ExitReason::Poweroff, false));
+        assert_eq!(after(restart, sys::SHUTDOWN_reboot), ending(ExitReason::Reboot, true));
+        assert_eq!(after(restart, sys::SHUTDOWN_watchdog), ending(ExitReason::Watchdog, false));
+        assert_eq!(after(restart, sys::SHUTDOWN_crash), ending(ExitReason::Crash, true));
+        assert_eq!(after(Action::Destroy, sys::SHUTDOWN_suspend), ending(ExitReason::Crash, false));
+        assert_eq!(after(Action::Preserve, sys::SHUTDOWN_crash), Phase::Preserved);
+    }
+
+    #[test]
+    fn a_new_life_goes_on_from_the_saved_phase() {
+        let from = |phase, exists| next_phase(&record(phase, Action::Restart), exists, None);
+        let rebooting = Phase::Ending { reason: ExitReason::Reboot, restart: true };
+        assert_eq!(from(Phase::Starting, true), Phase::Running);
+        assert_eq!(from(rebooting, false), rebooting);
+        let vanished = Phase::Ending { reason: ExitReason::Destroyed, restart: false };
+        assert_eq!(from(Phase::Running, false), vanished);
+    }
+}

@@ -1,0 +1,163 @@
+//! Attaches, detaches and lists the devices of a guest that exists.
+
+use xen_abi::sys;
+use xoar_api::{Connection, Disk, Vif};
+
+use super::ledger::Record;
+use crate::Toolstack;
+use crate::devices::{Device, Ends, Kind, Readiness, Wanted};
+use crate::error::{Error, Result, refusal};
+use crate::store::Store;
+
+/// Of each kind, as in a config.
+const MAX_DEVICES: usize = 16;
+
+fn bad_spec(refused: xoar_config::Refusal) -> Error {
+    refusal!(Invalid, "{refused}")
+}
+
+impl Toolstack {
+    pub fn attach_disk(&self, guest: &str, spec: &str) -> Result<Option<Disk>> {
+        let disk: xoar_config::Disk = spec.parse().map_err(bad_spec)?;
+        disk.runnable()?;
+        let (_claim, mut record) = self.claim_guest(guest)?;
+        self.attach(&mut record, &self.plan_disk(&disk)?)?;
+        Ok(self.disks_of(&record)?.pop())
+    }
+
+    pub fn attach_vif(&self, guest: &str, spec: &str) -> Result<Option<Vif>> {
+        let vif: xoar_config::Vif = spec.parse().map_err(bad_spec)?;
+        vif.runnable()?;
+        let (_claim, mut record) = self.claim_guest(guest)?;
+        let vifs = record.devices.iter().filter(|device| device.bus() == "vif");
+        let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
+        self.attach(&mut record, &self.plan_vif(&vif, devid)?)?;
+        Ok(self.vifs_of(&record)?.pop())
+    }
+
+    fn attach(&self, record: &mut Record, wanted: &Wanted) -> Result<()> {
+        self.require_open()?;
+        let (info, new) = (self.live_domain_of(record)?, &wanted.device);
+        self.remove_unsettled(record)?;
+        if let Some(old) = record.devices.iter().find(|old| old.collides_with(new)) {
+            return Err(refusal!(Conflict, "{} has a {old} already", info.name()));
+        }
+        if record.devices.iter().filter(|old| old.bus() == new.bus()).count() >= MAX_DEVICES {
+            return Err(refusal!(Exhausted, "a guest has at most {MAX_DEVICES} of each device"));
+        }
+        // Saved before the link is made, so that no rollback leaves one that nothing needs.
+        record.unsettled = Some(new.clone());
+        self.save(record)?;
+        let paused = info.is(sys::XOAR_STATE_paused);
+        let readiness = if paused { Readiness::Accepted } else { Readiness::Connected };
+        if let Err(error) = self.place(record, wanted).and_then(|()| self.plug(record, readiness)) {
+            self.remove_unsettled(record)?;
+            return Err(error);
+        }
+        record.unsettled = None;
+        self.save(record)
+    }
+
+    /// Plugs the record's last device.
+    fn plug(&self, record: &mut Record, readiness: Readiness) -> Result<()> {
+        record.unsettled = record.devices.last().cloned();
+        self.save(record)?;
+        record.unsettled.iter().try_for_each(|device| {
+            let ends = Ends::of(record.domid, device);
+            let plugged = ends.plug(&mut Store::open()?, device);
+            plugged.and_then(|()| ends.wait_until(readiness)).map_err(|error| error.about(device))
+        })
+    }
+
+    pub fn detach_disk(&self, guest: &str, disk: &str) -> Result<()> {
+        let devid = xoar_config::Disk::number_of(disk).map_err(bad_spec)?;
+        let named = |device: &Device| device.bus() == "vbd" && device.devid == devid;
+        self.detach(guest, &format!("disk {disk}"), named)
+    }
+
+    pub fn detach_vif(&self, guest: &str, vif: &str) -> Result<()> {
+        self.detach(guest, &format!("vif {vif}"), |device| match device.kind {
+            Kind::Vif { mac, .. } => vif.parse() == Ok(device.devid) || vif.parse() == Ok(mac),
+            Kind::Disk { .. } => false,
+        })
+    }
+
+    fn detach(&self, guest: &str, name: &str, named: impl Fn(&Device) -> bool) -> Result<()> {
+        let (_claim, mut record) = self.claim_guest(guest)?;
+        self.remove_unsettled(&mut record)?;
+        let device = record.devices.iter().find(|device| named(device));
+        let device = device.ok_or_else(|| refusal!(NotFound, "{guest} has no {name}"))?;
+        record.unsettled = Some(device.clone());
+        self.save(&record)?;
+        self.remove_unsettled(&mut record)
+    }
+
+    /// Removes the device that was being attached or detached, and any link that has no use left.
+    /// A guest that does not close its end in time loses the device all the same.
+    pub(super) fn remove_unsettled(&self, record: &mut Record) -> Result<()> {
+        let Some(device) = record.unsettled.take() else { return Ok(()) };
+        let (ends, mut store) = (Ends::of(record.domid, &device), Store::open()?);
+        ends.unplug(&mut store).or_else(|error| {
+            linux_agent::log!("{}: {device} is removed by force: {error}", record.config.name);
+            ends.remove(&mut store)
+        })?;
+        record.devices.retain(|other| *other != device);
+        let links = self.domain_of(record)?.map(|info| info.links().to_vec()).unwrap_or_default();
+        for service in links {
+            let used = record.devices.iter().any(|device| device.backend == service);
+            if !used && self.xen.info(service).is_ok_and(|info| crate::is_driver(&info)) {
+                self.unlink(record.domid, service)?;
+            }
+        }
+        self.save(record)
+    }
+
+    pub fn disks(&self, guest: &str) -> Result<Vec<Disk>> {
+        self.disks_of(&self.record(guest)?)
+    }
+
+    pub fn vifs(&self, guest: &str) -> Result<Vec<Vif>> {
+        self.vifs_of(&self.record(guest)?)
+    }
+
+    fn disks_of(&self, record: &Record) -> Result<Vec<Disk>> {
+        let mut disks = Vec::new();
+        for device in &record.devices {
+            if let Kind::Disk { vdev, volume, writable, .. } = device.kind.clone() {
+                disks.push(Disk {
+                    vdev,
+                    volume,
+                    writable,
+                    connection: self.connection(record, device)?,
+                });
+            }
+        }
+        Ok(disks)
+    }
+
+    fn vifs_of(&self, record: &Record) -> Result<Vec<Vif>> {
+        let mut vifs = Vec::new();
+        for device in &record.devices {
+            if let Kind::Vif { mac, bridge, ip } = device.kind.clone() {
+                let ip = ip.iter().map(ToString::to_string).reduce(|all, next| all + " " + &next);
+                let connection = self.connection(record, device)?;
+                vifs.push(Vif { mac: mac.to_string(), bridge, ip, connection });
+            }
+        }
+        Ok(vifs)
+    }
+
+    fn connection(&self, record: &Record, device: &Device) -> Result<Connection> {
+        let ends = Ends::of(record.domid, device);
+        let (frontend_state, backend_state) = ends.states(&mut Store::open()?)?;
+        Ok(Connection {
+            devid: device.devid,
+            backend: self.xen.info(device.backend)?.name().into(),
+            backend_domid: device.backend,
+            backend_path: ends.backend,
+            constraint_group: Some(device.group.clone()).filter(|group| !group.is_empty()),
+            frontend_state,
+            backend_state,
+        })
+    }
+}

@@ -1,0 +1,231 @@
+//! What the Toolstack knows about its guests, and its copy in XenStore, which outlives a rollback.
+//!
+//! The copy is in the Toolstack's own home, where no guest can write. A record is saved before
+//! the step that it announces, so the Toolstack's next life can finish or undo that step.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use xen_abi::DomId;
+use xoar_api::{Exit, ExitReason};
+
+use crate::devices::Device;
+use crate::error::{Result, refusal};
+use crate::store::Store;
+
+const FORMAT: u32 = 1;
+const FORMAT_NODE: &str = "toolstack/format";
+const GUESTS: &str = "toolstack/guests";
+const EXITS: &str = "toolstack/exits";
+/// What one node holds. A longer record goes on in child nodes `1`, `2` and so on.
+const NODE_BYTES: usize = 3900;
+const MAX_EXITS: usize = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// Its devices are being plugged. This is never saved: a domain with no record is destroyed.
+    Building,
+    /// It is whole, and is yet to be unpaused.
+    Starting,
+    Running,
+    /// It has shut down, and `preserve` keeps it.
+    Preserved,
+    /// Its domain is being destroyed, and perhaps replaced.
+    Ending {
+        reason: ExitReason,
+        restart: bool,
+    },
+}
+
+/// One run of a guest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub domid: DomId,
+    pub serial: u64,
+    pub phase: Phase,
+    /// Without its disks and vifs.
+    pub config: xoar_config::Guest,
+    pub devices: Vec<Device>,
+    /// The one of `devices` that is being attached or detached. A new life removes it.
+    pub unsettled: Option<Device>,
+    /// The serial number of the run that this one is a restart of.
+    pub replaces: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub records: BTreeMap<u64, Record>,
+    /// The latest runs that have ended, oldest first.
+    pub exits: VecDeque<Exit>,
+}
+
+impl Ledger {
+    /// The newest run of the guest with that name or domain id.
+    pub fn find(&self, guest: &str) -> Option<&Record> {
+        let called =
+            |record: &&Record| record.config.name == guest || guest.parse() == Ok(record.domid);
+        self.records.values().rev().filter(|record| record.phase != Phase::Building).find(called)
+    }
+
+    /// The serial number of that guest's newest run, also if it has ended lately.
+    pub fn find_run(&self, guest: &str) -> Option<u64> {
+        let called = |exit: &&Exit| exit.name == guest || guest.parse() == Ok(exit.domid);
+        let ended = || self.exits.iter().filter(called).map(|exit| exit.serial).max();
+        self.find(guest).map(|record| record.serial).or_else(ended)
+    }
+
+    /// The guests that have a volume, each with whether it writes to it.
+    pub fn users(&self, backend: DomId, name: &str) -> Vec<(String, bool)> {
+        let mut users = Vec::new();
+        for record in self.records.values() {
+            let served = record.devices.iter().filter(|device| device.backend == backend);
+            let named = served.filter_map(Device::volume).filter(|(volume, _)| *volume == name);
+            users.extend(named.map(|(_, writable)| (record.config.name.clone(), writable)));
+        }
+        users
+    }
+
+    /// Refuses a disk that would share its volume with a writer, or write to a shared one.
+    pub fn check_sharing(&self, device: &Device) -> Result<()> {
+        let Some((volume, writable)) = device.volume() else { return Ok(()) };
+        let mut users = self.users(device.backend, volume).into_iter();
+        match users.find(|(_, writes)| writable || *writes) {
+            None => Ok(()),
+            Some((guest, _)) => Err(refusal!(
+                Conflict,
+                "volume `{volume}` is in use by {guest}; only read-only disks can share one"
+            )),
+        }
+    }
+
+    /// Notes an exit, and returns the list as it is saved. Old ones go until it fits one node.
+    pub fn add_exit(&mut self, exit: Exit) -> Vec<u8> {
+        self.exits.retain(|known| known.serial != exit.serial);
+        self.exits.push_back(exit);
+        loop {
+            let json = crate::https::json(&self.exits);
+            if self.exits.len() <= MAX_EXITS && json.len() <= NODE_BYTES {
+                return json;
+            }
+            self.exits.pop_front();
+        }
+    }
+
+    pub fn load(store: &mut Store) -> Result<Self> {
+        match store.read_as(FORMAT_NODE)? {
+            Some(FORMAT) => {}
+            Some(other) => {
+                return Err(refusal!(
+                    Internal,
+                    "the guests' records have format {other}, not {FORMAT}"
+                ));
+            }
+            None => {
+                store.mkdir(GUESTS)?;
+                store.write(EXITS, "[]")?;
+                store.write(FORMAT_NODE, FORMAT.to_string())?;
+            }
+        }
+        let mut ledger = Self { exits: read_json(store, EXITS)?, ..Self::default() };
+        for serial in store.directory(GUESTS)? {
+            let record: Record = read_json(store, &format!("{GUESTS}/{serial}"))?;
+            ledger.records.insert(record.serial, record);
+        }
+        Ok(ledger)
+    }
+}
+
+pub fn save(store: &mut Store, record: &Record) -> Result<()> {
+    let (path, json) = (format!("{GUESTS}/{}", record.serial), crate::https::json(record));
+    // A node that is not full is the last, so parts of an earlier, longer record do no harm.
+    if json.len() < NODE_BYTES {
+        return Ok(store.write(&path, json)?);
+    }
+    store.transaction(|store| {
+        store.rm(&path)?;
+        for (index, part) in json.chunks(NODE_BYTES).enumerate() {
+            store.write(&part_path(&path, index), part)?;
+        }
+        Ok(())
+    })
+}
+
+pub fn save_exits(store: &mut Store, json: &[u8]) -> Result<()> {
+    Ok(store.write(EXITS, json)?)
+}
+
+pub fn erase(store: &mut Store, serial: u64) -> Result<()> {
+    Ok(store.rm(&format!("{GUESTS}/{serial}"))?)
+}
+
+fn part_path(path: &str, index: usize) -> String {
+    if index == 0 { path.into() } else { format!("{path}/{index}") }
+}
+
+fn read_json<T: serde::de::DeserializeOwned>(store: &mut Store, path: &str) -> Result<T> {
+    let mut json = Vec::new();
+    for index in 0.. {
+        let part =
+            store.read(&part_path(path, index))?.map(|part| part.opaque()).unwrap_or_default();
+        json.extend(&part);
+        if part.len() < NODE_BYTES {
+            break;
+        }
+    }
+    serde_json::from_slice(&json).map_err(|error| refusal!(Internal, "{path} is damaged: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::devices::Kind;
+
+    fn disk(backend: DomId, writable: bool) -> Device {
+        let kind =
+            Kind::Disk { vdev: "xvda".into(), volume: "data".into(), writable, cdrom: false };
+        Device { kind, devid: 51712, backend, group: String::new() }
+    }
+
+    fn ledger_with(phase: Phase, device: Device) -> Ledger {
+        let config = xoar_config::Guest { name: "oak".into(), ..Default::default() };
+        let (devices, unsettled, replaces) = (vec![device], None, None);
+        let record = Record { domid: 9, serial: 40, phase, config, devices, unsettled, replaces };
+        Ledger { records: [(40, record)].into(), ..Default::default() }
+    }
+
+    fn exit(name: &str, serial: u64) -> Exit {
+        let (name, reason) = (name.into(), ExitReason::Crash);
+        Exit { name, domid: 8, serial, reason, restarted_as: None, restart_error: None }
+    }
+
+    #[test]
+    fn only_readers_share_a_volume() {
+        for (held, asked) in [(false, false), (false, true), (true, false), (true, true)] {
+            let ledger = ledger_with(Phase::Building, disk(5, held));
+            assert_eq!(ledger.check_sharing(&disk(5, asked)).is_ok(), !held && !asked);
+            assert!(ledger.check_sharing(&disk(6, asked)).is_ok(), "another BlkBack's volume");
+        }
+    }
+
+    #[test]
+    fn a_name_means_the_newest_run_that_is_whole() {
+        for (phase, newest) in [(Phase::Running, 40), (Phase::Building, 31)] {
+            let mut ledger = ledger_with(phase, disk(5, true));
+            ledger.add_exit(exit("oak", 31));
+            ledger.add_exit(exit("oak", 30));
+            assert_eq!(ledger.find_run("oak"), Some(newest));
+            assert_eq!(ledger.find_run("elm"), None);
+        }
+        assert_eq!(ledger_with(Phase::Running, disk(5, true)).find_run("9"), Some(40));
+    }
+
+    #[test]
+    fn the_newest_exits_are_kept_within_one_node() {
+        let mut ledger = Ledger::default();
+        for serial in 0..100 {
+            assert!(ledger.add_exit(exit(&"n".repeat(63), serial)).len() <= NODE_BYTES);
+            assert_eq!(ledger.exits.back().unwrap().serial, serial);
+        }
+    }
+}

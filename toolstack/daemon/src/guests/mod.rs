@@ -1,0 +1,119 @@
+//! This Toolstack's guests. Whoever changes one holds the claim on its name.
+
+mod create;
+mod ending;
+mod hotplug;
+mod ledger;
+
+use std::time::{Duration, Instant};
+
+use xen_abi::{Errno, Info, sys};
+use xenstore_client::path::home;
+use xoar_api::{Exit, Guest, GuestAction, MAX_WAIT_MS, WaitQuery};
+
+use crate::Toolstack;
+use crate::error::{Error, Result, refusal};
+use crate::store::Store;
+use crate::sync::Claim;
+pub use ledger::Ledger;
+use ledger::{Phase, Record};
+
+fn no_such_guest(guest: &str) -> Error {
+    refusal!(NotFound, "there is no guest `{guest}`; `xoar list` shows those that exist")
+}
+
+fn describe(info: &Info) -> Guest {
+    Guest {
+        name: info.name().into(),
+        domid: info.domid,
+        serial: info.serial,
+        memory_mib: crate::mib(info.identity.memory_pages.into()),
+        vcpus: info.vcpus,
+        state: crate::host::state(info),
+        cpu_ns: info.cpu_ns,
+    }
+}
+
+/// When a long poll ends.
+pub fn poll_deadline(wait_ms: u64) -> Instant {
+    Instant::now() + Duration::from_millis(wait_ms.min(MAX_WAIT_MS))
+}
+
+impl Toolstack {
+    fn record(&self, guest: &str) -> Result<Record> {
+        self.ledger.lock().find(guest).cloned().ok_or_else(|| no_such_guest(guest))
+    }
+
+    /// Waits until nothing else acts on the guest.
+    fn claim_guest(&self, guest: &str) -> Result<(Claim<'_>, Record)> {
+        let claim = self.claims.claim(&self.record(guest)?.config.name);
+        Ok((claim, self.record(guest)?))
+    }
+
+    /// The record's domain, unless it is gone. Its id may be another's by now.
+    fn domain_of(&self, record: &Record) -> Result<Option<Info>> {
+        match self.xen.info(record.domid) {
+            Ok(info) => Ok(Some(info).filter(|info| info.serial == record.serial)),
+            Err(Errno::ESRCH) => Ok(None),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// The record's domain, which must not have shut down.
+    fn live_domain_of(&self, record: &Record) -> Result<Info> {
+        let ended = sys::XOAR_STATE_shutdown | sys::XOAR_STATE_dying;
+        let info = self.domain_of(record)?.filter(|info| !info.is(ended));
+        info.ok_or_else(|| refusal!(Conflict, "{} has shut down", record.config.name))
+    }
+
+    fn save(&self, record: &Record) -> Result<()> {
+        ledger::save(&mut Store::open()?, record)?;
+        self.ledger.update(|ledger| ledger.records.insert(record.serial, record.clone()));
+        Ok(())
+    }
+
+    /// What Xen says this Toolstack owns, so also a domain that is half built or half gone.
+    pub fn guests(&self) -> Result<Vec<Guest>> {
+        let domains = self.domains()?;
+        Ok(domains.iter().filter(|info| info.owner() == Some(self.domid)).map(describe).collect())
+    }
+
+    pub fn guest(&self, guest: &str) -> Result<Guest> {
+        let info = self.domain_of(&self.record(guest)?)?;
+        info.as_ref().map(describe).ok_or_else(|| no_such_guest(guest))
+    }
+
+    /// The serial number of the guest's newest run, also if it has ended lately.
+    pub fn run_of(&self, guest: &str) -> Result<u64> {
+        self.ledger.lock().find_run(guest).ok_or_else(|| no_such_guest(guest))
+    }
+
+    pub fn act_on_guest(&self, guest: &str, action: GuestAction) -> Result<()> {
+        let (_claim, record) = self.claim_guest(guest)?;
+        let info = self.live_domain_of(&record)?;
+        let ask =
+            |word| Store::open()?.write(&format!("{}/control/shutdown", home(info.domid)), word);
+        // Xen counts pauses, and an operator does not.
+        match (action, info.is(sys::XOAR_STATE_paused)) {
+            (GuestAction::Shutdown, _) => ask("poweroff")?,
+            (GuestAction::Reboot, _) => ask("reboot")?,
+            (GuestAction::Pause, false) => self.xen.pause(info.domid)?,
+            (GuestAction::Unpause, true) => self.xen.unpause(info.domid)?,
+            (GuestAction::Pause | GuestAction::Unpause, _) => {}
+        }
+        Ok(())
+    }
+
+    pub fn wait_for_exit(&self, guest: &str, query: WaitQuery) -> Result<Option<Exit>> {
+        let serial = query.serial.map_or_else(|| self.run_of(guest), Ok)?;
+        let exit = self.ledger.wait_for(poll_deadline(query.wait_ms), |ledger| {
+            let exit = ledger.exits.iter().find(|exit| exit.serial == serial).cloned();
+            match ledger.records.get(&serial) {
+                Some(record) if record.phase != Phase::Preserved => None,
+                Some(_) => exit.map(Ok),
+                None => Some(exit.ok_or_else(|| no_such_guest(guest))),
+            }
+        });
+        exit.transpose()
+    }
+}

@@ -1,0 +1,120 @@
+//! The host as Xen shows it to this Toolstack, and its orderly end.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use linux_agent::log;
+use xen_abi::{Info, PAGE_SIZE, sys};
+use xoar_api::*;
+
+use crate::error::{Result, refusal};
+use crate::{Toolstack, hex, mib};
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(60);
+const MAX_GRACE: Duration = Duration::from_secs(3600);
+const MAX_DMESG_BYTES: usize = 4 << 20;
+
+pub fn state(info: &Info) -> DomainState {
+    let crashed = info.shutdown_reason == sys::SHUTDOWN_crash;
+    let states = [
+        (sys::XOAR_STATE_dying, DomainState::Dying),
+        (sys::XOAR_STATE_held, DomainState::Held),
+        (sys::XOAR_STATE_upgrading, DomainState::Upgrading),
+        (sys::XOAR_STATE_restarting, DomainState::Restarting),
+        (
+            sys::XOAR_STATE_shutdown,
+            if crashed { DomainState::Crashed } else { DomainState::Shutdown },
+        ),
+        (sys::XOAR_STATE_paused, DomainState::Paused),
+        (sys::XOAR_STATE_blocked, DomainState::Blocked),
+    ];
+    let found = states.into_iter().find(|(flag, _)| info.is(*flag));
+    found.map_or(DomainState::Running, |(_, state)| state)
+}
+
+impl Toolstack {
+    pub fn host_info(&self) -> Result<HostInfo> {
+        let (host, limits) = (self.xen.host()?, self.xen.info(self.domid)?.identity);
+        let (major, minor) = self.xen.version()?;
+        let extra = self.xen.version_text(sys::XENVER_extraversion, &mut [0; _])?.to_owned();
+        let kib = |pages: u64| pages * PAGE_SIZE as u64 / 1024;
+        Ok(HostInfo {
+            host: self.settings.host.clone(),
+            toolstack: self.settings.name.clone(),
+            host_controls: self.host_controls,
+            xoar_version: env!("CARGO_PKG_VERSION").into(),
+            xen_version: format!("{major}.{minor}{extra}"),
+            boot_id: hex(&host.boot_id),
+            uptime_ns: host.uptime_ns,
+            wallclock_ns: host.wallclock_ns,
+            nr_cpus: host.cpus,
+            // No host boots without these.
+            virt_caps: ["hvm", "hvm_directio", "hap"].map(String::from).into(),
+            boot_retired: host.retired != 0,
+            memory: HostMemory {
+                total_kib: kib(host.total_pages),
+                free_kib: kib(host.free_pages),
+                service_kib: kib(host.service_pages),
+                snapshot_kib: kib(host.snapshot_pages),
+                boot_kib: kib(host.boot_pages),
+            },
+            max_guests: Some(limits.max_guests).filter(|limit| *limit != 0),
+            max_guest_memory_mib: Some(mib(limits.max_guest_pages.into())).filter(|l| *l != 0),
+        })
+    }
+
+    pub fn dmesg(&self) -> Result<Dmesg> {
+        self.require_host_controls("read Xen's log")?;
+        let (mut text, mut index, mut buffer) = (Vec::new(), 0, vec![0; 64 << 10]);
+        while text.len() < MAX_DMESG_BYTES {
+            let count = self.xen.read_console(&mut index, &mut buffer)?;
+            text.extend(&buffer[..count]);
+            if count < buffer.len() {
+                break;
+            }
+        }
+        Ok(Dmesg { text: String::from_utf8_lossy(&text).into() })
+    }
+
+    pub fn graph(&self) -> Result<Graph> {
+        let (domains, mut edges) = (self.domains()?, Vec::new());
+        for info in &domains {
+            let edge = |from, to, kind| GraphEdge { from, to, kind };
+            edges.extend(info.links().iter().map(|&to| edge(info.domid, to, EdgeKind::Link)));
+            edges.extend(info.owner().map(|to| edge(info.domid, to, EdgeKind::Owner)));
+            let delegates = info.delegates().iter();
+            edges.extend(delegates.map(|&from| edge(from, info.domid, EdgeKind::Delegation)));
+        }
+        let known = |domid| domains.iter().any(|info| info.domid == domid);
+        edges.retain(|edge| known(edge.from) && known(edge.to));
+        let node = |info: &Info| GraphNode {
+            domid: info.domid,
+            name: info.name().into(),
+            class: info.class().name().into(),
+            constraint_group: info.group().map(String::from),
+        };
+        Ok(Graph { nodes: domains.iter().map(node).collect(), edges })
+    }
+
+    /// Stops new work, and returns what ends the host.
+    pub fn begin_power(&self, request: Power) -> Result<impl FnOnce() + '_> {
+        self.require_host_controls("power the host off")?;
+        if self.closing.swap(true, Ordering::SeqCst) {
+            return Err(refusal!(Conflict, "the host is shutting down already"));
+        }
+        let grace = request.grace_ms.map_or(DEFAULT_GRACE, Duration::from_millis).min(MAX_GRACE);
+        let reason = match request.action {
+            PowerAction::Poweroff => sys::SHUTDOWN_poweroff,
+            PowerAction::Reboot => sys::SHUTDOWN_reboot,
+        };
+        Ok(move || {
+            log!("xoar: the host is shutting down");
+            self.stop_guests(grace);
+            // AUDIT: close the log here.
+            if let Err(errno) = self.xen.power(reason) {
+                log!("Xen did not end the host: {errno}");
+                self.closing.store(false, Ordering::SeqCst);
+            }
+        })
+    }
+}

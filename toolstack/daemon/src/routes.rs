@@ -1,0 +1,81 @@
+//! Takes each route of the API to the code that serves it. The caller has shown a certificate of
+//! this Toolstack's authority; its input is checked where it is used.
+
+use xoar_api::{Attach, CloneVolume, MAX_CONSOLE_WRITE_BYTES, ResizeVolume, Route, ServiceAction};
+
+use crate::Toolstack;
+use crate::builder::Source;
+use crate::error::Result;
+use crate::https::{Body, Response, json};
+
+impl Toolstack {
+    pub fn handle(&self, route: Route, body: &mut Body) -> Result<Response<'_>> {
+        Ok(Response::Json(match route {
+            Route::Host => json(&self.host_info()?),
+            Route::Dmesg => json(&self.dmesg()?),
+            Route::Power => {
+                return Ok(Response::Last(json(&()), Box::new(self.begin_power(body.json()?)?)));
+            }
+            Route::Graph => json(&self.graph()?),
+            Route::Store(query) => json(&self.dump_store(query.path)?),
+            Route::StoreCounters => json(&self.store_counters()?),
+
+            Route::Guests => json(&self.guests()?),
+            Route::CreateGuest => json(&self.create_guest(&body.json()?)?),
+            Route::Guest(guest) => json(&self.guest(&guest)?),
+            Route::DestroyGuest(guest) => json(&self.destroy_guest(&guest)?),
+            Route::GuestAction(guest, action) => json(&self.act_on_guest(&guest, action)?),
+            Route::WaitGuest(guest, query) => json(&self.wait_for_exit(&guest, query)?),
+            Route::ReadConsole(guest, query) => json(&self.read_console(&guest, query)?),
+            Route::WriteConsole(guest) => {
+                json(&self.write_console(&guest, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
+            }
+            Route::Disks(guest) => json(&self.disks(&guest)?),
+            Route::AttachDisk(guest) => {
+                json(&self.attach_disk(&guest, &body.json::<Attach>()?.spec)?)
+            }
+            Route::DetachDisk(guest, disk) => json(&self.detach_disk(&guest, &disk)?),
+            Route::Vifs(guest) => json(&self.vifs(&guest)?),
+            Route::AttachVif(guest) => {
+                json(&self.attach_vif(&guest, &body.json::<Attach>()?.spec)?)
+            }
+            Route::DetachVif(guest, vif) => json(&self.detach_vif(&guest, &vif)?),
+
+            Route::Volumes => json(&self.volumes()?),
+            Route::CreateVolume => json(&self.create_volume(&body.json()?)?),
+            Route::ImportVolume(name, query) => {
+                json(&self.import_volume(&name, &query, body.remaining(), body)?)
+            }
+            Route::ExportVolume(name, query) => {
+                let content = self.export_volume(&name, query.backend.as_deref())?;
+                return Ok(Response::Bytes(content.size(), Box::new(content)));
+            }
+            Route::CloneVolume(source, query) => {
+                let CloneVolume { name } = body.json()?;
+                json(&self.clone_volume(&source, query.backend.as_deref(), &name)?)
+            }
+            Route::ResizeVolume(name, query) => {
+                let ResizeVolume { size_bytes } = body.json()?;
+                json(&self.resize_volume(&name, query.backend.as_deref(), size_bytes)?)
+            }
+            Route::DeleteVolume(name, query) => {
+                json(&self.delete_volume(&name, query.backend.as_deref())?)
+            }
+            Route::InitDisk => json(&self.init_disk(&body.json()?)?),
+
+            Route::Services => json(&self.services()?),
+            Route::Service(name) => json(&self.service(&name)?),
+            Route::ServiceAction(name, action) => {
+                let info = self.find_service(&name)?;
+                if info.domid == self.domid && action == ServiceAction::Restart {
+                    let restart = Box::new(self.begin_own_restart(&info)?);
+                    return Ok(Response::Last(json(&self.describe_service(&info)), restart));
+                }
+                json(&self.act_on_service(&info, action)?)
+            }
+            Route::UpgradeService(name) => json(&self.upgrade_service(&name, &body.json()?)?),
+            Route::ServiceLogs(name) => json(&self.service_logs(&name)?),
+            Route::Privileges => json(&self.privileges()?),
+        }))
+    }
+}

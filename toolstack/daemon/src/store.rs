@@ -1,0 +1,112 @@
+//! Ways to use XenStore that several parts need. Guests and backends may have written anything
+//! to the nodes that are read here, so every wait and every walk is bounded.
+
+use std::time::{Duration, Instant};
+
+use xenstore_client::{Errno, path::home};
+use xoar_api::{StoreCounters, StoreNode};
+
+use crate::Toolstack;
+use crate::error::{Result, refusal};
+
+pub type Store = xenstore_client::Client<xenstore_client::Xenbus>;
+
+/// A wait looks again this often, since a domain's death fires no watch on its nodes.
+const LOOK_AGAIN: Duration = Duration::from_secs(2);
+const MAX_DUMP_BYTES: usize = 4 << 20;
+const REQUESTS: &str = "/tool/xenstored/requests";
+
+/// What `look` finds once something under `path` has changed to its liking; `None` on timeout.
+pub fn wait_for<R>(
+    path: &str,
+    timeout: Duration,
+    mut look: impl FnMut(&mut Store) -> Result<Option<R>>,
+) -> Result<Option<R>> {
+    let deadline = Instant::now() + timeout;
+    // Closing the connection removes the watch, which fires once at first.
+    let mut store = Store::open()?;
+    store.watch(path, "wait")?;
+    loop {
+        store.wait_event_for(LOOK_AGAIN)?;
+        let late = Instant::now() >= deadline;
+        match look(&mut store)? {
+            None if !late => {}
+            found => return Ok(found),
+        }
+    }
+}
+
+/// A node that another domain writes. One that is unreadable or malformed counts as absent.
+pub fn read_foreign<V: std::str::FromStr>(store: &mut Store, path: &str) -> Result<Option<V>> {
+    match store.read_as(path) {
+        Err(xenstore_client::Error::BadValue(_)) => Ok(None),
+        Err(error) if error.errno() == Some(Errno::Denied) => Ok(None),
+        other => Ok(other?),
+    }
+}
+
+impl Toolstack {
+    /// The subtree at `root`, or everything that this Toolstack may read.
+    pub fn dump_store(&self, root: Option<String>) -> Result<Vec<StoreNode>> {
+        let asked = root.filter(|root| root != "/");
+        let mut todo = match &asked {
+            Some(root) => vec![root.trim_end_matches('/').to_owned()],
+            None => self.readable_roots()?,
+        };
+        let (mut store, mut nodes, mut bytes) = (Store::open()?, Vec::new(), 0);
+        while let Some(path) = todo.pop() {
+            let value = match store.read(&path) {
+                Ok(Some(value)) => String::from_utf8_lossy(&value.opaque()).into_owned(),
+                Ok(None) => continue,
+                Err(error) if error.errno() == Some(Errno::Denied) => {
+                    if asked.as_ref() == Some(&path) {
+                        return Err(refusal!(Forbidden, "{error}"));
+                    }
+                    continue;
+                }
+                Err(error) if error.errno() == Some(Errno::Invalid) => {
+                    return Err(refusal!(Invalid, "{path:?} is not a XenStore path"));
+                }
+                Err(error) => return Err(error.into()),
+            };
+            bytes += size_of::<StoreNode>() + path.len() + value.len();
+            if bytes > MAX_DUMP_BYTES {
+                return Err(refusal!(TooLarge, "over {MAX_DUMP_BYTES} bytes; name a subtree"));
+            }
+            let mut children = store.directory(&path)?;
+            children.sort();
+            todo.extend(children.iter().rev().map(|child| format!("{path}/{child}")));
+            nodes.push(StoreNode { path, value });
+        }
+        match asked {
+            Some(root) if nodes.is_empty() => {
+                Err(refusal!(NotFound, "there is no node {root:?} that this Toolstack may read"))
+            }
+            _ => Ok(nodes),
+        }
+    }
+
+    /// In falling order.
+    fn readable_roots(&self) -> Result<Vec<String>> {
+        let mut roots = Vec::new();
+        for domain in self.domains()?.iter().rev() {
+            let home = home(domain.domid);
+            if domain.domid == self.domid || domain.owner() == Some(self.domid) {
+                roots.push(home);
+            } else {
+                roots.extend([format!("{home}/status"), format!("{home}/backend")]);
+            }
+        }
+        Ok(roots)
+    }
+
+    pub fn store_counters(&self) -> Result<StoreCounters> {
+        self.require_host_controls("read XenStore's counters")?;
+        Ok(self.store_requests()?.map(|count| ("requests".into(), count)).into_iter().collect())
+    }
+
+    /// How many requests XenStore has served.
+    pub fn store_requests(&self) -> Result<Option<u64>> {
+        read_foreign(&mut Store::open()?, REQUESTS)
+    }
+}

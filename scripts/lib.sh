@@ -53,3 +53,22 @@ publish() {
     cp "$1" "$2.$$"
     mv "$2.$$" "$2"
 }
+
+# install_part NAME KEY FOLDER: makes out/parts/NAME a copy of FOLDER/NAME, unless it is one already.
+install_part() {
+    [ "$(cat "$PARTS/$1/key" 2>/dev/null)" != "$2" ] || return 0
+    rm -rf "${PARTS:?}/$1"
+    cp -r "$3/$1" "$PARTS/$1"
+    echo "$2" >"$PARTS/$1/key"
+}
+
+# Fails unless each option in the file $1 has taken effect in ./.config.
+check_kconfig() {
+    local line
+    while read -r line; do
+        case $line in
+        CONFIG_*) grep -qxF "$line" .config ;;
+        '# CONFIG_'*) ! grep -q "^$(cut -d' ' -f2 <<<"$line")=" .config ;;
+        esac || die "$(basename "$1"): '$line' did not take effect"
+    done <"$1"
+}

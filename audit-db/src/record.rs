@@ -1,0 +1,146 @@
+//! One entry of the log: Xen's record and the boot that it belongs to.
+//!
+//! The spool stores these fields in this order, so changing them needs a new [`crate::spool`] format.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use xen_abi::{Class, sys, text};
+
+use crate::{Database, Error, hex};
+
+/// What happened: one of Xen's `XOAR_AUDIT_*`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kind(pub u32);
+
+impl Kind {
+    const NAMES: [(u32, &str); 13] = [
+        (sys::XOAR_AUDIT_boot, "boot"),
+        (sys::XOAR_AUDIT_shutdown, "shutdown"),
+        (sys::XOAR_AUDIT_create, "create"),
+        (sys::XOAR_AUDIT_destroy, "destroy"),
+        (sys::XOAR_AUDIT_pause, "pause"),
+        (sys::XOAR_AUDIT_unpause, "unpause"),
+        (sys::XOAR_AUDIT_link, "link"),
+        (sys::XOAR_AUDIT_unlink, "unlink"),
+        (sys::XOAR_AUDIT_upgrade, "upgrade"),
+        (sys::XOAR_AUDIT_hold, "hold"),
+        (sys::XOAR_AUDIT_release, "release"),
+        (sys::XOAR_AUDIT_refusal, "refusal"),
+        (sys::XOAR_AUDIT_restarts, "restarts"),
+    ];
+
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        Self::NAMES.into_iter().map(|(_, name)| name)
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|entry| entry.1 == name).map(|entry| Self(entry.0))
+    }
+
+    /// A kind that only a newer Xen knows is kept under its number.
+    fn name(self) -> String {
+        let known = Self::NAMES.iter().find(|entry| entry.0 == self.0);
+        known.map_or_else(|| self.0.to_string(), |entry| entry.1.into())
+    }
+}
+
+/// A VM. Host, boot and serial number identify it; its name and domain id may be used again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Party {
+    pub serial: u64,
+    pub domid: u16,
+    pub class: u8,
+    pub name: String,
+}
+
+impl Party {
+    fn from_xen(party: &xen_abi::Party) -> Option<Self> {
+        let &xen_abi::Party { serial, domid, vm_class: class, .. } = party;
+        (serial != 0).then(|| Self { serial, domid, class, name: text::read(&party.name).into() })
+    }
+}
+
+/// `xoar.h` says what the parties and the detail are for each kind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub boot: [u8; 16],
+    /// From 1 in each boot.
+    pub sequence: u64,
+    /// By the host's clock, since 1970.
+    pub time_ns: u64,
+    pub kind: Kind,
+    pub count: u32,
+    pub actor: Option<Party>,
+    pub subject: Option<Party>,
+    pub object: Option<Party>,
+    /// The subject's; zeros for none.
+    pub image_hash: [u8; 32],
+    pub detail: String,
+}
+
+impl Record {
+    pub fn from_xen(boot: [u8; 16], record: &xen_abi::Record) -> Self {
+        Self {
+            boot,
+            sequence: record.sequence,
+            time_ns: record.wallclock_ns,
+            kind: Kind(record.kind),
+            count: record.count,
+            actor: Party::from_xen(&record.actor),
+            subject: Party::from_xen(&record.subject),
+            object: Party::from_xen(&record.object),
+            image_hash: record.image_hash,
+            detail: text::read(&record.detail).into(),
+        }
+    }
+
+    /// The record as columns of `audit.log`.
+    fn row(&self, host: &str) -> Value {
+        let image_hash = Some(&self.image_hash).filter(|hash| **hash != [0; 32]);
+        let mut row = json!({
+            "host": host,
+            "boot": hex(&self.boot),
+            "sequence": self.sequence,
+            "time_us": self.time_ns / 1000,
+            "kind": self.kind.name(),
+            "count": self.count,
+            "image_hash": image_hash.map(|hash| format!("\\x{}", hex(hash))),
+            "detail": self.detail,
+        });
+        for (role, party) in
+            [("actor", &self.actor), ("subject", &self.subject), ("object", &self.object)]
+        {
+            let Some(party) = party else { continue };
+            let class = Class::from_raw(party.class).unwrap_or(Class::Custom);
+            row[format!("{role}_serial")] = party.serial.into();
+            row[format!("{role}_domid")] = party.domid.into();
+            row[format!("{role}_class")] = class.name().into();
+            row[format!("{role}_name")] = party.name.as_str().into();
+        }
+        row
+    }
+}
+
+impl Database {
+    /// Adds records to a host's chain, all or none. Those that it holds already are passed over.
+    ///
+    /// Once a record is in, no earlier one of its boot can follow. So one that would leave a gap
+    /// gives [`Error::Gap`], unless `accept_gap` says that the missing ones are lost for good.
+    pub fn append(&self, host: &str, records: &[Record], accept_gap: bool) -> Result<(), Error> {
+        const INSERT: &str = "
+            insert into audit.log (
+                host, boot, sequence, host_time, kind, count, image_hash, detail,
+                actor_serial, actor_domid, actor_class, actor_name,
+                subject_serial, subject_domid, subject_class, subject_name,
+                object_serial, object_domid, object_class, object_name)
+            select host, boot, sequence, 'epoch'::timestamptz + (sent ->> 'time_us' || ' us')::interval,
+                kind, count, image_hash, detail,
+                actor_serial, actor_domid, actor_class, actor_name,
+                subject_serial, subject_domid, subject_class, subject_name,
+                object_serial, object_domid, object_class, object_name
+            from json_array_elements($1::json) sent, json_populate_record(null::audit.log, sent)
+            where set_config('audit.accept_gap', $2, true) is not null";
+        let rows: Value = records.iter().map(|record| record.row(host)).collect();
+        self.query(INSERT, &[Some(&rows.to_string()), Some(&accept_gap.to_string())]).map(drop)
+    }
+}

@@ -1,0 +1,103 @@
+//! Writes the records that Xen would, at chosen times.
+
+use audit_db::{Kind, Party, Record};
+use xen_abi::Class;
+
+/// 2025-03-01T00:00:00Z. Times in the tests are whole hours from then.
+const EPOCH: u64 = 1_740_787_200;
+
+pub fn time(hour: u64) -> String {
+    format!("2025-03-{:02}T{:02}:00:00+00:00", 1 + hour / 24, hour % 24)
+}
+
+pub struct Boot {
+    pub records: Vec<Record>,
+    id: u8,
+    hour: u64,
+    serials: u64,
+    pub builder: Party,
+    pub state: Party,
+    pub netback: Party,
+    pub toolstack: Party,
+}
+
+impl Boot {
+    /// A host with its service VMs, all at version 1.0.
+    pub fn new(id: u8, hour: u64) -> Self {
+        let vm = |serial, class: Class| Party {
+            serial,
+            domid: serial as u16,
+            class: class as u8,
+            name: class.name().into(),
+        };
+        let (builder, logic, state) =
+            (vm(1, Class::Builder), vm(2, Class::XenstoreLogic), vm(3, Class::XenstoreState));
+        let (netback, toolstack) = (vm(4, Class::NetBack), vm(5, Class::Toolstack));
+        let services = [&builder, &logic, &state, &netback, &toolstack].map(Party::clone);
+        let mut boot =
+            Self { records: Vec::new(), id, hour, serials: 5, builder, state, netback, toolstack };
+        boot.add("boot", None, None).detail = "4.17.5".into();
+        for service in &services {
+            let record = boot.add("create", Some(service), None);
+            (record.detail, record.image_hash) = ("1.0".into(), [service.class; 32]);
+            boot.add("unpause", Some(service), None);
+        }
+        for (client, service) in [(2, 1), (3, 2), (4, 0), (4, 2), (4, 3)] {
+            boot.add("link", Some(&services[client]), Some(&services[service]));
+        }
+        boot
+    }
+
+    pub fn at(&mut self, hour: u64) -> &mut Self {
+        self.hour = hour;
+        self
+    }
+
+    pub fn add(
+        &mut self,
+        kind: &str,
+        subject: Option<&Party>,
+        object: Option<&Party>,
+    ) -> &mut Record {
+        self.records.push_mut(Record {
+            boot: [self.id; 16],
+            sequence: self.records.len() as u64 + 1,
+            time_ns: (EPOCH + self.hour * 3600) * 1_000_000_000,
+            kind: Kind::from_name(kind).unwrap(),
+            count: 1,
+            actor: None,
+            subject: subject.cloned(),
+            object: object.cloned(),
+            image_hash: [0; 32],
+            detail: String::new(),
+        })
+    }
+
+    /// Builds a guest and starts it, with no network.
+    pub fn guest(&mut self, name: &str, domid: u16) -> Party {
+        self.serials += 1;
+        let guest =
+            Party { serial: self.serials, domid, class: Class::Guest as u8, name: name.into() };
+        let (builder, state, toolstack) =
+            (self.builder.clone(), self.state.clone(), self.toolstack.clone());
+        self.add("create", Some(&guest), Some(&toolstack)).actor = Some(builder);
+        self.add("link", Some(&guest), Some(&state));
+        self.add("unpause", Some(&guest), None).actor = Some(toolstack);
+        guest
+    }
+
+    pub fn online_guest(&mut self, name: &str, domid: u16) -> Party {
+        let guest = self.guest(name, domid);
+        self.network("link", &guest);
+        guest
+    }
+
+    pub fn network(&mut self, kind: &str, guest: &Party) {
+        self.add(kind, Some(guest), Some(&self.netback.clone()));
+    }
+
+    pub fn upgrade_netback(&mut self, version: &str, hash: u8) {
+        let record = self.add("upgrade", Some(&self.netback.clone()), None);
+        (record.detail, record.image_hash) = (version.into(), [hash; 32]);
+    }
+}

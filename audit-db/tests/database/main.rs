@@ -1,0 +1,94 @@
+//! The audit log against a real PostgreSQL, over TLS on loopback.
+
+mod history;
+mod integrity;
+mod queries;
+mod shipping;
+mod spool;
+mod times;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use audit_db::{Database, Login, schema};
+use lab_postgres::{ANALYST, Cluster, SUPERUSER, Temporary};
+use tempfile::TempDir;
+
+struct Server(Temporary, #[expect(dead_code, reason = "removed on drop")] TempDir);
+
+/// A database of one test's own. Tests that overlap share a server, and the last one stops it.
+struct Log {
+    server: Arc<Server>,
+    name: String,
+}
+
+impl Log {
+    /// With the schema, and the hosts `alpha` and `beta`.
+    fn new() -> Self {
+        let log = Self::blank();
+        let owner = log.superuser();
+        assert_eq!(schema::migrate(&owner).unwrap(), schema::VERSION);
+        for host in ["alpha", "beta"] {
+            schema::add_host(&owner, host, &schema::host_role(host)).unwrap();
+        }
+        log
+    }
+
+    fn blank() -> Self {
+        static SHARED: Mutex<Weak<Server>> = Mutex::new(Weak::new());
+        static DATABASES: AtomicU32 = AtomicU32::new(0);
+        let mut shared = SHARED.lock().unwrap();
+        let server = shared.upgrade().unwrap_or_else(|| {
+            let folder = tempfile::Builder::new().prefix("it's a \"test\" ").tempdir().unwrap();
+            let server = Server(Temporary(Cluster::new(&folder.path().join("audit"))), folder);
+            server.0.0.start().unwrap();
+            for host in ["alpha", "beta"] {
+                server.0.0.tls(&server.0.0.add_host(host).unwrap()).unwrap();
+            }
+            server.0.0.tls(ANALYST).unwrap();
+            Arc::new(server)
+        });
+        *shared = Arc::downgrade(&server);
+        let name = format!("test{}", DATABASES.fetch_add(1, Ordering::Relaxed));
+        server.0.0.connect(SUPERUSER).unwrap().execute(&format!("create database {name}")).unwrap();
+        Self { server, name }
+    }
+
+    fn login(&self, role: &str) -> Login {
+        Login { database: self.name.clone(), ..self.server.0.0.login(role).unwrap() }
+    }
+
+    fn connect(&self, role: &str) -> Database {
+        Database::connect(&self.login(role)).unwrap()
+    }
+
+    fn superuser(&self) -> Database {
+        self.connect(SUPERUSER)
+    }
+
+    fn analyst(&self) -> Database {
+        self.connect(ANALYST)
+    }
+
+    fn host(&self, host: &str) -> Database {
+        self.connect(&schema::host_role(host))
+    }
+
+    fn ship(&self, host: &str, boot: &history::Boot) {
+        self.host(host).append(host, &boot.records, false).unwrap();
+    }
+}
+
+#[test]
+fn migrating_again_changes_nothing_and_other_schemas_are_refused() {
+    let log = Log::blank();
+    let owner = log.superuser();
+    assert!(matches!(schema::check(&owner), Err(audit_db::Error::NoSchema)));
+    assert_eq!(schema::migrate(&owner).unwrap(), schema::VERSION);
+    assert_eq!(schema::migrate(&owner).unwrap(), 0);
+    schema::check(&log.analyst()).unwrap();
+
+    owner.execute("insert into audit.migrations values (1000)").unwrap();
+    assert!(matches!(schema::check(&owner), Err(audit_db::Error::NewerSchema(..))));
+    assert!(matches!(schema::migrate(&owner), Err(audit_db::Error::NewerSchema(..))));
+}

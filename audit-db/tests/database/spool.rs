@@ -1,0 +1,87 @@
+//! The spool on a file: wrapping, reopening, torn writes and a disk that lies.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use audit_db::spool::{Error, Spool};
+
+use crate::history::Boot;
+
+pub fn volume(records: u32) -> File {
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(Spool::bytes_for(records)).unwrap();
+    file
+}
+
+pub fn open(volume: &File) -> Spool {
+    Spool::open(volume.try_clone().unwrap(), b"secret").unwrap()
+}
+
+#[test]
+fn records_keep_their_order_through_wrapping_and_reopening() {
+    let (volume, records) = (volume(5), Boot::new(1, 0).records);
+    let (mut added, mut removed) = (0, 0);
+    for (add, remove) in [(3, 2), (9, 1), (1, 5), (2, 0), (9, 3), (2, 4)] {
+        let stored = open(&volume).add(&records[added..(added + add).min(records.len())]).unwrap();
+        assert_eq!(stored, add.min(5 - (added - removed)));
+        added += stored;
+        assert_eq!(open(&volume).oldest(100).unwrap(), records[removed..added]);
+        open(&volume).remove(remove).unwrap();
+        removed += remove;
+    }
+    assert!(open(&volume).is_empty());
+}
+
+#[test]
+fn the_largest_record_fits() {
+    let mut boot = Boot::new(1, 0);
+    let party =
+        audit_db::Party { serial: u64::MAX, domid: u16::MAX, class: 255, name: "n".repeat(64) };
+    let record = boot.add("link", Some(&party), Some(&party));
+    (record.actor, record.detail) = (Some(party), "d".repeat(64));
+    (record.sequence, record.time_ns, record.count, record.kind.0) =
+        (u64::MAX, u64::MAX, u32::MAX, u32::MAX);
+    assert_eq!(open(&volume(1)).add(&[record.clone()]).unwrap(), 1);
+}
+
+#[test]
+fn a_torn_header_repeats_records_and_loses_none() {
+    let records = &Boot::new(1, 0).records[..4];
+    let left = [0, 4096].map(|header| {
+        let volume = volume(8);
+        let mut spool = open(&volume);
+        spool.add(records).unwrap();
+        spool.remove(2).unwrap();
+        volume.write_all_at(&[0xff; 100], header + 12).unwrap();
+        open(&volume).oldest(100).unwrap()
+    });
+    assert_eq!(left, [records, &records[2..]]);
+}
+
+#[test]
+fn the_disk_cannot_change_or_move_a_record() {
+    let records = &Boot::new(1, 0).records[..4];
+    let volume = volume(8);
+    let mut spool = open(&volume);
+    spool.add(records).unwrap();
+    let mut sector = [0; 512];
+    volume.read_exact_at(&mut sector, Spool::bytes_for(3)).unwrap();
+    volume.write_all_at(&sector, Spool::bytes_for(2)).unwrap();
+    assert_eq!(open(&volume).oldest(100).unwrap(), records[..2]);
+
+    volume.write_all_at(&[9], Spool::bytes_for(1) + 16).unwrap();
+    assert!(matches!(spool.oldest(100), Err(Error::Changed)));
+    assert_eq!(spool.oldest(100).unwrap(), records[..1]);
+    let rekeyed = Spool::open(volume, b"another secret").unwrap();
+    assert!(rekeyed.discarded && rekeyed.is_empty());
+}
+
+#[test]
+fn a_newer_spool_and_other_data_are_left_alone() {
+    let volume = volume(8);
+    let attempt = || Spool::open(volume.try_clone().unwrap(), b"secret").err();
+    volume.write_all_at(b"somebody's disk", 0).unwrap();
+    assert!(matches!(attempt(), Some(Error::Foreign)));
+    volume.write_all_at(b"XoarSpl\0\x02", 0).unwrap();
+    assert!(matches!(attempt(), Some(Error::Newer(2))));
+}

@@ -33,7 +33,7 @@ guest: packages
 test-parts: parts
 	@scripts/build-rust.sh nanos xenstore-probes
 	@tests/xenstored/build.sh
-	@scripts/build-rust.sh nanos rollback-probe
+	@scripts/build-rust.sh nanos rollback-probe privilege-probe
 	@scripts/build-rust.sh linux driver-vm-probes
 
 demo: all

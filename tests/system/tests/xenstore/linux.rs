@@ -1,0 +1,69 @@
+//! Debian's unmodified kernel and XenStore tools in a guest.
+
+use system_tests::{Guest, WebServer, wait_for};
+
+use crate::HOST;
+
+/// The number of requests since the host booted, after checking that Xen has counted one rollback
+/// of Logic for each. Those by the watchdog, on an overloaded emulator, come on top.
+fn requests_with_a_rollback_each() -> u64 {
+    // The request that reads the count is in it, and its rollback is not. Any other request
+    // between the two readings widens the gap, so this waits for a quiet moment.
+    let (requests, rollbacks) = wait_for("Logic's rollbacks to keep up with the requests", || {
+        let status = HOST.json(&["service", "status", "xenstore-logic"]);
+        let count = |value: &system_tests::Value| value.as_u64().expect("a count");
+        let rollbacks = count(&status["restarts"]) - count(&status["rollbacks"]["crashes"]);
+        Some((count(&status["requests"]) - 1, rollbacks)).filter(|(asked, done)| asked <= done)
+    });
+    assert_eq!(requests, rollbacks);
+    requests
+}
+
+#[test]
+fn logic_is_rolled_back_once_for_each_request_while_linux_boots() {
+    let _server = WebServer::new(&HOST, b"through the network".into());
+    let before = requests_with_a_rollback_each();
+    let guest = HOST.guest("counted").disk("data,raw,xvda,rw").mount("/dev/xvda");
+    let mut guest = guest.vif("bridge=xenbr0").start();
+    guest.run(&format!("wget -q -O /mnt/file {} && sync", WebServer::URL)).ok();
+    assert_eq!(guest.run("cat /mnt/file").ok(), "through the network");
+    let during = requests_with_a_rollback_each() - before;
+    println!("{during} requests, and as many rollbacks");
+    assert!(during > 100, "only {during} requests");
+}
+
+#[test]
+fn debians_tools_and_test_xenstore_work_in_a_guest() {
+    let mut guest = HOST.guest("tools").set("ramdisk='xenstore-tools'").start();
+    the_tools_work(&mut guest);
+
+    let cases = guest.run("test-xenstore --list-tests").ok().lines().count();
+    let report = guest.run("test-xenstore").ok();
+    // It exits with the status of its last case only.
+    let passed = report.lines().filter(|line| line.ends_with(" ns")).count();
+    assert!(cases >= 12 && passed == cases && !report.contains("failed"), "{report}");
+}
+
+fn the_tools_work(guest: &mut Guest) {
+    let id = guest.domid();
+    assert_eq!(guest.run("xenstore-read name domid").ok(), format!("tools\n{id}"));
+    guest.run("xenstore-write data/a 1 data/b two").ok();
+    assert_eq!(guest.run(&format!("xenstore-read /local/domain/{id}/data/b")).ok(), "two");
+    assert_eq!(guest.run("xenstore-list data").ok(), "a\nb");
+    assert_eq!(guest.run("xenstore-ls -f data").ok(), "data/a = \"1\"\ndata/b = \"two\"");
+    guest.run("xenstore-exists data/a").ok();
+    guest.run("xenstore-exists data/z").fails();
+    guest.run("xenstore-list /local/domain").fails();
+
+    guest.run(&format!("xenstore-chmod -r data n{id} r99")).ok();
+    assert!(guest.run("xenstore-ls -p data").ok().ends_with(&format!("(n{id},r99)")));
+
+    let watch = "xenstore-watch -n 2 data | { read first; xenstore-write data/c 3; cat; }";
+    assert_eq!(guest.run(watch).ok(), "data/c");
+
+    // Names that do not fit in one reply make libxenstore use DIRECTORY_PART.
+    guest.run("xenstore-write $(seq -f 'data/big/%0100g v' 60)").ok();
+    assert_eq!(guest.run("xenstore-list data/big | sort -u | wc -l").ok(), "60");
+    guest.run("xenstore-rm data").ok();
+    guest.run("xenstore-read data/a").fails();
+}

@@ -1,0 +1,20 @@
+//! XenStore as it ships, on the default host: its protocol, its rollbacks, and hostile guests.
+
+mod differential;
+mod hostile;
+mod linux;
+mod oracle;
+mod probe;
+
+use system_tests::{Host, Shared, part};
+
+static HOST: Shared = Shared::new(|| {
+    let tools = ["chmod", "exists", "list", "ls", "read", "rm", "watch", "write"];
+    let tools = tools.map(|tool| format!("/usr/bin/xenstore-{tool}").into());
+    let tools = [&tools[..], &[part("xenstored/test-xenstore")]].concat();
+    Host::lab("configs/hosts/public-cloud")
+        .volume(probe::VOLUME, part("bin/xenstore-probe"))
+        .initrd_volume("xenstore-tools", &tools)
+        .ext4_volume("data", 16)
+        .boot()
+});

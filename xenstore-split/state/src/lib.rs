@@ -80,6 +80,8 @@ pub struct Store {
     turned_away: BTreeMap<DomId, DomId>,
     last_served: DomId,
     requests: u64,
+    /// The bytes of nodes that the current request has gone through.
+    work: usize,
     notices: Vec<Notice>,
 }
 
@@ -94,6 +96,7 @@ impl Store {
             turned_away: BTreeMap::new(),
             last_served: STORE,
             requests: 0,
+            work: 0,
             notices: Vec::new(),
         }
     }

@@ -16,6 +16,10 @@ use xenstore_wire::{DomId, Errno, Message, terminated};
 /// this long, counted from the start of that request, before it can do so again.
 const REST: Duration = Duration::from_secs(8);
 
+/// Turns are fair only if they are short. A guest waits a microsecond for each byte of nodes that
+/// its request went through beyond these.
+const FREE_WORK: usize = 32 * 1024;
+
 type Outcome<T = Vec<u8>> = Result<T, Refusal>;
 
 /// Whose request is being served, from State's own records.
@@ -37,6 +41,7 @@ impl Store {
     ) -> bool {
         let Some((id, request, position)) = self.take_turn(now) else { return false };
         self.requests += 1;
+        self.work = 0;
         let outcome = self.serve(id, &request, &mut logic);
         match outcome {
             None => self.report(id, Reason::LogicFailed),
@@ -44,8 +49,9 @@ impl Store {
             Some(_) => {}
         }
         if let Some(client) = self.clients.get_mut(&id) {
-            if outcome.is_none() && client.domain.is_guest() {
-                client.rests_until = now + REST;
+            if client.domain.is_guest() {
+                let excess = Duration::from_micros(self.work.saturating_sub(FREE_WORK) as u64);
+                client.rests_until = now + if outcome.is_none() { REST } else { excess };
             }
             let result = outcome.map_or(Err(Errno::Io), |result| result.map_err(Refusal::errno));
             client.connection.queue_reply(position, request.header, result);
@@ -170,6 +176,7 @@ impl Store {
         let viewer = Viewer::new(&self.clients, id).ok_or(Errno::Absent)?;
         let view = View { tree: &self.tree, draft: &mut draft, bounds };
         let outcome = work(&mut Actor { viewer, view });
+        self.work += draft.size.saturating_sub(size_before);
         if transaction == 0 {
             return outcome.and_then(|value| self.commit(id, draft).map(|()| value));
         }
@@ -205,6 +212,7 @@ impl Store {
     fn end(&mut self, Caller { id, transaction }: Caller) -> Outcome<Draft> {
         let draft = self.client(id)?.transactions.remove(&transaction).ok_or(Errno::Absent)?;
         self.ledger.book(id, -Usage::bytes(DRAFT_OVERHEAD + draft.size));
+        self.work += draft.size;
         Ok(draft)
     }
 

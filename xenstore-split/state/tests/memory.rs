@@ -36,7 +36,7 @@ fn clog(host: &Host, id: u16) {
             if offer(&mut store, id, &request(kind, 0, watch.as_bytes())) == 0 {
                 return;
             }
-            store.serve_next(Duration::ZERO, honest);
+            store.serve_next(Duration::MAX / 2, honest);
         }
     }
 }

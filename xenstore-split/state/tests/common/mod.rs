@@ -79,7 +79,8 @@ impl Transport for Link {
     fn send(&mut self, message: &[u8]) -> Result<(), Error> {
         let mut store = self.host.store();
         assert_eq!(offer(&mut store, self.id, message), message.len());
-        assert!(store.serve_next(Duration::MAX / 2, honest));
+        let now = store.next_turn().unwrap();
+        assert!(store.serve_next(now, honest));
         Ok(())
     }
 

@@ -116,6 +116,18 @@ fn clients_take_turns_however_much_one_sends() {
 }
 
 #[test]
+fn a_guest_waits_after_a_costly_request() {
+    let (host, ..) = one_guest();
+    let mut store = host.store();
+    for (path, waits) in [("a".into(), false), ("b/".repeat(999) + "b", true)] {
+        offer(&mut store, 10, &request(Mkdir, 0, format!("{path}\0").as_bytes()));
+        assert!(store.serve_next(Duration::ZERO, honest));
+        offer(&mut store, 10, &request(Read, 0, b"name\0"));
+        assert_eq!(store.serve_next(Duration::ZERO, honest), !waits);
+    }
+}
+
+#[test]
 fn a_client_that_reads_no_replies_is_not_read_either() {
     let (host, mut toolstack, _) = one_guest();
     let read = request(Read, 0, b"name\0");

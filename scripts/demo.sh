@@ -84,16 +84,18 @@ say "Creating a guest with Debian's unmodified kernel"
 xoar create configs/guests/demo.cfg
 xoar list
 mkfifo "$WORK/keys"
-"$XOAR" console demo <"$WORK/keys" 3>&- > >(tr -d '\r' | tee "$WORK/console.log") &
+# The shell's prompt asks the terminal a question, whose answer nobody would read.
+"$XOAR" console demo <"$WORK/keys" > >(sed -u '/^\/ # /d; s/\r//g' 3>&-) 3>&- &
 helpers+=($!)
 exec 4>"$WORK/keys"
 await 'guest: ready'
 # The console echoes what is typed. Quotes keep the awaited words out of that echo.
-echo 'stty -echo; PS1=; echo; uname -sr; grep /mnt /proc/mounts; echo "guest: "listening' >&4
+echo 'stty -echo; PS1=; echo "guest: "listening' >&4
 await 'guest: listening'
 
 say "Downloading through NetBack to a disk on BlkBack"
 cat >&4 <<'END'
+uname -sr; grep /mnt /proc/mounts
 set +m; rm -f /mnt/file; touch /mnt/file; wget -q -O /mnt/file http://10.0.2.2/cgi-bin/file &
 until [ "$(stat -c %s /mnt/file)" -gt 1000000 ]; do sleep 0.1; done; echo "guest: downloading"
 wait; umount /mnt && mount /dev/xvda /mnt && sha256sum /mnt/file; echo "guest: done"

@@ -37,7 +37,8 @@ done <<<"$crates"
 row "our own, of at most $LIMIT" "$ours"
 row "bindings generated from Xen's headers" "$(code_lines <<<"$GENERATED")"
 
-echo "Their crates (whole, with what is not compiled in)"
+echo "Their crates from elsewhere (whole, with what is not compiled in)"
+grep -qv ')$' <<<"$crates" || row none 0
 while read -r name version path; do
     [ -z "$path" ] || continue
     folders=("${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"$name-${version#v}")
@@ -53,8 +54,8 @@ row added "$added"
 row removed "$removed"
 
 echo "Xen (compiled lines)"
-compiled() { awk -v config="$1" '$1 == config { print $2 }' "$PARTS/xen/compiled-lines"; }
-[ -f "$PARTS/xen/compiled-lines" ] || die "Xen is not built; run 'make tcb'"
+counts=$(scripts/build-xen.sh --lines)
+compiled() { awk -v config="$1" '$1 == config { print $2 }' <<<"$counts"; }
 row "our config, with our patches" "$(compiled xoar)"
 row "Xen's default config" "$(compiled default)"
 

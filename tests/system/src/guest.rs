@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use crate::stream::Stream;
 use crate::{DEADLINE, Output, Xoar};
 
-const COMMAND_LINE: &str = "console=hvc0 quiet clearcpuid=4 lpj=10000000 random.trust_cpu=on";
+const COMMAND_LINE: &str =
+    "console=hvc0 quiet clearcpuid=4 lpj=10000000 random.trust_cpu=on xen_legacy_crash";
 
 /// A guest that is yet to be created.
 pub struct GuestBuilder {

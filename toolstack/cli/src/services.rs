@@ -3,11 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::json;
-use xoar_api::{
-    DomainState, HostInfo, Privileges, RestartPolicy, Route, Service, ServiceAction, ServiceLogs,
-    StoreCounters,
-};
+use xoar_api::{HostInfo, Privileges, RestartPolicy, Route, Service, ServiceAction, ServiceLogs};
 use xoar_client::Client;
 
 use crate::guests::Deadline;
@@ -101,19 +97,7 @@ fn status_of_all(session: &Session, client: &Client) -> Result<()> {
 
 fn status(session: &Session, client: &Client, name: String) -> Result<()> {
     let vm: Service = client.call(&Route::Service(name))?;
-    let mut object = json!(vm);
-    // The counter is in XenStore, which does not answer while a part of it is held.
-    let none_held = || {
-        let all: Vec<Service> = client.call(&Route::Services)?;
-        anyhow::Ok(
-            !all.iter().any(|vm| vm.class.starts_with("xenstore") && vm.state == DomainState::Held),
-        )
-    };
-    if vm.class == "xenstore-logic" && none_held()? {
-        let counters: StoreCounters = client.call(&Route::StoreCounters)?;
-        object["requests"] = json!(counters.get("requests"));
-    }
-    session.show(&object, |object| {
+    session.show(&vm, |vm| {
         field("name", &vm.name);
         field("domid", vm.domid);
         field("class", &vm.class);
@@ -137,7 +121,7 @@ fn status(session: &Session, client: &Client, name: String) -> Result<()> {
         field("total_downtime_ms", milliseconds(vm.rollbacks.total_downtime_ns));
         field("last_pages_restored", vm.rollbacks.last_pages);
         field("retained_pages", vm.rollbacks.retained_pages);
-        if let Some(requests) = object["requests"].as_u64() {
+        if let Some(requests) = vm.requests {
             field("requests", requests);
         }
     })

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
-use xoar_api::{CreateVolume, ImportQuery, InitDisk, ResizeVolume, Route, Volume, VolumeQuery};
+use xoar_api::{
+    CloneVolume, CreateVolume, ImportQuery, InitDisk, ResizeVolume, Route, Volume, VolumeQuery,
+};
 use xoar_client::Client;
 
 use crate::output::table;
@@ -47,7 +49,7 @@ enum Command {
         /// '-' is the standard output
         file: PathBuf,
     },
-    /// Copy a volume, by way of this machine
+    /// Copy a volume on its disk
     Clone { name: String, new_name: String },
     /// Make a volume larger
     Resize {
@@ -58,7 +60,11 @@ enum Command {
     /// Delete a volume and its data
     Delete { name: String },
     /// Prepare a blank disk for volumes
-    Init,
+    Init {
+        /// Also if it holds data that is not Xoar's, which is then lost
+        #[arg(long)]
+        erase: bool,
+    },
 }
 
 pub fn run(session: &Session, Options { backend, command }: Options) -> Result<()> {
@@ -84,9 +90,7 @@ pub fn run(session: &Session, Options { backend, command }: Options) -> Result<(
             return session.done();
         }
         Command::Clone { name, new_name } => {
-            let mut copy = tempfile::tempfile()?;
-            copy_sparse(client.download(&Route::ExportVolume(name, query))?, &mut copy)?;
-            import(&client, new_name, backend, copy)?
+            client.send(&Route::CloneVolume(name, query), &CloneVolume { name: new_name })?
         }
         Command::Resize { name, size } => {
             client.send(&Route::ResizeVolume(name, query), &ResizeVolume { size_bytes: size })?
@@ -95,8 +99,8 @@ pub fn run(session: &Session, Options { backend, command }: Options) -> Result<(
             client.call::<()>(&Route::DeleteVolume(name, query))?;
             return session.done();
         }
-        Command::Init => {
-            client.send::<()>(&Route::InitDisk, &InitDisk { backend })?;
+        Command::Init { erase } => {
+            client.send::<()>(&Route::InitDisk, &InitDisk { backend, erase })?;
             return session.done();
         }
     };

@@ -1,0 +1,136 @@
+//! What the `xoar` command does with no host.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+/// A working folder that is also the state folder, and has no QEMU until a test writes one.
+struct Desk(TempDir);
+
+impl Desk {
+    fn new() -> Self {
+        let desk = Self(tempfile::tempdir().unwrap());
+        std::os::unix::fs::symlink(
+            Path::new(REPOSITORY).join("configs"),
+            desk.0.path().join("configs"),
+        )
+        .unwrap();
+        desk
+    }
+
+    fn write(&self, name: &str, content: &str) {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    /// The status, the output and the errors.
+    fn run(&self, line: &str) -> (i32, String, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_xoar"));
+        command.args(line.split(' ')).current_dir(&self.0).env_remove("XOAR_CONTEXT");
+        command.env("XOAR_HOME", self.0.path()).env("XOAR_QEMU", "./qemu");
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+    }
+
+    #[track_caller]
+    fn fails(&self, line: &str, expected: &str) {
+        let (status, _, errors) = self.run(line);
+        assert!(status == 1 && errors.contains(expected), "{line}: {status}: {errors}");
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(line).1).unwrap()
+    }
+}
+
+#[test]
+fn a_word_that_is_no_command_is_explained() {
+    let desk = Desk::new();
+    desk.fails("migrate web other", "does not support xl's 'migrate'");
+    desk.fails("mem-s web 512", "does not support xl's 'mem-set'");
+    desk.fails("d web", "ambiguous: destroy, domid, domname, dmesg");
+    desk.fails("frobnicate", "there is no command 'frobnicate'");
+    for prefix in ["li", "shu web", "dest web", "cons web", "unp web"] {
+        desk.fails(prefix, "no host is chosen");
+    }
+}
+
+#[test]
+fn create_takes_flags_and_overrides_in_any_order() {
+    let desk = Desk::new();
+    for line in [
+        "create -n configs/guests/demo.cfg memory=512",
+        "cr configs/guests/demo.cfg -n memory=512 -c",
+        "create memory=512 -nf configs/guests/demo.cfg",
+    ] {
+        let guest = desk.json(line);
+        assert!(guest["name"] == "demo" && guest["memory_mib"] == 512, "{line}: {guest}");
+    }
+}
+
+#[test]
+fn a_bad_config_is_refused_with_its_line_before_any_host_is_asked() {
+    let desk = Desk::new();
+    desk.write("bad.cfg", "\u{feff}name = 'web'\r\nmemory = '2G'\r\n");
+    for command in ["check", "create"] {
+        desk.fails(&format!("{command} bad.cfg"), "bad.cfg:2");
+        let refusal = desk.json(&format!("{command} --json bad.cfg"));
+        assert!(refusal["ok"] == false && refusal["line"] == 2, "{refusal}");
+        desk.fails(&format!("{command} absent.cfg"), "cannot read absent.cfg");
+    }
+    for good in ["guests/demo.cfg", "hosts/partitioned", "hosts/public-cloud/netback.cfg"] {
+        let report = desk.json(&format!("check configs/{good} --json"));
+        assert!(report["ok"] == true && report["warnings"] == Value::Array(vec![]), "{report}");
+    }
+}
+
+#[test]
+fn a_qemu_that_is_known_to_fail_is_refused() {
+    let desk = Desk::new();
+    desk.fails("lab up configs/hosts/public-cloud", "install QEMU 7.2");
+    desk.write("qemu", "#!/bin/sh\necho 'QEMU emulator version 10.0.2 (Debian)'\n");
+    fs::set_permissions(desk.0.path().join("qemu"), fs::Permissions::from_mode(0o755)).unwrap();
+    desk.fails("lab up configs/hosts/public-cloud", "QEMU 10.0.2 cannot run the lab");
+    desk.fails("lab status", "no lab runs");
+    assert_eq!(desk.run("lab down").0, 0);
+}
+
+#[test]
+fn a_mistake_in_the_lab_file_is_named() {
+    let desk = Desk::new();
+    desk.write("host/host.cfg", "base = '../configs/hosts/public-cloud'\n");
+    for (file, expected) in [
+        (r#"{"iomu": false}"#, "unknown field `iomu`"),
+        ("\u{feff}{\r\n\"devices\": {\"netbak\": \"e1000e\"}}", "no NetBack or BlkBack 'netbak'"),
+        (r#"{"devices": {"netback": "nvme"}}"#, "netback cannot drive"),
+        (r#"{"extra_devices": ["edu,x=y"]}"#, "expected one of"),
+    ] {
+        desk.write("host/lab.json", file);
+        desk.fails("lab up host", expected);
+    }
+}
+
+#[test]
+fn contexts_are_checked_and_a_newer_file_is_left_alone() {
+    let desk = Desk::new();
+    desk.fails("context add a 127.0.0.1 keys", "write HOST:PORT");
+    desk.fails("context add a 127.0.0.1:8443 keys", "keys/ca.pem");
+    desk.fails("context use a", "there is no context 'a'");
+    desk.write("contexts.json", r#"{"version": 2}"#);
+    desk.fails("list", "use a newer xoar");
+    desk.fails("context remove a", "use a newer xoar");
+}
+
+#[test]
+fn completions_know_the_commands() {
+    let (status, script, _) = Desk::new().run("completions bash");
+    assert!(status == 0 && script.contains("block-attach") && script.contains("--services"));
+}

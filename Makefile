@@ -33,8 +33,8 @@ guest: packages
 test-parts: parts
 	@scripts/build-rust.sh nanos xenstore-probes
 	@tests/xenstored/build.sh
-	@scripts/build-rust.sh nanos rollback-probe privilege-probe
-	@scripts/build-rust.sh linux driver-vm-probes
+	@scripts/build-rust.sh nanos rollback-probe privilege-probe ending-probe
+	@scripts/build-rust.sh linux driver-vm-probes disk-probes
 
 demo: all
 	@scripts/demo.sh

@@ -128,6 +128,10 @@ pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
     let vms: Vec<&Vm> = implied.iter().chain(plan).collect();
     let mut text = String::new();
     let out = &mut text;
+    let verbs: &[&str] = if trace { &["allow", "auditallow"] } else { &["allow"] };
+    let grant = |out: &mut String, source: &str, targets: &str, permission: &str| {
+        verbs.iter().try_for_each(|verb| rule(out, verb, source, targets, permission))
+    };
 
     let classes = Class::ALL.iter().map(|class| class.name());
     for kind in classes.chain(["host", "restarted", "driver"]) {
@@ -148,10 +152,7 @@ pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
         let own = vm.own_rights().map(|right| (right.targets, right.permission));
         let permitted = vm.permitted().map(|(_, gate)| (gate.target, gate.permission));
         for (targets, permission) in own.chain(permitted) {
-            rule(out, "allow", &label, &vm.targets(targets), permission)?;
-            if trace {
-                rule(out, "auditallow", &label, &vm.targets(targets), permission)?;
-            }
+            grant(out, &label, &vm.targets(targets), permission)?;
         }
     }
     for (server, client) in plan.iter().flat_map(|vm| vm.clients.iter().map(move |c| (vm, c))) {
@@ -159,12 +160,12 @@ pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
         for (holder, source, target) in [("server", &server, &client), ("client", &client, &server)]
         {
             for right in RIGHTS.iter().filter(|right| right.holder == holder) {
-                rule(out, "allow", source, target, right.permission)?;
+                grant(out, source, target, right.permission)?;
             }
         }
     }
     for right in RIGHTS.iter().filter(|right| right.holder.ends_with("_t")) {
-        rule(out, "allow", right.holder, right.targets, right.permission)?;
+        grant(out, right.holder, right.targets, right.permission)?;
     }
 
     for gate in GATES.iter() {

@@ -10,7 +10,7 @@ mod tables;
 
 pub use compile::{Error, compile};
 pub use generate::{GUEST_CONTEXT, Vm, context};
-pub use tables::{Right, operations};
+pub use tables::{Right, operations, permissions, rights};
 
 /// Something that a VM may do beyond what any guest may.
 #[derive(Clone, Debug, PartialEq, Eq)]

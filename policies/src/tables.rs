@@ -69,6 +69,16 @@ pub fn gate(permission: &str) -> Option<&'static Gate> {
     GATES.iter().find(|gate| gate.permission == permission)
 }
 
+/// Every `class.permission` that an operation asks for.
+pub fn permissions() -> impl Iterator<Item = &'static str> {
+    GATES.iter().map(|gate| gate.permission)
+}
+
+/// Every line of `rights.txt`.
+pub fn rights() -> &'static [Right] {
+    &RIGHTS
+}
+
 /// The names that `permit_hypercall` knows.
 pub fn operations() -> impl Iterator<Item = &'static str> {
     GATES.iter().flat_map(|gate| gate.operations.iter().copied())

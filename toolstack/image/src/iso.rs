@@ -34,7 +34,7 @@ impl Boot<'_> {
             "set timeout=0\n{video}\
              menuentry 'Xoar: {name}' {{\n\
              \tmultiboot2 /boot/xen.gz dom0=pvh dom0_max_vcpus=1 dom0_mem={memory}M \
-             flask=enforcing com1=115200,8n1 {machine} {extra}\n\
+             flask=enforcing conring_size=256k com1=115200,8n1 {machine} {extra}\n\
              \tmodule2 /boot/bootstrapper\n\
              \tmodule2 /boot/archive\n\
              \tmodule2 /boot/policy\n\

@@ -1,0 +1,138 @@
+//! A kernel that tries what its rights should forbid, and logs what Xen let through.
+//!
+//! Its command line is a script: commands that end in `;`, each a word and `NAME=DOMID` pairs.
+//! Its module lists Xen's operations. It trusts the test that wrote both, and panics on a slip.
+#![cfg_attr(nanos, no_std, no_main)]
+
+extern crate alloc;
+
+mod attempt;
+mod intrude;
+
+use alloc::{string::String, vec::Vec};
+use core::time::Duration;
+
+use attempt::{Operation, Outcome};
+use nanos::abi::{DOMID_SELF, Identity, Seal, sys, text};
+use nanos::event::Port;
+use nanos::{Boot, DomId, Errno, Shared, XEN, grant, log, ring, time};
+use nanos_heap as _;
+
+const NAP: Duration = Duration::from_millis(100);
+
+nanos::entry!(run);
+
+/// A command's `NAME=DOMID` pairs.
+struct Domains(Vec<(&'static str, DomId)>);
+
+impl Domains {
+    fn get(&self, wanted: &str) -> DomId {
+        self.0.iter().find(|(name, _)| *name == wanted).expect("an argument is missing").1
+    }
+}
+
+fn run(boot: Boot) {
+    if ring::Client::console().is_ok() {
+        log::use_console_ring();
+    }
+    let script = boot.command_line.rsplit_once(';').expect("a script").0;
+    for command in script.split(';') {
+        let mut words = command.split_whitespace();
+        let verb = words.next().expect("a command");
+        let pairs = words.filter_map(|pair| pair.split_once('='));
+        let domains = Domains(pairs.map(|(name, id)| (name, id.parse().expect("an id"))).collect());
+        match verb {
+            "await-hold" => await_hold(),
+            "await-guest" => {
+                until(|| XEN.info(domains.get("backend")).ok().filter(|vm| vm.linked_guests > 0));
+            }
+            "link" => until(|| XEN.link(domains.get("client"), domains.get("service"), 0, "").ok()),
+            "create" => create(&boot, domains.get("guest"), domains.get("owner")),
+            "seal" => {
+                let seal = Seal { domid: domains.get("guest"), ..Default::default() };
+                XEN.seal(seal).expect("sealing");
+            }
+            "sweep" => sweep(&boot, &domains, |name| name != "domctl.destroydomain"),
+            "destroy" => sweep(&boot, &domains, |name| name == "domctl.destroydomain"),
+            "intrude" => intrude::run(&domains),
+            "offer" => offer(domains.get("peer")),
+            "take" => log!("take: map {:?}", take().err()),
+            "ask" => log!("physinfo: {:?}", XEN.physinfo().err()),
+            _ => panic!("unknown command {verb}"),
+        }
+    }
+    log!("probe done");
+    loop {
+        nanos::event::wait(None);
+    }
+}
+
+fn until<T>(mut ready: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match ready() {
+            Some(value) => return value,
+            None => time::sleep(NAP),
+        }
+    }
+}
+
+/// Waits to be held or paused. Some classes have no ring, so this is the test's only signal.
+fn await_hold() {
+    let before = attempt::time_paused();
+    until(|| (attempt::time_paused() != before).then_some(()));
+    log!("probe started");
+}
+
+/// As a Builder: makes a guest with one page, and writes to it.
+fn create(boot: &Boot, domid: DomId, owner: DomId) {
+    let identity = Identity {
+        name: text::field(&alloc::format!("made-{domid}")).expect("a short name"),
+        memory_pages: 256,
+        owner,
+        ..Default::default()
+    };
+    let sid =
+        boot.option("guest_sid").and_then(|sid| sid.parse().ok()).expect("a Builder's rights");
+    let machine = domain_builder::Machine { domid, sid, identity, vcpus: 1, devices: false };
+    domain_builder::create(&XEN, &machine).expect("creating a guest");
+    assert_eq!(XEN.populate(domid, &mut [0], 0), Ok(1));
+    XEN.copy_in(domid, 0, b"written").expect("writing before the seal");
+}
+
+/// Tries each operation on each domain, and logs those on which Xen did not refuse it.
+fn sweep(boot: &Boot, domains: &Domains, wanted: impl Fn(&str) -> bool) {
+    let list = core::str::from_utf8(boot.module).expect("a list of operations");
+    let mut tried = 0;
+    for operation in list.lines().map(Operation::parse).filter(|operation| wanted(operation.name)) {
+        let mut passed = String::new();
+        for &(name, domid) in [("self", DOMID_SELF)].iter().chain(&domains.0) {
+            let Outcome { result, has_target } = operation.attempt(domid);
+            let refusals = [Errno::EPERM, Errno::EACCES, Errno::ESRCH, Errno::ENOSYS];
+            if !result.is_err_and(|errno| refusals.contains(&errno)) {
+                passed += &alloc::format!(" {}={result:?}", if has_target { name } else { "xen" });
+            }
+            if !has_target {
+                break;
+            }
+        }
+        if !passed.is_empty() {
+            log!("passed {}{passed}", operation.name);
+        }
+        tried += 1;
+    }
+    log!("tried {tried}");
+}
+
+/// Maps what the guest with the next id has granted this one.
+fn take() -> nanos::Result<grant::Mapping> {
+    grant::Mapping::new(attempt::own_id() + 1, [grant::FIRST_REFERENCE])
+}
+
+/// Does its half of sharing a page and a channel with another guest.
+fn offer(peer: DomId) {
+    let page = Shared::allocate(1).expect("a page");
+    grant::give(page, peer, grant::FIRST_REFERENCE).expect("a guest writes its own grant table");
+    log!("offer: channel {:?}", Port::offer(peer).err());
+    // The same call works where the policy allows it.
+    log!("offer: loopback {:?}", Port::offer(sys::XEN_DOMID_SELF).err());
+}

@@ -1,0 +1,239 @@
+//! Guest files as people write and save them. `xl-configs/README.md` states the expected readings.
+
+use std::path::{Path, PathBuf};
+
+use proptest::prelude::*;
+use serde_json::Value;
+use xoar_config::{Checked, Diagnostic, Disk, Guest, Source, Vif, check};
+
+const RUNNABLE: &str = "name='g'\ntype='pvh'\nkernel='k'\nmemory=512\n";
+
+fn samples() -> Vec<(PathBuf, Value)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/xl-configs");
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let with_reading = |path: PathBuf| {
+        let reading = serde_json::from_slice(&std::fs::read(path.with_extension("json")).unwrap());
+        (path, reading.unwrap())
+    };
+    let all: Vec<_> =
+        paths.filter(|p| p.extension() == Some("cfg".as_ref())).map(with_reading).collect();
+    assert_eq!(all.len(), 34);
+    all
+}
+
+/// A reading may have more keys than are expected, and words its `why` freely.
+fn includes(actual: &Value, expected: &Value) -> bool {
+    match (actual, expected) {
+        (Value::Object(actual), Value::Object(expected)) => expected.iter().all(|(key, value)| {
+            actual.get(key).is_some_and(|actual| key == "why" || includes(actual, value))
+        }),
+        (Value::Array(actual), Value::Array(expected)) => {
+            actual.len() == expected.len()
+                && actual.iter().zip(expected).all(|(a, e)| includes(a, e))
+        }
+        _ => actual == expected,
+    }
+}
+
+fn read(line: &str) -> Result<Checked<Guest>, Diagnostic> {
+    Guest::parse(&Source::new("g.cfg", &format!("{RUNNABLE}{line}")), &[])
+}
+
+#[test]
+fn every_sample_reads_as_stated_however_it_is_saved() {
+    for (path, expected) in samples() {
+        let bytes = std::fs::read(&path).unwrap();
+        let text = Source::from_bytes("", &bytes).text().to_owned();
+        let utf16 =
+            |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+        let saved: [(&str, Vec<u8>); 10] = [
+            ("as it is", bytes),
+            ("CRLF", text.replace('\n', "\r\n").into()),
+            ("CR", text.replace('\n', "\r").into()),
+            ("BOM", format!("\u{feff}{text}").into()),
+            ("UTF-16LE", utf16(&format!("\u{feff}{text}"), u16::to_le_bytes)),
+            ("UTF-16BE", utf16(&format!("\u{feff}{text}"), u16::to_be_bytes)),
+            ("UTF-16 with no mark", utf16(&text, u16::to_le_bytes)),
+            ("blanks at both ends", text.replace('\n', " \t\n\t ").into()),
+            ("tabs", text.replace(" = ", "\t=\t").into()),
+            ("a last comment in Latin-1", [text.as_bytes(), b"\n# G\xe4ste"].concat()),
+        ];
+        for (how, bytes) in saved {
+            let actual = check(&Source::from_bytes("g.cfg", &bytes)).json();
+            assert!(includes(&actual, &expected), "{} {how}: {actual:#}", path.display());
+        }
+    }
+}
+
+#[test]
+fn each_mistake_has_its_line_cause_and_fix() {
+    for (line, expected) in [
+        ("memory='2G'", "write memory = 2048"),
+        ("memory=512M", "write memory = 512"),
+        ("memory=0800", "write 800"),
+        ("memory+=256", "does not add numbers"),
+        ("memory=99999999999", "whole number"),
+        ("memory=-1", "whole number"),
+        ("maxmem=256", "`maxmem` is below `memory`"),
+        ("vcpus=0", "1 or more"),
+        ("name=''", "cannot be a guest's name"),
+        ("name='7'", "domain id"),
+        ("name='a b/c'", "leave out spaces"),
+        ("type='p'", "pv, pvh, hvm"),
+        ("name=web", "write \"web\""),
+        ("vif=('a','b')", "use [ and ]"),
+        ("vif=['a' % name]", "Python"),
+        ("import os", "Python"),
+        ("name=\u{201c}web\u{201d}", "curly quote (U+201C)"),
+        ("name=\"web\u{201d}", "curly quote (U+201D)"),
+        ("name\u{a0}= 'web'", "no-break space"),
+        ("extra='\\q'", "unknown escape"),
+        ("disk='a,raw,xvda,w'", "write disk = [ 'a,raw,xvda,w' ]"),
+        ("disk=[['a,raw,xvda,w']]", "remove the brackets"),
+        ("disk=['a,raw,xvda,w'", "never closed"),
+        ("disk=['a,raw,banana,w']", "such as xvda"),
+        ("disk=['a,raw,xvda','b,raw,d0']", "two disks are d0"),
+        ("disk=['target=a,vdev=xvda']", "put it last"),
+        ("disk=['a,raw,xvda,w,acess=r']", "did you mean `access`?"),
+        ("vif=['mac=00:16:3e:00:01']", "six octets"),
+        ("vif=['mac=00:16:3e:00:01:02:03']", "six octets"),
+        ("vif=['mac=01:16:3e:00:01:02']", "multicast"),
+        ("vif=['ip=192.0.2.300']", "not a valid ip"),
+        ("vif=['constraint_group=']", "cannot be a constraint group"),
+        ("vif=['constraint_group=a,constraint_group=b']", "given twice"),
+        ("serviceVM { }", "xoar image"),
+    ] {
+        let error = read(line).expect_err(line);
+        assert_eq!(error.line(), Some(5), "{error}");
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_misspelt_or_misplaced_protection_is_an_error() {
+    for line in [
+        "vif=['constraint_grup=blue']",
+        "vif=['constraint-group=blue']",
+        "vif=['ConstraintGroup=blue']",
+        "vif=['constrain_groups=blue']",
+        "vif=['constraint=blue']",
+        "vif=['constraint_group:blue']",
+        "vif=['bridge=br0', constraint_group=blue]",
+        "disk=['a,raw,xvda,w,contraint_group=blue']",
+        "disk=['a,raw,xvda,w,constraint_group blue']",
+        "disk=['vdev=xvda,target=a,constraint_gruop=blue']",
+        "constraint_group='blue'",
+        "restart_polcy=['timer','1s']",
+        "restart_policy [timer, '1s']",
+        "servicevm { }",
+        "serviceVm=[]",
+    ] {
+        let error = read(line).expect_err(line);
+        assert_eq!(error.line(), Some(5));
+        let named = ["constraint_group", "restart_policy", "serviceVM"];
+        assert!(named.iter().any(|name| error.help.contains(name)), "{error}");
+    }
+}
+
+#[test]
+fn odd_settings_are_warned_of() {
+    for (line, expected) in [
+        ("memory=0512", "`memory` is 330"),
+        ("vcups=2", "the nearest known key is `vcpus`"),
+        ("vif=['brigde=br0']", "the nearest known key is `bridge`"),
+        ("vif=['bridge=br0','constraint_group=blue']", "a tag covers only its own string"),
+        ("cmdline='a'; extra='b'", "`cmdline` overrides this"),
+    ] {
+        let Checked { value, warnings } = read(line).unwrap();
+        assert!(warnings.len() == 1 && warnings[0].to_string().contains(expected), "{warnings:?}");
+        assert_eq!(value.runnable(), Ok(()));
+    }
+}
+
+#[test]
+fn what_a_host_cannot_do_is_refused_by_name() {
+    for (line, name) in [
+        ("type='hvm'", "`type = \"hvm\"`"),
+        ("type='pv'", "`type = \"pv\"`"),
+        ("bootloader='pygrub'", "`bootloader`"),
+        ("pci=['03:00.0']", "`pci`"),
+        ("maxmem=1024", "`maxmem`"),
+        ("on_crash='coredump-restart'", "coredump-restart"),
+        ("disk=['a,qcow2,xvda']", "`format=qcow2`"),
+        ("disk=['drbd:r0,xvda,w']", "`script`"),
+        ("vif=['rate=10Mb/s']", "`rate`"),
+    ] {
+        let Checked { value, warnings } = read(line).unwrap();
+        let refusal = value.runnable().expect_err(line);
+        assert!(refusal.message.contains(name), "{refusal}");
+        assert_eq!((warnings[0].line(), &warnings[0].message), (Some(5), &refusal.message));
+    }
+    let defaults = "pci=[]; acpi=1; vnc=0; maxmem=512; vif=['script=vif-bridge']";
+    assert_eq!(read(defaults).unwrap().value.runnable(), Ok(()));
+}
+
+#[test]
+fn the_manual_lists_every_refused_setting() {
+    let manual = include_str!("../../../docs/configuration.md");
+    for key in xoar_config::unsupported_settings() {
+        assert!(manual.contains(&format!("`{key}`")), "{key}");
+    }
+}
+
+#[test]
+fn specs_keep_their_tags_and_lose_their_blanks() {
+    let disk: Disk =
+        " vdev = xvda , target = /a/b, c.img , constraint_group = blue ".parse().unwrap();
+    assert_eq!((disk.volume(), disk.constraint_group.as_deref()), ("b, c.img", Some("blue")));
+    let disk: Disk = "file:/a.qcow2,xvda,w".parse().unwrap();
+    assert_eq!(disk.runnable(), Ok(()));
+    let vif: Vif = " bridge = br0 , mac = 0:16:3E:0:0:1 ".parse().unwrap();
+    assert_eq!(vif.mac.unwrap().to_string(), "00:16:3e:00:00:01");
+    assert_eq!(vif.bridge.as_deref(), Some("br0"));
+}
+
+#[test]
+fn disks_have_xen_s_device_numbers() {
+    let numbers = [("xvda", 51712), ("xvdb2", 51730), ("d1p2", 51730), ("xvdq", 1 << 28 | 16 << 8)];
+    for (vdev, number) in numbers.into_iter().chain([("hdc", 5632), ("hdb1", 833), ("sdb", 2064)]) {
+        assert_eq!(Disk::number_of(vdev), Ok(number), "{vdev}");
+    }
+}
+
+#[test]
+fn overrides_need_no_quotes() {
+    let overrides = ["name=web", "memory=64;vcpus=2", "extra=a \"b\"", "extra+=' c'", "vif=['']"];
+    let source = Source::new("g.cfg", RUNNABLE);
+    let guest = Guest::parse(&source, &overrides.map(String::from)).unwrap().value;
+    assert_eq!((&*guest.name, guest.memory(), guest.vcpu_count()), ("web", 64, 2));
+    assert_eq!((guest.cmdline.as_deref(), guest.vifs.len()), (Some("a \"b\" c"), 1));
+}
+
+#[test]
+fn a_quoted_line_cannot_steer_the_terminal() {
+    let error = read("type='\x1b]0;x\x07\\033[2J'").unwrap_err().to_string();
+    assert!(!error.contains(|c: char| c.is_control() && c != '\n'), "{error:?}");
+}
+
+#[test]
+fn limits_are_refused_without_reading_on() {
+    assert!(read(&format!("x={}", "[".repeat(100_000))).unwrap_err().message.contains("nested"));
+    assert!(Source::read("/dev/zero").unwrap_err().message.contains("larger than"));
+}
+
+proptest! {
+    #[test]
+    fn no_damage_to_a_file_causes_a_panic(
+        sample in 0..34_usize,
+        edits in prop::collection::vec((any::<prop::sample::Index>(), "[\\[\\]'\"\\\\,=:;#{(+\n0é会\u{301}\t]{0,3}"), 1..6),
+    ) {
+        let mut bytes = std::fs::read(&samples()[sample].0).unwrap();
+        for (place, text) in edits {
+            let at = place.index(bytes.len());
+            bytes.splice(at..=at, text.bytes());
+        }
+        for diagnostic in check(&Source::from_bytes("g.cfg", &bytes)).diagnostics {
+            prop_assert!(diagnostic.to_string().contains("help: "));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Service VM files and host folders: the ready ones, and the mistakes that people make in them.
+
+use std::path::{Path, PathBuf};
+
+use xoar_config::{Class, Diagnostic, Host};
+
+fn ready(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs/hosts").join(name)
+}
+
+/// The default host with one more file, or with `text` added to one of its own.
+fn with(file: &str, text: &str) -> Result<Host, Diagnostic> {
+    let folder = tempfile::tempdir().unwrap();
+    let base = format!("\nbase = {:?}\n", ready("public-cloud"));
+    std::fs::write(folder.path().join("host.cfg"), &base).unwrap();
+    let tail = if file == "host.cfg" { &base } else { "" };
+    std::fs::write(folder.path().join(file), format!("{text}{tail}")).unwrap();
+    Host::read(folder.path()).map(|host| host.value)
+}
+
+/// A VM of the administrator's own, with `entries` from line 3 on.
+fn own_vm(entries: &str) -> Result<Host, Diagnostic> {
+    with("own.cfg", &format!("name='own'; image='./own'; memory=8\nserviceVM {{\n{entries}\n}}"))
+}
+
+#[track_caller]
+fn refused(result: Result<Host, Diagnostic>, place: &str, fix: &str) -> String {
+    let shown = result.expect_err(fix).to_string();
+    assert!(shown.contains(place) && shown.contains(fix), "{shown}");
+    shown
+}
+
+#[test]
+fn the_ready_hosts_read_without_a_warning() {
+    for name in ["public-cloud", "partitioned"] {
+        assert!(Host::read(ready(name)).unwrap().warnings.is_empty());
+    }
+}
+
+#[test]
+fn the_default_host_gives_its_service_vms_at_most_256_mib() {
+    let host = Host::read(ready("public-cloud")).unwrap().value;
+    assert!(host.services.iter().map(|vm| *vm.memory_mib).sum::<u32>() <= 256);
+}
+
+#[test]
+fn an_unknown_hypercall_is_an_error() {
+    refused(own_vm("permit_hypercall('sysctl.physinf')"), "own.cfg:3", "\"sysctl.physinfo\"");
+    refused(own_vm("permit_hypercall('availheap')"), "own.cfg:3", "\"sysctl.availheap\"");
+}
+
+#[test]
+fn a_device_given_twice_shows_both_lines() {
+    let twice = own_vm("assign_pci_device(0, 0, 17)\nassign_pci_device(0, 0, 0x11, 0)");
+    let shown = refused(twice, "own.cfg:4", "remove one of the two lines");
+    assert!(shown.contains("own.cfg:3"), "{shown}");
+}
+
+#[test]
+fn a_delegation_to_nobody_is_an_error() {
+    refused(own_vm("allow_delegation('tolstack')"), "own.cfg:3", "did you mean `toolstack`?");
+    refused(own_vm("allow_delegation('netback')"), "own.cfg:3", "use one of: toolstack");
+}
+
+#[test]
+fn nothing_in_a_block_is_ignored() {
+    for (entry, fix) in [
+        ("restart_polcy [timer, '1s']", "did you mean `restart_policy`?"),
+        ("allow_delegations('toolstack')", "did you mean `allow_delegation`?"),
+        ("restart_policy [timr, '1s']", "did you mean `timer`?"),
+        ("restart_policy [timer]", "[timer, \"10s\"]"),
+        ("restart_policy [timer, 10]", "a number and ms, s"),
+        ("restart_policy [timer, '0s']", "a number and ms, s"),
+        ("restart_policy [event, 'watchdgo=1s']", "watchdog=100ms"),
+        ("restart_policy [event]; restart_policy [event]", "keep one"),
+        ("restart_policy = [event]", "restart_policy [timer"),
+        ("assign_pci_device(0, 3)", "DOMAIN, BUS, SLOT"),
+        ("assign_pci_device(0, 0, 32)", "not a PCI slot"),
+        ("assign_pci_device(0, 010, 0)", "not a PCI bus"),
+        ("assign_pci_class('gpu')", "network, storage"),
+        ("permit_hypercall('mca', 'dm_op')", "one entry for each"),
+        ("serve('nobody')", "no other service VM"),
+        ("serve('builder')", "images of your own"),
+    ] {
+        refused(own_vm(entry), "own.cfg:3", fix);
+    }
+}
+
+#[test]
+fn the_papers_block_reads_as_printed() {
+    let host = own_vm(
+        "assign_pci_device (0, 0, 3)  # domain, bus, slot\npermit_hypercall (\"sysctl.physinfo\")\n\
+         allow_delegation (toolstack)\nrestart_policy [timer, \"1.5s\", \"mode=slow\"]",
+    );
+    let host = host.unwrap();
+    let vm = host.service("own").unwrap();
+    assert_eq!(
+        (vm.class, vm.devices[0].to_string()),
+        (Class::Custom, "assign_pci_device(0, 0, 3)".into())
+    );
+    assert_eq!(vm.restart.as_ref().unwrap().milliseconds, 1500);
+    assert!(vm.is_delegated_to("toolstack") && *vm.permits[0] == "sysctl.physinfo");
+}
+
+#[test]
+fn restart_policies_must_fit_together() {
+    refused(with("xenstore-logic.cfg", "serviceVM { }"), "xenstore-logic.cfg", "[event");
+    let restarted = "serviceVM { restart_policy [timer, '1s'] }";
+    refused(with("xenstore-state.cfg", restarted), "xenstore-state.cfg:1", "remove the restart");
+    let second =
+        "name='bb'; image='blkback'; memory=64; serviceVM { allow_delegation('toolstack') }";
+    refused(with("bb.cfg", second), "bb.cfg:1", "give `bb` a restart_policy");
+}
+
+#[test]
+fn mistakes_in_host_cfg_are_errors() {
+    for (line, fix) in [
+        ("adit='address=192.0.2.5:5432'", "`audit`"),
+        ("audit='address=192.0.2.5:5432'", "add database="),
+        ("toolstack='admin'", "use one of: toolstack"),
+        ("bridge+=['name=xenbr0,uplink=no']", "two bridges"),
+        ("bridge+=['name=b']", "add vlan="),
+        ("bridge+=['name=b,vlan=4095']", "1 to 4094"),
+        ("management=['address=192.0.2.1']", "192.0.2.10/24"),
+        ("management=['address=192.0.2.1/24,gateway=192.0.3.1']", "outside"),
+        ("management=['bridge=xenbr1,address=dhcp']", "did you mean `xenbr0`?"),
+        ("xen_extra='flask=permissive'", "Xoar's to set"),
+        ("xen_extra='a; reboot'", "boot loader"),
+    ] {
+        refused(with("host.cfg", line), "host.cfg:1", fix);
+    }
+}
+
+#[test]
+fn xoar_s_own_vm_is_first_in_its_class() {
+    let host =
+        with("a.cfg", "name='a'; class='console'; image='./a'; memory=8; serviceVM {}").unwrap();
+    let consoles: Vec<&str> = host.of_class(Class::Console).map(|vm| vm.name.as_str()).collect();
+    assert_eq!(consoles, ["console", "a"]);
+}
+
+#[test]
+fn a_circle_of_bases_ends() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("host.cfg"), "base = '.'").unwrap();
+    refused(Host::read(folder.path()).map(|host| host.value), "host.cfg:1", "circle");
+}

@@ -1,0 +1,100 @@
+//! Builds images from the real parts, with the real `checkpolicy` and GRUB.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use tempfile::TempDir;
+use xoar_config::Host;
+use xoar_image::{Options, Parts, build, compile_policy};
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+fn parts() -> Parts {
+    Parts::at(std::env::var("XOAR_PARTS").unwrap_or(format!("{ROOT}/out/parts")))
+}
+
+/// The partitioned host, with `text` added to `file`.
+fn host(file: &str, text: &str) -> (TempDir, Host) {
+    let folder = tempfile::tempdir().unwrap();
+    let base = format!("base = '{ROOT}/configs/hosts/partitioned'");
+    std::fs::write(folder.path().join("host.cfg"), base).unwrap();
+    std::fs::write(folder.path().join(file), text).unwrap();
+    let host = Host::read(folder.path()).unwrap().value;
+    (folder, host)
+}
+
+fn permit(vm: &str, hypercall: &str) -> Result<(), String> {
+    let rest = if vm == "netback-a" { "allow_delegation(toolstack-a)" } else { "" };
+    let block =
+        format!("serviceVM {{ restart_policy [event]\n permit_hypercall('{hypercall}'); {rest} }}");
+    let (folder, host) = host(&format!("{vm}.cfg"), &block);
+    compile_policy(&host, &parts(), folder.path()).map(drop).map_err(|error| error.to_string())
+}
+
+fn image(folder: &Path, host: &Host) -> Result<(), String> {
+    let options = Options { lab: true, credentials: folder.join("credentials"), audit: None };
+    build(host, &parts(), &options, &folder.join("host.iso")).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_permit_that_breaks_a_promise_fails_with_its_file_and_line() {
+    for (vm, hypercall, promise) in [
+        ("toolstack-a", "domctl.createdomain", "only the Builder"),
+        ("toolstack-a", "xoar_op.copy_in", "only the Builder"),
+        ("toolstack-a", "domctl.getvcpucontext", "without a grant"),
+        ("toolstack-a", "xsm_op.load", "nobody changes the policy"),
+        ("toolstack-a", "xsm_op.setenforce", "nobody changes the policy"),
+        ("toolstack-a", "xoar_op.delegate", "only the boot VMs"),
+        ("toolstack-b", "xoar_op.power", "the one Toolstack"),
+        ("builder", "memory_op.add_to_physmap_batch", "without a grant"),
+        ("netback-a", "domctl.pausedomain", "only a Toolstack"),
+        ("netback-a", "domctl.iomem_permission", "assign_pci_device"),
+        ("xenstore-logic", "grant_table_op.copy", "reaches no guest"),
+    ] {
+        let error = permit(vm, hypercall).expect_err(hypercall);
+        assert!(error.contains(&format!("{vm}.cfg:2")) && error.contains(promise), "{error}");
+    }
+    permit("netback-a", "sysctl.physinfo").unwrap();
+    permit("toolstack-a", "platform_op.settime64").unwrap();
+}
+
+#[test]
+fn every_line_that_a_denial_offers_outright_compiles() {
+    let advice = flask_policy::permissions().filter_map(flask_policy::missing_permit);
+    let lines: Vec<String> = advice.filter(|advice| advice.ends_with(')')).collect();
+    assert!(lines.len() > 20);
+    let (folder, host) = host("console.cfg", &format!("serviceVM {{ {} }}", lines.join(";")));
+    compile_policy(&host, &parts(), folder.path()).unwrap();
+}
+
+#[test]
+fn an_image_is_private_and_holds_no_key_but_the_servers() {
+    let (folder, host) = host("notes.txt", "");
+    image(folder.path(), &host).unwrap();
+    let path = folder.path().join("host.iso");
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
+    let iso = std::fs::read(path).unwrap();
+    let iso = String::from_utf8_lossy(&iso);
+    let copies = |name: &str| {
+        let key = std::fs::read_to_string(folder.path().join("credentials/toolstack-b").join(name));
+        iso.matches(key.unwrap().lines().nth(2).unwrap()).count()
+    };
+    assert_eq!(["server.key", "admin.key", "ca.key"].map(copies), [1, 0, 0]);
+}
+
+#[test]
+fn an_image_that_could_not_boot_is_refused_at_its_line() {
+    for (line, expected) in [
+        ("image = './absent'", "starts from this file's folder"),
+        ("image = './host.cfg'", "not an ELF file"),
+        ("image = '/bin/sh'", "needs shared libraries"),
+        ("drivers = ['ne2000']", "no driver named `ne2000`"),
+        ("ramdisk = './host.cfg'", "goes with a kernel"),
+        ("memory = 2", "the image alone takes"),
+    ] {
+        let (folder, host) = host("netback-a.cfg", line);
+        let error = image(folder.path(), &host).expect_err(line);
+        assert!(error.contains("netback-a.cfg:1") && error.contains(expected), "{error}");
+        assert!(!folder.path().join("host.iso").exists());
+    }
+}

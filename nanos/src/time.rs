@@ -24,7 +24,8 @@ pub fn now() -> Duration {
             }
             (clock, tsc)
         };
-        let ticks = u128::from(tsc.saturating_sub(clock.tsc_timestamp));
+        // The stamp wraps below zero when Xen took it before the domain existed.
+        let ticks = (tsc.wrapping_sub(clock.tsc_timestamp) as i64).max(0) as u128;
         let elapsed = (ticks * u128::from(clock.tsc_to_system_mul)) >> (32 - clock.tsc_shift);
         return Duration::from_nanos(clock.system_time + elapsed as u64);
     }

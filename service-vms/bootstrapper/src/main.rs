@@ -13,15 +13,15 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use host_plan::{Archive, ArchiveError, Class, Plan};
+use host_plan::{Archive, ArchiveError, Class, Plan, Policy, Vm};
 use nanos::{Boot, DomId, Errno, XEN, log, time};
 use nanos_heap as _;
-use xen_abi::sys;
+use xen_abi::{Info, sys};
 
 nanos::entry!(run);
 
-/// Resetting a device takes a second at worst.
-const PCIBACK_PATIENCE: Duration = Duration::from_secs(120);
+/// For a VM that needs a few seconds at worst.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -31,8 +31,8 @@ enum Error {
     Build(String, domain_builder::Error),
     #[error("cannot {0} {1}: {2}")]
     Xen(&'static str, String, Errno),
-    #[error("PCIBack failed; its own lines above say why")]
-    PciBack,
+    #[error("{0} failed; its own lines above say why")]
+    Failed(String),
 }
 
 /// For `map_err`: says what could not be done, and to whom.
@@ -66,8 +66,15 @@ fn start_host(boot: &Boot) -> Result<(), Error> {
     for (domid, vm) in plan.domains().filter(|(_, vm)| vm.class == Class::PciBack) {
         run_pciback(domid, &vm.name)?;
     }
+    let first = |class| plan.domains().find(|(_, vm)| vm.class == class).map(|(domid, _)| domid);
+    let store = [first(Class::XenstoreState), first(Class::XenstoreLogic)];
     for (domid, vm) in plan.domains().filter(|(_, vm)| vm.class != Class::PciBack) {
-        XEN.unpause(domid).map_err(cannot("start", &vm.name))?;
+        if store.contains(&Some(domid)) {
+            let time = timed(|| start_store(domid, vm))?;
+            log!("xoar: booted {} in {} us", vm.name, time.as_micros());
+        } else {
+            XEN.unpause(domid).map_err(cannot("start", &vm.name))?;
+        }
     }
     let s5 = acpi::s5(boot.rsdp, |address, size| boot.firmware(address, size));
     if s5.is_none() {
@@ -95,18 +102,33 @@ fn wire(plan: &Plan) -> Result<(), Error> {
     Ok(())
 }
 
-fn run_pciback(domid: DomId, name: &str) -> Result<(), Error> {
+/// Starts a VM, and waits until it is in one of the `XOAR_STATE_*` in `state`, or has ended.
+fn start_until(domid: DomId, name: &str, state: u32) -> Result<Info, Error> {
     XEN.unpause(domid).map_err(cannot("start", name))?;
-    let deadline = time::now() + PCIBACK_PATIENCE;
+    let deadline = time::now() + PATIENCE;
     while time::now() < deadline {
         let info = XEN.info(domid).map_err(cannot("inspect", name))?;
-        match info.is(sys::XOAR_STATE_shutdown).then_some(info.shutdown_reason) {
-            None => time::sleep(Duration::from_millis(10)),
-            Some(sys::SHUTDOWN_poweroff) => {
-                return XEN.destroy(domid).map_err(cannot("destroy", name));
-            }
-            Some(_) => break,
+        if info.is(state | sys::XOAR_STATE_shutdown) {
+            return Ok(info);
         }
+        time::sleep(Duration::from_millis(1));
     }
-    Err(Error::PciBack)
+    Err(Error::Failed(name.into()))
+}
+
+fn run_pciback(domid: DomId, name: &str) -> Result<(), Error> {
+    match start_until(domid, name, 0)?.shutdown_reason {
+        sys::SHUTDOWN_poweroff => XEN.destroy(domid).map_err(cannot("destroy", name)),
+        _ => Err(Error::Failed(name.into())),
+    }
+}
+
+/// Starts one half of XenStore, without which every Linux VM would wait for ever in silence.
+fn start_store(domid: DomId, vm: &Vm) -> Result<(), Error> {
+    let ready = match vm.policy {
+        Policy::None => sys::XOAR_STATE_blocked,
+        _ => sys::XOAR_STATE_snapshot,
+    };
+    let ended = start_until(domid, &vm.name, ready)?.is(sys::XOAR_STATE_shutdown);
+    if ended { Err(Error::Failed(vm.name.clone())) } else { Ok(()) }
 }

@@ -2,7 +2,9 @@
 //!
 //! They judge nothing. Figures go to the terminal and to `out/bench/results.json`.
 
+mod audit;
 mod microreboots;
+mod network;
 mod results;
 
 use std::process::ExitCode;
@@ -11,7 +13,8 @@ use results::Results;
 
 type Topic = (&'static str, fn(&mut Results));
 
-const TOPICS: &[Topic] = &[("microreboots", microreboots::run)];
+const TOPICS: &[Topic] =
+    &[("audit", audit::run), ("microreboots", microreboots::run), ("network", network::run)];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

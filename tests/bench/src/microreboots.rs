@@ -16,7 +16,8 @@ pub fn run(results: &mut Results) {
     for _ in 0..BOOTS {
         let host = Host::lab("tests/hosts/microreboots").boot();
         host.wait_for_serial("(subject) finished");
-        builds.push(number_after(&host, "xoar: built xenstore-logic in "));
+        let time = |verb| number_after(&host, &format!("xoar: {verb} xenstore-logic in "));
+        builds.push(time("built") + time("booted"));
         rollbacks.push(logic_rollback(&host));
         for ((vm, _), costs) in SIZES.iter().zip(&mut costs) {
             host.xoar(&["service", "restart", vm]).ok();
@@ -27,9 +28,9 @@ pub fn run(results: &mut Results) {
     }
     let ratios: Vec<f64> =
         builds.iter().zip(&rollbacks).map(|(build, rollback)| build / rollback).collect();
-    results.record("logic build", "us", Better::Lower, &builds, &[]);
+    results.record("logic build and boot", "us", Better::Lower, &builds, &[]);
     results.record("logic rollback", "us", Better::Lower, &rollbacks, &[]);
-    results.record("logic build / rollback", "times", Better::Higher, &ratios, &[]);
+    results.record("logic build and boot / rollback", "times", Better::Higher, &ratios, &[]);
     for ((_, mib), costs) in SIZES.iter().zip(&costs) {
         for (pages, runs) in DIRTY_PAGES.iter().zip(costs) {
             let name = format!("rollback of {mib} MiB with {pages} pages written");

@@ -105,7 +105,7 @@ pub fn run(partner: DomId) -> Result<(), Errno> {
             nanos::power_off()
         }
         6 => log!("after powering off: cause={cause}"),
-        ..DECAY_START => {}
+        7..DECAY_START => {}
         _ => {
             let step = (run - DECAY_START) as usize;
             let Some(action) = DECAY_WRITES.get(step) else {

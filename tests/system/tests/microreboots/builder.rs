@@ -24,7 +24,7 @@ fn too_little_memory_is_refused_with_the_figure() {
     let message = unikernel("tight", "hello").set("ramdisk='slow'").create(&[]).fails();
     assert!(message.contains("need 66 MiB"), "{message}");
     let message = unikernel("vast", "hello").set("memory=100000").create(&[]).fails();
-    assert!(message.contains("free memory"), "{message}");
+    assert!(message.contains("not enough"), "{message}");
     assert_eq!(HOST.guest_names(), [""; 0]);
 }
 

@@ -12,6 +12,8 @@ use std::time::Instant;
 use crate::stream::Stream;
 use crate::{DEADLINE, Output, Xoar, part, repository, wait_for};
 
+const NO_AUDIT: &str = "--no-audit";
+
 /// A host that the tests of one program share. The first test to use it boots it.
 pub struct Shared {
     boot: fn() -> Host,
@@ -67,6 +69,12 @@ impl HostBuilder {
         self.volume(name, file)
     }
 
+    /// Gives the host an audit database. Without this it has none, which boots sooner.
+    pub fn with_audit(mut self) -> Self {
+        self.options.retain(|option| option != NO_AUDIT);
+        self
+    }
+
     /// Adds an option of `xoar lab up`.
     pub fn option(mut self, option: &str) -> Self {
         self.options.push(option.to_owned());
@@ -112,7 +120,7 @@ impl Host {
         HostBuilder {
             xoar: Xoar::new(&Self::fresh_home()),
             folder: repository(folder),
-            options: vec![],
+            options: vec![NO_AUDIT.into()],
         }
     }
 
@@ -162,7 +170,11 @@ impl Host {
     #[track_caller]
     fn end(self, arguments: &[&str]) -> HostBuilder {
         self.xoar(arguments).ok();
-        HostBuilder { xoar: self.xoar.clone(), folder: self.folder.clone(), options: vec![] }
+        HostBuilder {
+            xoar: self.xoar.clone(),
+            folder: self.folder.clone(),
+            options: vec![NO_AUDIT.into()],
+        }
     }
 }
 

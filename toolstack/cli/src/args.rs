@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::session::Session;
-use crate::{configs, contexts, devices, graph, guests, host, lab, services, volumes};
+use crate::{audit, configs, contexts, devices, graph, guests, host, lab, services, volumes};
 
 /// Builds and manages Xen hosts that have no dom0.
 ///
@@ -62,6 +62,8 @@ pub enum Command {
     /// Inspect, restart and upgrade service VMs
     #[command(subcommand)]
     Service(services::Command),
+    /// Ask the audit log who was exposed to what, also with the host off
+    Audit(audit::Options),
     /// Show who depends on what
     Graph {
         #[arg(long, value_enum, default_value_t)]

@@ -29,6 +29,11 @@ pub enum Command {
     Status,
     /// Lead a port of 10.0.2.2 in the lab (80, or 8000 to 8007) to a port on this machine's loopback
     Forward { port: u16, local_port: u16 },
+    /// Take the audit database away from the running host, or bring it back
+    Database {
+        #[arg(value_parser = ["stop", "start"])]
+        action: String,
+    },
     /// QEMU runs this for each connection out of the lab.
     #[command(hide = true)]
     Relay { port: u16 },
@@ -45,6 +50,9 @@ pub struct Up {
     /// Stay in the foreground, and cut the power when the standard input ends
     #[arg(long)]
     attached: bool,
+    /// Start no PostgreSQL, and keep no audit log
+    #[arg(long)]
+    no_audit: bool,
     /// How long the boot may take
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "600")]
     timeout: Duration,
@@ -78,6 +86,8 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
             alive()?;
             lab.forward(port, local_port)?;
         }
+        Command::Database { action } if action == "stop" => lab.stop_database()?,
+        Command::Database { .. } => alive().and_then(|_| lab.start_database())?,
         // The standard error is the connection too, so a failure only closes it.
         Command::Relay { port } => {
             let relayed = xoar_lab::network::relay(&lab, port);
@@ -87,7 +97,11 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
     session.done()
 }
 
-fn up(session: &Session, lab: &Lab, Up { host, volumes, attached, timeout }: Up) -> Result<()> {
+fn up(
+    session: &Session,
+    lab: &Lab,
+    Up { host, volumes, attached, no_audit, timeout }: Up,
+) -> Result<()> {
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::configs::read_host(host_folder)?;
     let start = Instant::now();
@@ -96,6 +110,7 @@ fn up(session: &Session, lab: &Lab, Up { host, volumes, attached, timeout }: Up)
         host_folder,
         volumes: &volumes,
         attached,
+        audit: !no_audit,
         timeout,
         progress: &|step| note!("[{:5.1} s] {step}", start.elapsed().as_secs_f32()),
         cancelled: &|| input.as_ref().is_some_and(thread::JoinHandle::is_finished),

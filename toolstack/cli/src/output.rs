@@ -82,14 +82,18 @@ pub fn json(value: &impl Serialize) -> serde_json::Result<()> {
 
 /// Prints columns under one header line.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    self::rows([header.map(String::from)].into_iter().chain(rows).map(Vec::from));
+}
+
+/// Prints rows of equal length in columns.
+pub fn rows(rows: impl Iterator<Item = Vec<String>>) {
     let cell =
         |text: String| if text.is_empty() { "-".into() } else { clean(&text.replace('\n', " ")) };
-    let rows = rows.into_iter().map(|row| row.map(cell));
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
+    let rows: Vec<Vec<String>> = rows.map(|row| row.into_iter().map(cell).collect()).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let widths = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).filter_map(width));
     for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
         say!("{}", cells.collect::<String>().trim_end());
     }
 }

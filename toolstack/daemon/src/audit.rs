@@ -70,7 +70,8 @@ impl Toolstack {
         };
         let (sender, spools) = mpsc::channel();
         if self.backends(Class::BlkBack, None).is_ok() {
-            std::thread::Builder::new().spawn(move || sender.send(self.open_spool(target)).is_ok())?;
+            std::thread::Builder::new()
+                .spawn(move || sender.send(self.open_spool(target)).is_ok())?;
         }
         spawn_vital(move || self.ship(target, ring, &spools))
     }
@@ -100,7 +101,12 @@ impl Toolstack {
         }
     }
 
-    fn ship(&self, target: &AuditTarget, mut ring: XenRing, spools: &mpsc::Receiver<Spool>) -> Result<Infallible> {
+    fn ship(
+        &self,
+        target: &AuditTarget,
+        mut ring: XenRing,
+        spools: &mpsc::Receiver<Spool>,
+    ) -> Result<Infallible> {
         let mut shipper = Shipper::new(&self.settings.host, target.clone().into(), DATABASE_RETRY);
         let (mut outage, mut fault) = (Trouble::default(), Trouble::default());
         let mut summarised = Instant::now();
@@ -136,7 +142,9 @@ impl Toolstack {
         self.note(sys::XOAR_AUDIT_shutdown);
         let closed = Instant::now();
         let reaches = |goal: Backlog, limit: Duration| {
-            let look = |progress: &Option<_>| progress.filter(|&(began, left)| began > closed && left <= goal);
+            let look = |progress: &Option<_>| {
+                progress.filter(|&(began, left)| began > closed && left <= goal)
+            };
             PROGRESS.wait_for(closed + limit, look).is_some()
         };
         if !reaches(Backlog::None, CLOSING[0]) {

@@ -1,17 +1,54 @@
-//! The lab's private PostgreSQL, which takes the host's audit log.
+//! The lab's private PostgreSQL, which takes the host's audit log. Its data outlives the host.
 
-use anyhow::Result;
-use vm_settings::AuditTarget;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use lab_postgres::{Cluster, DATABASE, SERVER_NAME};
+use vm_settings::{Address, AuditTarget};
 use xoar_config::Host;
 
 use crate::Lab;
 
-/// Runs before the image is built, and returns where the host is to send its log.
-pub fn start(_lab: &Lab, _host: &Host) -> Result<Option<AuditTarget>> {
-    Ok(None)
+const PORT: u16 = 5432;
+
+impl Lab {
+    pub fn database(&self) -> Cluster {
+        Cluster::new(&self.folder.join("audit"))
+    }
+
+    /// Starts the database unless it runs, and lets the host reach it.
+    pub fn start_database(&self) -> Result<()> {
+        let database = self.database();
+        let _lock = database.lock()?;
+        self.forward(PORT, database.start().context("cannot start the lab's PostgreSQL")?)
+    }
+
+    /// Does nothing if it does not run.
+    pub fn stop_database(&self) -> Result<()> {
+        let database = self.database();
+        if database.exists() {
+            let _lock = database.lock()?;
+            database.stop()?;
+        }
+        Ok(())
+    }
 }
 
-/// Runs after QEMU has ended, also when nothing was started.
-pub fn stop(_lab: &Lab) -> Result<()> {
-    Ok(())
+/// Runs before the image is built, and returns where the host is to send its log. That takes the
+/// place of any database in `host.cfg`, which the lab's network does not reach.
+pub fn start(lab: &Lab, host: &Host) -> Result<Option<AuditTarget>> {
+    let management = host.services.iter().find(|vm| vm.host).and_then(|vm| vm.management.as_ref());
+    let [a, b, c, _] = match management.map(|management| management.address) {
+        Some(Address::Static { ip, .. }) => ip.octets(),
+        _ => return Ok(None),
+    };
+    lab.start_database()?;
+    let user = lab.database().add_host(&host.name)?;
+    Ok(Some(AuditTarget {
+        address: (Ipv4Addr::new(a, b, c, 2), PORT).into(),
+        server_name: SERVER_NAME.into(),
+        database: DATABASE.into(),
+        tls: lab.database().tls(&user)?,
+        user,
+    }))
 }

@@ -40,6 +40,8 @@ pub struct Options<'a> {
     pub volumes: &'a [(String, PathBuf)],
     /// QEMU ends when the calling thread does.
     pub attached: bool,
+    /// Whether the host sends its audit log to a private PostgreSQL.
+    pub audit: bool,
     pub timeout: Duration,
     pub progress: &'a dyn Fn(&str),
     /// Whether to give the boot up.
@@ -99,7 +101,7 @@ impl Lab {
     ) -> Result<Running> {
         let Options { progress, .. } = options;
         let credentials = self.folder.join("credentials");
-        let audit = database::start(self, host)?;
+        let audit = if options.audit { database::start(self, host)? } else { None };
         progress(&format!("Building the image of {}", machine.name));
         let image = xoar_image::Options { lab: true, credentials: credentials.clone(), audit };
         xoar_image::build(host, parts, &image, &self.folder.join(machine::IMAGE))?;
@@ -169,7 +171,7 @@ impl Lab {
         if let Some(running) = self.running()? {
             running.qemu.kill()?;
         }
-        database::stop(self)?;
+        self.stop_database()?;
         self.forget()
     }
 

@@ -1,0 +1,221 @@
+//! `xoar audit`: questions to the audit database, which needs no running host.
+
+mod connection;
+mod verify;
+
+use std::{env, fs};
+
+use anyhow::Result;
+use audit_db::query::{Analyst, Window};
+use audit_db::report::{Report, visible};
+use audit_db::schema;
+use serde_json::json;
+
+use crate::output;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    server: connection::Server,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the guests that depended on a service VM, and when
+    Exposed {
+        service: String,
+        #[command(flatten)]
+        period: Period,
+        #[command(flatten)]
+        reach: Reach,
+        #[command(flatten)]
+        view: View,
+    },
+    /// List the guests that depended on a version or image of a service VM
+    Version {
+        /// A version, 8 or more digits of an image's hash, or a service VM for all its versions
+        #[arg(value_name = "NAME-OR-HASH")]
+        wanted: String,
+        /// Only the service VMs of this name
+        #[arg(long, value_name = "NAME")]
+        service: Option<String>,
+        #[command(flatten)]
+        reach: Reach,
+        #[command(flatten)]
+        view: View,
+    },
+    /// Show the VMs, images and links at a moment
+    At {
+        #[arg(required = true)]
+        time: Vec<String>,
+        #[command(flatten)]
+        view: View,
+    },
+    /// Print records
+    Log {
+        #[command(flatten)]
+        period: Period,
+        /// Only records that name this VM
+        #[arg(long, value_name = "NAME")]
+        vm: Option<String>,
+        /// Only records of this kind, such as create, link or refusal
+        #[arg(long)]
+        kind: Option<String>,
+        /// Only this many of the newest
+        #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+        limit: u32,
+        #[command(flatten)]
+        view: View,
+    },
+    /// Check each host's hash chain; the status is 1 if records were changed, moved or lost
+    Verify(verify::Options),
+    /// Install or upgrade the schema in your own database, and admit hosts and analysts
+    Init {
+        /// Admit a host, whose role is host-NAME unless you name one
+        #[arg(long = "host", value_name = "NAME[=ROLE]")]
+        hosts: Vec<String>,
+        /// Let a role read the log
+        #[arg(long = "analyst", value_name = "ROLE")]
+        analysts: Vec<String>,
+    },
+    /// Run psql on the lab's database, as an analyst
+    Psql {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Period {
+    /// Such as 2025-03-01T14:30:00Z, "2025-03-01 14:30", 2025-03-01 or "2h ago"
+    #[arg(long, value_name = "TIME")]
+    from: Option<String>,
+    /// A date alone includes that day
+    #[arg(long, value_name = "TIME")]
+    to: Option<String>,
+    /// A single instant
+    #[arg(long, value_name = "TIME", conflicts_with_all = ["from", "to"])]
+    at: Option<String>,
+}
+
+impl Period {
+    fn window(&self) -> Window<'_> {
+        match &self.at {
+            Some(instant) => Window::At(instant),
+            None => Window::Between(self.from.as_deref(), self.to.as_deref()),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+struct Reach {
+    /// Also count what a guest's Toolstack depended on, such as the NetBack of its API
+    #[arg(long)]
+    via_toolstacks: bool,
+}
+
+#[derive(clap::Args)]
+struct View {
+    /// Only this host
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
+    /// Read and show times in this zone, such as UTC, Europe/Paris or +02:00 [default: this machine's]
+    #[arg(long, allow_hyphen_values = true)]
+    zone: Option<String>,
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Table,
+    Json,
+    Csv,
+    /// A timeline on one page
+    Html,
+}
+
+pub fn run(session: &Session, Options { command, server }: Options) -> Result<()> {
+    let ask = |view: &View, question: &dyn Fn(&Analyst) -> Result<Report, audit_db::Error>| {
+        let zone = view.zone.clone().unwrap_or_else(local_zone);
+        let report = server.with_database(session, lab_postgres::ANALYST, |database| {
+            Ok(question(&Analyst::new(database, &zone, view.host.as_deref())?)?)
+        })?;
+        print(&report, if session.json { Format::Json } else { view.format })
+    };
+    match &command {
+        Command::Exposed { service, period, reach, view } => {
+            ask(view, &|analyst| analyst.exposed(service, period.window(), reach.via_toolstacks))
+        }
+        Command::Version { wanted, service, reach, view } => {
+            ask(view, &|analyst| analyst.version(wanted, service.as_deref(), reach.via_toolstacks))
+        }
+        Command::At { time, view } => ask(view, &|analyst| analyst.at(&time.join(" "))),
+        Command::Log { period, vm, kind, limit, view } => ask(view, &|analyst| {
+            analyst.log(period.window(), vm.as_deref(), kind.as_deref(), *limit)
+        }),
+        Command::Verify(options) => verify::run(session, &server, options),
+        Command::Init { hosts, analysts } => init(session, &server, hosts, analysts),
+        Command::Psql { arguments } => server.psql(session, arguments),
+    }
+}
+
+fn init(
+    session: &Session,
+    server: &connection::Server,
+    hosts: &[String],
+    analysts: &[String],
+) -> Result<()> {
+    let hosts = Vec::from_iter(hosts.iter().map(|host| match host.split_once('=') {
+        Some((host, role)) => (host, role.to_owned()),
+        None => (host.as_str(), schema::host_role(host)),
+    }));
+    server.with_database(session, lab_postgres::SUPERUSER, |database| {
+        schema::migrate(database)?;
+        hosts.iter().try_for_each(|(host, role)| schema::add_host(database, host, role))?;
+        Ok(analysts.iter().try_for_each(|role| schema::add_analyst(database, role))?)
+    })?;
+    let roles =
+        Vec::from_iter(hosts.iter().map(|(host, role)| json!({ "host": host, "role": role })));
+    session.show(&json!({ "schema": schema::VERSION, "hosts": roles, "analysts": analysts }), |_| {
+        say!("The audit log has schema {}.", schema::VERSION);
+        for (host, role) in &hosts {
+            say!("{host} writes as {role}: that is its user= in host.cfg, and its certificate's common name.");
+        }
+        analysts.iter().for_each(|role| say!("{role} may read the log."));
+    })
+}
+
+/// The zone of `TZ` or `/etc/localtime`, as the C library finds it.
+fn local_zone() -> String {
+    let named = env::var("TZ").unwrap_or("/etc/localtime".into());
+    let named = named.trim_start_matches(':');
+    if !named.starts_with('/') {
+        return if named.is_empty() { "UTC" } else { named }.into();
+    }
+    let file = fs::canonicalize(named).unwrap_or_default();
+    file.to_string_lossy().split_once("/zoneinfo/").map_or("UTC", |(_, zone)| zone).into()
+}
+
+/// The question and the zone go to the standard error, so that the rest can be cut and piped.
+fn print(report: &Report, format: Format) -> Result<()> {
+    note!("{} (times in {}): {} rows", report.title, report.zone, report.rows.len());
+    match format {
+        Format::Table => {
+            let header =
+                report.columns.iter().map(|column| column[..1].to_uppercase() + &column[1..]);
+            let rows = report.rows.iter().map(|row| {
+                report.columns.iter().map(|column| visible(&row.text(column))).collect()
+            });
+            output::rows([header.collect()].into_iter().chain(rows));
+        }
+        Format::Json => output::json(&report.rows)?,
+        Format::Csv => output::write(report.csv().as_bytes()),
+        Format::Html => output::write(report.html().as_bytes()),
+    }
+    Ok(())
+}

@@ -90,8 +90,8 @@ impl<D: Driver> Bus<D> {
         };
         let mut parts = path.split('/').skip(1);
         match (parts.next().map(str::parse), parts.next().map(str::parse), parts.next()) {
-            (None, ..) => self.schedule_news(Task::Scan(None)),
-            (Some(Ok(domid)), None, _) => self.schedule_news(Task::Scan(Some(domid))),
+            (None, ..) => self.notice_directory(None),
+            (Some(Ok(domid)), None, _) => self.notice_directory(Some(domid)),
             (Some(Ok(domid)), Some(Ok(number)), None | Some("state" | "online")) => {
                 self.schedule_news(Task::Visit(DeviceId { domid, number }));
             }
@@ -138,6 +138,15 @@ impl<D: Driver> Bus<D> {
         Ok(())
     }
 
+    /// The devices that it knows come first: they may be gone, and hold what a new one needs.
+    fn notice_directory(&mut self, only: Option<u16>) {
+        let known = self.devices.keys().chain(&self.watched).copied();
+        for id in Vec::from_iter(known.filter(|id| only.is_none_or(|domid| domid == id.domid))) {
+            self.schedule_news(Task::Visit(id));
+        }
+        self.schedule_news(Task::Scan(only));
+    }
+
     fn directory() -> String {
         format!("backend/{}", D::KIND)
     }
@@ -158,16 +167,13 @@ impl<D: Driver> Bus<D> {
 
     fn watch(&mut self, store: &mut Client<impl Transport>) -> Result<()> {
         store.watch(&Self::directory(), BACKENDS)?;
+        self.tasks.extend(self.devices.keys().copied().map(Task::Visit));
         self.schedule(Task::Scan(None));
         Ok(())
     }
 
     fn scan(&mut self, store: &mut Client<impl Transport>, only: Option<u16>) -> Result<()> {
-        // What is open comes first: it may be gone, and hold what another device needs.
-        let mut found: Vec<_> = (self.devices.keys().chain(&self.watched).copied())
-            .filter(|id| only.is_none_or(|domid| domid == id.domid))
-            .map(Task::Visit)
-            .collect();
+        let mut found = Vec::new();
         if let Some(domid) = only {
             let names = store.directory(&format!("{}/{domid}", Self::directory()))?;
             let numbers = names.iter().filter_map(|name| name.parse().ok());

@@ -1,0 +1,92 @@
+//! BlkBack: the driver VM that has a disk controller. It serves volumes of that
+//! disk to guests' block frontends, and makes and removes volumes for Toolstacks.
+//!
+//! Trusts Xen, XenStore-State and its disk. Everything after the snapshot runs again after each
+//! rollback, and finds its state on the disk, on the rings and in XenStore.
+
+mod batch;
+mod blkif;
+mod devices;
+mod disk;
+mod queue;
+mod requests;
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use backend::{Broken, Bus, Cache};
+use linux_agent::log;
+use xenstore_client::{Client, Xenbus};
+
+use batch::Batch;
+use devices::{Devices, Storage};
+use disk::Disk;
+use requests::Requests;
+
+/// How many steps the devices' handshakes may take ahead of a volume request.
+const HEAD_START: u32 = 32;
+
+pub struct BlkBack {
+    batch: Batch,
+    storage: Storage,
+}
+
+impl BlkBack {
+    /// Does all that can be done before the snapshot. It reads nothing from the disk.
+    pub fn new() -> Result<Self> {
+        let disk = Disk::find()?;
+        Ok(Self { batch: Batch::new(disk.clone())?, storage: Storage::new(disk)? })
+    }
+
+    pub fn serve(self, cache: Cache, restarts: u64) -> Result<Infallible> {
+        let Self { mut batch, mut storage } = self;
+        match storage.take_table() {
+            Ok(table) => storage.table = Some(table),
+            Err(error) if restarts == 0 => log!("{error}"),
+            Err(_) => {}
+        }
+        let mut bus = Bus::start(cache, &mut storage);
+        let (mut store, mut requests) = (Client::open()?, Requests::new());
+        let (mut announced, mut lead) = (false, 0);
+        loop {
+            for id in batch.serve(&mut storage.devices)? {
+                bus.fail(&mut storage, id, &Broken.into());
+            }
+            bus.step(&mut store, &mut storage)?;
+            lead += 1;
+            // Before the bus has recovered, a volume in use would seem free. While it is busy, one
+            // that was just given up may seem in use, but no frontend can keep the requests out.
+            if bus.has_recovered() && (!bus.is_busy() || lead > HEAD_START) {
+                lead = 0;
+                if !announced {
+                    announced = store.write("status/ready", restarts.to_string()).is_ok();
+                }
+                requests.step(&mut store, &mut storage)?;
+            }
+            let busy = bus.is_busy() || requests.is_busy() || store.has_events();
+            if wait(&store, &mut storage.devices, busy)? {
+                while let Some(event) = store.poll_event()? {
+                    bus.notice(&event);
+                    requests.notice(&event);
+                }
+            }
+        }
+    }
+}
+
+/// Sleeps until there is work, and says whether XenStore has events.
+fn wait(store: &Client<Xenbus>, devices: &mut Devices, mut busy: bool) -> Result<bool> {
+    let connections: Vec<_> = devices.connected().map(|(.., connection)| &*connection).collect();
+    for connection in &connections {
+        busy |= connection.ring.arm(1) != Ok(false);
+    }
+    let ports = connections.iter().map(|connection| connection.port.as_fd());
+    let files: Vec<_> = ports.chain([store.as_fd()]).collect();
+    let ready = linux_agent::wait(&files, busy.then_some(Duration::ZERO))?;
+    for (connection, _) in connections.iter().zip(&ready).filter(|(_, ready)| **ready) {
+        connection.port.clear()?;
+    }
+    Ok(store.has_events() || ready[connections.len()])
+}

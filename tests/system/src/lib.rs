@@ -16,6 +16,7 @@
 //!
 //! A host's disks, its serial log and its guests' console logs stay in `out/test-logs`.
 
+mod api;
 mod command;
 mod guest;
 mod host;
@@ -66,4 +67,15 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
+}
+
+/// The command lines of the processes that work in `folder`, as all of a lab's and its relays do.
+pub fn processes_in(folder: &Path) -> Vec<String> {
+    let folder = folder.canonicalize().expect("an existing folder");
+    let processes = std::fs::read_dir("/proc").expect("listing /proc").flatten();
+    processes
+        .map(|process| process.path())
+        .filter(|process| process.join("cwd").read_link().is_ok_and(|cwd| cwd.starts_with(&folder)))
+        .filter_map(|process| std::fs::read_to_string(process.join("cmdline")).ok())
+        .collect()
 }

@@ -41,18 +41,24 @@ pub struct Image<'a> {
 pub struct Builder {
     pub domid: DomId,
     client: builder_protocol::Client<Channel>,
+    /// The Toolstack's last life may have left a build open.
+    stale: bool,
 }
 
 impl Builder {
-    pub fn open(domid: DomId, slot: u8) -> Result<Self> {
+    pub fn open(domid: DomId, slot: u8, stale: bool) -> Result<Self> {
         let references = Vec::from_iter(builder_protocol::grant_references(slot.into()));
         let channel = Channel::open(domid, &references, builder_protocol::OPEN)?;
-        Ok(Self { domid, client: builder_protocol::Client(channel) })
+        Ok(Self { domid, client: builder_protocol::Client(channel), stale })
     }
 
-    /// Ends a build that the Toolstack's last life left open.
-    pub fn abort(&mut self) -> Result<()> {
-        self.client.abort().map_err(|error| explain(error, ""))
+    /// Has the Builder destroy what the Toolstack's last life left half built.
+    pub fn end_stale_build(&mut self) -> Result<()> {
+        if self.stale {
+            self.client.abort().map_err(|error| explain(error, ""))?;
+            self.stale = false;
+        }
+        Ok(())
     }
 
     /// Makes a paused guest. After an error, one may be left for the caller to destroy.
@@ -73,6 +79,7 @@ impl Builder {
     }
 
     fn build(&mut self, request: Request, image: Image) -> Result<DomId> {
+        self.end_stale_build()?;
         let Image { kernel_name, elf, mut ramdisk, .. } = image;
         let mut window = vec![0; WINDOW_SIZE];
         let built = self.client.build(request, |part, offset, size, write| {

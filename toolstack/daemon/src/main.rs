@@ -4,6 +4,7 @@
 //! with their own jobs, and guests and their images with nothing. Its own checks give good
 //! messages; what it may do is Xen's decision.
 
+mod audit;
 mod builder;
 mod channel;
 mod console;
@@ -84,11 +85,14 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let toolstack = &*Box::leak(Box::new(Toolstack::open(settings, restarts)?));
     toolstack.remove_own_devices().context("cannot remove the last life's devices")?;
     toolstack.connect_management().context("cannot connect the management interface")?;
-    if restarts > 0 {
-        toolstack.builder.lock().abort()?;
-    }
+    // The Builder may be busy or held, and the API must not wait for it.
+    std::thread::spawn(|| {
+        if let Err(error) = toolstack.builder.lock().end_stale_build() {
+            log!("cannot end the last life's build: {error}");
+        }
+    });
     spawn_vital(|| toolstack.watch_guests())?;
-    // AUDIT: start the shipper here.
+    toolstack.start_audit()?;
 
     let port = toolstack.settings.service.management.port;
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
@@ -106,7 +110,8 @@ impl Toolstack {
         };
         let slot = settings.service.slot;
         let builder = linked(Class::Builder).context("this Toolstack is linked to no Builder")?;
-        let builder = Builder::open(builder, slot).context("cannot reach the Builder")?;
+        let builder =
+            Builder::open(builder, slot, restarts > 0).context("cannot reach the Builder")?;
         let console = linked(Class::Console).map(|console| Console::open(console, slot));
         let console = console.transpose().context("cannot reach the Console")?;
         let ledger = guests::Ledger::load(&mut store::Store::open()?)?;

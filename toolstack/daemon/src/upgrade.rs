@@ -14,13 +14,21 @@ use crate::Toolstack;
 use crate::builder::{Image, Source};
 use crate::error::{Result, refusal};
 use crate::services::explain;
-use crate::store::{self, Store};
+use crate::store::Store;
 
 const DEFAULT_TIMEOUT_MS: u32 = 120_000;
 /// Of the kernel and ramdisk together. They wait in this VM's memory, since the BlkBack that
 /// holds them may be the VM that stops.
 const MAX_IMAGE_BYTES: u64 = 48 << 20;
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+/// A connection whose next event is a stopped driver VM's word that it serves again.
+fn watch_ready(service: &Info) -> Result<Store> {
+    let mut store = Store::open()?;
+    store.watch(&format!("{}/status/ready", home(service.domid)), "upgrade")?;
+    store.wait_event()?;
+    Ok(store)
+}
 
 impl Toolstack {
     pub fn upgrade_service(&self, name: &str, request: &Upgrade) -> Result<Service> {
@@ -69,10 +77,11 @@ impl Toolstack {
             ramdisk: Some(&mut ramdisk),
             cmdline: request.cmdline.as_deref().unwrap_or(&local.command_line),
         };
-        let stopped = self.xen.info(old.domid)?;
-        let refilled = builder.refill(old.domid, image);
+        let refilled =
+            watch_ready(&old).and_then(|store| builder.refill(old.domid, image).map(|()| store));
         drop((builder, kernel, ramdisk));
-        let Err(error) = refilled.and_then(|()| self.commit_when_serving(&stopped, &upgrade))
+        let Err(error) =
+            refilled.and_then(|store| self.commit_when_serving(store, &old, upgrade.timeout_ms))
         else {
             return self.service(name);
         };
@@ -96,15 +105,11 @@ impl Toolstack {
         Ok(bytes)
     }
 
-    /// The new image is up once it has announced itself with a life that the old one never had.
-    fn commit_when_serving(&self, stopped: &Info, upgrade: &sys::xen_xoar_upgrade) -> Result<()> {
-        let (path, mut store) = (format!("{}/status/ready", home(stopped.domid)), Store::open()?);
-        let deadline = Instant::now() + Duration::from_millis(upgrade.timeout_ms.into());
-        store.watch(&path, "upgrade")?;
-        store.wait_event()?;
+    /// The new image is up once it has announced itself and Xen has not gone back.
+    fn commit_when_serving(&self, mut store: Store, stopped: &Info, timeout_ms: u32) -> Result<()> {
+        let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
         while Instant::now() < deadline {
-            let announced = store.wait_event_for(LOOK_AGAIN)?.is_some()
-                && store::read_foreign::<u64>(&mut store, &path)?.is_some();
+            let announced = store.wait_event_for(LOOK_AGAIN)?.is_some();
             let now = self.xen.info(stopped.domid)?;
             if !now.is(sys::XOAR_STATE_upgrading) {
                 break;

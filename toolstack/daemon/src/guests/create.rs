@@ -2,6 +2,7 @@
 
 use linux_agent::log;
 use xen_abi::{DomId, PAGE_SIZE};
+use xenstore_client::path::home;
 use xoar_api::{CreateGuest, Created};
 use xoar_config::{Source, volume_name};
 
@@ -125,6 +126,9 @@ impl Toolstack {
         let mut store = Store::open()?;
         store.introduce(record.domid)?;
         self.attach_console(record.serial)?;
+        for vcpu in 0..record.config.vcpu_count() {
+            store.write(&format!("{}/cpu/{vcpu}/availability", home(record.domid)), "online")?;
+        }
         for device in &record.devices {
             let ends = Ends::of(record.domid, device);
             ends.plug(&mut store, device).map_err(|error| error.about(device))?;

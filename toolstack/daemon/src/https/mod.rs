@@ -33,6 +33,7 @@ pub fn tls_config(tls: &vm_settings::Tls) -> anyhow::Result<Arc<ServerConfig>> {
     }
     let chain = certificates(&tls.certificate).context("bad server.pem")?;
     let key = PrivateKeyDer::from_pem_slice(tls.key.as_bytes()).context("bad server.key")?;
+    #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let clients = WebPkiClientVerifier::builder_with_provider(authorities.into(), provider.clone());
     let config = ServerConfig::builder_with_provider(provider)

@@ -1,0 +1,48 @@
+//! Talks to a Toolstack with `curl`, for what the `xoar` command would not send.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{Output, Xoar};
+
+impl Xoar {
+    /// The address and the credentials folder of a Toolstack in the lab.
+    fn lab_context(&self, toolstack: &str) -> (String, String) {
+        let file = std::fs::read(self.home().join("contexts.json")).expect("reading the contexts");
+        let all: Value = serde_json::from_slice(&file).expect("JSON");
+        let context = &all["contexts"][format!("lab-{toolstack}")];
+        let text = |key: &str| context[key].as_str().expect("such a Toolstack").to_owned();
+        (text("address"), text("credentials"))
+    }
+
+    /// Sends `method` `path` and `body` to `toolstack`, with the client certificate of the
+    /// Toolstack `identity`, or with none. The output is the response's body.
+    #[track_caller]
+    pub fn curl(
+        &self,
+        toolstack: &str,
+        identity: Option<&str>,
+        (method, path): (&str, &str),
+        body: &[u8],
+    ) -> Output {
+        let (address, credentials) = self.lab_context(toolstack);
+        let mut curl = Command::new("curl");
+        curl.args(["--disable", "--silent", "--show-error", "--noproxy", "*", "--request", method]);
+        curl.args(["--connect-to", &format!("toolstack.xoar:443:{address}")]);
+        curl.args(["--cacert", &format!("{credentials}/ca.pem")]);
+        if let Some((_, folder)) = identity.map(|identity| self.lab_context(identity)) {
+            curl.args(["--cert", &format!("{folder}/admin.pem")]);
+            curl.args(["--key", &format!("{folder}/admin.key")]);
+        }
+        if !body.is_empty() {
+            curl.args(["--data-binary", "@-"]);
+        }
+        Output::of(curl.arg(format!("https://toolstack.xoar{path}")), body)
+    }
+
+    /// Describes a guest of 8 MiB that runs `bin/ending-probe`, which is the volume `tiny`.
+    pub fn tiny_guest(&self, name: &str) -> crate::GuestBuilder {
+        self.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=8")
+    }
+}

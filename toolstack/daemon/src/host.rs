@@ -110,7 +110,7 @@ impl Toolstack {
         Ok(move || {
             log!("xoar: the host is shutting down");
             self.stop_guests(grace);
-            // AUDIT: close the log here.
+            self.close_audit();
             if let Err(errno) = self.xen.power(reason) {
                 log!("Xen did not end the host: {errno}");
                 self.closing.store(false, Ordering::SeqCst);

@@ -117,3 +117,6 @@ say "The checksum on the guest's disk matches the server's: $expected"
 
 say "Powering the host off"
 xoar lab down
+
+say "Asking the audit log, with the host off, which guests depended on NetBack"
+xoar audit exposed netback

@@ -1,0 +1,41 @@
+//! Starting and ending the lab.
+
+use system_tests::{Host, Xoar, processes_in, soak};
+
+#[test]
+fn a_host_with_no_iommu_says_so_and_leaves_nothing_running() {
+    let lab = Host::lab("tests/hosts/no-iommu");
+    let xoar = Xoar::clone(&lab);
+    let Err(said) = lab.try_boot() else { panic!("the host booted with no IOMMU") };
+    let errors: Vec<_> = said.lines().filter(|line| !line.starts_with('[')).collect();
+    let [error] = errors[..] else { panic!("not one message:\n{said}") };
+    assert!(
+        error.starts_with("error: the host cannot boot: ") && error.contains("IOMMU"),
+        "{error}"
+    );
+    assert_eq!(processes_in(xoar.home()), [""; 0]);
+    assert!(xoar.xoar(&["list"]).fails().contains("no host is chosen"));
+}
+
+/// Each boot runs the example guest, which counts the boots on its disk and is still running when
+/// the host powers off. So the count also shows that a power-off lets guests write their data.
+#[test]
+fn the_lab_boots_again_and_again_without_a_fault() {
+    let mut lab = Host::lab("configs/hosts/public-cloud");
+    for boot in 1..=soak(2, 10) {
+        let host = lab.boot();
+        host.xoar(&["create", "configs/guests/demo.cfg"]).ok();
+        let mut guest = host.guest("demo").attach();
+        assert_eq!(guest.run("echo >>/mnt/boots; wc -l </mnt/boots").ok(), boot.to_string());
+        guest.run("ping -c 1 -w 60 10.0.2.1").ok();
+        for service in host.json(&["service", "status"]).as_array().unwrap() {
+            assert_eq!(service["rollbacks"]["crashes"], 0, "boot {boot}: {service}");
+        }
+        let serial = host.serial();
+        for fault in ["Panic", "BUG", "Kernel panic", "segfault", "triple fault", "Triple fault"] {
+            assert!(!serial.contains(fault), "boot {boot}: {fault} in\n{serial}");
+        }
+        lab = host.power_off();
+    }
+    assert_eq!(processes_in(lab.home()), [""; 0]);
+}

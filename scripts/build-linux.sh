@@ -30,16 +30,6 @@ update_patches() {
     done
 }
 
-check_config() {
-    local line
-    while read -r line; do
-        case $line in
-        CONFIG_*) grep -qxF "$line" .config ;;
-        '# CONFIG_'*) ! grep -q "^$(cut -d' ' -f2 <<<"$line")=" .config ;;
-        esac || die "kernel.config: '$line' did not take effect"
-    done <"$INPUTS/kernel.config"
-}
-
 build() {
     local tree log=$1/log
     tree=$(cached linux-tree "$(hash_inputs <<<"$version")" unpack)
@@ -50,7 +40,7 @@ build() {
     logged "$log" make tinyconfig
     logged "$log" scripts/kconfig/merge_config.sh -m .config "$INPUTS/kernel.config"
     logged "$log" make olddefconfig
-    check_config
+    check_kconfig "$INPUTS/kernel.config"
     logged "$log" make -j "$JOBS" vmlinux modules
     logged "$log" make modules_install INSTALL_MOD_PATH="$1/install" INSTALL_MOD_STRIP=1
     mkdir "$1/linux"
@@ -61,8 +51,4 @@ build() {
 
 key=$(hash_inputs "$0" "$INPUTS/kernel.config" "$INPUTS"/patches/*.patch <<<"$version")
 folder=$(cached linux "$key" build)
-if [ "$(cat "$PARTS/linux/key" 2>/dev/null)" != "$key" ]; then
-    rm -rf "$PARTS/linux"
-    cp -r "$folder/linux" "$PARTS/linux"
-    echo "$key" >"$PARTS/linux/key"
-fi
+install_part linux "$key" "$folder"

@@ -4,6 +4,7 @@
 //! XenStore and the NIC. It trusts its settings, and each Toolstack with that Toolstack's vifs.
 
 mod control;
+mod drain;
 mod filter;
 mod frame;
 mod netif;

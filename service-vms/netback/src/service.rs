@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use backend::{Bus, Cache};
@@ -14,6 +14,7 @@ use xen_abi::Xen;
 use xenstore_client::{Client, Xenbus};
 
 use crate::control::{Control, Shared};
+use crate::drain::Drain;
 use crate::switch::{BUFFER_SIZE, Switch};
 use crate::uplink::Uplink;
 use crate::vif::Copier;
@@ -49,6 +50,7 @@ impl NetBack {
 
     /// Takes up the vifs that there are, and serves them until the next rollback.
     pub fn serve(mut self, cache: Cache, restarts: u64) -> Result<Infallible> {
+        let drain = Drain::before(linux_agent::next_rollback()?.filter(|_| std::env::var_os("nodrain").is_none()));
         let mut driver = Control(self.shared.clone());
         let bus = Bus::start(cache, &mut driver);
         let mut manager = Manager { store: Client::open()?, bus, driver };
@@ -65,13 +67,14 @@ impl NetBack {
             self.uplink.wait_for_link(LINK_TIMEOUT);
         }
         loop {
-            self.turn()?;
+            self.turn(drain.remaining(Instant::now()))?;
         }
     }
 
     /// Runs a round, and waits until there is reason for another.
-    fn turn(&mut self) -> Result<()> {
+    fn turn(&mut self, draining: Option<Duration>) -> Result<()> {
         let mut state = self.shared.lock();
+        state.switch.taking = draining.is_none();
         let outcome = state.switch.round(&mut self.copier, &mut self.uplink)?;
         for port in outcome.notify.iter().filter_map(|id| state.ports.get(id)) {
             // It fails only for a frontend that is gone.
@@ -93,7 +96,7 @@ impl NetBack {
         let mut files: Vec<_> = ports.iter().map(|port| port.as_fd()).collect();
         files.push(self.shared.changed.as_fd());
         files.extend(self.uplink.file());
-        let ready = wait(&files, None)?;
+        let ready = wait(&files, draining)?;
         for (port, _) in ports.iter().zip(&ready).filter(|(_, ready)| **ready) {
             port.clear()?;
         }

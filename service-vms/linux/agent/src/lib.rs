@@ -22,7 +22,7 @@ pub use events::{Bell, EventChannel, wait};
 pub use hypercall::Privcmd;
 pub use init::{crash, run, start, write_log};
 pub use record::{Loaded, Record};
-pub use restart::{recovery_box, snapshot};
+pub use restart::{next_rollback, recovery_box, snapshot};
 pub use shared::SharedPages;
 
 pub use xen_abi::PAGE_SIZE;

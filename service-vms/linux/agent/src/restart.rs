@@ -6,6 +6,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use xen_abi::{DOMID_SELF, Xen, sys};
@@ -48,6 +49,17 @@ pub fn snapshot() -> Result<u64> {
     // SAFETY: the request has no argument.
     unsafe { device::ioctl(&random, RNDRESEEDCRNG, &mut ()) }.context("cannot reseed")?;
     Ok(xen.info(DOMID_SELF)?.restarts.count)
+}
+
+/// When Xen's timer will end this life, if the VM has a timer and nobody holds it meanwhile.
+pub fn next_rollback() -> Result<Option<Instant>> {
+    let identity = Privcmd::open()?.info(DOMID_SELF)?.identity;
+    if u32::from(identity.policy) != sys::XOAR_POLICY_timer {
+        return Ok(None);
+    }
+    let age = Duration::from_nanos(fs::read_to_string(SUSPEND)?.trim_end().parse()?);
+    let period = Duration::from_millis(identity.policy_ms.into());
+    Ok(Some(Instant::now() + period.saturating_sub(age)))
 }
 
 fn has_policy(xen: &Xen<Privcmd>) -> Result<bool> {

@@ -248,3 +248,17 @@ proptest! {
         prop_assert!(failed || guest.replies().len() == requests.len());
     }
 }
+
+#[test]
+fn while_draining_frames_are_delivered_and_none_are_taken() {
+    let mut host = Host::new();
+    let mut guest = host.guest(1, "lan", LINUX, 9);
+    guest.send(&frame(1, mac(OUTSIDE), 60), None);
+    host.cable.arriving.push_back((frame(OUTSIDE, mac(1), 60), None));
+    host.switch.taking = false;
+    host.settle();
+    assert_eq!((frames(&mut guest).len(), host.cable.sent.len()), (1, 0));
+    host.switch.taking = true;
+    host.settle();
+    assert_eq!(host.cable.sent.len(), 1);
+}

@@ -6,6 +6,7 @@ mod audit;
 mod microreboots;
 mod network;
 mod results;
+mod storage;
 
 use std::process::ExitCode;
 
@@ -13,8 +14,12 @@ use results::Results;
 
 type Topic = (&'static str, fn(&mut Results));
 
-const TOPICS: &[Topic] =
-    &[("audit", audit::run), ("microreboots", microreboots::run), ("network", network::run)];
+const TOPICS: &[Topic] = &[
+    ("audit", audit::run),
+    ("microreboots", microreboots::run),
+    ("network", network::run),
+    ("storage", storage::run),
+];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

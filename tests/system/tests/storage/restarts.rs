@@ -1,0 +1,166 @@
+//! A guest's disks outlive their BlkBack's rollbacks and upgrades.
+
+use std::process::Command;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use system_tests::{Guest, Output, part, soak, wait_until};
+
+use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
+
+/// The timer's, in `tests/hosts/storage`.
+const INTERVAL_MS: u32 = 5000;
+
+/// `block-verifier` at work on a new volume.
+struct Verifier(Guest);
+
+impl Verifier {
+    fn start(name: &str, blkback: &str) -> Self {
+        create(name, "16M", blkback);
+        let mut guest = guest(name).disk(&format!("{name},raw,xvda,rw")).start();
+        guest.run("(block-verifier /dev/xvda; echo $? >/tmp/status) >/tmp/log 2>&1 &").ok();
+        let mut verifier = Self(guest);
+        verifier.advances();
+        verifier
+    }
+
+    /// Waits until more requests have completed than were in flight.
+    fn advances(&mut self) {
+        let script = "count() { cat /tmp/progress 2>/dev/null || echo 0; }; to=$(($(count) + 100)); \
+            until [ $(count) -gt $to -o -e /tmp/status ]; do sleep 0.1; done; cat /tmp/log";
+        assert_eq!(self.0.run(script).ok(), "");
+    }
+
+    fn finish(mut self) {
+        let script = "touch /tmp/stop; until [ -s /tmp/status ]; do sleep 0.2; done; \
+            cat /tmp/log; [ $(cat /tmp/status) = 0 ]";
+        println!("{}", self.0.run(script).ok());
+        assert_no_disk_errors(&mut self.0);
+    }
+}
+
+/// Postmark, run again and again on ext4.
+struct Postmark(Guest);
+
+impl Postmark {
+    fn start(name: &str, blkback: &str) -> Self {
+        let disk = format!("backend={blkback},vdev=xvda,target=files");
+        let mut guest = guest(name).disk(&disk).mount("/dev/xvda").start();
+        // Postmark's files would never leave the cache, so each run's directory is synced.
+        guest.run("mount -o remount,dirsync /mnt && cd /mnt").ok();
+        guest.run(r"printf 'set number 50\nset transactions 100\nrun\nquit\n' >/tmp/plan").ok();
+        guest.begin("until [ -e /tmp/stop ]; do postmark /tmp/plan; done >/tmp/log 2>&1 &");
+        guest.finish().ok();
+        Self(guest)
+    }
+
+    fn finish(mut self, blkback: &str) {
+        self.0.run("touch /tmp/stop; wait; cd /; umount /mnt").ok();
+        self.0.run("grep -q 'Deleting files...Done' /tmp/log && ! grep -i error /tmp/log").ok();
+        assert_no_disk_errors(&mut self.0);
+        drop(self);
+        let image = host().file("files.img", export("files", blkback));
+        Output::of(Command::new("/sbin/e2fsck").args(["-f", "-n", &image]), b"").ok();
+    }
+}
+
+fn assert_no_disk_errors(guest: &mut Guest) {
+    let complaints = "dmesg | grep -Ei 'I/O error|EXT4-fs error|disabled for further use'";
+    assert_eq!(guest.run(&format!("{complaints} || true")).ok(), "");
+}
+
+fn restart(blkback: &str) {
+    host().xoar(&["service", "restart", blkback]).ok();
+}
+
+fn crashes(blkback: &str) -> u64 {
+    host().service(blkback)["rollbacks"]["crashes"].as_u64().unwrap()
+}
+
+/// Rollbacks by Xen's timer take turns with rollbacks that are forced at random moments.
+fn survive_rollbacks(blkback: &str) {
+    let crashed = crashes(blkback);
+    let postmark = Postmark::start(&format!("postmark-{blkback}"), blkback);
+    let mut verifier = Verifier::start(&format!("verify-{blkback}"), blkback);
+    for _ in 0..soak(2, 50) {
+        let random = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().subsec_micros();
+        std::thread::sleep(Duration::from_millis((random % (INTERVAL_MS / 2)).into()));
+        restart(blkback);
+        let forced = host().restarts(blkback);
+        wait_until("Xen's timer", || host().restarts(blkback) > forced);
+        verifier.advances();
+    }
+    verifier.finish();
+    postmark.finish(blkback);
+    assert_eq!(crashes(blkback), crashed);
+}
+
+#[test]
+fn a_verifier_and_postmark_survive_fast_rollbacks_on_nvme() {
+    survive_rollbacks(NVME);
+}
+
+#[test]
+fn a_verifier_and_postmark_survive_slow_rollbacks_on_virtio() {
+    survive_rollbacks(VIRTIO);
+}
+
+#[test]
+fn a_recovery_box_of_random_bytes_is_discarded_and_reported() {
+    let reports = || {
+        let log = host().xoar(&["service", "logs", SCRAMBLED]).ok();
+        log.matches("the recovery box is damaged and was discarded").count()
+    };
+    let mut verifier = Verifier::start("scrambled", SCRAMBLED);
+    let before = reports();
+    for _ in 0..soak(4, 40) {
+        restart(SCRAMBLED);
+        verifier.advances();
+    }
+    verifier.finish();
+    assert!(reports() > before);
+    assert_eq!(crashes(SCRAMBLED), 0);
+}
+
+#[test]
+fn guests_and_disks_come_and_go_while_blkback_restarts() {
+    std::thread::scope(|scope| {
+        let work = scope.spawn(|| {
+            create("plugged", "1M", NVME);
+            let mut guest = guest("visitor").start();
+            for round in 0..soak(3, 20) {
+                host().xoar(&["block-attach", "visitor", "plugged,raw,xvdb,rw"]).ok();
+                let read = "until [ -e /dev/xvdb ]; do sleep 0.1; done; head -c 40 /dev/xvdb";
+                let written = guest.run(&format!(r"{read} | tr -d '\0'")).ok();
+                assert_eq!(written, "x".repeat(round));
+                guest.run(&format!("printf x{written} >/dev/xvdb")).ok();
+                host().xoar(&["block-detach", "visitor", "xvdb"]).ok();
+                guest.run("until [ ! -e /dev/xvdb ]; do sleep 0.1; done").ok();
+            }
+            host().xoar(&["block-attach", "visitor", "plugged,raw,xvdb,rw"]).ok();
+            drop(guest);
+            // BlkBack has let go of the destroyed guest's ring, and of its volume.
+            assert!(!host().guest_names().contains(&"visitor".into()));
+            host().xoar(&["volume", "delete", "plugged"]).ok();
+        });
+        while !work.is_finished() {
+            restart(NVME);
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    });
+}
+
+#[test]
+fn an_upgrade_and_a_failed_upgrade_keep_a_verifier_alive() {
+    let mut verifier = Verifier::start("upgraded", VIRTIO);
+    let upgrade = |program: &str, version: &str| {
+        let program = part(program).display().to_string();
+        host().xoar(&["service", "upgrade", VIRTIO, &program, "--version", version])
+    };
+    upgrade("bin/blkback", "good").ok();
+    verifier.advances();
+    // As /init it has no argument, and exits.
+    upgrade("bin/block-verifier", "bad").fails();
+    assert_eq!(host().service(VIRTIO)["version"], "good");
+    verifier.advances();
+    verifier.finish();
+}

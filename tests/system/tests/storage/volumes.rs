@@ -1,0 +1,126 @@
+//! Volumes, as an operator and another tenant see them.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
+
+use system_tests::{Xoar, noise, wait_until};
+
+use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
+
+fn import(name: &str, content: &[u8], blkback: &str) {
+    let file = host().file(name, content);
+    host().xoar(&["volume", "import", name, &file, "--backend", blkback]).ok();
+}
+
+fn has(toolstack: &Xoar, name: &str) -> bool {
+    let list = toolstack.json(&["volume", "list"]);
+    list.as_array().unwrap().iter().any(|volume| volume["name"] == name)
+}
+
+#[test]
+fn a_volume_keeps_its_exact_bytes_through_a_clone_and_a_resize() {
+    let mut content = noise(1_234_567, 1);
+    import("original", &content, NVME);
+    host().xoar(&["volume", "clone", "original", "copy"]).ok();
+    assert!(export("copy", NVME) == content);
+    // The copy is in its way, so it moves.
+    host().xoar(&["volume", "resize", "original", "3M"]).ok();
+    content.resize(3 << 20, 0);
+    assert!(export("original", NVME) == content);
+    let refusal = host().xoar(&["volume", "resize", "original", "1M"]).fails();
+    assert!(refusal.contains("cut off its end"), "{refusal}");
+}
+
+#[test]
+fn a_new_volume_never_shows_earlier_bytes() {
+    for blkback in [NVME, VIRTIO] {
+        import("earlier", &noise(1 << 20, 2), blkback);
+        host().xoar(&["volume", "delete", "earlier"]).ok();
+        // The same size gets the same place.
+        create("later", "1M", blkback);
+        assert!(export("later", blkback) == [0; 1 << 20], "{blkback}");
+    }
+}
+
+#[test]
+fn an_interrupted_import_is_of_no_use_and_can_be_made_again() {
+    let file = host().file("large", noise(256 << 20, 3));
+    let mut command = host().command(&["volume", "import", "partial", &file]);
+    let mut importer = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let vbds = format!("/local/domain/{}/backend/vbd", host().service(NVME)["domid"]);
+    let filling = || host().xoar(&["store", &vbds]).stdout.contains("partial");
+    wait_until("the import to begin", filling);
+    let refusal = guest("early").disk("partial,raw,xvda,ro").create(&[]).fails();
+    assert!(refusal.contains("has not finished"), "{refusal}");
+    importer.kill().unwrap();
+    importer.wait().unwrap();
+    std::fs::remove_file(file).unwrap();
+
+    wait_until("the import to end", || !filling());
+    assert!(!has(&host(), "partial"));
+    import("partial", b"whole", NVME);
+    assert_eq!(export("partial", NVME), b"whole");
+}
+
+#[test]
+fn a_volume_has_many_readers_or_one_writer() {
+    let attach = |name: &str, mode: &str| {
+        guest(name).disk(&format!("contended,raw,xvda,{mode}")).create(&["-p"])
+    };
+    let destroy = |name: &str| host().xoar(&["destroy", name]).ok();
+    create("contended", "1M", NVME);
+    attach("first", "rw").ok();
+    // The claim outlasts a rollback, though the paused guest has never connected.
+    host().xoar(&["service", "restart", NVME]).ok();
+    for refusal in [attach("second", "ro"), host().xoar(&["volume", "delete", "contended"])] {
+        let refusal = refusal.fails();
+        assert!(refusal.contains("in use") || refusal.contains("first"), "{refusal}");
+    }
+    destroy("first");
+
+    attach("first", "ro").ok();
+    assert!(export("contended", NVME) == [0; 1 << 20]);
+    attach("second", "rw").fails();
+    destroy("first");
+}
+
+#[test]
+fn another_tenant_can_neither_see_nor_use_a_volume() {
+    let tenant = host().toolstack("tenant");
+    import("secret", b"the owner's", NVME);
+    assert!(has(&host(), "secret") && !has(&tenant, "secret"));
+    let file = host().file("stolen", "");
+    for refusal in [
+        tenant.xoar(&["volume", "export", "secret", &format!("{file}.out")]),
+        tenant.xoar(&["volume", "clone", "secret", "stolen"]),
+        tenant.xoar(&["volume", "resize", "secret", "1M"]),
+        tenant.xoar(&["volume", "delete", "secret"]),
+        tenant.guest("thief").disk("secret,raw,xvda,ro").create(&[]),
+    ] {
+        let refusal = refusal.fails();
+        assert!(refusal.contains("there is no volume"), "{refusal}");
+    }
+    tenant.xoar(&["volume", "create", "secret", "1M"]).ok();
+    tenant.xoar(&["volume", "init", "--erase"]).ok();
+    assert_eq!(export("secret", NVME), b"the owner's");
+}
+
+#[test]
+fn other_data_on_a_disk_is_left_alone_until_it_is_erased() {
+    let path = host().home().join(format!("lab/disks/{SCRAMBLED}.img"));
+    let disk = File::options().read(true).write(true).open(path).unwrap();
+    let (mut found, foreign) = ([0; 4096], noise(4096, 4));
+    let volume =
+        |words: &[&str]| host().xoar(&[&["volume"], words, &["--backend", SCRAMBLED]].concat());
+    disk.write_all_at(&foreign, 0).unwrap();
+    host().xoar(&["service", "restart", SCRAMBLED]).ok();
+    for refusal in [volume(&["create", "new", "1M"]), volume(&["init"])] {
+        let refusal = refusal.fails();
+        assert!(refusal.contains("holds data that is not Xoar's"), "{refusal}");
+    }
+    disk.read_exact_at(&mut found, 0).unwrap();
+    assert!(found[..] == foreign);
+    volume(&["init", "--erase"]).ok();
+    volume(&["create", "new", "1M"]).ok();
+}

@@ -8,6 +8,9 @@ pub struct HostInfo {
     pub host: String,
     /// The Toolstack that answers.
     pub toolstack: String,
+    /// How often it has been rolled back. A request that was open then is never answered.
+    #[serde(default)]
+    pub toolstack_restarts: u64,
     /// Whether it has the host-wide controls.
     pub host_controls: bool,
     pub xoar_version: String,

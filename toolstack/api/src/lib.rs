@@ -17,6 +17,8 @@ pub use route::*;
 pub use service::*;
 pub use volume::*;
 
+/// The name in every Toolstack's certificate. Its own authority tells one from another.
+pub const SERVER_NAME: &str = "toolstack.xoar";
 /// The most bytes in a request's line and headers.
 pub const MAX_HEAD_BYTES: usize = 8 << 10;
 /// The most bytes in a JSON body.

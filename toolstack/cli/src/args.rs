@@ -63,7 +63,7 @@ pub enum Command {
     #[command(subcommand)]
     Service(services::Command),
     /// Ask the audit log who was exposed to what, also with the host off
-    Audit(audit::Options),
+    Audit(Box<audit::Options>),
     /// Show who depends on what
     Graph {
         #[arg(long, value_enum, default_value_t)]

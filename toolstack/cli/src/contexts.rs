@@ -33,7 +33,7 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         Command::List => return list(session, &Contexts::load(&home)?),
         Command::Add { name, address, credentials } => {
             let context = Context { address, credentials: absolute(credentials)? };
-            Client::new(&context)?;
+            Client::new(&context, session.patience)?;
             Contexts::edit(&home, |contexts| {
                 contexts.insert(&name, context)?;
                 if contexts.current().is_none() { contexts.choose(&name) } else { Ok(()) }

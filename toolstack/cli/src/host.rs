@@ -67,7 +67,7 @@ pub fn run(session: &Session, command: &Command) -> Result<()> {
 
 /// Waits for an answer from any boot but `old_boot`.
 fn await_boot(session: &Session, old_boot: Option<&str>, timeout: Duration) -> Result<()> {
-    let client = session.client()?.with_patience(timeout.min(Duration::from_secs(20)));
+    let client = session.client_with(timeout.min(Duration::from_secs(20)))?;
     let deadline = Deadline::after(Some(timeout));
     loop {
         match client.call::<HostInfo>(&Route::Host) {

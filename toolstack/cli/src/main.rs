@@ -59,7 +59,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Host(command) => host::run(session, &command),
         Command::Volume(options) => volumes::run(session, options),
         Command::Service(command) => services::run(session, command),
-        Command::Audit(options) => audit::run(session, options),
+        Command::Audit(options) => audit::run(session, *options),
         Command::Graph { format } => graph::show(session, format),
         Command::Check { file } => configs::check(session, &file),
         Command::Image(options) => configs::image(session, &options),

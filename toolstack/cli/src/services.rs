@@ -40,7 +40,7 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         Command::Restart { name } => restart(session, &client, name)?,
         Command::Hold { name } => act(name, ServiceAction::Hold)?,
         Command::Release { name } => act(name, ServiceAction::Release)?,
-        Command::Upgrade(options) => upgrade::run(&client, options)?,
+        Command::Upgrade(options) => upgrade::run(session, options)?,
     };
     session.show(&service, |_| ())
 }

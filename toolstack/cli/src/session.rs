@@ -33,7 +33,11 @@ impl Session {
     }
 
     pub fn client(&self) -> Result<Client> {
-        Ok(Client::new(&self.context()?)?.with_patience(self.patience))
+        self.client_with(self.patience)
+    }
+
+    pub fn client_with(&self, patience: Duration) -> Result<Client> {
+        Ok(Client::new(&self.context()?, patience)?)
     }
 
     /// Prints `value` as JSON if that was asked for, and otherwise through `text`.

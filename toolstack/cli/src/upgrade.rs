@@ -6,11 +6,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use xoar_api::{Route, Service, Upgrade, VolumeQuery};
-use xoar_client::Client;
 use xoar_config::Class;
 use xoar_image::Parts;
 
-use crate::session::seconds;
+use crate::session::{Session, seconds};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,7 +27,9 @@ pub struct Options {
     timeout: Duration,
 }
 
-pub fn run(client: &Client, options: Options) -> Result<Service> {
+pub fn run(session: &Session, options: Options) -> Result<Service> {
+    // The Toolstack is silent for as long as its NetBack is away.
+    let client = &session.client_with(session.patience + options.timeout)?;
     let Service { name, class, .. } = client.call(&Route::Service(options.name))?;
     let Some(driver) = [Class::NetBack, Class::BlkBack].into_iter().find(|c| c.name() == class)
     else {

@@ -3,11 +3,11 @@
 //! A service VM may restart under any request. A request that only reads is repeated until the
 //! client's patience runs out. One that changes something is sent once.
 
-use std::cell::Cell;
 use std::io::{self, Read};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -15,18 +15,15 @@ use serde::de::DeserializeOwned;
 use ureq::http::{Request, Response, Uri};
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
-use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
+use ureq::unversioned::transport::{Connector, DefaultConnector, NextTimeout};
 use ureq::{Agent, AsSendBody, Body, SendBody};
-use xoar_api::Route;
+use xoar_api::{HostInfo, Route, SERVER_NAME};
 
 use crate::Context;
+use crate::watch::Watch;
 
-/// The name in every Toolstack's certificate. Its own authority tells one from another.
-const SERVER_NAME: &str = "toolstack.xoar";
 /// How long a read may be silent, beyond the wait that it asks for, before it is sent again.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long a change may take. The Toolstack's own deadlines are shorter.
-const CHANGE_TIMEOUT: Duration = Duration::from_secs(900);
 /// A connection that has been quiet for longer is proved by a read before it carries a change.
 const PROOF_LASTS: Duration = Duration::from_millis(500);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
@@ -54,12 +51,20 @@ pub struct Client {
     agent: Agent,
     address: SocketAddr,
     patience: Duration,
-    last_answer: Cell<Option<Instant>>,
+    has_answered: AtomicBool,
+    proof: Arc<Mutex<Option<Proof>>>,
+}
+
+/// When the connection last worked, and which life of the Toolstack was at its other end.
+struct Proof {
+    time: Instant,
+    boot_id: String,
+    restarts: u64,
 }
 
 impl Client {
-    /// Prepares a client. It connects at the first request.
-    pub fn new(context: &Context) -> Result<Self, Error> {
+    /// Prepares a client that gives a silent Toolstack `patience`. It connects at the first request.
+    pub fn new(context: &Context, patience: Duration) -> Result<Self, Error> {
         let address = (context.address.to_socket_addrs())
             .and_then(|mut found| found.next().ok_or(io::ErrorKind::NotFound.into()))
             .map_err(|error| Error::Address(context.address.clone(), error))?;
@@ -89,13 +94,18 @@ impl Client {
             .http_status_as_error(false)
             .max_idle_age(Duration::from_secs(xoar_api::IDLE_SECONDS / 2))
             .build();
-        let agent = Agent::with_parts(config, DefaultConnector::new(), Fixed(address));
-        Ok(Self { agent, address, patience: Duration::from_secs(120), last_answer: None.into() })
-    }
-
-    /// Sets how long a silent Toolstack is given.
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+        let proof = Arc::new(Mutex::new(None));
+        let client = |agent| Self {
+            agent,
+            address,
+            patience,
+            has_answered: false.into(),
+            proof: proof.clone(),
+        };
+        let witness =
+            client(Agent::with_parts(config.clone(), DefaultConnector::new(), Fixed(address)));
+        let watch = Watch(Arc::new(move || witness.check_same_life()));
+        Ok(client(Agent::with_parts(config, DefaultConnector::new().chain(watch), Fixed(address))))
     }
 
     /// Sends a request that has no body.
@@ -125,11 +135,14 @@ impl Client {
     ) -> Result<T, Error> {
         self.prove_connection()?;
         let mut source = source.take(length);
-        // An import lasts as long as its content takes.
-        let timeout = (!matches!(route, Route::ImportVolume(..))).then_some(CHANGE_TIMEOUT);
-        self.exchange(route, SendBody::from_reader(&mut source), Some(length), timeout)
+        let answer = self
+            .exchange(route, SendBody::from_reader(&mut source), Some(length), None)
             .and_then(|response| self.collect(response))
-            .map_err(|error| Error::Interrupted(self.address, error))?
+            .map_err(|error| Error::Interrupted(self.address, error))?;
+        if let Some(proof) = self.proof().as_mut() {
+            proof.time = Instant::now();
+        }
+        answer
     }
 
     /// Opens an answer that is plain bytes. Reading it fails if it is cut short.
@@ -144,11 +157,29 @@ impl Client {
         Ok(response.into_body().into_reader())
     }
 
+    fn proof(&self) -> MutexGuard<'_, Option<Proof>> {
+        self.proof.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn prove_connection(&self) -> Result<(), Error> {
-        if self.last_answer.get().is_none_or(|time| time.elapsed() > PROOF_LASTS) {
-            self.read::<serde::de::IgnoredAny>(&Route::Host)?;
+        if self.proof().as_ref().is_none_or(|proof| proof.time.elapsed() > PROOF_LASTS) {
+            let HostInfo { boot_id, toolstack_restarts: restarts, .. } = self.read(&Route::Host)?;
+            *self.proof() = Some(Proof { time: Instant::now(), boot_id, restarts });
         }
         Ok(())
+    }
+
+    /// Fails if the Toolstack that took the last change is gone.
+    fn check_same_life(&self) -> io::Result<()> {
+        let now: HostInfo =
+            self.read(&Route::Host).map_err(|_| io::Error::other("it does not answer"))?;
+        let same =
+            |then: &Proof| then.boot_id == now.boot_id && then.restarts == now.toolstack_restarts;
+        if self.proof().as_ref().is_some_and(same) {
+            Ok(())
+        } else {
+            Err(io::Error::other("it has restarted"))
+        }
     }
 
     fn read<T: DeserializeOwned>(&self, route: &Route) -> Result<T, Error> {
@@ -176,7 +207,7 @@ impl Client {
                 // Nothing listens, and nothing has before: the host is off, not restarting.
                 ureq::Error::Io(cause)
                     if cause.kind() == io::ErrorKind::ConnectionRefused
-                        && (self.last_answer.get().is_none() || start.elapsed() > READ_TIMEOUT) => {
+                        && (!self.has_answered.load(Relaxed) || start.elapsed() > READ_TIMEOUT) => {
                 }
                 ureq::Error::Io(_) | ureq::Error::Timeout(_) if !left.is_zero() => {
                     // A Toolstack that is merely slow gets longer each time.
@@ -218,7 +249,7 @@ impl Client {
         mut response: Response<Body>,
     ) -> Result<Result<T, Error>, ureq::Error> {
         let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
-        self.last_answer.set(Some(Instant::now()));
+        self.has_answered.store(true, Relaxed);
         Ok(if response.status().is_success() {
             serde_json::from_slice(&body).map_err(Error::Answer)
         } else {

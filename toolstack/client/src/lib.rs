@@ -3,6 +3,7 @@
 mod client;
 mod context;
 pub mod state;
+mod watch;
 
 pub use client::{Client, Error};
 pub use context::{Context, Contexts};

@@ -13,12 +13,11 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use vm_settings::Tls;
+use xoar_api::SERVER_NAME;
 
 use crate::Error;
 use crate::error::read_text;
 
-/// The name in every Toolstack's certificate. Its authority is what tells it from the others.
-pub const SERVER_NAME: &str = "toolstack.xoar";
 
 /// The PEM files with which an administrator reaches one Toolstack.
 #[derive(Clone, Debug)]

@@ -15,7 +15,7 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
-pub use credentials::{Credentials, SERVER_NAME};
+pub use credentials::Credentials;
 pub use error::Error;
 pub use parts::Parts;
 pub use policy::compile_policy;

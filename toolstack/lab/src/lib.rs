@@ -129,7 +129,7 @@ impl Lab {
                 address: network::find_forward(&forwards, nic, api.address)?.to_string(),
                 credentials: credentials.join(&api.toolstack),
             };
-            Client::new(&context)?.call::<HostInfo>(&Route::Host)?;
+            Client::new(&context, options.timeout)?.call::<HostInfo>(&Route::Host)?;
             Contexts::edit(&self.home, |contexts| contexts.insert(name, context))?;
         }
         Contexts::edit(&self.home, |contexts| {
@@ -151,7 +151,7 @@ impl Lab {
     fn power_off(&self, running: &Running, grace: Duration, patience: Duration) -> Result<()> {
         let contexts = Contexts::load(&self.home)?;
         let context = contexts.get(running.contexts.first().map(String::as_str));
-        let client = Client::new(context.context("it was not ready yet")?)?.with_patience(patience);
+        let client = Client::new(context.context("it was not ready yet")?, patience)?;
         let power =
             Power { action: PowerAction::Poweroff, grace_ms: Some(grace.as_millis() as u64) };
         match client.send(&Route::Power, &power) {

@@ -35,6 +35,12 @@ fn the_lab_boots_again_and_again_without_a_fault() {
         for fault in ["Panic", "BUG", "Kernel panic", "segfault", "triple fault", "Triple fault"] {
             assert!(!serial.contains(fault), "boot {boot}: {fault} in\n{serial}");
         }
+        if boot == 2 {
+            let before = host.json(&["info"]);
+            host.xoar(&["host", "reboot", "--wait", "300"]).ok();
+            assert_ne!(host.json(&["info"])["boot_id"], before["boot_id"]);
+            assert_eq!(host.guest_names(), [""; 0]);
+        }
         lab = host.power_off();
     }
     assert_eq!(processes_in(lab.home()), [""; 0]);

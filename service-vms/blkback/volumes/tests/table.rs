@@ -152,7 +152,7 @@ fn a_power_cut_at_any_point_leaves_the_old_volumes_or_the_new() {
     import(&mut table, "first", 300_000);
     import(&mut table, "second", 1000);
     let id = table.find(alice(), "second").unwrap().id;
-    let start = disk.content();
+    let prepared = disk.content();
     for request in [
         create("new", 5000, true),
         Request::Clone { source: "first".into(), name: "copy".into() },
@@ -161,13 +161,16 @@ fn a_power_cut_at_any_point_leaves_the_old_volumes_or_the_new() {
         resize("first", 10, true),
         Request::Delete { id },
     ] {
-        let disk = Disk::holding(start.clone());
+        let disk = Disk::holding(prepared.clone());
         let mut table = Table::open(disk.clone()).unwrap();
+        // An update that was acknowledged just before must not be lost either.
+        table.run(alice(), &resize("second", 900, true)).unwrap();
+        let (start, _) = (disk.content(), disk.steps.take());
         let before = volumes(&mut table);
         finish(&mut table, &request);
         let after = volumes(&mut table);
         assert!(before != after);
-        each_power_cut(start.clone(), &disk.steps.borrow(), |cut| {
+        each_power_cut(start, &disk.steps.borrow(), |cut| {
             let left = cut.content();
             let mut table = Table::open(cut.clone()).unwrap();
             let found = volumes(&mut table);

@@ -201,8 +201,10 @@ fn a_damaged_or_outdated_recovery_box_gives_way_to_xenstore() {
 #[test]
 fn a_new_device_cannot_take_what_an_old_one_held_before_the_rollback() {
     let mut world = World::new();
+    // The newcomer comes first in XenStore's listing.
+    world.plug(5, "b");
     world.connect(6, "a");
-    world.plug(5, "a");
+    world.write(&backend(5), &[("params", "a"), ("state", "1")]);
     world.recovery_box.store_u32(0, 0);
     for _ in 0..2 {
         world.roll_back();

@@ -1,17 +1,11 @@
-//! The host as Xen shows it to this Toolstack, and its orderly end.
+//! The host as Xen shows it to this Toolstack.
 
-use std::sync::atomic::Ordering;
-use std::time::Duration;
-
-use linux_agent::log;
 use xen_abi::{Info, PAGE_SIZE, sys};
 use xoar_api::*;
 
-use crate::error::{Result, refusal};
+use crate::error::Result;
 use crate::{Toolstack, hex, mib};
 
-const DEFAULT_GRACE: Duration = Duration::from_secs(60);
-const MAX_GRACE: Duration = Duration::from_secs(3600);
 const MAX_DMESG_BYTES: usize = 4 << 20;
 
 pub fn state(info: &Info) -> DomainState {
@@ -41,6 +35,7 @@ impl Toolstack {
         Ok(HostInfo {
             host: self.settings.host.clone(),
             toolstack: self.settings.name.clone(),
+            toolstack_restarts: self.xen.info(self.domid)?.restarts.count,
             host_controls: self.host_controls,
             xoar_version: env!("CARGO_PKG_VERSION").into(),
             xen_version: format!("{major}.{minor}{extra}"),
@@ -94,27 +89,5 @@ impl Toolstack {
             constraint_group: info.group().map(String::from),
         };
         Ok(Graph { nodes: domains.iter().map(node).collect(), edges })
-    }
-
-    /// Stops new work, and returns what ends the host.
-    pub fn begin_power(&self, request: Power) -> Result<impl FnOnce() + '_> {
-        self.require_host_controls("power the host off")?;
-        if self.closing.swap(true, Ordering::SeqCst) {
-            return Err(refusal!(Conflict, "the host is shutting down already"));
-        }
-        let grace = request.grace_ms.map_or(DEFAULT_GRACE, Duration::from_millis).min(MAX_GRACE);
-        let reason = match request.action {
-            PowerAction::Poweroff => sys::SHUTDOWN_poweroff,
-            PowerAction::Reboot => sys::SHUTDOWN_reboot,
-        };
-        Ok(move || {
-            log!("xoar: the host is shutting down");
-            self.stop_guests(grace);
-            self.close_audit();
-            if let Err(errno) = self.xen.power(reason) {
-                log!("Xen did not end the host: {errno}");
-                self.closing.store(false, Ordering::SeqCst);
-            }
-        })
     }
 }

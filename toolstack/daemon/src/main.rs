@@ -14,6 +14,7 @@ mod guests;
 mod host;
 mod https;
 mod kernel;
+mod power;
 mod routes;
 mod services;
 mod storage;
@@ -91,6 +92,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
             log!("cannot end the last life's build: {error}");
         }
     });
+    toolstack.prepare_for_power_off()?;
     spawn_vital(|| toolstack.watch_guests())?;
     toolstack.start_audit()?;
 

@@ -53,6 +53,7 @@ impl Context<'_> {
             self.host.of_class(Class::Toolstack).take_while(|other| *other.name != *vm.name);
         Ok(Toolstack {
             slot: earlier.count() as u8,
+            host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
             management,
             tls: credentials::server(&self.options.credentials, &self.host.name, &vm.name)?,
             audit: if vm.host { self.audit()? } else { None },

@@ -58,6 +58,8 @@ pub struct BlkBack {}
 pub struct Toolstack {
     /// Which of the Builder's and the Console's channels is this Toolstack's.
     pub slot: u8,
+    /// The domain id of the Toolstack that has the host-wide controls.
+    pub host_toolstack: u16,
     pub management: Management,
     pub tls: Tls,
     /// Only for the host's Toolstack.

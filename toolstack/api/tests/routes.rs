@@ -1,0 +1,64 @@
+//! A route means the same to the client that writes it and to the daemon that reads it.
+
+use xoar_api::*;
+
+#[test]
+fn every_route_reads_back_as_itself_whatever_a_name_holds() {
+    let name = || String::from("a/b?c=d&e %2F+é#");
+    let on = || VolumeQuery { backend: Some(name()) };
+    let routes = [
+        Route::Host,
+        Route::Dmesg,
+        Route::Power,
+        Route::Graph,
+        Route::Store(StoreQuery::default()),
+        Route::Store(StoreQuery { path: Some(name()) }),
+        Route::StoreCounters,
+        Route::Guests,
+        Route::CreateGuest,
+        Route::Guest(name()),
+        Route::DestroyGuest(name()),
+        Route::GuestAction(name(), GuestAction::Unpause),
+        Route::WaitGuest(name(), WaitQuery { serial: Some(u64::MAX), wait_ms: 7 }),
+        Route::ReadConsole(name(), ConsoleQuery { serial: None, offset: 1, wait_ms: 2 }),
+        Route::WriteConsole(name()),
+        Route::Disks(name()),
+        Route::AttachDisk(name()),
+        Route::DetachDisk(name(), name()),
+        Route::Vifs(name()),
+        Route::AttachVif(name()),
+        Route::DetachVif(name(), name()),
+        Route::Volumes,
+        Route::CreateVolume,
+        Route::ImportVolume(name(), ImportQuery { backend: None, sha256: Some(name()) }),
+        Route::ExportVolume(name(), on()),
+        Route::CloneVolume(name(), on()),
+        Route::ResizeVolume(name(), on()),
+        Route::DeleteVolume(name(), on()),
+        Route::InitDisk,
+        Route::Services,
+        Route::Service(name()),
+        Route::ServiceAction(name(), ServiceAction::Hold),
+        Route::UpgradeService(name()),
+        Route::ServiceLogs(name()),
+        Route::Privileges,
+    ];
+    for route in routes {
+        let (method, target) = route.request_line();
+        assert_eq!(Route::parse(method, &target), Ok(route));
+    }
+}
+
+#[test]
+fn a_misspelt_query_is_refused_and_not_ignored() {
+    for (method, target) in [("PUT", "/v1/volumes/a/content?sha265=00"), ("GET", "/v1/host?x=1")] {
+        assert_eq!(Route::parse(method, target).unwrap_err().kind, ErrorKind::Invalid);
+    }
+}
+
+#[test]
+fn console_output_is_any_bytes() {
+    let chunk = ConsoleChunk { serial: 1, offset: 5, data: (0..=255).collect(), ended: false };
+    let json = serde_json::to_string(&chunk).unwrap();
+    assert_eq!(serde_json::from_str::<ConsoleChunk>(&json).unwrap(), chunk);
+}

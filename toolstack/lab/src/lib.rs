@@ -122,7 +122,7 @@ impl Lab {
         let names = toolstacks.iter().map(|(_, api)| api.toolstack.as_str()).collect();
         serial::await_ready(self, &mut qemu, names, options)?;
         let mut monitor = qemu::Monitor::connect(&self.folder)?;
-        monitor.allow_reboots()?;
+        monitor.allow_reboots(true)?;
         let forwards = monitor.command_line("info usernet")?;
         for (name, (nic, api)) in running.contexts.iter().zip(toolstacks) {
             let context = Context {
@@ -154,6 +154,9 @@ impl Lab {
         let client = Client::new(context.context("it was not ready yet")?, patience)?;
         let power =
             Power { action: PowerAction::Poweroff, grace_ms: Some(grace.as_millis() as u64) };
+        // Xen reboots after a panic. QEMU may also have ended by now.
+        let _ = qemu::Monitor::connect(&self.folder).and_then(|mut qemu| qemu.allow_reboots(false));
+        let logged = fs::metadata(self.serial_log())?.len();
         match client.send(&Route::Power, &power) {
             // The answer can be lost in the power-off itself.
             Ok(()) | Err(xoar_client::Error::Interrupted(..)) => {}
@@ -163,7 +166,7 @@ impl Lab {
         if !running.qemu.ends_within(grace + POWER_OFF_TIME) {
             bail!("it still ran after {} s", (grace + POWER_OFF_TIME).as_secs());
         }
-        Ok(())
+        serial::check_end(self, logged)
     }
 
     /// Ends QEMU at once, as a power failure would, and then the database.

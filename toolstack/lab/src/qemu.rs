@@ -86,8 +86,10 @@ impl Monitor {
         Ok(monitor)
     }
 
-    pub fn allow_reboots(&mut self) -> Result<()> {
-        self.execute("set-action", json!({ "reboot": "reset" })).map(drop)
+    /// Chooses whether a reset boots the machine again, or ends QEMU.
+    pub fn allow_reboots(&mut self, allow: bool) -> Result<()> {
+        let action = if allow { "reset" } else { "shutdown" };
+        self.execute("set-action", json!({ "reboot": action })).map(drop)
     }
 
     /// Runs a command of the human monitor.

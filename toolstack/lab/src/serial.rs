@@ -1,4 +1,4 @@
-//! Follows a boot on the serial line, until the host is ready or has failed.
+//! Follows a boot on the serial line, until the host is ready or has failed, and checks its end.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -51,6 +51,14 @@ pub fn await_ready(
         }
         std::thread::sleep(POLL);
     }
+}
+
+/// Fails if Xen panicked after the first `skipped` bytes of the log.
+pub fn check_end(lab: &Lab, skipped: u64) -> Result<()> {
+    let log = fs::read(lab.serial_log())?;
+    let end = String::from_utf8_lossy(log.get(skipped as usize..).unwrap_or_default());
+    let mut boot = Boot { waiting: Vec::new(), panicked: false };
+    end.lines().try_for_each(|line| boot.read(line).map(drop))
 }
 
 struct Boot<'a> {

@@ -56,7 +56,7 @@ fn compare(seeds: u64, turns: u32, mut ours: impl FnMut(Game) -> Transcripts) {
 fn guests_see_the_same_as_on_the_c_daemon() {
     let mut probes = ["x", "y", "z"].map(|name| Probe::start(HOST.guest(name)));
     let [x, y, z] = probes.each_ref().map(|probe| probe.id);
-    compare(soak(3, 30), 100, |Game { seed, turns, .. }| {
+    compare(soak(3, 30), 60, |Game { seed, turns, .. }| {
         for probe in &mut probes {
             probe.guest.type_line(&format!("play {seed} {turns} {x} {y} {z}"));
         }

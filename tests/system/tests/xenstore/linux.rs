@@ -1,6 +1,6 @@
 //! Debian's unmodified kernel and XenStore tools in a guest.
 
-use system_tests::{Guest, WebServer, wait_for};
+use system_tests::{Guest, WebServer};
 
 use crate::HOST;
 
@@ -9,12 +9,15 @@ use crate::HOST;
 fn requests_with_a_rollback_each() -> u64 {
     // The request that reads the count is in it, and its rollback is not. Any other request
     // between the two readings widens the gap, so this waits for a quiet moment.
-    let (requests, rollbacks) = wait_for("Logic's rollbacks to keep up with the requests", || {
+    let readings = (0..100).map(|_| {
         let status = HOST.json(&["service", "status", "xenstore-logic"]);
         let count = |value: &system_tests::Value| value.as_u64().expect("a count");
         let rollbacks = count(&status["restarts"]) - count(&status["rollbacks"]["crashes"]);
-        Some((count(&status["requests"]) - 1, rollbacks)).filter(|(asked, done)| asked <= done)
+        (count(&status["requests"]) - 1, rollbacks)
     });
+    let mut seen = vec![];
+    let quiet = readings.inspect(|reading| seen.push(*reading)).find(|(asked, done)| asked <= done);
+    let (requests, rollbacks) = quiet.unwrap_or_else(|| panic!("too few rollbacks: {seen:?}"));
     assert_eq!(requests, rollbacks);
     requests
 }
@@ -39,7 +42,6 @@ fn debians_tools_and_test_xenstore_work_in_a_guest() {
 
     let cases = guest.run("test-xenstore --list-tests").ok().lines().count();
     let report = guest.run("test-xenstore").ok();
-    // It exits with the status of its last case only.
     let passed = report.lines().filter(|line| line.ends_with(" ns")).count();
     assert!(cases >= 12 && passed == cases && !report.contains("failed"), "{report}");
 }
@@ -58,11 +60,13 @@ fn the_tools_work(guest: &mut Guest) {
     guest.run(&format!("xenstore-chmod -r data n{id} r99")).ok();
     assert!(guest.run("xenstore-ls -p data").ok().ends_with(&format!("(n{id},r99)")));
 
+    // libxenstore loads libgcc_s, which is packed with the tools, to end its watch thread.
+    guest.run("export LD_LIBRARY_PATH=/bin").ok();
     let watch = "xenstore-watch -n 2 data | { read first; xenstore-write data/c 3; cat; }";
     assert_eq!(guest.run(watch).ok(), "data/c");
 
     // Names that do not fit in one reply make libxenstore use DIRECTORY_PART.
-    guest.run("xenstore-write $(seq -f 'data/big/%0100g v' 60)").ok();
+    guest.run("xenstore-write $(printf 'data/big/%0100d v ' $(seq 60))").ok();
     assert_eq!(guest.run("xenstore-list data/big | sort -u | wc -l").ok(), "60");
     guest.run("xenstore-rm data").ok();
     guest.run("xenstore-read data/a").fails();

@@ -11,7 +11,8 @@ use system_tests::{Host, Shared, part};
 static HOST: Shared = Shared::new(|| {
     let tools = ["chmod", "exists", "list", "ls", "read", "rm", "watch", "write"];
     let tools = tools.map(|tool| format!("/usr/bin/xenstore-{tool}").into());
-    let tools = [&tools[..], &[part("xenstored/test-xenstore")]].concat();
+    let more = [part("xenstored/test-xenstore"), "/lib/x86_64-linux-gnu/libgcc_s.so.1".into()];
+    let tools = [&tools[..], &more].concat();
     Host::lab("configs/hosts/public-cloud")
         .volume(probe::VOLUME, part("bin/xenstore-probe"))
         .initrd_volume("xenstore-tools", &tools)

@@ -23,7 +23,7 @@ impl Probe {
 
     #[track_caller]
     pub fn answer(&mut self) -> String {
-        self.guest.expect("done\r\n").trim_end().to_owned()
+        self.guest.expect("done\r\n").trim_end_matches('\n').to_owned()
     }
 
     #[track_caller]

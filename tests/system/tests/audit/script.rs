@@ -1,0 +1,116 @@
+//! Lives through two boots of one host, and notes what only the running host can show.
+
+use system_tests::{Host, HostBuilder, Value, Xoar, part, wait_for, wait_until};
+
+/// Room for 16 records.
+const SPOOL_BYTES: usize = 16 << 10;
+const VIF: &str = "bridge=xenbr0";
+const MAX_FILLERS: usize = 100;
+
+pub struct History {
+    /// The `xoar` command, with the host switched off.
+    pub xoar: Xoar,
+    /// What `xoar list` said of each guest called `web`, in order.
+    pub webs: [Value; 4],
+    /// What `audit exposed netback --at now` gave while the last of them ran.
+    pub exposed_while_running: Value,
+    /// The guests that were created and destroyed until ring and spool were full.
+    pub fillers: Vec<String>,
+    /// What the next create was told.
+    pub refusal: String,
+}
+
+pub fn live() -> History {
+    let lab = Host::lab("tests/hosts/audit");
+    let spool = lab.file("spool", vec![0; SPOOL_BYTES]);
+    let host = boot(lab.volume("audit-spool", spool).volume("tiny", part("bin/pciback")));
+    let first = create_paused(&host, "web", true);
+    host.xoar(&["destroy", "web"]).ok();
+    create_paused(&host, "offline", false);
+    let [second, third] = unplug_upgrade_and_reboot(&host);
+    restart_during_an_outage(&host);
+
+    let host = boot(host.cut_power());
+    let fourth = create_paused(&host, "web", true);
+    let (fillers, refusal) = fill_ring_and_spool(&host);
+    let exposed_while_running = host.json(&["audit", "exposed", "netback", "--at", "2999-01-01"]);
+    let xoar = Xoar::clone(&host.power_off());
+    History { xoar, webs: [first, second, third, fourth], exposed_while_running, fillers, refusal }
+}
+
+fn boot(lab: HostBuilder) -> Host {
+    let host = lab.with_audit().boot();
+    host.wait_for_serial("audit: the spool is open");
+    host
+}
+
+/// A guest that never runs is quick to make, and has the same dependencies.
+fn paused(host: &Host, name: &str) -> system_tests::GuestBuilder {
+    host.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=16")
+}
+
+fn create_paused(host: &Host, name: &str, online: bool) -> Value {
+    let guest = if online { paused(host, name).vif(VIF) } else { paused(host, name) };
+    guest.create(&["-p"]).ok();
+    host.json(&["list", name])[0].clone()
+}
+
+fn unplug_upgrade_and_reboot(host: &Host) -> [Value; 2] {
+    host.guest("web").vif(VIF).create(&[]).ok();
+    let before = host.json(&["list", "web"])[0].clone();
+    host.xoar(&["wait", "web", "--for", "guest: ready"]).ok();
+    host.xoar(&["network-detach", "web", "0"]).ok();
+    host.xoar(&["network-attach", "web", VIF]).ok();
+    let image = part("bin/netback").display().to_string();
+    host.xoar(&["service", "upgrade", "netback", &image, "--version", "patched"]).ok();
+    host.xoar(&["reboot", "-w", "web"]).ok();
+    let after = wait_for("the rebooted guest", || {
+        let guests = host.json(&["list"]);
+        let mut guests = guests.as_array()?.iter().filter(|guest| guest["name"] == "web");
+        guests
+            .find(|guest| guest["serial"] != before["serial"] && guest["state"] != "paused")
+            .cloned()
+    });
+    // It stays until the power fails, and need not use the emulator's time meanwhile.
+    host.xoar(&["pause", "web"]).ok();
+    [before, after]
+}
+
+fn restart_during_an_outage(host: &Host) {
+    host.xoar(&["lab", "database", "stop"]).ok();
+    create_paused(host, "unheard", true);
+    host.xoar(&["service", "restart", "netback"]).ok();
+    host.xoar(&["service", "restart", "toolstack"]).ok();
+    host.xoar(&["destroy", "unheard"]).ok();
+    host.xoar(&["lab", "database", "start"]).ok();
+    wait_for_destroy_record(host, "unheard");
+}
+
+fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String) {
+    create_paused(host, "doomed", false);
+    host.xoar(&["lab", "database", "stop"]).ok();
+    let mut fillers = Vec::new();
+    let refusal = loop {
+        let name = format!("filler{}", fillers.len());
+        let created = paused(host, &name).create(&["-p"]);
+        if created.status != 0 {
+            break created.fails();
+        }
+        host.xoar(&["destroy", &name]).ok();
+        fillers.push(name);
+        assert!(fillers.len() < MAX_FILLERS, "no create is refused, so records are being dropped");
+    };
+    host.xoar(&["destroy", "doomed"]).ok();
+    assert_eq!(host.guest_names(), ["web"]);
+
+    host.xoar(&["lab", "database", "start"]).ok();
+    wait_for_destroy_record(host, "doomed");
+    create_paused(host, "afterwards", false);
+    (fillers, refusal)
+}
+
+fn wait_for_destroy_record(host: &Host, guest: &str) {
+    wait_until(&format!("the record of {guest}'s end"), || {
+        host.json(&["audit", "log", "--vm", guest, "--kind", "destroy"])[0].is_object()
+    });
+}

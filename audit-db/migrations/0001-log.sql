@@ -29,7 +29,7 @@ create table audit.boots (
     closed        boolean not null
 );
 create index on audit.boots (host, position);
-comment on table audit.boots is 'Each boot, the position of its first record, and whether it has a shutdown record.';
+comment on table audit.boots is 'Each boot, the position of its first record, and whether a shutdown record closes it.';
 
 create table audit.log (
     position       bigint not null,
@@ -121,7 +121,8 @@ begin
     on conflict (boot) do update set
         last_sequence = excluded.last_sequence,
         last_heard = greatest(b.last_heard, excluded.last_heard),
-        closed = b.closed or excluded.closed;
+        -- A host can live on after its closing record, if its Toolstack fails before the power-off.
+        closed = excluded.closed or b.closed and new.kind not in ('create', 'link');
     return new;
 end $$;
 revoke all on function audit.append from public;

@@ -31,7 +31,8 @@ language sql immutable as $$
     where applies and r.subject_serial is not null
 $$;
 
--- The earlier periods that a record ends. A null matches anything.
+-- The earlier periods that a record ends. A null matches anything. Those that are open when their
+-- boot ends stay so here, and the views cut them off.
 create function audit.ends(r audit.log) returns table (kind text, subject bigint, object bigint)
 language sql immutable as $$
     select kind, subject, object from (values
@@ -41,10 +42,9 @@ language sql immutable as $$
         ('image', r.subject_serial, null,             r.kind = 'upgrade'),
         ('link',  r.subject_serial, r.object_serial,  r.kind = 'unlink'),
         (null,    r.subject_serial, null,             r.kind = 'destroy'),
-        ('link',  null,             r.subject_serial, r.kind = 'destroy' and r.subject_class <> 'guest'),
-        (null,    null,             null,             r.kind = 'shutdown')
+        ('link',  null,             r.subject_serial, r.kind = 'destroy' and r.subject_class <> 'guest')
     ) rule (kind, subject, object, applies)
-    where applies and (r.subject_serial is not null or r.kind = 'shutdown')
+    where applies and r.subject_serial is not null
 $$;
 
 -- A clock that was set back gives a period of one instant.

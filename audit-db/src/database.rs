@@ -53,6 +53,9 @@ impl From<tokio_postgres::Error> for Error {
         };
         let hint = refusal.hint().map(|hint| format!(". {hint}")).unwrap_or_default();
         let message = format!("{}{hint}", refusal.message());
+        if *refusal.code() == SqlState::ADMIN_SHUTDOWN {
+            return Self::Lost(message);
+        }
         if *refusal.code() == SqlState::CHECK_VIOLATION && refusal.constraint().is_none() {
             return Self::Gap(message);
         }

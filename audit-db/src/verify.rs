@@ -12,7 +12,7 @@ use crate::{Database, Error, hex, schema};
 /// The fields that `audit.append` hashes, in its order.
 const RECORDS: &str = "
     declare records no scroll cursor for
-    select position, boot::text, sequence, kind = 'shutdown', hash, array[
+    select position, boot::text, sequence, kind, hash, array[
         host, boot::text, sequence::text, extract(epoch from host_time)::text, kind, count::text,
         actor_serial::text, actor_domid::text, actor_class, actor_name,
         subject_serial::text, subject_domid::text, subject_class, subject_name,
@@ -24,7 +24,9 @@ const RECORDS: &str = "
 const MISDERIVED: &str = "
     with logged as (
         select boot, host, min(position), (array_agg(host_time order by position))[1], max(sequence),
-            max(host_time), bool_or(kind = 'shutdown')
+            max(host_time),
+            (array_agg(kind order by position desc) filter (where kind in ('shutdown', 'create', 'link')))[1]
+                is not distinct from 'shutdown'
         from audit.log where host = $1 group by boot, host
     ), kept as (select * from audit.boots where host = $1)
     select boot::text from ((table logged except table kept) union (table kept except table logged)) differing
@@ -152,7 +154,7 @@ fn follow(
                     row.try_get(4)?,
                 ))
             };
-            let Ok::<(i64, &str, i64, bool, &[u8]), _>((found, boot, sequence, shutdown, hash)) =
+            let Ok::<(i64, &str, i64, &str, &[u8]), _>((found, boot, sequence, kind, hash)) =
                 read()
             else {
                 return Ok(Some(Problem::Changed { position }));
@@ -191,7 +193,9 @@ fn follow(
                 chain.boots.len() - 1
             });
             chain.boots[known].last_sequence = sequence;
-            chain.boots[known].complete |= shutdown;
+            if matches!(kind, "shutdown" | "create" | "link") {
+                chain.boots[known].complete = kind == "shutdown";
+            }
             (chain.head.position, chain.head.hash, previous) = (position, text, hash.to_vec());
         }
         if rows.is_empty() {

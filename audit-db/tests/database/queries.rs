@@ -250,3 +250,18 @@ fn the_examples_for_psql_run_as_an_analyst() {
     };
     assert_eq!(examples.map(guests).collect::<Vec<_>>(), [vec!["current", "web"], vec!["web"]]);
 }
+
+#[test]
+fn a_host_that_lives_on_after_its_closing_record_hides_no_guest() {
+    let log = Log::new();
+    let mut boot = Boot::new(1, 0);
+    boot.at(1).add("shutdown", None, None);
+    boot.at(2).online_guest("late", 7);
+    log.ship("alpha", &boot);
+    let database = log.analyst();
+    let exposed =
+        Analyst::new(&database, "UTC", None).unwrap().exposed("netback", Window::ALWAYS, false);
+    assert_eq!(rows(exposed, PERIOD), ["late 6 2h"]);
+    let chain = verify(&database, Some("alpha"), &[]).unwrap().remove(0);
+    assert!(chain.problems.is_empty() && !chain.boots[0].complete);
+}

@@ -41,7 +41,7 @@ fn the_largest_record_fits() {
     (record.actor, record.detail) = (Some(party), "d".repeat(64));
     (record.sequence, record.time_ns, record.count, record.kind.0) =
         (u64::MAX, u64::MAX, u32::MAX, u32::MAX);
-    assert_eq!(open(&volume(1)).add(&[record.clone()]).unwrap(), 1);
+    assert_eq!(open(&volume(1)).add(std::slice::from_ref(record)).unwrap(), 1);
 }
 
 #[test]

@@ -109,13 +109,17 @@ impl Toolstack {
     ) -> Result<Infallible> {
         let mut shipper = Shipper::new(&self.settings.host, target.clone().into(), DATABASE_RETRY);
         let (mut outage, mut fault) = (Trouble::default(), Trouble::default());
-        let mut summarised = Instant::now();
+        let (mut summarised, mut was_away) = (Instant::now(), false);
         loop {
             spools.try_iter().for_each(|spool| shipper.use_spool(spool));
             let began = Instant::now();
             let shipped = shipper.ship(&mut ring);
             fault.set(shipped.as_ref().err(), "the ring and the spool work again");
-            outage.set(shipper.outage(), "the database takes records again");
+            // A server that stays away fails in ever new ways, which would flood the log.
+            let away = matches!(shipper.outage(), Some(audit_db::Error::Connect(..)));
+            if !(std::mem::replace(&mut was_away, away) && away) {
+                outage.set(shipper.outage(), "the database takes records again");
+            }
             let backlog = shipped.unwrap_or(Backlog::InRing);
             PROGRESS.update(|progress| *progress = Some((began, backlog)));
             // Xen keeps counting during an outage, so summaries need not use up the spool.

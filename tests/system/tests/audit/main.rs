@@ -5,7 +5,7 @@ mod script;
 use std::sync::LazyLock;
 
 use script::History;
-use system_tests::Value;
+use system_tests::{Host, Value, part};
 
 static HISTORY: LazyLock<History> = LazyLock::new(script::live);
 static LOG: LazyLock<Vec<Value>> = LazyLock::new(|| audit(&["log"]));
@@ -147,6 +147,8 @@ fn outages_and_restarts_lose_and_double_no_record() {
     for guest in HISTORY.fillers.iter().map(String::as_str).chain(["doomed"]) {
         assert_eq!(kinds(guest), "create link link unlink unlink destroy", "{guest}");
     }
+    // These were only in the spool when the power failed.
+    assert_eq!(kinds("last-words"), "create link link");
     // The Builder is rolled back after each build, and the power-off sums that up.
     assert!(kinds("builder").contains("restarts"));
 }
@@ -169,4 +171,14 @@ fn every_format_shows_the_answer_and_its_zone() {
     assert_eq!(ask("html").ok().matches("<div class=\"bar").count(), 6);
     let count = ["audit", "psql", "-Atc", "select count(*) from audit.exposed('netback')"];
     assert_eq!(HISTORY.xoar.xoar(&count).ok(), "6");
+}
+
+#[test]
+fn a_host_with_no_database_never_runs_out_of_ring() {
+    let host = Host::lab("tests/hosts/audit").volume("tiny", part("bin/pciback")).boot();
+    // Six records each: the ring's 96 and half as many again, with those of the boot.
+    for _ in 0..18 {
+        script::paused(&host, "brief").create(&["-p"]).ok();
+        host.xoar(&["destroy", "brief"]).ok();
+    }
 }

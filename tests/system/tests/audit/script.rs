@@ -1,9 +1,12 @@
 //! Lives through two boots of one host, and notes what only the running host can show.
 
-use system_tests::{Host, HostBuilder, Value, Xoar, part, wait_for, wait_until};
+use std::fs::File;
 
-/// Room for 16 records.
-const SPOOL_BYTES: usize = 16 << 10;
+use system_tests::{Host, HostBuilder, Value, Xoar, part, wait_for, wait_until};
+use volumes::{Image, Owner, Table};
+
+/// Room for 32 records.
+const SPOOL_BYTES: usize = 24 << 10;
 const VIF: &str = "bridge=xenbr0";
 const MAX_FILLERS: usize = 100;
 
@@ -29,6 +32,9 @@ pub fn live() -> History {
     create_paused(&host, "offline", false);
     let [second, third] = unplug_upgrade_and_reboot(&host);
     restart_during_an_outage(&host);
+    host.xoar(&["lab", "database", "stop"]).ok();
+    create_paused(&host, "last-words", false);
+    wait_until_spooled(&host, "last-words", 3);
 
     let host = boot(host.cut_power());
     let fourth = create_paused(&host, "web", true);
@@ -45,7 +51,7 @@ fn boot(lab: HostBuilder) -> Host {
 }
 
 /// A guest that never runs is quick to make, and has the same dependencies.
-fn paused(host: &Host, name: &str) -> system_tests::GuestBuilder {
+pub fn paused(host: &Host, name: &str) -> system_tests::GuestBuilder {
     host.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=16")
 }
 
@@ -77,13 +83,15 @@ fn unplug_upgrade_and_reboot(host: &Host) -> [Value; 2] {
 }
 
 fn restart_during_an_outage(host: &Host) {
+    wait_for_record(host, "web", "pause");
     host.xoar(&["lab", "database", "stop"]).ok();
     create_paused(host, "unheard", true);
+    wait_until_spooled(host, "unheard", 4);
     host.xoar(&["service", "restart", "netback"]).ok();
     host.xoar(&["service", "restart", "toolstack"]).ok();
     host.xoar(&["destroy", "unheard"]).ok();
     host.xoar(&["lab", "database", "start"]).ok();
-    wait_for_destroy_record(host, "unheard");
+    wait_for_record(host, "unheard", "destroy");
 }
 
 fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String) {
@@ -104,13 +112,23 @@ fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String) {
     assert_eq!(host.guest_names(), ["web"]);
 
     host.xoar(&["lab", "database", "start"]).ok();
-    wait_for_destroy_record(host, "doomed");
+    wait_for_record(host, "doomed", "destroy");
     create_paused(host, "afterwards", false);
     (fillers, refusal)
 }
 
-fn wait_for_destroy_record(host: &Host, guest: &str) {
-    wait_until(&format!("the record of {guest}'s end"), || {
-        host.json(&["audit", "log", "--vm", guest, "--kind", "destroy"])[0].is_object()
+fn wait_for_record(host: &Host, guest: &str, kind: &str) {
+    wait_until(&format!("the {kind} record of {guest}"), || {
+        host.json(&["audit", "log", "--vm", guest, "--kind", kind])[0].is_object()
+    });
+}
+
+/// Looks at the host's disk from outside.
+fn wait_until_spooled(host: &Host, guest: &str, records: usize) {
+    wait_until(&format!("{records} records of {guest} in the spool"), || {
+        let disk = File::open(host.home().join("lab/disks/blkback.img")).unwrap();
+        let (mut table, mut spool) = (Table::open(Image(disk)).unwrap(), Vec::new());
+        table.export(Owner::named("toolstack"), "audit-spool", &mut spool).unwrap();
+        spool.windows(guest.len()).filter(|bytes| *bytes == guest.as_bytes()).count() >= records
     });
 }

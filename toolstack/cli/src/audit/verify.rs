@@ -57,7 +57,9 @@ pub fn run(session: &Session, server: &Server, options: &Options) -> Result<()> 
 
 fn describe(Chain { head, boots, problems }: &Chain) {
     let host = visible(&head.host);
-    if problems.is_empty() {
+    if problems.is_empty() && head.position == 0 {
+        say!("{host}: no record has arrived yet");
+    } else if problems.is_empty() {
         say!("{host}: the chain of {} records is intact; its head is {}", head.position, head.hash);
     }
     problems.iter().for_each(|problem| say!("{host}: FAILED: {problem}"));

@@ -1,0 +1,85 @@
+//! `xoar audit` on an operator's own database, which is a real PostgreSQL on loopback.
+
+use std::fs;
+use std::process::Command;
+
+use audit_db::{Database, Kind, Login, Party, Record};
+use lab_postgres::{Cluster, SUPERUSER, Temporary};
+
+const HOSTILE: &str = "\x1b]0;web\x07\nweb";
+
+fn history() -> Vec<Record> {
+    let vm = |serial, class, name: &str| Some(Party { serial, domid: 1, class, name: name.into() });
+    let (netback, guest) = (vm(1, 7, "netback"), vm(2, 0, HOSTILE));
+    let events =
+        [("create", &netback, &None), ("create", &guest, &None), ("link", &guest, &netback)];
+    let record = |(sequence, (kind, subject, object)): (u64, (_, &Option<_>, &Option<_>))| Record {
+        boot: [1; 16],
+        sequence,
+        time_ns: 1_740_787_200_000_000_000,
+        kind: Kind::from_name(kind).unwrap(),
+        count: 1,
+        actor: None,
+        subject: subject.clone(),
+        object: object.clone(),
+        image_hash: [0; 32],
+        detail: String::new(),
+    };
+    (1..).zip(events).map(record).collect()
+}
+
+#[test]
+fn an_operator_sets_up_asks_and_verifies_their_own_database() {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = Temporary(Cluster::new(&folder.path().join("own")));
+    let port = cluster.0.start().unwrap().to_string();
+    cluster.0.connect(SUPERUSER).unwrap().execute("create database forensics").unwrap();
+    let connect = |role| {
+        Database::connect(&Login { database: "forensics".into(), ..cluster.0.login(role).unwrap() })
+            .unwrap()
+    };
+    let xoar = |role: &str, line: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_xoar"));
+        command.arg("audit").args(line.split(' ')).current_dir(folder.path()).env_clear();
+        command.envs([("PGHOST", "127.0.0.1"), ("PGPORT", &port), ("PGDATABASE", "forensics")]);
+        command.envs([("PGUSER", role), ("TZ", "Asia/Tokyo")]);
+        let files = cluster.0.credentials(role).unwrap();
+        let output = command
+            .envs(["PGSSLROOTCERT", "PGSSLCERT", "PGSSLKEY"].into_iter().zip(files))
+            .output()
+            .unwrap();
+        (
+            output.status.success(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
+    };
+    let expect = |role, line, success, text: &str| {
+        let (succeeded, said) = xoar(role, line);
+        assert!(succeeded == success && said.contains(text), "xoar audit {line}: {said}");
+        said
+    };
+
+    expect(SUPERUSER, "log", false, "run `xoar audit init`");
+    expect(SUPERUSER, "init --host rack4 --analyst alice", true, "rack4 writes as host-rack4");
+    connect("host-rack4").append("rack4", &history(), false).unwrap();
+
+    let table = expect("alice", "exposed netback --from 2025-03-01", true, "(times in Asia/Tokyo)");
+    assert!(table.contains(r"\u{1b}]0;web\u{7}\nweb") && !table.contains('\x1b'), "{table}");
+    assert!(table.contains("2025-03-01T09:00:00+09:00"), "{table}");
+    expect("alice", "exposed netback --to 2025-02-28 --json", true, "[]");
+    expect("alice", "at 2025-03-01 09:00", true, "netback");
+    expect("alice", "exposed netback --from soon", false, "is not a time");
+    expect("alice", "init --host rogue", false, "permission denied");
+
+    expect("alice", "verify --against heads.json", false, "there is no file heads.json");
+    expect("alice", "verify --save heads.json", true, "is incomplete");
+    let heads = folder.path().join("heads.json");
+    let saved = format!("\u{feff}{}", fs::read_to_string(&heads).unwrap().replace('\n', "\r\n"));
+    fs::write(&heads, &saved).unwrap();
+    expect("alice", "verify --against heads.json", true, "the chain of 3 records is intact");
+    let erase = "set session_replication_role = replica; delete from audit.log where position = 3;
+                 update audit.hosts set position = 2, hash = (select hash from audit.log where position = 2)";
+    connect(SUPERUSER).execute(erase).unwrap();
+    expect("alice", "verify --against heads.json --save heads.json", false, "record 3 was removed");
+    assert_eq!(fs::read_to_string(&heads).unwrap(), saved);
+}

@@ -70,7 +70,8 @@ impl Toolstack {
         let events = EventChannel::virq(sys::VIRQ_DOM_EXC)?;
         loop {
             let names = self.unsettled_guests()?;
-            for name in names.iter().cloned() {
+            let patience = if names.is_empty() { IDLE } else { BUSY };
+            for name in names {
                 let Some(claim) = self.claims.try_claim(&name) else { continue };
                 std::thread::Builder::new().spawn(move || {
                     if let Err(error) = self.settle(&name) {
@@ -80,7 +81,7 @@ impl Toolstack {
                     drop(claim);
                 })?;
             }
-            events.wait(Some(if names.is_empty() { IDLE } else { BUSY }))?;
+            events.wait(Some(patience))?;
         }
     }
 

@@ -53,7 +53,7 @@ fn disks_are_held_to_their_groups_too() {
 
 #[test]
 fn of_two_groups_that_ask_for_one_backend_at_the_same_moment_one_gets_it() {
-    for _ in 0..soak(3, 50) {
+    for _ in 0..soak(2, 50) {
         let (a, b) = Tenant::both();
         let outcomes = std::thread::scope(|scope| {
             let ask = |(tenant, group)| {

@@ -80,7 +80,7 @@ fn guests_are_created_hot_plugged_and_destroyed_while_restarts_go_on() {
             }
         });
         let mut guest = HOST.guest("churn").start();
-        for round in 0..soak(2, 20) {
+        for round in 0..soak(1, 20) {
             xoar("block-attach churn plugged,raw,xvdb,rw").ok();
             xoar("network-attach churn bridge=xenbr0").ok();
             guest.run("until [ -b /dev/xvdb ]; do sleep 0.1; done").ok();

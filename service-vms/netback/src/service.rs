@@ -50,7 +50,7 @@ impl NetBack {
 
     /// Takes up the vifs that there are, and serves them until the next rollback.
     pub fn serve(mut self, cache: Cache, restarts: u64) -> Result<Infallible> {
-        let drain = Drain::before(linux_agent::next_rollback()?.filter(|_| std::env::var_os("nodrain").is_none()));
+        let drain = Drain::before(linux_agent::next_rollback()?);
         let mut driver = Control(self.shared.clone());
         let bus = Bus::start(cache, &mut driver);
         let mut manager = Manager { store: Client::open()?, bus, driver };

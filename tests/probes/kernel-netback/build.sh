@@ -5,7 +5,7 @@
 . "$(dirname "$0")/../../../scripts/lib.sh"
 
 HERE=$ROOT/tests/probes/kernel-netback
-MODULES=(virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover
+MODULES=(virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover
     net_failover virtio_net llc stp bridge xen-netback)
 
 package=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" { print $2; exit }')

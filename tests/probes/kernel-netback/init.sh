@@ -13,7 +13,7 @@ store() {
     head -c 1 <&3 >/dev/null
 }
 
-for module in virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover \
+for module in virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover \
     net_failover virtio_net llc stp bridge; do
     insmod "/modules/$module.ko"
 done

@@ -1,0 +1,144 @@
+//! A guest's connections outlive its NetBack's rollbacks and upgrades.
+
+use std::io::Read;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use system_tests::{
+    DEADLINE, Guest, GuestBuilder, WebServer, noise, part, sha256, soak, wait_for, wait_until,
+};
+
+use crate::HOST;
+
+const BRIDGES: [&str; 3] = ["xenbr0", "intel", "probed"];
+
+/// The guest of every download, with a vif on each bridge.
+static GUEST: LazyLock<Mutex<Guest>> = LazyLock::new(|| {
+    let with_vif = |guest: GuestBuilder, bridge| guest.vif(&format!("bridge={bridge}"));
+    Mutex::new(BRIDGES.into_iter().fold(HOST.guest("downloader"), with_vif).start())
+});
+
+/// One TCP connection that lasts for as long as the test needs it.
+pub struct Download {
+    server: WebServer,
+    guest: MutexGuard<'static, Guest>,
+}
+
+impl Download {
+    pub fn start(bridge: &str) -> Self {
+        let mut guest = GUEST.lock().unwrap_or_else(PoisonError::into_inner);
+        let (vif, address) =
+            (BRIDGES.iter().position(|name| *name == bridge).unwrap(), guest.address());
+        // Every NIC of the lab has the same network, so one interface at a time has the address.
+        guest.run(&format!("for n in 0 1 2; do ip address flush dev eth$n; done; nic=$(echo /sys/devices/vif-{vif}/net/*)")).ok();
+        guest
+            .run(&format!(
+                "ip link set ${{nic##*/}} up; ip address add {address}/24 dev ${{nic##*/}}"
+            ))
+            .ok();
+        guest.run("until ping -c 1 -W 1 10.0.2.1; do :; done").ok();
+        let server = WebServer::endless(&HOST, noise(1_000_003, 5));
+        guest.run(&format!("wget -q -O - {} | sha256sum >/tmp/sum &", WebServer::URL)).ok();
+        let mut download = Self { server, guest };
+        download.advances();
+        download
+    }
+
+    /// Waits until more of it has reached the guest than NetBack could have had on its way.
+    pub fn advances(&mut self) {
+        let bytes = "$(cat $nic/statistics/rx_bytes)";
+        let wait = format!("until [ {bytes} -gt $target ]; do sleep 0.2; done");
+        self.guest.run(&format!("target=$(({bytes} + 200000)); {wait}")).ok();
+    }
+
+    pub fn finish(mut self) {
+        let checksum = self.server.finish();
+        assert_eq!(self.guest.run("wait; cat /tmp/sum").ok(), format!("{checksum}  -"));
+        // netfront has not seen its device go, and has found nothing to complain of.
+        assert_eq!(self.guest.run("cat $nic/carrier_down_count").ok(), "0");
+        assert_eq!(self.guest.run("cat $nic/statistics/rx_errors").ok(), "0");
+    }
+}
+
+/// The guest leaves checksums and segmentation to NetBack and its NIC.
+fn upload(guest: &mut Guest) {
+    const SIZE: usize = 500_000;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    HOST.xoar(&["lab", "forward", "8002", &listener.local_addr().unwrap().port().to_string()]).ok();
+    let checksum =
+        guest.run(&format!("head -c {SIZE} /dev/urandom | tee /tmp/up | sha256sum")).ok();
+    guest.begin("nc 10.0.2.2 8002 </tmp/up");
+    let (mut stream, _) = wait_for("the upload", || listener.accept().ok());
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    let mut received = vec![0; SIZE];
+    stream.read_exact(&mut received).unwrap();
+    drop(stream);
+    guest.finish().ok();
+    assert_eq!(format!("{}  -", sha256(&received)), checksum);
+}
+
+/// Returns after a rollback that was asked for and one by the timer, at the least.
+fn roll_back(netback: &str, download: &mut Download) {
+    let target = HOST.restarts(netback) + soak(3, 100);
+    while HOST.restarts(netback) < target {
+        HOST.xoar(&["service", "restart", netback]).ok();
+        download.advances();
+    }
+    wait_until("Xen's timer", || {
+        HOST.json(&["service", "status", netback])["rollbacks"]["last_cause"] == "timer"
+    });
+    download.advances();
+}
+
+#[test]
+fn a_download_survives_fast_rollbacks_on_virtio() {
+    let mut download = Download::start("xenbr0");
+    roll_back("netback", &mut download);
+    upload(&mut download.guest);
+    download.finish();
+}
+
+#[test]
+fn a_download_survives_slow_rollbacks_on_e1000e() {
+    let mut download = Download::start("intel");
+    roll_back("netback-intel", &mut download);
+    upload(&mut download.guest);
+    download.finish();
+}
+
+#[test]
+fn guests_come_and_go_while_netback_restarts() {
+    std::thread::scope(|scope| {
+        let work = scope.spawn(|| {
+            let mut guest = HOST.guest("visitor").vif("bridge=xenbr0").start();
+            for _ in 0..soak(1, 20) {
+                HOST.xoar(&["network-attach", "visitor", "bridge=xenbr0"]).ok();
+                guest.run("until udhcpc -q -n -i eth1 -T 1 -s /bin/true; do ip link set eth1 up; done").ok();
+                HOST.xoar(&["network-detach", "visitor", "1"]).ok();
+                guest.run("[ ! -e /sys/class/net/eth1 ]").ok();
+            }
+            guest.run("until ping -c 1 -W 1 10.0.2.1; do :; done").ok();
+        });
+        while !work.is_finished() {
+            HOST.xoar(&["service", "restart", "netback"]).ok();
+            std::thread::sleep(std::time::Duration::from_secs(2));
+        }
+    });
+    // A domain lingers for as long as a backend maps one of its pages.
+    wait_until("the guest to be gone", || !HOST.guest_names().contains(&"visitor".into()));
+}
+
+#[test]
+fn an_upgrade_and_a_failed_upgrade_keep_a_download_alive() {
+    let mut download = Download::start("intel");
+    let upgrade = |program: &str| {
+        HOST.xoar(&["service", "upgrade", "netback-intel", part(program).to_str().unwrap()])
+    };
+    upgrade("bin/netback").ok();
+    download.advances();
+    // It finds no device of its kind and crashes.
+    upgrade("bin/dma-probe").fails();
+    download.advances();
+    download.finish();
+}

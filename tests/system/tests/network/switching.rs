@@ -1,0 +1,60 @@
+//! Who reaches whom.
+
+use std::net::Ipv4Addr;
+
+use system_tests::Guest;
+
+use crate::HOST;
+
+/// QEMU answers pings here.
+const WIRE: &str = "10.0.2.1";
+
+fn reaches(guest: &mut Guest, address: impl std::fmt::Display) {
+    guest.run(&format!("ip neigh flush all; until ping -c 1 -W 1 {address}; do :; done")).ok();
+}
+
+/// How many pings have arrived at `guest`.
+fn pings(guest: &mut Guest) -> String {
+    guest.run("awk '/^Icmp: [0-9]/ { print $10 }' /proc/net/snmp").ok()
+}
+
+#[test]
+fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
+    const HONEST: &str = "00:16:3e:00:00:0a";
+    const VICTIM: &str = "00:16:3e:00:00:0b";
+    let address = Ipv4Addr::new(10, 0, 2, 90);
+    let one = HOST.guest("one").vif(&format!("bridge=xenbr0,mac={HONEST},ip={address}"));
+    let two = HOST.guest("two").vif(&format!("bridge=xenbr0,mac={VICTIM}"));
+    let one = one.address(address);
+    one.create(&[]).ok();
+    two.create(&[]).ok();
+    let (mut one, mut two) = (one.attach(), two.attach());
+    let target = two.address();
+    reaches(&mut one, target);
+    reaches(&mut two, address);
+    reaches(&mut one, WIRE);
+
+    // TCP sends frames of many pages, and leaves checksums and segmentation undone.
+    let sent = one.run("head -c 4000000 /dev/urandom >/tmp/file; httpd -h /tmp; md5sum </tmp/file");
+    let received = two.run(&format!("wget -q -O - http://{address}/file | md5sum"));
+    assert_eq!(received.ok(), sent.ok());
+
+    // The neighbour entry takes ARP out of the question: only NetBack can stop these pings.
+    let before = pings(&mut two);
+    let ping = format!("arp -s {target} {VICTIM}; ping -c 2 -W 1");
+    one.run("ip address add 10.0.2.91/24 dev eth0").ok();
+    assert!(one.run(&format!("{ping} -I 10.0.2.91 {target}")).fails().contains("2 packets trans"));
+    HOST.wait_for_serial("not in the vif's ip=");
+    one.run("ip link set eth0 address 00:16:3e:00:00:0c").ok();
+    assert!(one.run(&format!("{ping} {target}")).fails().contains("2 packets transmitted"));
+    HOST.wait_for_serial("its source is not the vif's mac=");
+    assert_eq!(pings(&mut two), before);
+
+    one.run(&format!("ip link set eth0 address {HONEST}")).ok();
+    reaches(&mut one, target);
+    assert_ne!(pings(&mut two), before);
+
+    let twin =
+        HOST.xoar(&["network-attach", "one", &format!("bridge=xenbr0,mac={VICTIM}")]).fails();
+    assert!(twin.contains("MAC address is in use on xenbr0"), "{twin}");
+}

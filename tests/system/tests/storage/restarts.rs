@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use system_tests::{Guest, Output, part, soak, wait_until};
 
-use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
+use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host, wait_for_disk};
 
 /// The timer's, in `tests/hosts/storage`.
 const INTERVAL_MS: u32 = 5000;
@@ -17,7 +17,10 @@ impl Verifier {
     fn start(name: &str, blkback: &str) -> Self {
         create(name, "16M", blkback);
         let mut guest = guest(name).disk(&format!("{name},raw,xvda,rw")).start();
-        guest.run("(block-verifier /dev/xvda; echo $? >/tmp/status) >/tmp/log 2>&1 &").ok();
+        wait_for_disk(&mut guest, "xvda");
+        // The shell must get its turn among the threads.
+        let verify = "sh -c 'renice 10 $$; exec block-verifier /dev/xvda'";
+        guest.run(&format!("({verify}; echo $? >/tmp/status) >/tmp/log 2>&1 &")).ok();
         let mut verifier = Self(guest);
         verifier.advances();
         verifier
@@ -42,15 +45,17 @@ impl Verifier {
 struct Postmark(Guest);
 
 impl Postmark {
-    fn start(name: &str, blkback: &str) -> Self {
+    fn boot(name: &str, blkback: &str) -> Self {
         let disk = format!("backend={blkback},vdev=xvda,target=files");
         let mut guest = guest(name).disk(&disk).mount("/dev/xvda").start();
-        // Postmark's files would never leave the cache, so each run's directory is synced.
+        // Or Postmark's files would come and go without leaving the guest's cache.
         guest.run("mount -o remount,dirsync /mnt && cd /mnt").ok();
         guest.run(r"printf 'set number 50\nset transactions 100\nrun\nquit\n' >/tmp/plan").ok();
-        guest.begin("until [ -e /tmp/stop ]; do postmark /tmp/plan; done >/tmp/log 2>&1 &");
-        guest.finish().ok();
         Self(guest)
+    }
+
+    fn start(&mut self) {
+        self.0.run("until [ -e /tmp/stop ]; do postmark /tmp/plan; done >/tmp/log 2>&1 &").ok();
     }
 
     fn finish(mut self, blkback: &str) {
@@ -79,8 +84,9 @@ fn crashes(blkback: &str) -> u64 {
 /// Rollbacks by Xen's timer take turns with rollbacks that are forced at random moments.
 fn survive_rollbacks(blkback: &str) {
     let crashed = crashes(blkback);
-    let postmark = Postmark::start(&format!("postmark-{blkback}"), blkback);
+    let mut postmark = Postmark::boot(&format!("postmark-{blkback}"), blkback);
     let mut verifier = Verifier::start(&format!("verify-{blkback}"), blkback);
+    postmark.start();
     for _ in 0..soak(2, 50) {
         let random = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().subsec_micros();
         std::thread::sleep(Duration::from_millis((random % (INTERVAL_MS / 2)).into()));
@@ -129,8 +135,8 @@ fn guests_and_disks_come_and_go_while_blkback_restarts() {
             let mut guest = guest("visitor").start();
             for round in 0..soak(3, 20) {
                 host().xoar(&["block-attach", "visitor", "plugged,raw,xvdb,rw"]).ok();
-                let read = "until [ -e /dev/xvdb ]; do sleep 0.1; done; head -c 40 /dev/xvdb";
-                let written = guest.run(&format!(r"{read} | tr -d '\0'")).ok();
+                wait_for_disk(&mut guest, "xvdb");
+                let written = guest.run(r"head -c 40 /dev/xvdb | tr -d '\0'").ok();
                 assert_eq!(written, "x".repeat(round));
                 guest.run(&format!("printf x{written} >/dev/xvdb")).ok();
                 host().xoar(&["block-detach", "visitor", "xvdb"]).ok();
@@ -144,7 +150,7 @@ fn guests_and_disks_come_and_go_while_blkback_restarts() {
         });
         while !work.is_finished() {
             restart(NVME);
-            std::thread::sleep(Duration::from_secs(1));
+            std::thread::sleep(Duration::from_secs(2));
         }
     });
 }

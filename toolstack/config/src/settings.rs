@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::syntax::{self, Assignment, Block, Value};
-use crate::{Diagnostic, Located, Refusal, Source, Span, spelling};
+use crate::{Diagnostic, Located, Refusal, Source, spelling};
 
 #[derive(Default)]
 pub struct Settings {
@@ -98,8 +98,11 @@ impl Settings {
                 items.into_iter().map(|item| text(&format!("an item of {key}"), item)).collect()
             }
             Some(Located { value: Value::Text(text), span }) => {
-                Err(span
-                    .error(format!("`{key}` is not a list"), format!("write {key} = [ '{text}' ]")))
+                let help = match text.starts_with('[') {
+                    true => "remove the outer quotes".into(),
+                    false => format!("write {key} = [ '{text}' ]"),
+                };
+                Err(span.error(format!("`{key}` is not a list"), help))
             }
         }
     }
@@ -122,8 +125,12 @@ pub fn unknown_key(key: &str, known: &[&str]) -> Refusal {
 }
 
 pub fn missing(key: &str, example: &str, source: &Source) -> Diagnostic {
-    let start: Span = source.span(0..0);
-    start.error(format!("`{key}` is not set"), format!("add {key} = {example}"))
+    let assignments = syntax::parse(source).map(|(all, _)| all).unwrap_or_default();
+    let message = format!("`{key}` is not set");
+    match assignments.iter().find(|other| spelling::distance(&other.key, key) <= 1) {
+        Some(near) => near.key.span.error(message, format!("write `{key}` for `{}`", *near.key)),
+        None => source.span(0..0).error(message, format!("add {key} = {example}")),
+    }
 }
 
 pub fn text(what: &str, value: Located<Value>) -> Result<Located<String>, Diagnostic> {

@@ -17,7 +17,7 @@ fn letters(word: &str) -> String {
     word.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
 }
 
-fn distance(a: &str, b: &str) -> usize {
+pub fn distance(a: &str, b: &str) -> usize {
     strsim::osa_distance(&letters(a), &letters(b))
 }
 

@@ -150,7 +150,7 @@ impl<'a> Parser<'a> {
             Some('(') => return Err(self.unexpected("a tuple is no value", "use [ and ]")),
             Some(c) if c.is_ascii_digit() || c == '-' => Value::Text(self.word().into()),
             Some(c) if c.is_ascii_alphabetic() && self.in_block => Value::Text(self.word().into()),
-            Some(c) if c.is_ascii_alphabetic() || c == '/' => {
+            Some(c) if c.is_alphabetic() || c == '/' => {
                 let word = self.take_while(|c| !c.is_whitespace() && !",;]#".contains(c));
                 let help = match word {
                     "True" | "False" => "write 1 or 0".into(),

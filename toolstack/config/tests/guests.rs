@@ -81,6 +81,8 @@ fn each_mistake_has_its_line_cause_and_fix() {
         ("name='a b/c'", "leave out spaces"),
         ("type='p'", "pv, pvh, hvm"),
         ("name=web", "write \"web\""),
+        ("name=Гость", "is not quoted"),
+        ("vif=\"['']\"", "remove the outer quotes"),
         ("vif=('a','b')", "use [ and ]"),
         ("vif=['a' % name]", "Python"),
         ("import os", "Python"),
@@ -133,6 +135,12 @@ fn a_misspelt_or_misplaced_protection_is_an_error() {
         let named = ["constraint_group", "restart_policy", "serviceVM"];
         assert!(named.iter().any(|name| error.help.contains(name)), "{error}");
     }
+}
+
+#[test]
+fn a_missing_key_points_at_its_misspelling() {
+    let error = Guest::parse(&Source::new("g.cfg", "memory=1\nNAME='g'"), &[]).unwrap_err();
+    assert_eq!((error.line(), &*error.help), (Some(2), "write `name` for `NAME`"));
 }
 
 #[test]

@@ -18,7 +18,6 @@ use xoar_api::SERVER_NAME;
 use crate::Error;
 use crate::error::read_text;
 
-
 /// The PEM files with which an administrator reaches one Toolstack.
 #[derive(Clone, Debug)]
 pub struct Credentials {

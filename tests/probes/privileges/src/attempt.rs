@@ -87,6 +87,11 @@ fn call(hypercall: u32, arguments: [usize; 3]) -> Result<()> {
     unsafe { XEN.raw(hypercall, arguments) }.map(drop)
 }
 
+/// For the calls that Xen turns down with another error, before it asks FLASK.
+fn refused_with(refusal: Errno, result: Result<()>) -> Result<()> {
+    result.map_err(|errno| if errno == refusal { Errno::EPERM } else { errno })
+}
+
 /// From Xen's CPUID leaf for HVM, which needs no right.
 pub fn own_id() -> DomId {
     core::arch::x86_64::__cpuid_count(0x4000_0004, 0).ecx as DomId
@@ -110,7 +115,8 @@ impl Operation {
 
     pub fn attempt(&self, target: DomId) -> Outcome {
         let (family, name) = self.name.split_once('.').unwrap_or((self.name, ""));
-        let by_number = matches!(family, "domctl" | "sysctl") || self.name == "xoar_op.next";
+        let by_number =
+            matches!(family, "domctl" | "sysctl" | "arch_1") || self.name == "xoar_op.next";
         let target = if by_number && target == DOMID_SELF { own_id() } else { target };
         let mut argument = Argument::new(target);
         let a = &mut argument;
@@ -135,6 +141,11 @@ impl Operation {
                 _ => self.plain(a),
             },
             "physdev_op" => self.plain(a),
+            // It continues a `shadow_op` that was allowed and preempted, and there is none.
+            "arch_1" => {
+                let shadow_op = Self { command: 10, ..*self };
+                refused_with(Errno::EBUSY, shadow_op.domctl("", a))
+            }
             "dm_op" => {
                 let buffers = a.pointer(0, 0).u64(8, 64).target(16).address();
                 call(self.hypercall, [target.into(), 1, buffers])
@@ -163,6 +174,14 @@ impl Operation {
         a.target(8);
         match name {
             "getdomaininfo" => return domctl(a).and_then(|()| a.names_target(8)),
+            // Only a domain that has a device has an IOMMU.
+            "assign_device" | "deassign_device" | "test_assign_device" | "get_device_group" => {
+                return refused_with(Errno::EOPNOTSUPP, domctl(a));
+            }
+            // No domain may do these to itself.
+            "set_target" | "shadow_op" if a.target == own_id() => {
+                return refused_with(Errno::EINVAL, domctl(a.u16(16, own_id())));
+            }
             "ioport_permission" => a.u32(20, 1),
             "iomem_permission" | "ioport_mapping" => a.u64(24, 1),
             "memory_mapping" => a.u64(16, HOLE).u64(32, 1),
@@ -202,7 +221,9 @@ impl Operation {
                 }
                 return self.extents(self.command, a);
             }
-            "claim_pages" => a.target(24),
+            // Xen has no such domain to claim for, and no memory access without EPT.
+            "claim_pages" => return refused_with(Errno::EINVAL, self.plain(a.target(24))),
+            "access_op" => return refused_with(Errno::EINVAL, self.plain(a.target(2))),
             "exchange" => a.pointer(0, 0).u64(8, 1).target(24).pointer(32, 8).u64(40, 1).target(56),
             "add_to_physmap" => {
                 a.target(0).u32(4, sys::XENMAPSPACE_gmfn).u64(8, HOLE + 1).u64(16, HOLE + 2)
@@ -222,7 +243,7 @@ impl Operation {
             }
             "remove_from_physmap" => a.target(0).u64(8, HOLE + 1),
             "set_pod_target" | "get_pod_target" => a.target(32),
-            "access_op" | "paging_op" | "sharing_op" => a.target(2),
+            "paging_op" | "sharing_op" => a.target(2),
             "current_reservation"
             | "maximum_reservation"
             | "maximum_gpfn"
@@ -285,11 +306,8 @@ impl Operation {
     fn event(&self, name: &str, a: &mut Argument) -> Result<()> {
         match name {
             "alloc_unbound" => self.plain(a.u16(0, DOMID_SELF).target(2)),
-            // Port 1 is a ring's. Xen says EINVAL when a port was not offered to the caller.
-            "bind_interdomain" => match self.plain(a.target(0).u32(4, 1)) {
-                Err(Errno::EINVAL) => Err(Errno::EPERM),
-                result => result,
-            },
+            // Port 1 is a ring's, and was not offered to the caller.
+            "bind_interdomain" => refused_with(Errno::EINVAL, self.plain(a.target(0).u32(4, 1))),
             "status" => self.plain(a.target(0).u32(4, 1)),
             // On itself it would close the channel that carries this log.
             "reset" if a.target(0).target == DOMID_SELF => Err(Errno::EPERM),

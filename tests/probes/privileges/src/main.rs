@@ -18,7 +18,7 @@ use nanos::event::Port;
 use nanos::{Boot, DomId, Errno, Shared, XEN, grant, log, ring, time};
 use nanos_heap as _;
 
-const NAP: Duration = Duration::from_millis(100);
+const NAP: Duration = Duration::from_secs(1);
 
 nanos::entry!(run);
 
@@ -43,8 +43,8 @@ fn run(boot: Boot) {
         let domains = Domains(pairs.map(|(name, id)| (name, id.parse().expect("an id"))).collect());
         match verb {
             "await-hold" => await_hold(),
-            "await-guest" => {
-                until(|| XEN.info(domains.get("backend")).ok().filter(|vm| vm.linked_guests > 0));
+            "await-held" => {
+                until(|| XEN.info(domains.get("vm")).ok().filter(|vm| vm.is(sys::XOAR_STATE_held)));
             }
             "link" => until(|| XEN.link(domains.get("client"), domains.get("service"), 0, "").ok()),
             "create" => create(&boot, domains.get("guest"), domains.get("owner")),

@@ -1,0 +1,144 @@
+//! P1 to P4: probes with each class's rights try every operation in Xen's headers.
+//!
+//! Two hosts boot, one after the other. Each is taken through its whole script once, and the tests
+//! look at what was seen.
+
+mod matrix;
+mod operations;
+mod probes;
+mod shared_host;
+mod tenants;
+
+use std::collections::BTreeSet;
+
+use matrix::Matrix;
+use shared_host::SEEN;
+use system_tests::{Value, repository};
+use tenants::TENANTS;
+
+#[test]
+fn each_class_gets_exactly_the_expected_matrix() {
+    let mut matrix = SEEN.matrix.clone();
+    matrix.add("host", &TENANTS.log);
+    let (actual, saved) = (matrix.to_string(), repository("out/test-logs/matrix.txt"));
+    std::fs::write(&saved, &actual).unwrap();
+    let expected = include_str!("matrix.txt").lines().filter(|line| !line.starts_with('#'));
+    let expected: BTreeSet<&str> = expected.filter(|line| !line.is_empty()).collect();
+    let actual: BTreeSet<&str> = actual.lines().collect();
+    assert!(
+        actual == expected,
+        "Xen allowed {:#?}\nin place of {:#?}\nAll of it is in {}",
+        actual.difference(&expected),
+        expected.difference(&actual),
+        saved.display()
+    );
+}
+
+/// Xen logs the first use of each right, while the host does every kind of work.
+#[test]
+fn every_granted_permission_is_used() {
+    let mut unused = Vec::new();
+    for right in flask_policy::rights() {
+        let holders: &[&str] = match right.holder {
+            // What stock Xen gives any guest, and what only an administrator's own VMs use.
+            "any" | "server" | "client" => continue,
+            "host" => &["toolstack"],
+            "restarted" => &["builder", "xenstore_logic", "netback", "blkback", "toolstack"],
+            "driver" => &["netback", "blkback"],
+            class => &[class],
+        };
+        let used = |holder: &&str| {
+            let label =
+                if holder.ends_with("_t") { holder.to_string() } else { format!("{holder}_vm") };
+            SEEN.used.contains(&(label, right.permission.into()))
+        };
+        if !holders.iter().any(used) {
+            unused.push(format!("[{}] {}", right.holder, right.permission));
+        }
+    }
+    assert!(unused.is_empty(), "nothing uses these lines of policies/rights.txt: {unused:#?}");
+}
+
+#[test]
+fn the_boot_vms_are_gone_and_their_memory_is_free() {
+    assert_eq!(SEEN.info["boot_retired"], true);
+    assert_eq!(SEEN.info["memory"]["boot_kib"], 0);
+    let services = SEEN.services.as_array().unwrap();
+    assert!(services.iter().all(|vm| vm["class"] != "bootstrapper" && vm["class"] != "pciback"));
+    // Not even the host's Toolstack, which sees every service VM, reaches domain 0.
+    let mut matrix = SEEN.matrix.clone();
+    matrix.add("host", &TENANTS.log);
+    assert_eq!(matrix.reaching("dom0"), [""; 0]);
+}
+
+#[test]
+fn only_the_builder_creates_and_nobody_maps_another_domain() {
+    assert_eq!(SEEN.matrix.who("domctl.createdomain"), ["builder"]);
+    assert_eq!(SEEN.matrix.who("memory_op.add_to_physmap_batch"), [""; 0]);
+    let mut host = Matrix::default();
+    host.add("host", &TENANTS.log);
+    assert!(host.who("domctl.createdomain").is_empty());
+    assert!(host.who("memory_op.add_to_physmap_batch").is_empty());
+}
+
+#[test]
+fn the_builder_writes_a_guest_until_the_seal_and_never_reads_it() {
+    assert_eq!(SEEN.matrix.targets("xoar_op.copy_in", "builder"), ["unsealed"]);
+    assert!(!SEEN.matrix.reaching("sealed").iter().any(|cell| cell.starts_with("builder ")));
+    for read in ["memory_op.add_to_physmap_batch", "grant_table_op.copy", "domctl.getvcpucontext"] {
+        assert!(!SEEN.matrix.targets(read, "builder").contains(&"unsealed"), "{read}");
+    }
+}
+
+#[test]
+fn two_guests_share_no_page_and_no_event_channel() {
+    let log = &SEEN.pair;
+    assert!(log.contains("offer: loopback None"), "{log}");
+    assert!(log.contains("offer: channel Some(EACCES)"), "{log}");
+    assert!(log.contains("take: map Some(EPERM)"), "{log}");
+}
+
+#[test]
+fn a_denial_shows_the_missing_line_and_that_line_cures_it() {
+    let logs = &SEEN.denied_logs;
+    assert!(logs.contains("physinfo: Some(EACCES)"), "{logs}");
+    assert!(logs.contains(r#"lacks permit_hypercall("sysctl.physinfo")"#), "{logs}");
+    assert!(SEEN.matrix.who("sysctl.physinfo").contains(&"permitted"));
+    assert!(!SEEN.matrix.who("sysctl.physinfo").contains(&"custom"));
+    assert!(SEEN.privileges.contains("sysctl.physinfo"), "{}", SEEN.privileges);
+}
+
+#[test]
+fn a_toolstack_that_skips_its_own_checks_gains_nothing() {
+    assert_gained_nothing(&SEEN.toolstack_log, &SEEN.victim);
+}
+
+/// Tenant A also has the host-wide controls.
+#[test]
+fn tenant_a_reaches_nothing_of_b_by_hypercalls_of_its_own() {
+    assert_gained_nothing(&TENANTS.log, &TENANTS.victim);
+}
+
+fn assert_gained_nothing(log: &str, victim: &Value) {
+    let line = |topic: &str| {
+        let found =
+            log.lines().find_map(|line| line.strip_prefix("intrude: ")?.strip_prefix(topic));
+        found.unwrap_or_else(|| panic!("no {topic} in {log}")).trim()
+    };
+    for (topic, key) in [("listed", "domid"), ("readable", "serial"), ("writable", "serial")] {
+        let numbers: Vec<u64> = serde_json::from_str(line(topic)).unwrap();
+        assert!(!numbers.contains(&victim[key].as_u64().unwrap()), "{topic} {numbers:?}");
+        assert!(topic == "writable" || !numbers.is_empty(), "{topic}");
+    }
+    assert_eq!((line("channels"), line("by name")), ("1", "Err(Unknown)"));
+    assert_eq!(line("store own name:"), "granted");
+    for what in ["name", "tree", "shutdown", "removal", "vif"] {
+        assert!(line(&format!("store guest's {what}:")).contains("refused"), "{log}");
+    }
+    assert!(line("store own vif:").contains("refused"), "{log}");
+
+    let mut matrix = Matrix::default();
+    matrix.add("toolstack", log);
+    assert_eq!(matrix.reaching("guest"), [""; 0]);
+    assert_eq!(matrix.targets("xoar_op.link", "toolstack"), ["backend"]);
+}

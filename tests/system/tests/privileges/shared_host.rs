@@ -1,0 +1,178 @@
+//! The default host, with a probe beside it for each class and Xen's log of the rights in use.
+//!
+//! The targets are `guest`, a running guest of the real Toolstack; `service`, the real NetBack;
+//! `backend`, which is delegated to the Toolstack probe alone; `unsealed` and `sealed`, which the
+//! Builder probe makes for that Toolstack, the latter linked to both backend probes; and `dom0`.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use system_tests::{Guest, Host, Value, part, wait_until};
+
+use crate::matrix::Matrix;
+use crate::probes::{self, Folder};
+
+/// Longer than a waiting probe sleeps.
+const NAP: Duration = Duration::from_millis(1500);
+const DELEGATED: &str = "allow_delegation(probe-toolstack)";
+const ON_REQUEST: &str = "allow_delegation(toolstack); restart_policy [timer, '1h']";
+const PERMITS: &str = "permit_hypercall(sysctl.physinfo); permit_hypercall(domctl.getvcpuinfo); \
+                       permit_hypercall(platform_op.get_cpuinfo)";
+
+/// Each probe's column, class, block and first commands, in the order in which they sweep. The
+/// last two destroy what the others aim at.
+const PROBES: [(&str, &str, &str, &str); 9] = [
+    ("custom", "custom", "", ""),
+    ("permitted", "custom", PERMITS, ""),
+    ("state", "xenstore-state", "", ""),
+    ("logic", "xenstore-logic", "", ""),
+    ("console", "console", "", ""),
+    ("netback", "netback", DELEGATED, ""),
+    ("blkback", "blkback", DELEGATED, ""),
+    (
+        "builder",
+        "builder",
+        "serve(probe-toolstack)",
+        "create guest=100 owner={probe-toolstack}; create guest=101 owner={probe-toolstack}; \
+         seal guest=101; create guest=102 owner={probe-toolstack};",
+    ),
+    (
+        "toolstack",
+        "toolstack",
+        "",
+        "link client=101 service={probe-netback}; link client=101 service={probe-blkback};",
+    ),
+];
+
+pub struct Seen {
+    pub matrix: Matrix,
+    /// The FLASK type and `class.permission` of each right that was used.
+    pub used: BTreeSet<(String, String)>,
+    pub info: Value,
+    pub services: Value,
+    pub victim: Value,
+    pub toolstack_log: String,
+    /// What two guests logged that tried to share.
+    pub pair: String,
+    pub denied_logs: String,
+    pub privileges: String,
+}
+
+pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
+    let folder = folder();
+    let first_guest = folder.resolve();
+    let host = Host::lab(&folder.0)
+        .volume("probe", part("bin/privilege-probe"))
+        .volume("operations", folder.0.join("operations"))
+        .boot();
+    let (info, services) = (host.json(&["info"]), host.json(&["list", "--services"]));
+    let mut running = start_guest(&host, "victim", "await-hold; take;", "vif=['']");
+    let victim = host.json(&["list"])[0].clone();
+    assert_eq!(victim["domid"], first_guest, "the probes aim at another domain");
+
+    let mut matrix = Matrix::default();
+    let service = host.service("netback")["domid"].clone();
+    let targets = format!("guest={first_guest} service={service} sealed=101 unsealed=100 dom0=0");
+    let script = format!("offer peer={first_guest}; sweep {targets}; destroy {targets};");
+    let mut sweeper = start_guest(&host, "sweeper", &script, "vif=[]");
+    assert_eq!(u64::from(sweeper.domid()), first_guest + 1, "the victim aims at another domain");
+    let offered = sweeper.expect("probe done").replace('\r', "");
+    matrix.add("guest", &offered);
+    wait_until("the victim to start", || {
+        host.xoar(&["pause", "victim"]).ok();
+        std::thread::sleep(NAP);
+        host.xoar(&["unpause", "victim"]).ok();
+        host.xoar(&["wait", "victim", "--for", "probe started", "--timeout", "5"]).status == 0
+    });
+    let pair = offered + &running.expect("probe done");
+
+    let columns = PROBES.map(|(column, ..)| column);
+    for together in [&columns[..7], &columns[7..8], &columns[8..]] {
+        start_probes(&host, together);
+        for column in together {
+            matrix.add(column, &probes::log(&host, &format!("probe-{column}")));
+        }
+    }
+    drop((running, sweeper));
+
+    let toolstack_log = probes::log(&host, "probe-toolstack");
+    let denied_logs = host.xoar(&["service", "logs", "denied"]).ok();
+    let privileges = host.xoar(&["service", "privileges", "probe-permitted"]).ok();
+    let used = work(host);
+    Seen { matrix, used, info, services, victim, toolstack_log, pair, denied_logs, privileges }
+});
+
+fn folder() -> Folder {
+    let folder = Folder::new("public-cloud", "trace_privileges = 1");
+    folder.write("toolstack.cfg", "max_guest_memory = 1024");
+    for (backend, device) in [("netback", "network"), ("blkback", "storage")] {
+        let block = format!("assign_pci_class({device}); {ON_REQUEST}");
+        folder.write(&format!("{backend}.cfg"), &format!("serviceVM {{ {block} }}"));
+    }
+    folder.probe("denied", "custom", "", "ask;");
+    for (column, class, block, first) in PROBES {
+        let targets =
+            "guest={first-guest} service={netback} backend={probe-netback} sealed=101 dom0=0";
+        let intrude = match class {
+            "toolstack" => format!("intrude console={{console}} {targets};"),
+            _ => String::new(),
+        };
+        // The Builder's sweep seals one of its two unfinished guests.
+        let unsealed = if matches!(class, "builder" | "toolstack") { [100, 102] } else { [100; 2] };
+        let [swept, destroyed] = unsealed.map(|id| match class {
+            "toolstack" => targets.into(),
+            _ => format!("{targets} unsealed={id}"),
+        });
+        let script = format!("{first} await-hold; {intrude} sweep {swept}; destroy {destroyed};");
+        folder.probe(&format!("probe-{column}"), class, block, &script);
+    }
+    folder
+}
+
+fn start_guest(host: &Host, name: &str, script: &str, more: &str) -> Guest {
+    let settings = ["kernel='probe'", "ramdisk='operations'", "memory=4", more];
+    let guest = settings.iter().fold(host.guest(name), |guest, line| guest.set(line));
+    guest.set(&format!("extra='{script}'")).create(&[]).ok();
+    host.guest(name).connect()
+}
+
+/// A probe notices that it is stopped only if it was due to run meanwhile.
+fn start_probes(host: &Host, columns: &[&str]) {
+    let mut waiting: Vec<String> = columns.iter().map(|column| format!("probe-{column}")).collect();
+    wait_until("the probes to start", || {
+        let serial = host.serial();
+        waiting.retain(|name| !serial.contains(&format!("({name}) probe started")));
+        for action in ["hold", "release"] {
+            waiting.iter().for_each(|name| drop(host.xoar(&["service", action, name]).ok()));
+            std::thread::sleep(if waiting.is_empty() { Duration::ZERO } else { NAP });
+        }
+        waiting.is_empty()
+    });
+}
+
+/// Does what is left of a host's work, up to powering off, and returns the rights that were used.
+fn work(host: Host) -> BTreeSet<(String, String)> {
+    host.xoar(&["dmesg"]).ok();
+    host.xoar(&["service", "restart", "netback"]).ok();
+    // The probe is a small kernel and no driver VM, so Xen goes back to the old image.
+    let [program, kernel] = ["bin/netback", "bin/privilege-probe"].map(part);
+    let [program, kernel] = [&program, &kernel].map(|path| path.to_str().unwrap());
+    host.xoar(&["service", "upgrade", "netback", program, "--kernel", kernel]).fails();
+    // Xen refuses it in mid-build, and the Builder clears up.
+    host.guest("too-large").set("kernel='probe'").set("memory=2048").create(&[]).fails();
+
+    let serial = host.home().join("lab/serial.log");
+    host.power_off();
+    let serial = String::from_utf8_lossy(&std::fs::read(serial).unwrap()).into_owned();
+    serial.lines().filter_map(granted).flatten().collect()
+}
+
+/// Reads `avc:  granted  { PERMISSION... } for ... scontext=U:R:TYPE tcontext=... tclass=CLASS`.
+fn granted(line: &str) -> Option<Vec<(String, String)>> {
+    let (permissions, rest) = line.split_once("avc:  granted")?.1.split_once('}')?;
+    let field = |name| rest.split_whitespace().find_map(|word| word.strip_prefix(name));
+    let (label, class) = (field("scontext=")?.rsplit(':').next()?, field("tclass=")?);
+    let names = permissions.split_whitespace().skip(1);
+    Some(names.map(|name| (label.into(), format!("{class}.{name}"))).collect())
+}

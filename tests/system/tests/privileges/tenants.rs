@@ -1,0 +1,39 @@
+//! The partitioned host, with a probe in the place of tenant A's Toolstack.
+
+use std::sync::LazyLock;
+
+use system_tests::{Host, Value, part};
+
+use crate::probes::{self, Folder};
+
+pub struct Tenants {
+    /// Tenant B's guest, as B lists it.
+    pub victim: Value,
+    pub log: String,
+}
+
+pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
+    let only_b = "management = [ 'toolstack=toolstack-b,address=10.0.2.16/24,gateway=10.0.2.2' ]";
+    let folder = Folder::new("partitioned", only_b);
+    let targets = "guest={first-guest} service={netback-b} backend={netback-a} dom0=0";
+    let script = format!(
+        "await-held vm={{blkback-b}}; intrude console={{console}} {targets}; \
+         sweep {targets}; destroy {targets};"
+    );
+    folder.probe("toolstack-a", "toolstack", "", &script);
+    let first_guest = folder.resolve();
+
+    let host = Host::lab(&folder.0).volume("probe", part("bin/privilege-probe")).boot();
+    let tenant_b = host.toolstack("toolstack-b");
+    let settings = ["kernel='probe'", "ramdisk=''", "memory=4", "extra='ask;'", "vif=['']"];
+    let guest = settings.iter().fold(tenant_b.guest("victim"), |guest, line| guest.set(line));
+    guest.create(&[]).ok();
+    let victim = tenant_b.json(&["list"])[0].clone();
+    assert_eq!(victim["domid"], first_guest, "the probe aimed at another domain");
+    // The probe sees this, since it has the host-wide controls, and starts.
+    tenant_b.xoar(&["service", "hold", "blkback-b"]).ok();
+    let log = probes::log(&host, "toolstack-a");
+    let after = &tenant_b.json(&["list"])[0];
+    assert_eq!((&after["serial"], after["state"].as_str()), (&victim["serial"], Some("blocked")));
+    Tenants { victim, log }
+});

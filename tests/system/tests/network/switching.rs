@@ -10,7 +10,11 @@ use crate::HOST;
 const WIRE: &str = "10.0.2.1";
 
 fn reaches(guest: &mut Guest, address: impl std::fmt::Display) {
-    guest.run(&format!("ip neigh flush all; until ping -c 1 -W 1 {address}; do :; done")).ok();
+    guest.run(&format!("ip neigh flush all; until ping -c 1 -W 3 {address}; do :; done")).ok();
+}
+
+fn set_mac(guest: &mut Guest, mac: &str) {
+    guest.run(&format!("ifconfig eth0 down && ifconfig eth0 hw ether {mac} up")).ok();
 }
 
 /// How many pings have arrived at `guest`.
@@ -45,12 +49,12 @@ fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
     one.run("ip address add 10.0.2.91/24 dev eth0").ok();
     assert!(one.run(&format!("{ping} -I 10.0.2.91 {target}")).fails().contains("2 packets trans"));
     HOST.wait_for_serial("not in the vif's ip=");
-    one.run("ip link set eth0 address 00:16:3e:00:00:0c").ok();
+    set_mac(&mut one, "00:16:3e:00:00:0c");
     assert!(one.run(&format!("{ping} {target}")).fails().contains("2 packets transmitted"));
     HOST.wait_for_serial("its source is not the vif's mac=");
     assert_eq!(pings(&mut two), before);
 
-    one.run(&format!("ip link set eth0 address {HONEST}")).ok();
+    set_mac(&mut one, HONEST);
     reaches(&mut one, target);
     assert_ne!(pings(&mut two), before);
 

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use linux_agent::{CopyBuffer, PAGE_SIZE, log};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
@@ -33,6 +33,8 @@ struct Edu {
 
 impl Edu {
     fn open() -> Result<Self> {
+        let model = fs::read_to_string(format!("{DEVICE}/device"))?;
+        ensure!(model.trim() == "0x11e8", "the device is no edu");
         let open = |name| File::options().read(true).write(true).open(format!("{DEVICE}/{name}"));
         let (access, bar) = (ProtFlags::READ | ProtFlags::WRITE, open("resource0")?);
         // SAFETY: the kernel picks an address that is not in use.

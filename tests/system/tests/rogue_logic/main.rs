@@ -4,6 +4,8 @@
 #[path = "../xenstore/probe.rs"]
 mod probe;
 
+use std::{path::Path, process::Command};
+
 use probe::Probe;
 use system_tests::{Host, Shared, part, repository};
 
@@ -106,8 +108,11 @@ fn a_toolstack_reaches_nothing_of_the_other_tenant() {
 
 #[test]
 fn the_shipped_image_has_no_rogue_logic() {
-    let has_tricks = |file| std::fs::read(file).unwrap().windows(7).any(|word| word == b"defaced");
-    assert!(has_tricks(part("bin/rogue-logic")));
-    assert!(!has_tricks(part("bin/xenstore-logic")));
-    assert!(!has_tricks(repository("out/xoar.iso")));
+    let holds = |file: &Path, text| {
+        Command::new("grep").args(["--quiet", text]).arg(file).status().unwrap().success()
+    };
+    let image = repository("out/xoar.iso");
+    assert!(holds(&image, "map its mailbox"), "Logic is not to be seen in the image; run `make`");
+    assert!(holds(&part("bin/rogue-logic"), "defaced"));
+    assert!(!holds(&image, "defaced"));
 }

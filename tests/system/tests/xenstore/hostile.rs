@@ -20,7 +20,7 @@ fn assert_others_go_on() {
 }
 
 #[test]
-fn a_flooding_guest_gets_its_turns_and_no_more() {
+fn others_go_on_while_a_guest_floods() {
     let mut flooder = Probe::start(HOST.guest("flooder"));
     flooder.begin("flood");
     assert_others_go_on();
@@ -72,4 +72,23 @@ fn a_guest_that_fills_its_quotas_is_refused_and_named() {
     HOST.xoar(&["store", &home]).ok();
     drop(hoarder);
     HOST.xoar(&["store", &home]).fails();
+}
+
+#[test]
+fn linux_gets_its_devices_when_others_have_drained_the_common_pool() {
+    // One deep path takes nearly all that a guest may have.
+    let (deep, value) = ("a/".repeat(540), "x".repeat(2048));
+    let mut hoarders = vec![];
+    let mut drained = false;
+    while !drained {
+        let mut hoarder = Probe::start(HOST.guest(&format!("hoarder-{}", hoarders.len())));
+        drained = hoarder.run(&format!("ask Mkdir {deep}a|")) == "ENOSPC";
+        assert!(hoarder.run(&format!("repeat 300 Write v#|{value}")).ends_with("ENOSPC"));
+        hoarders.push(hoarder);
+    }
+    assert!(hoarders.len() > 1, "the path is too deep even for the first");
+    let guest = HOST.guest("modest").disk("data,raw,xvda,rw").mount("/dev/xvda");
+    let mut guest = guest.vif("bridge=xenbr0").start();
+    guest.run("ping -c 1 -W 60 10.0.2.1 && touch /mnt/modest && sync").ok();
+    assert!(!HOST.serial().contains("modest (domain"));
 }

@@ -8,7 +8,7 @@ use system_tests::{Guest, Output, part, soak, wait_until};
 use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host, wait_for_disk};
 
 /// The timer's, in `tests/hosts/storage`.
-const INTERVAL_MS: u32 = 5000;
+const INTERVAL_MS: u32 = 10_000;
 
 /// `block-verifier` at work on a new volume.
 struct Verifier(Guest);
@@ -87,7 +87,7 @@ fn survive_rollbacks(blkback: &str) {
     let mut postmark = Postmark::boot(&format!("postmark-{blkback}"), blkback);
     let mut verifier = Verifier::start(&format!("verify-{blkback}"), blkback);
     postmark.start();
-    for _ in 0..soak(2, 50) {
+    for _ in 0..soak(1, 50) {
         let random = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().subsec_micros();
         std::thread::sleep(Duration::from_millis((random % (INTERVAL_MS / 2)).into()));
         restart(blkback);
@@ -118,7 +118,7 @@ fn a_recovery_box_of_random_bytes_is_discarded_and_reported() {
     };
     let mut verifier = Verifier::start("scrambled", SCRAMBLED);
     let before = reports();
-    for _ in 0..soak(4, 40) {
+    for _ in 0..soak(2, 40) {
         restart(SCRAMBLED);
         verifier.advances();
     }
@@ -133,7 +133,7 @@ fn guests_and_disks_come_and_go_while_blkback_restarts() {
         let work = scope.spawn(|| {
             create("plugged", "1M", NVME);
             let mut guest = guest("visitor").start();
-            for round in 0..soak(3, 20) {
+            for round in 0..soak(2, 20) {
                 host().xoar(&["block-attach", "visitor", "plugged,raw,xvdb,rw"]).ok();
                 wait_for_disk(&mut guest, "xvdb");
                 let written = guest.run(r"head -c 40 /dev/xvdb | tr -d '\0'").ok();

@@ -144,7 +144,7 @@ impl Operation {
             // It continues a `shadow_op` that was allowed and preempted, and there is none.
             "arch_1" => {
                 let shadow_op = Self { command: 10, ..*self };
-                refused_with(Errno::EBUSY, shadow_op.domctl("", a))
+                refused_with(Errno::EBUSY, shadow_op.domctl("shadow_op", a))
             }
             "dm_op" => {
                 let buffers = a.pointer(0, 0).u64(8, 64).target(16).address();
@@ -219,7 +219,9 @@ impl Operation {
                 if a.target == DOMID_SELF {
                     return self.reserve_own(name, a);
                 }
-                return self.extents(self.command, a);
+                // Every target has a page at frame 0 to lose.
+                let frame = if name == "decrease_reservation" { 0 } else { HOLE };
+                return self.extents(self.command, a.u64(SCRATCH, frame));
             }
             // Xen has no such domain to claim for, and no memory access without EPT.
             "claim_pages" => return refused_with(Errno::EINVAL, self.plain(a.target(24))),

@@ -105,7 +105,8 @@ fn sweep(boot: &Boot, domains: &Domains, wanted: impl Fn(&str) -> bool) {
     let mut tried = 0;
     for operation in list.lines().map(Operation::parse).filter(|operation| wanted(operation.name)) {
         let mut passed = String::new();
-        for &(name, domid) in [("self", DOMID_SELF)].iter().chain(&domains.0) {
+        let others = domains.0.iter().filter(|(_, domid)| *domid != attempt::own_id());
+        for &(name, domid) in [("self", DOMID_SELF)].iter().chain(others) {
             let Outcome { result, has_target } = operation.attempt(domid);
             let refusals = [Errno::EPERM, Errno::EACCES, Errno::ESRCH, Errno::ENOSYS];
             if !result.is_err_and(|errno| refusals.contains(&errno)) {

@@ -42,6 +42,8 @@ fn every_granted_permission_is_used() {
         let holders: &[&str] = match right.holder {
             // What stock Xen gives any guest, and what only an administrator's own VMs use.
             "any" | "server" | "client" => continue,
+            // These two have nothing to log until they fail.
+            "builder" | "xenstore_logic" if right.permission == "xen.writeconsole" => continue,
             "host" => &["toolstack"],
             "restarted" => &["builder", "xenstore_logic", "netback", "blkback", "toolstack"],
             "driver" => &["netback", "blkback"],

@@ -18,9 +18,7 @@ impl Verifier {
         create(name, "16M", blkback);
         let mut guest = guest(name).disk(&format!("{name},raw,xvda,rw")).start();
         wait_for_disk(&mut guest, "xvda");
-        // The shell must get its turn among the threads.
-        let verify = "sh -c 'renice 10 $$; exec block-verifier /dev/xvda'";
-        guest.run(&format!("({verify}; echo $? >/tmp/status) >/tmp/log 2>&1 &")).ok();
+        guest.begin("block-verifier /dev/xvda </dev/hvc0");
         let mut verifier = Self(guest);
         verifier.advances();
         verifier
@@ -28,15 +26,13 @@ impl Verifier {
 
     /// Waits until more requests have completed than were in flight.
     fn advances(&mut self) {
-        let script = "count() { cat /tmp/progress 2>/dev/null || echo 0; }; to=$(($(count) + 100)); \
-            until [ $(count) -gt $to -o -e /tmp/status ]; do sleep 0.1; done; cat /tmp/log";
-        assert_eq!(self.0.run(script).ok(), "");
+        self.0.type_line("more");
+        self.0.expect("moved on");
     }
 
     fn finish(mut self) {
-        let script = "touch /tmp/stop; until [ -s /tmp/status ]; do sleep 0.2; done; \
-            cat /tmp/log; [ $(cat /tmp/status) = 0 ]";
-        println!("{}", self.0.run(script).ok());
+        self.0.type_line("stop");
+        println!("{}", self.0.finish().ok());
         assert_no_disk_errors(&mut self.0);
     }
 }

@@ -1,12 +1,14 @@
 //! `block-verifier DEVICE`, in a guest: writes and reads a disk of zeros with many requests in
 //! flight, and checks that every sector holds the last write that was acknowledged for it.
 //!
-//! Each thread has a part of the disk, and goes past the guest's cache. `/tmp/progress` grows as
-//! requests complete. Once `/tmp/stop` exists it checks the whole disk and prints its counts.
+//! Each thread has a part of the disk, and goes past the guest's cache. To each line `more` on its
+//! input it answers `moved on`, once more requests have completed than were in flight. At any other
+//! line it checks the whole disk and prints its counts.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -20,6 +22,8 @@ const SECTOR: usize = 512;
 /// Enough for an indirect request.
 const MAX_SECTORS: usize = 256;
 
+/// Threads at work would leave an emulated guest little time to start the others.
+static START: Barrier = Barrier::new(THREADS);
 static STOP: AtomicBool = AtomicBool::new(false);
 static REQUESTS: AtomicU64 = AtomicU64::new(0);
 static LONGEST_MS: AtomicU64 = AtomicU64::new(0);
@@ -65,6 +69,7 @@ impl Part<'_> {
     }
 
     fn run(&mut self) -> Result<()> {
+        START.wait();
         while !STOP.load(Relaxed) {
             let most = if self.random().is_multiple_of(8) { MAX_SECTORS } else { 16 };
             let count = 1 + self.random() as usize % most;
@@ -97,10 +102,13 @@ fn main() -> Result<()> {
             scope.spawn(move || Part { disk, first, words, buffer, random }.run())
         };
         let threads = Vec::from_iter((0..THREADS).map(start));
-        while !fs::exists("/tmp/stop")? && !threads.iter().any(|thread| thread.is_finished()) {
-            fs::write("/tmp/progress.new", REQUESTS.load(Relaxed).to_string())?;
-            fs::rename("/tmp/progress.new", "/tmp/progress")?;
-            thread::sleep(Duration::from_millis(100));
+        let has_failed = || threads.iter().any(|thread| thread.is_finished());
+        for _ in std::io::stdin().lines().map_while(Result::ok).take_while(|line| line == "more") {
+            let target = REQUESTS.load(Relaxed) + 2 * THREADS as u64;
+            while REQUESTS.load(Relaxed) < target && !has_failed() {
+                thread::sleep(Duration::from_millis(100));
+            }
+            println!("moved on");
         }
         STOP.store(true, Relaxed);
         threads.into_iter().try_for_each(|thread| thread.join().expect("no thread panics"))

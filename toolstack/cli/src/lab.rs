@@ -1,10 +1,13 @@
 //! `xoar lab`: a host in QEMU.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use xoar_lab::{Lab, Options};
 
 use crate::output::{Failure, field};
@@ -105,7 +108,16 @@ fn up(
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::configs::read_host(host_folder)?;
     let start = Instant::now();
+    // The database is no child of this process, so an interrupt has to leave time to stop it.
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
     let input = attached.then(|| thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink())));
+    let cancelled = || {
+        interrupted.load(Ordering::Relaxed)
+            || input.as_ref().is_some_and(|input| input.is_finished())
+    };
     let options = Options {
         host_folder,
         volumes: &volumes,
@@ -113,12 +125,14 @@ fn up(
         audit: !no_audit,
         timeout,
         progress: &|step| note!("[{:5.1} s] {step}", start.elapsed().as_secs_f32()),
-        cancelled: &|| input.as_ref().is_some_and(thread::JoinHandle::is_finished),
+        cancelled: &cancelled,
     };
     let running = lab.up(&host, &options)?;
     session.show(&running, |running| say!("{} is ready, and is the current host", running.host))?;
-    if let Some(input) = input {
-        let _ = input.join();
+    if attached {
+        while !cancelled() {
+            thread::sleep(Duration::from_millis(100));
+        }
         // By now the folder may be another lab's.
         if lab.running()? == Some(running) {
             lab.cut_power()?;

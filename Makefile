@@ -31,10 +31,9 @@ guest: packages
 
 # Probes and test builds, which only the hosts in tests/hosts name.
 test-parts: parts
-	@scripts/build-rust.sh nanos xenstore-probes
-	@tests/xenstored/build.sh
-	@scripts/build-rust.sh nanos rollback-probe privilege-probe ending-probe
+	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe
 	@scripts/build-rust.sh linux driver-vm-probes disk-probes
+	@tests/xenstored/build.sh
 
 demo: all
 	@scripts/demo.sh
@@ -49,7 +48,7 @@ host-tests: parts
 	cargo test --locked --workspace --exclude system-tests
 
 system-tests: all test-parts
-	cargo test --locked --package system-tests --no-fail-fast -- --test-threads=1
+	@scripts/system-tests.sh
 
 test: lint host-tests system-tests
 

@@ -22,7 +22,7 @@ programs=$(
     CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]}") \
         cargo build --release --target x86_64-unknown-linux-gnu --target-dir "target/$kind" \
         --features "${FEATURES:-}" --message-format json-render-diagnostics "${@/#/--package=}" |
-        sed -nE 's/.*"executable":"([^"]+)".*/\1/p'
+        executables
 )
 while read -r program; do
     publish "$program" "$PARTS/bin/$(basename "$program")${SUFFIX:-}"

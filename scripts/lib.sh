@@ -72,3 +72,6 @@ check_kconfig() {
         esac || die "$(basename "$1"): '$line' did not take effect"
     done <"$1"
 }
+
+# Prints the programs that Cargo's JSON messages on standard input name.
+executables() { sed -nE 's/.*"executable":"([^"]+)".*/\1/p'; }

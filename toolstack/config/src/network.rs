@@ -89,14 +89,9 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
         port: port.transpose()?.map_or(DEFAULT_PORT, u16::from),
     };
 
-    let static_ip = |management: &Management| match management.address {
-        Address::Static { ip, .. } => Some(ip),
-        Address::Dhcp => None,
-    };
     let clashes = |other: &Management| {
         (&other.backend, &other.bridge) == (&management.backend, &management.bridge)
-            && (other.mac == management.mac
-                || static_ip(other).is_some() && static_ip(other) == static_ip(&management))
+            && (other.mac == management.mac || other.address.ip == management.address.ip)
     };
     if let Some(other) = services.iter().find(|vm| vm.management.as_ref().is_some_and(clashes)) {
         let message = format!("`{}` has this address on {bridge} already", *other.name);
@@ -109,24 +104,21 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
 }
 
 fn address(text: &str, gateway: Option<&str>) -> Result<Address, Refusal> {
+    const HELP: &str = "write a fixed one, such as address=192.0.2.10/24";
     if text.eq_ignore_ascii_case("dhcp") {
-        let refusal = Refusal::new("DHCP gives the gateway", "remove gateway=");
-        return gateway.map_or(Ok(Address::Dhcp), |_| Err(refusal));
+        return Err(Refusal::new("a Toolstack has no DHCP client", HELP));
     }
     let (ip, prefix) = text
         .split_once('/')
         .and_then(|(ip, prefix)| Some((ip.parse::<Ipv4Addr>().ok()?, prefix.parse::<u8>().ok()?)))
         .filter(|(_, prefix)| (1..=32).contains(prefix))
-        .ok_or_else(|| {
-            let help = "write address=192.0.2.10/24 or address=dhcp";
-            Refusal::new(format!("`{text}` is not an address with its prefix"), help)
-        })?;
+        .ok_or_else(|| Refusal::new(format!("`{text}` is not an address with its prefix"), HELP))?;
     let gateway: Option<Ipv4Addr> =
         gateway.map(|text| spec::parse("gateway", text, "192.0.2.1")).transpose()?;
     if gateway.is_some_and(|gateway| (gateway.to_bits() ^ ip.to_bits()) >> (32 - prefix) != 0) {
         return Err(Refusal::new(format!("the gateway is outside {text}"), "correct one of them"));
     }
-    Ok(Address::Static { ip, prefix, gateway })
+    Ok(Address { ip, prefix, gateway })
 }
 
 /// A locally administered address that is the same in every image of this host.

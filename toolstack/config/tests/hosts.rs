@@ -123,7 +123,8 @@ fn mistakes_in_host_cfg_are_errors() {
         ("bridge+=['name=b,vlan=4095']", "1 to 4094"),
         ("management=['address=192.0.2.1']", "192.0.2.10/24"),
         ("management=['address=192.0.2.1/24,gateway=192.0.3.1']", "outside"),
-        ("management=['bridge=xenbr1,address=dhcp']", "did you mean `xenbr0`?"),
+        ("management=['bridge=xenbr1,address=10.0.2.15/24']", "did you mean `xenbr0`?"),
+        ("management=['bridge=xenbr0,address=dhcp']", "no DHCP client"),
         ("xen_extra='flask=permissive'", "Xoar's to set"),
         ("xen_extra='a; reboot'", "boot loader"),
     ] {

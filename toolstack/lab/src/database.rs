@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use lab_postgres::{Cluster, DATABASE, SERVER_NAME};
-use vm_settings::{Address, AuditTarget};
+use vm_settings::AuditTarget;
 use xoar_config::Host;
 
 use crate::Lab;
@@ -38,10 +38,8 @@ impl Lab {
 /// place of any database in `host.cfg`, which the lab's network does not reach.
 pub fn start(lab: &Lab, host: &Host) -> Result<Option<AuditTarget>> {
     let management = host.services.iter().find(|vm| vm.host).and_then(|vm| vm.management.as_ref());
-    let [a, b, c, _] = match management.map(|management| management.address) {
-        Some(Address::Static { ip, .. }) => ip.octets(),
-        _ => return Ok(None),
-    };
+    let Some(management) = management else { return Ok(None) };
+    let [a, b, c, _] = management.address.ip.octets();
     lab.start_database()?;
     let user = lab.database().add_host(&host.name)?;
     Ok(Some(AuditTarget {

@@ -7,7 +7,6 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use vm_settings::Address;
 use xoar_config::{Class, Host, Service};
 
 use crate::network;
@@ -19,7 +18,7 @@ const PORT_SLOTS: std::ops::Range<usize> = 2..0x1f;
 
 /// With other settings the emulator corrupts guests at random, or is several times slower.
 /// `docs/lab.md` has the reason for each.
-const SETTINGS: &str = "-accel tcg -M q35,sata=off -smp 3 -m 6144 \
+const SETTINGS: &str = "-accel tcg -M q35,sata=off -m 6144 \
     -cpu max,vendor=AuthenticAMD,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
     -nodefaults -no-user-config -display none";
 
@@ -73,6 +72,7 @@ pub struct Machine {
     pub disks: Vec<Disk>,
     nics: Vec<Nic>,
     iommu: bool,
+    cpus: u32,
     /// Each has a root port and a bus to itself, so that Xen can reset it. The text is the id of
     /// its network or disk.
     slots: Vec<(Model, String)>,
@@ -104,6 +104,15 @@ impl Disk {
     }
 }
 
+/// Xen spins on a CPU whose thread is not running, so labs that share cores do better with one.
+fn cpus() -> Result<u32> {
+    match std::env::var("XOAR_LAB_CPUS").as_deref() {
+        Err(_) | Ok("3") => Ok(3),
+        Ok("1") => Ok(1),
+        Ok(other) => bail!("XOAR_LAB_CPUS is '{}'; the lab runs with 1 or 3", other.escape_debug()),
+    }
+}
+
 impl Machine {
     pub fn for_host(host: &Host, folder: &Path) -> Result<Self> {
         let path = folder.join(LAB_FILE);
@@ -115,8 +124,8 @@ impl Machine {
                     .with_context(in_file)?
             }
         };
-        let (name, iommu) = (host.name.clone(), file.iommu);
-        let mut machine = Self { name, iommu, disks: vec![], nics: vec![], slots: vec![] };
+        let (name, iommu, cpus) = (host.name.clone(), file.iommu, cpus()?);
+        let mut machine = Self { name, iommu, cpus, disks: vec![], nics: vec![], slots: vec![] };
         for vm in host.services.iter().filter(|vm| !vm.devices.is_empty()) {
             let usual = match vm.class {
                 Class::NetBack => Model::VirtioNet,
@@ -174,6 +183,7 @@ impl Machine {
     pub fn arguments(&self) -> Vec<String> {
         let mut arguments: Vec<String> = SETTINGS.split_whitespace().map(String::from).collect();
         let mut option = |name: &str, value: String| arguments.extend([name.into(), value]);
+        option("-smp", self.cpus.to_string());
         if self.iommu {
             option("-device", "intel-iommu,intremap=on".into());
         }
@@ -220,9 +230,7 @@ fn apis(host: &Host, netback: &Service) -> Result<Vec<Api>> {
         let bridge = netback.bridges.iter().find(|bridge| bridge.name == management.bridge);
         let plain = bridge.is_some_and(|bridge| bridge.uplink && bridge.vlan.is_none());
         ensure!(plain, cannot("manage it on a bridge with an uplink and no VLAN"));
-        let Address::Static { ip, .. } = management.address else {
-            bail!(cannot("give it a fixed address, such as 10.0.2.15/24"));
-        };
+        let ip = management.address.ip;
         let beside = |other: &Api| other.address.ip().octets()[..3] == ip.octets()[..3];
         ensure!(apis.iter().all(beside), cannot("put the Toolstacks of one NIC in one /24"));
         ensure!((4..100).contains(&ip.octets()[3]), cannot("end its address in 4 to 99"));

@@ -81,10 +81,10 @@ pub struct Management {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Address {
-    Dhcp,
-    Static { ip: Ipv4Addr, prefix: u8, gateway: Option<Ipv4Addr> },
+pub struct Address {
+    pub ip: Ipv4Addr,
+    pub prefix: u8,
+    pub gateway: Option<Ipv4Addr>,
 }
 
 /// One end of a mutually authenticated connection, as PEM text.

@@ -88,9 +88,7 @@ impl Toolstack {
         ends.wait_until(Readiness::Connected)?;
         network::wait_for_interface(INTERFACE, PATIENCE)?;
         network::set_up(INTERFACE)?;
-        let Address::Static { ip, prefix, gateway } = management.address else {
-            return Err(refusal!(Unsupported, "DHCP is not supported; give a static address"));
-        };
+        let Address { ip, prefix, gateway } = management.address;
         network::add_address(INTERFACE, ip, prefix)?;
         Ok(gateway.map_or(Ok(()), network::add_default_route)?)
     }

@@ -13,12 +13,14 @@ use xen_abi::{Class, Info, sys};
 use xenstore_client::{Permission, path::home};
 use xoar_api::{Power, PowerAction};
 
+use crate::Toolstack;
 use crate::error::{Result, refusal};
 use crate::store::{self, Store, read_foreign};
-use crate::{PATIENCE, Toolstack};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 const MAX_GRACE: Duration = Duration::from_secs(3600);
+/// How long another Toolstack has after the grace, to destroy the guests that are left.
+const CLEARING_UP: Duration = Duration::from_secs(20);
 /// In the home of the host's Toolstack: empty, or the guests' grace in milliseconds.
 const REQUEST: &str = "control/host-shutdown";
 /// In another Toolstack's home: 1 once its guests are gone.
@@ -89,7 +91,7 @@ impl Toolstack {
     }
 
     fn stop_all_guests(&self, grace: Duration) -> Result<()> {
-        let deadline = Instant::now() + grace + PATIENCE;
+        let deadline = Instant::now() + grace + CLEARING_UP;
         Store::open()?.write(REQUEST, grace.as_millis().to_string())?;
         self.stop_guests(grace);
         for other in self.other_toolstacks()? {

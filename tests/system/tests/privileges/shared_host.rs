@@ -158,14 +158,15 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     // The probe is a small kernel and no driver VM, so Xen goes back to the old image.
     let [program, kernel] = ["bin/netback", "bin/privilege-probe"].map(part);
     let [program, kernel] = [&program, &kernel].map(|path| path.to_str().unwrap());
-    host.xoar(&["service", "upgrade", "netback", program, "--kernel", kernel]).fails();
+    host.xoar(&["service", "upgrade", "netback", program, "--kernel", kernel, "--timeout", "10"])
+        .fails();
     // Xen refuses it in mid-build, and the Builder clears up.
     host.guest("too-large").set("kernel='probe'").set("memory=2048").create(&[]).fails();
 
-    let serial = host.home().join("lab/serial.log");
-    host.power_off();
-    let serial = String::from_utf8_lossy(&std::fs::read(serial).unwrap()).into_owned();
-    serial.lines().filter_map(granted).flatten().collect()
+    // The Toolstack probe will not answer, and the host waits for it no longer than it must.
+    host.xoar(&["host", "power-off", "--grace", "0"]).ok();
+    host.wait_for_serial("Entering ACPI S5");
+    host.serial().lines().filter_map(granted).flatten().collect()
 }
 
 /// Reads `avc:  granted  { PERMISSION... } for ... scontext=U:R:TYPE tcontext=... tclass=CLASS`.

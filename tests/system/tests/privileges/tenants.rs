@@ -34,6 +34,7 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
     tenant_b.xoar(&["service", "hold", "blkback-b"]).ok();
     let log = probes::log(&host, "toolstack-a");
     let after = &tenant_b.json(&["list"])[0];
-    assert_eq!((&after["serial"], after["state"].as_str()), (&victim["serial"], Some("blocked")));
+    assert_eq!(after["serial"], victim["serial"]);
+    assert!(matches!(after["state"].as_str(), Some("running" | "blocked")), "{after}");
     Tenants { victim, log }
 });

@@ -16,7 +16,7 @@ const SCRAMBLED: &str = "blkback-scrambled";
 static RUNNING: LazyLock<Mutex<Option<Host>>> = LazyLock::new(|| {
     let host = Host::lab("tests/hosts/storage")
         .initrd_volume("verifier", &[part("bin/block-verifier")])
-        .ext4_volume("files", 32);
+        .ext4_volume("files", 4);
     Mutex::new(Some(host.boot()))
 });
 

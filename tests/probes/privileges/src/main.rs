@@ -47,6 +47,10 @@ fn run(boot: Boot) {
                 until(|| XEN.info(domains.get("vm")).ok().filter(|vm| vm.is(sys::XOAR_STATE_held)));
             }
             "link" => until(|| XEN.link(domains.get("client"), domains.get("service"), 0, "").ok()),
+            "link-red" => {
+                let linked = XEN.link(domains.get("client"), domains.get("service"), 0, "red");
+                log!("another group: {:?}", linked.err());
+            }
             "create" => create(&boot, domains.get("guest"), domains.get("owner")),
             "seal" => {
                 let seal = Seal { domid: domains.get("guest"), ..Default::default() };

@@ -115,6 +115,11 @@ fn a_toolstack_that_skips_its_own_checks_gains_nothing() {
     assert_gained_nothing(&SEEN.toolstack_log, &SEEN.victim);
 }
 
+#[test]
+fn xen_refuses_a_link_to_a_backend_of_another_constraint_group() {
+    assert!(SEEN.toolstack_log.contains("another group: Some(EXDEV)"), "{}", SEEN.toolstack_log);
+}
+
 /// Tenant A also has the host-wide controls.
 #[test]
 fn tenant_a_reaches_nothing_of_b_by_hypercalls_of_its_own() {

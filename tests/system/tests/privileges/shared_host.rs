@@ -41,7 +41,8 @@ const PROBES: [(&str, &str, &str, &str); 9] = [
         "toolstack",
         "toolstack",
         "",
-        "link client=101 service={probe-netback}; link client=101 service={probe-blkback};",
+        "link client=101 service={probe-netback}; link client=101 service={probe-blkback}; \
+         link-red client=101 service={probe-netback};",
     ),
 ];
 

@@ -158,10 +158,13 @@ fn an_upgrade_and_a_failed_upgrade_keep_a_verifier_alive() {
         let program = part(program).display().to_string();
         host().xoar(&["service", "upgrade", VIRTIO, &program, "--version", version])
     };
+    let old = host().service(VIRTIO);
     upgrade("bin/blkback", "good").ok();
+    assert_eq!(host().service(VIRTIO)["domid"], old["domid"]);
     verifier.advances();
     // As /init it has no argument, and exits.
-    upgrade("bin/block-verifier", "bad").fails();
+    let message = upgrade("bin/block-verifier", "bad").fails();
+    assert!(message.contains("is back at version good"), "{message}");
     assert_eq!(host().service(VIRTIO)["version"], "good");
     verifier.advances();
     verifier.finish();

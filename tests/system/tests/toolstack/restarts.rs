@@ -1,8 +1,8 @@
-//! Guests while the Toolstack and the driver VMs are restarted or upgraded.
+//! Guests while the Toolstack and the driver VMs are restarted.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use system_tests::{WebServer, noise, part, soak, wait_for, wait_until};
+use system_tests::{soak, wait_for, wait_until};
 
 use crate::{HOST, Traces, json, listed, press, serial, wait_for_next_run, xoar};
 
@@ -106,42 +106,4 @@ fn guests_are_created_hot_plugged_and_destroyed_while_restarts_go_on() {
     });
     assert!(drivers.iter().zip(before).all(|(name, before)| HOST.restarts(name) > before + 1));
     traces.assert_unchanged();
-}
-
-#[test]
-fn an_upgrade_and_a_failed_upgrade_of_blkback_keep_a_transfer_alive() {
-    xoar("volume create sink 4M").ok();
-    let mut guest = HOST.guest("copier").vif("bridge=xenbr0").disk("sink,raw,xvda,rw").start();
-    let server = WebServer::endless(&HOST, noise(1 << 20, 9));
-    // Each block goes to the disk and comes back from it before it is summed. While `/slow` exists
-    // it leaves the emulator time for the upgrade.
-    let through_disk = "while dd of=/dev/xvda bs=256k count=1 iflag=fullblock oflag=direct 2>&1 \
-        | grep -q '^1+0 records out'; do dd if=/dev/xvda bs=256k count=1 iflag=direct status=none; \
-        touch /moved; [ ! -e /slow ] || sleep 1; done";
-    let url = WebServer::URL;
-    guest
-        .run(&format!("touch /slow; wget -q -O - {url} | {through_disk} | sha256sum >/sum &"))
-        .ok();
-    let mut advances = || guest.run("rm -f /moved; until [ -e /moved ]; do sleep 0.5; done").ok();
-    let upgrade = |program: &str, version: &str| {
-        let program = part(program).display().to_string();
-        HOST.xoar(&["service", "upgrade", "blkback", &program, "--version", version])
-    };
-    advances();
-    let old = HOST.service("blkback");
-
-    upgrade("bin/blkback", "second").ok();
-    advances();
-    let new = HOST.service("blkback");
-    assert_eq!((&new["version"], &new["domid"]), (&"second".into(), &old["domid"]));
-    assert_eq!(new["image_hash"], old["image_hash"], "the same program has another hash");
-
-    // This program finds settings that are not its own, and crashes.
-    let message = upgrade("bin/netback", "third").fails();
-    assert!(message.contains("blkback is back at version second"), "{message}");
-    assert_eq!(HOST.service("blkback")["version"], "second");
-    advances();
-    guest.run("rm /slow").ok();
-    let checksum = server.finish();
-    assert_eq!(guest.run("wait; cat /sum").ok(), format!("{checksum}  -"));
 }

@@ -67,7 +67,7 @@ fn run(boot: Boot) {
     }
     log!("probe done");
     loop {
-        nanos::event::wait(None);
+        time::sleep(Duration::from_secs(3600));
     }
 }
 

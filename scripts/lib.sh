@@ -64,12 +64,12 @@ install_part() {
 
 # Fails unless each option in the file $1 has taken effect in ./.config.
 check_kconfig() {
-    local line
+    local line name=${1##*/}
     while read -r line; do
         case $line in
         CONFIG_*) grep -qxF "$line" .config ;;
         '# CONFIG_'*) ! grep -q "^$(cut -d' ' -f2 <<<"$line")=" .config ;;
-        esac || die "$(basename "$1"): '$line' did not take effect"
+        esac || die "$name: '$line' did not take effect"
     done <"$1"
 }
 

@@ -36,5 +36,5 @@ fetch() {
     rm -rf "$work"
 }
 
-folder=$(cached xen-source "$(hash_inputs <<<"$XEN_VERSION $XEN_SHA256")" fetch)
+folder=$(cached xen-source "$(hash_inputs /dev/null <<<"$XEN_VERSION $XEN_SHA256")" fetch)
 printf '%s/src\n' "$folder"

@@ -6,29 +6,31 @@ use crate::{HOST, Tenant};
 
 /// `intruder` tries everything on a guest of `owner`, whose backends end in `suffix`.
 fn assert_out_of_reach(intruder: &Tenant, intruder_name: &str, owner: &Tenant, suffix: &str) {
+    // A tenant may still read the console of an earlier guest of its own with the same name.
+    let secret = &*format!("secret-{suffix}");
     owner.run("volume create private 1M").ok();
-    owner.tiny_guest("secret").vif("bridge=xenbr0").disk("private,raw,xvda,rw").create(&[]).ok();
-    owner.xoar(&["wait", "secret", "--for", "waiting for a key"]).ok();
-    let guest = owner.json(&["list", "secret"])[0].clone();
+    owner.tiny_guest(secret).vif("bridge=xenbr0").disk("private,raw,xvda,rw").create(&[]).ok();
+    owner.xoar(&["wait", secret, "--for", "waiting for a key"]).ok();
+    let guest = owner.json(&["list", secret])[0].clone();
     let (domid, serial) = (guest["domid"].to_string(), &guest["serial"]);
 
     assert!(intruder.guest_names().is_empty());
-    assert!(!intruder.run("graph").ok().contains("secret"));
+    assert!(!intruder.run("graph").ok().contains(secret));
     for verb in ["list", "pause", "shutdown", "destroy", "console", "block-list"] {
-        for name in ["secret", &domid] {
+        for name in [secret, &domid] {
             let message = intruder.xoar(&[verb, name]).fails();
             assert!(message.contains("no guest"), "{verb} {name}: {message}");
         }
     }
     // By serial number the Toolstack checks nothing, and the Console decides.
     let console = |toolstack: &str| -> Value {
-        let route = ("GET", &*format!("/v1/guests/secret/console?serial={serial}"));
+        let route = ("GET", &*format!("/v1/guests/{secret}/console?serial={serial}"));
         serde_json::from_str(&HOST.curl(toolstack, Some(toolstack), route, b"").ok()).unwrap()
     };
     assert_eq!(console(intruder_name)["kind"], "not_found");
     assert_eq!(console(&format!("toolstack-{suffix}"))["serial"], *serial);
 
-    let vif = owner.json(&["network-list", "secret"])[0]["backend_path"].clone();
+    let vif = owner.json(&["network-list", secret])[0]["backend_path"].clone();
     for path in [&format!("/local/domain/{domid}"), vif.as_str().unwrap()] {
         assert!(!owner.xoar(&["store", path]).ok().is_empty());
         intruder.xoar(&["store", path]).fails();
@@ -41,8 +43,8 @@ fn assert_out_of_reach(intruder: &Tenant, intruder_name: &str, owner: &Tenant, s
     assert!(message.contains("is delegated to"), "{message}");
     assert!(create("disk=['private,raw,xvda,ro']".into()).contains("no volume `private`"));
 
-    assert_eq!(owner.json(&["list", "secret"])[0]["state"], "blocked");
-    owner.run("destroy secret").ok();
+    assert_eq!(owner.json(&["list", secret])[0]["state"], "blocked");
+    owner.xoar(&["destroy", secret]).ok();
     owner.run("volume delete private").ok();
 }
 

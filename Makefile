@@ -1,11 +1,11 @@
 # `make` writes out/xoar.iso and out/bin/xoar. docs/contributing.md describes the other targets.
 
 NANOS_PROGRAMS := bootstrapper pciback builder xenstore-logic-vm xenstore-state-vm console-vm hello
-LINUX_PROGRAMS := netback blkback toolstack xoar
+LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
 
 # Each step uses every core by itself.
 .NOTPARALLEL:
-.PHONY: all packages parts xen linux nanos linux-programs guest test-parts \
+.PHONY: all packages parts xen linux firmware nanos linux-programs guest test-parts \
 	demo lint host-tests system-tests test soak bench tcb abi clean
 
 all: parts
@@ -14,9 +14,9 @@ all: parts
 packages:
 	@scripts/packages.sh
 
-parts: xen linux nanos linux-programs guest
+parts: xen linux firmware nanos linux-programs guest
 
-xen linux: packages
+xen linux firmware: packages
 	@scripts/build-$@.sh
 
 nanos: packages
@@ -34,6 +34,7 @@ test-parts: parts
 	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe
 	@scripts/build-rust.sh linux driver-vm-probes disk-probes
 	@tests/xenstored/build.sh
+	@tests/guest/build-debian.sh
 
 demo: all
 	@scripts/demo.sh

@@ -5,14 +5,25 @@
 . "$(dirname "$0")/lib.sh"
 
 # These find what goes wrong between CPUs.
-ALONE='/(lab|demo|microreboots)-[0-9a-f]+$'
-[ "${XOAR_SOAK:-}" != 1 ] || ALONE=.
+ALONE='/(demo|microreboots)-[0-9a-f]+$'
+# These start first, so that no lab is left running by itself at the end.
+LONGEST='/(hvm|storage|network)-[0-9a-f]+$'
+# Slow variants of what other tests cover, which only `make soak` has the time for.
+export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
+    guests_come_and_go_while_netback_restarts
+    a_host_with_no_database_never_runs_out_of_ring
+    linux_gets_its_devices_when_others_have_drained_the_common_pool'
+if [ "${XOAR_SOAK:-}" = 1 ]; then
+    ALONE=.
+    SOAK_ONLY=
+fi
 
 run() {
-    local name log status=0 start=$SECONDS
+    local name log test options=(--test-threads=1) status=0 start=$SECONDS
+    for test in $SOAK_ONLY; do options+=(--skip "$test"); done
     name=$(basename "${1%-*}")
     log=$LOGS/$name.log
-    "$1" --test-threads=1 >"$log" 2>&1 || status=1
+    "$1" "${options[@]}" >"$log" 2>&1 || status=1
     echo "==> $name, in $((SECONDS - start)) s" | cat - "$log"
     return "$status"
 }
@@ -26,6 +37,7 @@ export LOGS=$ROOT/out/test-logs
 mkdir -p "$LOGS"
 programs=$(cargo test --locked --no-run --message-format json-render-diagnostics | executables)
 [ -n "$programs" ] || die "found no system tests"
+programs=$(grep -E "$LONGEST" <<<"$programs" && grep -Ev "$LONGEST" <<<"$programs")
 
 status=0
 { grep -Ev "$ALONE" <<<"$programs" || true; } | XOAR_LAB_CPUS=1 run_all "$((JOBS < 3 ? JOBS : 3))" || status=1

@@ -29,7 +29,7 @@ export)
     for patch in "$new"/*.patch; do
         # Dates and hashes would change every patch at every export.
         name=$(basename "$patch")
-        sed '/^Date: /d; /^From /d; /^From: /d; /^index [0-9a-f]*\.\./d' "$patch" \
+        sed '1,/^Date: /d; /^index [0-9a-f]*\.\./d' "$patch" \
             >"$ROOT/xen-patches/${name/xoar-/}"
     done
     rm -r "$new"

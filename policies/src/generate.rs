@@ -82,7 +82,8 @@ impl Vm {
 
     /// Its sections of `rights.txt`, which are also its attributes.
     fn kinds(&self) -> Vec<String> {
-        let stays = !matches!(self.class, Class::Guest | Class::Bootstrapper | Class::PciBack);
+        let passing = [Class::Guest, Class::Qemu, Class::Bootstrapper, Class::PciBack];
+        let stays = !passing.contains(&self.class);
         let kinds = [
             (self.class.name(), true),
             ("service", stays),

@@ -21,6 +21,16 @@ pub const PROMISES: &[Promise] = &[
         text: "after boot only the Builder makes and fills domains",
     },
     Promise {
+        key: "populate",
+        except: &["bootstrapper", "builder", "qemu"],
+        text: "after boot only the Builder gives a guest memory, and its QemuVM video memory",
+    },
+    Promise {
+        key: "emulate",
+        except: &["qemu"],
+        text: "nobody but its QemuVM reaches a guest's memory without a grant",
+    },
+    Promise {
         key: "memory",
         except: &[],
         text: "nobody reaches another domain's memory or state, or Xen's, without a grant",

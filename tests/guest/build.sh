@@ -1,49 +1,58 @@
 #!/usr/bin/env bash
-# Builds the guest of the demo and the tests into out/parts/guest: Debian's cloud kernel as Debian
-# ships it, a small initrd, and an empty ext4 disk. A lab turns each of these files into a volume.
-# shellcheck source=scripts/lib.sh
-. "$(dirname "$0")/../../scripts/lib.sh"
+# Builds the guests of the demo and the tests into out/parts/guest, from Debian's kernels as Debian
+# ships them. A lab turns each of these files into a volume.
+#   vmlinuz, initrd, demo-disk   the cloud kernel, a small initrd, and an empty ext4 disk
+#   demo-hvm-disk                a PC's disk with GRUB, the generic kernel and such an initrd
+# shellcheck source=tests/guest/lib.sh
+. "$(dirname "$0")/lib.sh"
 
-HERE=$ROOT/tests/guest
-MODULES=(xen-netfront xen-blkfront xen-evtchn xen-gntdev xen-gntalloc xen-privcmd xenfs)
 PROGRAMS=(/usr/bin/postmark)
+XEN_MODULES=(xen-blkfront xen-netfront)
+# Tests load these themselves.
+SPARE_MODULES=(xen-evtchn xen-gntdev xen-gntalloc xen-privcmd xenfs)
+# What a PC's drives, its NICs, its power button and ext4 take in Debian's generic kernel.
+PC_MODULES=(sym53c8xx ata_piix sd_mod sr_mod e1000 8139cp button evdev crc32c_generic ext4)
+GRUB=/usr/lib/grub/i386-pc
 
-package=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" { print $2; exit }') ||
-    true
-[ -n "$package" ] || die "apt does not know linux-image-cloud-amd64; run 'apt-get update'"
+build_hvm_disk() {
+    make_root root "$generic" "${XEN_MODULES[@]}" "${PC_MODULES[@]}"
+    mkdir -p disk/boot/grub
+    cp "$generic/vmlinuz" disk/boot/
+    cp "$GUEST/hvm-grub.cfg" disk/boot/grub/grub.cfg
+    "$GUEST/pack.sh" root | zstd --quiet -12 >disk/boot/initrd
+    make_ext4 partition 47M -L demo -d disk
 
-download() {
-    say "Downloading $package"
-    cd "$1"
-    logged "$1/log" apt-get download "$package"
-    dpkg-deb --fsys-tarfile ./*.deb |
-        tar --extract --wildcards './boot/vmlinuz-*' '*/kernel/*/xen*.ko'
-    rm ./*.deb
+    truncate --size 48M demo-hvm-disk
+    /sbin/sfdisk --quiet demo-hvm-disk <<<'start=2048, bootable'
+    write() { dd of=demo-hvm-disk conv=notrunc,sparse status=none "$@"; }
+    write if="$GRUB/boot.img" bs=440 count=1
+    grub-mkimage --format i386-pc --prefix '(,msdos1)/boot/grub' biosdisk part_msdos ext2 normal \
+        linux serial terminal echo >core.img
+    write if=core.img seek=1
+    write if=partition bs=1M seek=1
+    rm -r root disk partition core.img
 }
 
 build() {
-    local root=$1/root module
-    say "Building the guest's initrd"
-    cp -r "$HERE/root" "$root"
-    mkdir -p "$root"/{bin,dev,mnt,modules,proc,sbin,sys,tmp}
-    cp /bin/busybox "$root/bin/"
-    # Links made here cost the emulated guest nothing at boot.
-    /bin/busybox --list | grep -vx busybox | xargs -I{} ln -s busybox "$root/bin/{}"
-    ln -s bin/busybox "$root/init"
-    # The kernel runs these two when Xen asks it to stop.
-    ln -s ../bin/busybox "$root/sbin/poweroff"
-    ln -s ../bin/busybox "$root/sbin/reboot"
-    for module in "${MODULES[@]}"; do
-        cp "$(find "$kernel" -name "$module.ko")" "$root/modules/"
+    local module
+    say "Building the guests"
+    cd "$1"
+    make_root root "$cloud" "${XEN_MODULES[@]}"
+    for module in "${SPARE_MODULES[@]}"; do
+        cp "$(find "$cloud" -name "$module.ko")" root/modules/
     done
-    "$HERE/pack.sh" "$root" "${PROGRAMS[@]}" >"$1/initrd"
-    rm -r "$root"
-    logged "$1/log" /sbin/mke2fs -t ext4 -E lazy_itable_init=0,lazy_journal_init=0 "$1/demo-disk" 64M
+    "$GUEST/pack.sh" root "${PROGRAMS[@]}" >initrd
+    rm -r root
+    make_ext4 demo-disk 64M
+    build_hvm_disk
 }
 
-kernel=$(cached guest-kernel "$(hash_inputs <<<"$package")" download)
-mapfile -t files < <(find "$HERE" -type f | sort)
-folder=$(cached guest "$(hash_inputs "${files[@]}" /bin/busybox "${PROGRAMS[@]}" <<<"$package")" build)
-publish "$kernel"/boot/vmlinuz-* "$PARTS/guest/vmlinuz"
-publish "$folder/initrd" "$PARTS/guest/initrd"
-publish "$folder/demo-disk" "$PARTS/guest/demo-disk"
+cloud=$(debian_kernel linux-image-cloud-amd64)
+generic=$(debian_kernel linux-image-amd64)
+mapfile -t files < <(find "$GUEST" -type f | sort)
+key=$(hash_inputs "${files[@]}" /bin/busybox "$GRUB/kernel.img" "${PROGRAMS[@]}" <<<"$cloud $generic")
+folder=$(cached guest "$key" build)
+publish "$cloud/vmlinuz" "$PARTS/guest/vmlinuz"
+for file in initrd demo-disk demo-hvm-disk; do
+    publish "$folder/$file" "$PARTS/guest/$file"
+done

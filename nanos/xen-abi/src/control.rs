@@ -43,6 +43,23 @@ impl<H: Hypercall> Xen<H> {
         self.domctl(sys::XEN_DOMCTL_max_vcpus, domid, |u| u.max_vcpus.max = max).map(drop)
     }
 
+    /// Presses an HVM guest's ACPI power button.
+    pub fn press_power_button(&self, domid: DomId) -> Result<()> {
+        let press =
+            |u: &mut DomctlArgument| u.sendtrigger.trigger = sys::XEN_DOMCTL_SENDTRIGGER_POWER;
+        self.domctl(sys::XEN_DOMCTL_sendtrigger, domid, press).map(drop)
+    }
+
+    /// Sets what the domain gets when it asks for its memory map: E820 entries.
+    pub fn set_memory_map(&self, domid: DomId, entries: &[[u8; 20]]) -> Result<()> {
+        let buffer = sys::__guest_handle_void { p: entries.as_ptr().cast_mut().cast() };
+        let map = sys::xen_memory_map { nr_entries: entries.len() as u32, buffer };
+        let mut request = sys::xen_foreign_memory_map { domid, map };
+        // SAFETY: the one address is that of `entries`, with its length, and Xen only reads it.
+        unsafe { self.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_set_memory_map, &mut request) }
+            .map(drop)
+    }
+
     pub fn set_paging_mempool_size(&self, domid: DomId, bytes: u64) -> Result<()> {
         let command = sys::XEN_DOMCTL_set_paging_mempool_size;
         self.domctl(command, domid, |u| u.paging_mempool.size = bytes).map(drop)

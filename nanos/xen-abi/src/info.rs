@@ -84,6 +84,20 @@ named! {
     }
 }
 
+/// What the Bootstrapper leaves in Xen for the Builder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeptImage {
+    Shim,
+    GrubPv,
+    GrubPvh,
+    Hvmloader,
+    SeaBios,
+    QemuKernel,
+    QemuRamdisk,
+    /// A QemuVM's image hash, its version in `XOAR_TAG_SIZE` bytes, and its command line.
+    QemuDescription,
+}
+
 impl Info {
     pub fn name(&self) -> &str {
         text::read(&self.identity.name)
@@ -105,7 +119,7 @@ impl Info {
         Cause::from_raw(self.restarts.last_cause as u8).unwrap_or(Cause::None)
     }
 
-    /// A guest's Toolstack.
+    /// The Toolstack of a guest or a QemuVM.
     pub fn owner(&self) -> Option<DomId> {
         Some(self.identity.owner).filter(|owner| *owner != DOMID_INVALID)
     }

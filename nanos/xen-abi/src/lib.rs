@@ -15,7 +15,9 @@ mod xoar;
 
 pub use control::DomainConfig;
 pub use errno::Errno;
-pub use info::{Cause, Class, Denial, HostInfo, Identity, Info, Party, Policy, Record, Sbdf};
+pub use info::{
+    Cause, Class, Denial, HostInfo, Identity, Info, KeptImage, Party, Policy, Record, Sbdf,
+};
 pub use sys::{
     XEN_DOMID_FIRST_RESERVED as DOMID_FIRST_RESERVED, XEN_DOMID_INVALID as DOMID_INVALID,
     XEN_DOMID_SELF as DOMID_SELF,

@@ -160,6 +160,7 @@ pub const XENMAPSPACE_dev_mmio: u32 = 5;
 pub const XENMEM_add_to_physmap: u32 = 7;
 pub const XENMEM_add_to_physmap_batch: u32 = 23;
 pub const XENMEM_memory_map: u32 = 9;
+pub const XENMEM_set_memory_map: u32 = 13;
 pub const XEN_DOMCTL_INTERFACE_VERSION: u32 = 21;
 pub const XEN_DOMCTL_CDF_hvm: u32 = 1;
 pub const XEN_DOMCTL_CDF_hap: u32 = 2;
@@ -174,11 +175,13 @@ pub const XEN_DOMCTL_SCHEDOP_putinfo: u32 = 0;
 pub const XEN_DOMCTL_SCHEDOP_getinfo: u32 = 1;
 pub const XEN_DOMCTL_SCHEDOP_putvcpuinfo: u32 = 2;
 pub const XEN_DOMCTL_SCHEDOP_getvcpuinfo: u32 = 3;
+pub const XEN_DOMCTL_SENDTRIGGER_POWER: u32 = 3;
 pub const XEN_DOMCTL_createdomain: u32 = 1;
 pub const XEN_DOMCTL_destroydomain: u32 = 2;
 pub const XEN_DOMCTL_pausedomain: u32 = 3;
 pub const XEN_DOMCTL_unpausedomain: u32 = 4;
 pub const XEN_DOMCTL_max_vcpus: u32 = 15;
+pub const XEN_DOMCTL_sendtrigger: u32 = 28;
 pub const XEN_DOMCTL_set_paging_mempool_size: u32 = 86;
 pub const XEN_SYSCTL_INTERFACE_VERSION: u32 = 21;
 pub const XEN_SYSCTL_PHYSCAP_hvm: u32 = 1;
@@ -304,6 +307,10 @@ pub const XOAR_AUDIT_restarts: u32 = 12;
 pub const XOAR_audit_read: u32 = 22;
 pub const XOAR_AUDIT_BATCH: u32 = 64;
 pub const XOAR_audit_note: u32 = 23;
+pub const XOAR_keep_image: u32 = 24;
+pub const XOAR_read_image: u32 = 25;
+pub const XOAR_MAX_IMAGES: u32 = 16;
+pub const XOAR_IMAGE_MAX: u32 = 268435456;
 pub const TRC_SCHED_SHUTDOWN_CODE: u32 = 163856;
 pub const HVMOP_get_param: u32 = 1;
 pub const HVM_PARAM_STORE_PFN: u32 = 1;
@@ -1317,6 +1324,22 @@ impl Default for xen_memory_map {
     }
 }
 pub type xen_memory_map_t = xen_memory_map;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct xen_foreign_memory_map {
+    pub domid: domid_t,
+    pub map: xen_memory_map,
+}
+impl Default for xen_foreign_memory_map {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type xen_foreign_memory_map_t = xen_foreign_memory_map;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct xen_vmemrange {
@@ -3794,6 +3817,7 @@ pub struct xen_xoar_host {
     pub service_pages: u64,
     pub snapshot_pages: u64,
     pub boot_pages: u64,
+    pub image_pages: u64,
     pub cpus: u32,
     pub retired: u32,
 }
@@ -3896,6 +3920,15 @@ pub struct xen_xoar_audit_read {
 #[derive(Debug, Default, Copy, Clone)]
 pub struct xen_xoar_audit_note {
     pub kind: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_image {
+    pub index: u32,
+    pub offset: u32,
+    pub size: u32,
+    pub pad: u32,
+    pub buffer: u64,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

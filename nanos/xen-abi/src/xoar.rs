@@ -2,7 +2,8 @@
 
 use crate::sys::{self, xen_xoar_pci_device};
 use crate::{
-    Denial, DomId, Errno, HostInfo, Hypercall, Identity, Info, Record, Result, Sbdf, Xen, text,
+    Denial, DomId, Errno, HostInfo, Hypercall, Identity, Info, KeptImage, Record, Result, Sbdf,
+    Xen, text,
 };
 
 pub type Seal = sys::xen_xoar_seal;
@@ -62,6 +63,23 @@ impl<H: Hypercall> Xen<H> {
         })
     }
 
+    pub fn keep_image(&self, image: KeptImage, bytes: &[u8]) -> Result<()> {
+        let size = bytes.len().try_into().map_err(|_| Errno::E2BIG)?;
+        let (index, buffer) = (image as u32, bytes.as_ptr() as u64);
+        self.tell(
+            sys::XOAR_keep_image,
+            sys::xen_xoar_image { index, offset: 0, size, pad: 0, buffer },
+        )
+    }
+
+    /// Fills `to`, and returns the size of the whole image.
+    pub fn read_image(&self, image: KeptImage, offset: u32, to: &mut [u8]) -> Result<usize> {
+        let size = to.len().try_into().map_err(|_| Errno::E2BIG)?;
+        let (index, buffer) = (image as u32, to.as_mut_ptr() as u64);
+        let mut read = sys::xen_xoar_image { index, offset, size, pad: 0, buffer };
+        self.xoar(sys::XOAR_read_image, &mut read)
+    }
+
     pub fn seal(&self, seal: Seal) -> Result<()> {
         self.tell(sys::XOAR_seal, seal)
     }
@@ -101,6 +119,12 @@ impl<H: Hypercall> Xen<H> {
             from = after.filter(|domid| *domid < crate::DOMID_FIRST_RESERVED);
             Some(found)
         })
+    }
+
+    /// Whether one of two clients of a backend is the other's QemuVM.
+    pub fn are_one_machine(&self, a: DomId, b: DomId) -> bool {
+        let uses = |guest, qemu| self.info(guest).is_ok_and(|info| info.links().contains(&qemu));
+        uses(a, b) || uses(b, a)
     }
 
     pub fn denials(&self, domid: DomId) -> Result<impl Iterator<Item = Denial> + use<H>> {

@@ -105,8 +105,7 @@ impl Batch {
                 if waiting == 0 || full {
                     return false;
                 }
-                let request = connection.ring.peek(0);
-                connection.ring.consume(1);
+                let request = connection.ring.take();
                 let command = request.validate(|request| Command::parse(request, access));
                 let pages = command.as_ref().map_or(0, |command| command.count);
                 let (device, access) = (*device, *access);

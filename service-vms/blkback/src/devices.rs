@@ -3,17 +3,17 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
-use backend::{DeviceId, Driver, Nodes, Ring, Start};
+use anyhow::{Context, Result, bail};
+use backend::{DeviceId, Driver, Nodes, Start};
 use linux_agent::{EventChannel, Privcmd, SharedPages, log};
 use serde::{Deserialize, Serialize};
 use volumes::{Error, Extent, Medium, Owner, Table, Use};
 use xen_abi::{Class, Xen};
 
-use crate::blkif::{Access, MAX_SEGMENTS, Reply, Request, SECTOR};
+use crate::blkif::{Access, MAX_SEGMENTS, SECTOR};
 use crate::disk::Disk;
+use crate::ring::{Layout, Ring};
 
-const PROTOCOL: &str = "x86_64-abi";
 // The bits of the `info` node.
 const CDROM: u32 = 1;
 const READ_ONLY: u32 = 4;
@@ -29,10 +29,11 @@ pub struct Spec {
 pub struct Link {
     ring: u32,
     port: u32,
+    layout: Layout,
 }
 
 pub struct Connection {
-    pub ring: Ring<Request, Reply>,
+    pub ring: Ring,
     pub port: EventChannel,
 }
 
@@ -51,9 +52,13 @@ impl Devices {
     }
 
     pub fn use_of(&self, volume: &Extent) -> Use {
-        let claims = self.0.values().filter(|device| device.access.offset == volume.offset);
-        let uses = claims.map(|device| if device.access.writable { Use::Write } else { Use::Read });
-        uses.max().unwrap_or(Use::Unused)
+        self.claims(volume).map(|(_, claim)| claim).max().unwrap_or(Use::Unused)
+    }
+
+    /// Each with the domain that holds it.
+    fn claims(&self, volume: &Extent) -> impl Iterator<Item = (u16, Use)> {
+        let holders = self.0.iter().filter(|(_, device)| device.access.offset == volume.offset);
+        holders.map(|(id, it)| (id.domid, if it.access.writable { Use::Write } else { Use::Read }))
     }
 }
 
@@ -101,11 +106,13 @@ impl Driver for Storage {
     }
 
     fn link(&self, frontend: &mut Nodes) -> Result<Link> {
-        ensure!(
-            frontend.optional::<String>("protocol")?.is_none_or(|protocol| protocol == PROTOCOL),
-            "BlkBack speaks only {PROTOCOL}; use a 64-bit kernel in the guest"
-        );
-        Ok(Link { ring: frontend.required("ring-ref")?, port: frontend.required("event-channel")? })
+        let layout = match frontend.optional::<String>("protocol")?.as_deref() {
+            None | Some("x86_64-abi") => Layout::Wide,
+            Some("x86_32-abi") => Layout::Narrow,
+            Some(other) => bail!("{other:?} is no protocol of an x86 guest"),
+        };
+        let (ring, port) = (frontend.required("ring-ref")?, frontend.required("event-channel")?);
+        Ok(Link { ring, port, layout })
     }
 
     fn open(&mut self, id: DeviceId, spec: &Spec) -> Result<Vec<(&'static str, String)>> {
@@ -117,7 +124,11 @@ impl Driver for Storage {
             Class::Toolstack => table.find(owner, &spec.volume)?,
             _ => table.find_complete(owner, &spec.volume)?,
         };
-        if self.devices.use_of(volume) > if spec.writable { Use::Unused } else { Use::Read } {
+        // An HVM guest reaches its disk both through its QemuVM and by itself.
+        let conflicts = |(holder, claim)| {
+            (spec.writable || claim == Use::Write) && !self.xen.are_one_machine(holder, id.domid)
+        };
+        if self.devices.claims(volume).any(conflicts) {
             bail!(Error::InUse(spec.volume.clone()));
         }
         let block = self.disk.sector_size();
@@ -139,7 +150,7 @@ impl Driver for Storage {
         let device = self.devices.0.get_mut(&id).context("the device is not open")?;
         // The port first: only a ring that is ours to serve may be written to.
         let port = EventChannel::bind(id.domid, link.port)?;
-        let ring = Ring::attach(SharedPages::map(id.domid, &[link.ring])?, start)?;
+        let ring = Ring::attach(SharedPages::map(id.domid, &[link.ring])?, link.layout, start)?;
         device.connection = Some(Connection { ring, port });
         Ok(())
     }

@@ -10,6 +10,7 @@ mod devices;
 mod disk;
 mod queue;
 mod requests;
+mod ring;
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;

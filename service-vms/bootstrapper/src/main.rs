@@ -7,6 +7,7 @@
 extern crate alloc;
 
 mod acpi;
+mod images;
 mod vm;
 
 use alloc::string::String;
@@ -53,6 +54,7 @@ fn run(boot: Boot) {
 fn start_host(boot: &Boot) -> Result<(), Error> {
     let archive = Archive::read(boot.module)?;
     let plan = &archive.plan;
+    images::keep(&archive)?;
     // Sealing links a VM to the store and the Console, which must exist by then.
     let mut times = Vec::new();
     for (domid, vm) in plan.domains() {

@@ -3,7 +3,7 @@
 use alloc::format;
 use core::ops::Range;
 
-use domain_builder::{Blueprint, Images, Machine, PAGES_PER_MIB, Part, Rings};
+use domain_builder::{Blueprint, Images, Machine, PAGES_PER_MIB, Part, Platform, Rings};
 use host_plan::{Archive, Class, DeviceRequests, Vm};
 use nanos::{DomId, Tainted, XEN};
 use xen_abi::{DOMID_INVALID, Identity, sys, text};
@@ -29,6 +29,7 @@ pub fn create(domid: DomId, vm: &Vm) -> Result<(), Error> {
         sid: sid(&vm.context)?,
         identity,
         vcpus: 1,
+        platform: Platform::Pvh,
         devices: !vm.devices.is_empty(),
     };
     domain_builder::create(&XEN, &machine)
@@ -42,8 +43,10 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
     let has = |class| plan.vms.iter().any(|vm| vm.class == class);
     let command_line = match vm.class {
         Class::Builder => {
-            let (sid, console) = (sid(&plan.guest_context)?, u8::from(has(Class::Console)));
-            format!("{} guest_sid={sid} console={console}", vm.command_line)
+            let (guest, console) = (sid(&plan.guest_context)?, u8::from(has(Class::Console)));
+            let qemu = plan.qemu.as_ref().map(|qemu| sid(&qemu.context)).transpose()?;
+            let qemu = qemu.map(|sid| format!(" qemu_sid={sid}")).unwrap_or_default();
+            format!("{} guest_sid={guest}{qemu} console={console}", vm.command_line)
         }
         _ => vm.command_line.clone(),
     };
@@ -57,7 +60,7 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
         store: vm.has_rings() && has(Class::XenstoreState),
         console: vm.has_rings() && has(Class::Console),
     };
-    Blueprint::new(&mut images, vm.memory_mib, 1, command_line.as_bytes())
+    Blueprint::new(&mut images, Platform::Pvh, vm.memory_mib, 1, command_line.as_bytes())
         .and_then(|blueprint| {
             blueprint.populate(&XEN, domid)?;
             blueprint.load(&XEN, domid, &mut images)?;
@@ -77,7 +80,7 @@ struct InMemory<'a> {
 
 impl InMemory<'_> {
     fn image(&self, part: Part) -> &[u8] {
-        if part == Part::Kernel { self.kernel } else { self.module }
+        [self.kernel, self.module, &[]][part as usize]
     }
 }
 

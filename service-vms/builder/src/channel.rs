@@ -1,16 +1,12 @@
 //! The Builder's side of a channel. The Toolstack can write every byte of it at any moment.
 
 use core::cell::Cell;
-use core::ops::Range;
 use core::time::Duration;
 
-use builder_protocol::{
-    self as protocol, Answer, Content, REQUEST_SIZE, Request, WINDOW, WINDOW_SIZE,
-};
-use domain_builder::{Error, Images, Part};
+use builder_protocol::{self as protocol, Answer, REQUEST_SIZE, Request, WINDOW, WINDOW_SIZE};
+use domain_builder::{Error, Part};
 use nanos::event::Port;
 use nanos::{DomId, Errno, Shared, grant, time};
-use tainted::Tainted;
 
 /// How long a Toolstack may keep the others waiting for one window of data.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -71,7 +67,7 @@ impl Channel {
     }
 
     /// Asks for part of an image, and returns the window once the Toolstack has filled it.
-    fn fetch(&self, part: Part, offset: u64, size: usize) -> Result<Shared<'_>, Error> {
+    pub fn fetch(&self, part: Part, offset: u64, size: usize) -> Result<Shared<'_>, Error> {
         let deadline = time::now() + PATIENCE;
         self.write_answer(Answer::Need { part, offset, size });
         self.port.notify_and_wait(Some(deadline));
@@ -88,42 +84,5 @@ impl Channel {
         }
         self.mark_taken(number);
         Ok(self.pages.part(WINDOW, WINDOW_SIZE))
-    }
-}
-
-/// A request's images, as they come through the window.
-pub struct Stream<'a> {
-    pub channel: &'a Channel,
-    pub content: Content<'a>,
-}
-
-impl Images for Stream<'_> {
-    fn size(&self, part: Part) -> u64 {
-        match part {
-            Part::Kernel => self.content.kernel_size,
-            Part::Module => self.content.module_size,
-        }
-    }
-
-    fn read_kernel<'a>(
-        &mut self,
-        offset: u64,
-        to: &'a mut [u8],
-    ) -> Result<Tainted<&'a [u8]>, Error> {
-        Ok(self.channel.fetch(Part::Kernel, offset, to.len())?.read(0, to))
-    }
-
-    fn copy_in(
-        &mut self,
-        part: Part,
-        range: Range<u64>,
-        domid: DomId,
-        address: u64,
-    ) -> Result<(), Error> {
-        range.clone().step_by(WINDOW_SIZE).try_for_each(|offset| {
-            let size = (range.end - offset).min(WINDOW_SIZE as u64) as usize;
-            let window = self.channel.fetch(part, offset, size)?;
-            window.copy_in(size, domid, address + (offset - range.start)).map_err(Error::Load)
-        })
     }
 }

@@ -5,24 +5,30 @@
 #![cfg_attr(nanos, no_std, no_main)]
 
 mod channel;
+mod sources;
 
-use builder_protocol::{Answer, Content, Guest, MAX_CHANNELS, Request};
-use channel::{Channel, Stream};
-use domain_builder::{Blueprint, Error, Machine, PAGES_PER_MIB, Rings};
+use builder_protocol::{Answer, Content, Guest, Kind, MAX_CHANNELS, Request};
+use channel::Channel;
+use domain_builder::{Blueprint, Error, Machine, PAGES_PER_MIB, Platform, Rings};
 use nanos::{Boot, DomId, Errno, XEN, event, log};
-use xen_abi::{Class, DOMID_SELF, Identity, Policy, sys, text};
+use sources::{Sources, read_kept};
+use xen_abi::{Class, DOMID_SELF, Identity, KeptImage, Policy, sys, text};
 
 nanos::entry!(run);
 
 struct Builder {
     guest_sid: u32,
+    qemu_sid: Option<u32>,
     has_console: bool,
 }
 
 fn run(boot: Boot) -> Result<(), Errno> {
-    let guest_sid =
-        boot.option("guest_sid").and_then(|sid| sid.parse().ok()).ok_or(Errno::EINVAL)?;
-    let builder = Builder { guest_sid, has_console: boot.option("console") == Some("1") };
+    let sid = |name| boot.option(name).and_then(|sid| sid.parse().ok());
+    let builder = Builder {
+        guest_sid: sid("guest_sid").ok_or(Errno::EINVAL)?,
+        qemu_sid: sid("qemu_sid"),
+        has_console: boot.option("console") == Some("1"),
+    };
     let own = XEN.info(DOMID_SELF)?;
     let mut channels = [const { None }; MAX_CHANNELS];
     let mut count = 0;
@@ -59,7 +65,9 @@ fn run(boot: Boot) -> Result<(), Errno> {
 /// Destroys what an earlier run left half built.
 fn destroy_abandoned() {
     for domain in XEN.domains().flatten() {
-        if domain.is(sys::XOAR_STATE_abandoned) && domain.class() == Class::Guest {
+        if domain.is(sys::XOAR_STATE_abandoned)
+            && matches!(domain.class(), Class::Guest | Class::Qemu)
+        {
             match XEN.destroy(domain.domid) {
                 Ok(()) => log!("destroyed the half-built domain {}", domain.domid),
                 Err(error) => {
@@ -81,22 +89,30 @@ impl Builder {
     }
 
     fn create(&self, channel: &Channel, guest: Guest, content: Content) -> Result<DomId, Error> {
-        let Guest { name, memory_mib, vcpus, image_hash } = guest;
-        let mut images = Stream { channel, content };
-        let blueprint =
-            Blueprint::new(&mut images, memory_mib, vcpus, content.command_line.as_bytes())?;
-        let identity = Identity {
+        let Guest { name, memory_mib, vcpus, kind } = guest;
+        let mut images = Sources::new(channel, kind, content)?;
+        let platform = images.platform;
+        let mut identity = Identity {
             name: text::field(name).map_err(|_| Error::Name)?,
-            image_hash,
-            memory_pages: memory_mib * PAGES_PER_MIB,
+            memory_pages: memory_mib.saturating_mul(PAGES_PER_MIB),
             owner: channel.toolstack,
             vm_class: Class::Guest as u8,
             ..Default::default()
         };
-        let machine = Machine { domid: 0, sid: self.guest_sid, identity, vcpus, devices: false };
+        let mut buffer = [0; nanos::PAGE_SIZE];
+        let (sid, command_line) = match kind {
+            Kind::QemuVm => (
+                self.qemu_sid.ok_or(Error::NoFirmware)?,
+                describe_qemu(&mut identity, &mut buffer)?,
+            ),
+            _ => (self.guest_sid, content.command_line.as_bytes()),
+        };
+        let blueprint = Blueprint::new(&mut images, platform, memory_mib, vcpus, command_line)?;
+        let machine = Machine { domid: 0, sid, identity, vcpus, platform, devices: false };
         let domid = domain_builder::create(&XEN, &machine)?;
         blueprint
             .populate(&XEN, domid)
+            .and_then(|()| blueprint.set_memory_map(&XEN, domid))
             .and_then(|()| blueprint.load(&XEN, domid, &mut images))
             .and_then(|()| {
                 blueprint.seal(&XEN, domid, Rings { store: true, console: self.has_console })
@@ -104,6 +120,18 @@ impl Builder {
             .inspect_err(|_| _ = XEN.destroy(domid))?;
         Ok(domid)
     }
+}
+
+/// Makes `identity` a QemuVM's, and returns that VM's command line.
+fn describe_qemu<'a>(identity: &mut Identity, buffer: &'a mut [u8]) -> Result<&'a [u8], Error> {
+    let size = read_kept(KeptImage::QemuDescription, 0, &mut [])?;
+    let description = buffer.get_mut(..size).ok_or(Error::CommandLine)?;
+    read_kept(KeptImage::QemuDescription, 0, description)?;
+    let (hash, rest) = description.split_first_chunk().ok_or(Error::NoFirmware)?;
+    let (version, command_line) = rest.split_first_chunk().ok_or(Error::NoFirmware)?;
+    identity.vm_class = Class::Qemu as u8;
+    (identity.image_hash, identity.version) = (*hash, version.map(u8::cast_signed));
+    Ok(command_line)
 }
 
 /// On failure the VM stays unsealed, until its Toolstack or Xen's timeout restores the old image.
@@ -114,11 +142,10 @@ fn refill(channel: &Channel, domid: DomId, content: Content) -> Result<(), Error
     if !manages || !vm.is(sys::XOAR_STATE_upgrading) || vm.is(sys::XOAR_STATE_sealed) {
         return Err(Error::NotUpgrading);
     }
-    let mut images = Stream { channel, content };
-    let (memory_mib, command_line) =
-        (vm.identity.memory_pages / PAGES_PER_MIB, content.command_line);
+    let mut images = Sources::new(channel, Kind::Pvh, content)?;
+    let (memory_mib, line) = (vm.identity.memory_pages / PAGES_PER_MIB, content.command_line);
     let blueprint =
-        Blueprint::new(&mut images, memory_mib, vm.vcpus.into(), command_line.as_bytes())?;
+        Blueprint::new(&mut images, Platform::Pvh, memory_mib, vm.vcpus.into(), line.as_bytes())?;
     blueprint.load(&XEN, domid, &mut images)?;
     blueprint.seal(&XEN, domid, Rings { store: vm.store_port != 0, console: vm.console_port != 0 })
 }

@@ -122,7 +122,8 @@ impl<L: Link> Consoles<L> {
         }
         self.history.append(serial, output);
         self.to_wake.append(&mut console.watchers);
-        if console.vm.class() != Class::Guest {
+        // A QemuVM's console is its guest's serial port.
+        if !matches!(console.vm.class(), Class::Guest | Class::Qemu) {
             let mut lines = String::new();
             console.echo.feed(console.vm.name(), output, machine.now_ms(), &mut lines);
             if !lines.is_empty() {

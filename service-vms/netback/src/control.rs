@@ -7,14 +7,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use backend::{DeviceId, Driver, Nodes, Start};
-use linux_agent::{Bell, EventChannel, SharedPages};
+use linux_agent::{Bell, EventChannel, Privcmd, SharedPages};
 use serde::{Deserialize, Serialize};
+use xen_abi::{Class, Xen};
 
 use crate::filter::Identity;
 use crate::frame::parse_mac;
 use crate::netif::Fault;
 use crate::offload::Abilities;
-use crate::switch::Switch;
+use crate::switch::{Domains, Switch};
 use crate::vif::Rings;
 
 /// One queue and one event channel: with one vCPU, more would only cost notifications.
@@ -29,6 +30,7 @@ const FEATURES: [&str; 5] = [
 /// What the thread that talks to XenStore shares with the one that moves frames.
 pub struct Shared {
     state: Mutex<State>,
+    xen: Xen<Privcmd>,
     /// Rung when the ports have changed.
     pub changed: Bell,
     /// Rung when a vif has failed.
@@ -44,7 +46,7 @@ pub struct State {
 impl Shared {
     pub fn new(switch: Switch<SharedPages>) -> Result<Self> {
         let state = Mutex::new(State { switch, ports: BTreeMap::new(), failures: Vec::new() });
-        Ok(Self { state, changed: Bell::new()?, failed: Bell::new()? })
+        Ok(Self { state, xen: Privcmd::open()?, changed: Bell::new()?, failed: Bell::new()? })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -67,6 +69,16 @@ pub struct Link {
     rx_ring: u32,
     port: u32,
     abilities: Abilities,
+}
+
+impl Domains for Xen<Privcmd> {
+    fn is_qemu(&self, domid: u16) -> bool {
+        self.info(domid).is_ok_and(|info| info.class() == Class::Qemu)
+    }
+
+    fn are_one_machine(&self, a: u16, b: u16) -> bool {
+        Xen::are_one_machine(self, a, b)
+    }
 }
 
 pub struct Control(pub Arc<Shared>);
@@ -111,7 +123,8 @@ impl Driver for Control {
             text.parse::<IpAddr>().with_context(|| format!("{text:?} is no IP address"))
         };
         let addresses = spec.addresses.split_whitespace().map(address).collect::<Result<_>>()?;
-        self.0.lock().switch.add(id, spec.bridge.as_deref(), Identity { mac, addresses })?;
+        let identity = Identity { mac, addresses };
+        self.0.lock().switch.add(id, spec.bridge.as_deref(), identity, &self.0.xen)?;
         Ok(FEATURES.map(|feature| (feature, "1".into())).into())
     }
 

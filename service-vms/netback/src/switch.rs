@@ -40,11 +40,22 @@ pub trait Wire {
     fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>);
 }
 
+/// Xen's word on the frontends' domains.
+pub trait Domains {
+    fn is_qemu(&self, domid: u16) -> bool;
+    /// Whether one is the other's QemuVM.
+    fn are_one_machine(&self, a: u16, b: u16) -> bool;
+}
+
 struct Vif<M> {
     id: DeviceId,
     bridge: usize,
     identity: Identity,
     rings: Option<Rings<M>>,
+    /// It is a QemuVM's, and may share its MAC with the vif of that QemuVM's guest.
+    emulated: bool,
+    /// That vif is connected, and gets the frames.
+    superseded: bool,
     /// Each kind is reported once, so that a guest cannot flood the log.
     violations: Vec<Violation>,
 }
@@ -75,7 +86,13 @@ impl<M: Memory> Switch<M> {
     }
 
     /// Gives a vif its place on a bridge, or on the first if it names none.
-    pub fn add(&mut self, id: DeviceId, bridge: Option<&str>, identity: Identity) -> Result<()> {
+    pub fn add(
+        &mut self,
+        id: DeviceId,
+        bridge: Option<&str>,
+        identity: Identity,
+        domains: &impl Domains,
+    ) -> Result<()> {
         let named = |candidate: &Bridge| bridge.is_none_or(|name| name == candidate.name);
         let Some(bridge) = self.bridges.iter().position(named) else {
             let names: Vec<_> = self.bridges.iter().map(|bridge| &*bridge.name).collect();
@@ -90,12 +107,15 @@ impl<M: Memory> Switch<M> {
             !is_multicast(identity.mac) && identity.mac != [0; 6],
             "its MAC address is not that of one station; choose another mac="
         );
+        let mut namesakes = self.vifs.iter().filter(|vif| vif.has(bridge, identity.mac));
         ensure!(
-            !self.vifs.iter().any(|vif| vif.bridge == bridge && vif.identity.mac == identity.mac),
+            namesakes.all(|vif| domains.are_one_machine(vif.id.domid, id.domid)),
             "its MAC address is in use on {}; choose another mac=",
             self.bridges[bridge].name
         );
-        self.vifs.push_back(Vif { id, bridge, identity, rings: None, violations: Vec::new() });
+        let (emulated, rings, violations) = (domains.is_qemu(id.domid), None, Vec::new());
+        let vif = Vif { id, bridge, identity, rings, emulated, superseded: false, violations };
+        self.vifs.push_back(vif);
         Ok(())
     }
 
@@ -103,10 +123,23 @@ impl<M: Memory> Switch<M> {
         if let Some(vif) = self.vifs.iter_mut().find(|vif| vif.id == id) {
             vif.rings = rings;
         }
+        self.supersede();
     }
 
     pub fn remove(&mut self, id: DeviceId) {
         self.vifs.retain(|vif| vif.id != id);
+        self.supersede();
+    }
+
+    /// A guest that connects its own vif has unplugged the emulated NIC.
+    fn supersede(&mut self) {
+        for index in 0..self.vifs.len() {
+            let twin = &self.vifs[index];
+            let replaces = |vif: &Vif<M>| {
+                !vif.emulated && vif.rings.is_some() && vif.has(twin.bridge, twin.identity.mac)
+            };
+            self.vifs[index].superseded = twin.emulated && self.vifs.iter().any(replaces);
+        }
     }
 
     /// Fails only if the copier does.
@@ -188,7 +221,7 @@ impl<M: Memory> Switch<M> {
                 continue;
             };
             // Nobody on the wire speaks for one of our guests.
-            if !self.vifs.iter().any(|vif| vif.bridge == bridge && vif.identity.mac == source) {
+            if !self.vifs.iter().any(|vif| vif.has(bridge, source)) {
                 let frame = Frame { bytes: room.start..room.start + size, offload };
                 self.deliver(bridge, &frame, copier);
             }
@@ -207,6 +240,7 @@ impl<M: Memory> Switch<M> {
             is_local |= is_addressed;
             if (is_addressed || is_multicast(destination))
                 && vif.identity.mac != source
+                && !vif.superseded
                 && let Some(rings) = &mut vif.rings
             {
                 rings.deliver(frame, copier, limit);
@@ -217,6 +251,10 @@ impl<M: Memory> Switch<M> {
 }
 
 impl<M> Vif<M> {
+    fn has(&self, bridge: usize, mac: [u8; 6]) -> bool {
+        self.bridge == bridge && self.identity.mac == mac
+    }
+
     /// The packet's frame, if all of it was copied and this vif may send it.
     fn admit(
         &mut self,

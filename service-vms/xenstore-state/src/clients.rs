@@ -11,8 +11,11 @@ use xenstore_state::{Domain, RingFault, Role, Store};
 /// The words of `struct xenstore_domain_interface` that follow the data.
 const INDICES: usize = 2048;
 const FEATURES: usize = 2064;
+const CONNECTION: usize = 2068;
 const ERROR: usize = 2072;
-const FEATURE_ERROR: u32 = 2;
+/// Reconnection, and the `error` word.
+const OFFERED: u32 = 1 | 2;
+const RECONNECT: u32 = 1;
 
 struct Channel {
     page: Mapping,
@@ -26,7 +29,7 @@ impl Channel {
     fn open(info: &Info) -> Option<Self> {
         let open = || {
             let page = Mapping::new(info.domid, [sys::GNTTAB_RESERVED_XENSTORE])?;
-            page.shared().store(FEATURES, FEATURE_ERROR);
+            page.shared().store(FEATURES, OFFERED);
             let port = Port::bind(info.domid, info.store_port)?;
             Ok(Self { page, port, broken: false, moved: true })
         };
@@ -35,6 +38,13 @@ impl Channel {
     }
 
     fn exchange(&mut self, id: DomId, store: &mut Store) -> Result<(), RingFault> {
+        // Firmware asks for this before it hands the ring to a kernel.
+        if self.page.shared().load(CONNECTION).opaque() == RECONNECT {
+            store.reset(id);
+            self.page.shared().part(INDICES, FEATURES - INDICES).zero();
+            self.page.shared().store(CONNECTION, 0);
+            self.moved = true;
+        }
         let rings = Rings::store(self.page.shared());
         store.send(id, |bytes| {
             let count = rings.to_client.write(bytes).map_err(|Corrupt| RingFault::Indices)?;
@@ -113,7 +123,7 @@ impl Clients {
             store.reset(id);
             if let Some(channel) = &mut client.channel {
                 channel.page.shared().part(INDICES, ERROR + 4 - INDICES).zero();
-                channel.page.shared().store(FEATURES, FEATURE_ERROR);
+                channel.page.shared().store(FEATURES, OFFERED);
                 channel.broken = false;
             }
             if let Err(errno) = XEN.store_ack(id) {

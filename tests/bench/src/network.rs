@@ -92,7 +92,7 @@ fn boot(names: &[&str]) -> Host {
     let ours = "image = 'netback'\nmemory = 56";
     let linux = format!(
         "image = {:?}\nramdisk = {:?}\nmemory = 192\nextra = 'console=hvc0 quiet clearcpuid=4 \
-         lpj=10000000 random.trust_cpu=on mitigations=off pci=conf1,noacpi,lastbus=0'",
+         lpj=10000000 random.trust_cpu=on mitigations=off pci=conf1,lastbus=1'",
         part("kernel-netback/vmlinux"),
         part("kernel-netback/initrd"),
     );

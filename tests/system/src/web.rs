@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
@@ -36,6 +37,8 @@ fn hex(bytes: &[u8]) -> String {
 struct State {
     body: Vec<u8>,
     repeat: AtomicBool,
+    /// After each chunk.
+    pause: Duration,
     sent: AtomicU64,
     checksum: Mutex<Option<String>>,
 }
@@ -58,6 +61,13 @@ impl WebServer {
     #[track_caller]
     pub fn endless(host: &Xoar, body: Vec<u8>) -> Self {
         Self::start(host, State { body, repeat: true.into(), ..State::default() })
+    }
+
+    /// The same at 256 KiB/s, which leaves the lab's CPU to the rest of a test.
+    #[track_caller]
+    pub fn gentle(host: &Xoar, body: Vec<u8>) -> Self {
+        let pause = Duration::from_millis(250);
+        Self::start(host, State { body, repeat: true.into(), pause, ..State::default() })
     }
 
     #[track_caller]
@@ -107,6 +117,7 @@ fn answer(mut stream: TcpStream, state: &State) -> io::Result<()> {
             stream.write_all(chunk)?;
             checksum.update(chunk);
             state.sent.fetch_add(chunk.len() as u64, SeqCst);
+            std::thread::sleep(state.pause);
         }
         if !state.repeat.load(SeqCst) {
             *state.checksum.lock().unwrap() = Some(hex(&checksum.finalize()));

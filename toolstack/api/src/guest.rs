@@ -102,6 +102,50 @@ pub struct ConsoleQuery {
     /// How long to wait if there is nothing at `offset` yet.
     #[serde(default)]
     pub wait_ms: u64,
+    #[serde(rename = "type")]
+    pub kind: Option<ConsoleType>,
+}
+
+/// The default is the serial port of a guest that has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsoleType {
+    Pv,
+    Serial,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InputQuery {
+    #[serde(rename = "type")]
+    pub kind: Option<ConsoleType>,
+}
+
+/// A connection to an HVM guest's VNC server. The next one ends it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Viewer {
+    pub session: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScreenQuery {
+    pub session: u64,
+    /// How many bytes of the session the viewer has. The server forgets those.
+    #[serde(default)]
+    pub offset: u64,
+    #[serde(default)]
+    pub wait_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ScreenChunk {
+    /// What the VNC server sent from the offset on; base64 in JSON.
+    #[serde(with = "base64_text")]
+    pub data: Vec<u8>,
+    /// The session is over and nothing follows `data`.
+    pub ended: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -41,6 +41,8 @@ pub struct HostMemory {
     pub snapshot_kib: u64,
     /// Still held by the Bootstrapper and PCIBack.
     pub boot_kib: u64,
+    /// The firmware and the QemuVM's image, which Xen keeps for the Builder.
+    pub image_kib: u64,
 }
 
 /// Xen's log. The text is raw: clean it before it reaches a terminal.

@@ -37,7 +37,13 @@ pub enum Route {
     /// → [`ConsoleChunk`]. Also finds a guest that ended lately.
     ReadConsole(String, ConsoleQuery),
     /// bytes → `()`
-    WriteConsole(String),
+    WriteConsole(String, InputQuery),
+    /// → [`Viewer`]
+    OpenScreen(String),
+    /// → [`ScreenChunk`]
+    ReadScreen(String, ScreenQuery),
+    /// bytes → `()`
+    WriteScreen(String, Viewer),
     /// → `Vec<`[`Disk`]`>`
     Disks(String),
     /// [`Attach`] → [`Disk`]
@@ -101,7 +107,10 @@ impl Route {
             Self::GuestAction(guest, action) => ("POST", &["guests", guest, action.word()]),
             Self::WaitGuest(guest, _) => ("GET", &["guests", guest, "exit"]),
             Self::ReadConsole(guest, _) => ("GET", &["guests", guest, "console"]),
-            Self::WriteConsole(guest) => ("POST", &["guests", guest, "console"]),
+            Self::WriteConsole(guest, _) => ("POST", &["guests", guest, "console"]),
+            Self::OpenScreen(guest) => ("POST", &["guests", guest, "screen"]),
+            Self::ReadScreen(guest, _) => ("GET", &["guests", guest, "screen"]),
+            Self::WriteScreen(guest, _) => ("PUT", &["guests", guest, "screen"]),
             Self::Disks(guest) => ("GET", &["guests", guest, "disks"]),
             Self::AttachDisk(guest) => ("POST", &["guests", guest, "disks"]),
             Self::DetachDisk(guest, disk) => ("DELETE", &["guests", guest, "disks", disk]),
@@ -142,6 +151,9 @@ impl Route {
             Self::Store(query) => encode(query),
             Self::WaitGuest(_, query) => encode(query),
             Self::ReadConsole(_, query) => encode(query),
+            Self::WriteConsole(_, query) => encode(query),
+            Self::ReadScreen(_, query) => encode(query),
+            Self::WriteScreen(_, query) => encode(query),
             Self::ImportVolume(_, query) => encode(query),
             Self::ExportVolume(_, query)
             | Self::CloneVolume(_, query)
@@ -210,7 +222,10 @@ impl Route {
             ("DELETE", []) => Self::DestroyGuest(guest),
             ("GET", ["exit"]) => Self::WaitGuest(guest, decode(query)?),
             ("GET", ["console"]) => Self::ReadConsole(guest, decode(query)?),
-            ("POST", ["console"]) => Self::WriteConsole(guest),
+            ("POST", ["console"]) => Self::WriteConsole(guest, decode(query)?),
+            ("POST", ["screen"]) => Self::OpenScreen(guest),
+            ("GET", ["screen"]) => Self::ReadScreen(guest, decode(query)?),
+            ("PUT", ["screen"]) => Self::WriteScreen(guest, decode(query)?),
             ("GET", ["disks"]) => Self::Disks(guest),
             ("POST", ["disks"]) => Self::AttachDisk(guest),
             ("DELETE", &["disks", disk]) => Self::DetachDisk(guest, disk.into()),

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::session::Session;
-use crate::{audit, configs, contexts, devices, graph, guests, host, lab, services, volumes};
+use crate::{
+    audit, configs, console, contexts, devices, graph, guests, host, lab, screen, services, volumes,
+};
 
 /// Builds and manages Xen hosts that have no dom0.
 ///
@@ -26,7 +28,9 @@ pub enum Command {
     /// List guests, or service VMs
     List(guests::List),
     /// Attach to a guest's console; Ctrl-] leaves it
-    Console { guest: String },
+    Console(console::Options),
+    /// Show an HVM guest's screen in a VNC viewer
+    Vncviewer(screen::Options),
     /// Ask a guest to power off
     Shutdown(guests::Stop),
     /// Ask a guest to reboot

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
-use xoar_api::{ConsoleChunk, ConsoleQuery, ErrorKind, MAX_CONSOLE_WRITE_BYTES, Route};
+use xoar_api::{
+    ConsoleChunk, ConsoleQuery, ConsoleType, ErrorKind, InputQuery, MAX_CONSOLE_WRITE_BYTES, Route,
+};
 use xoar_client::{Client, Error};
 
 use crate::guests::Deadline;
@@ -19,11 +21,29 @@ pub const POLL: Duration = Duration::from_secs(10);
 /// Ctrl-].
 const ESCAPE: u8 = 0x1d;
 
+#[derive(clap::Args)]
+pub struct Options {
+    guest: String,
+    /// Which console of an HVM guest; the default is its serial port
+    #[arg(short = 't', long = "type", value_parser = ["pv", "serial"])]
+    kind: Option<String>,
+}
+
+pub fn run(session: &Session, Options { guest, kind }: &Options) -> Result<()> {
+    let named = |kind| if kind == "pv" { ConsoleType::Pv } else { ConsoleType::Serial };
+    attach(session, guest, None, kind.as_deref().map(named))
+}
+
 /// Shows the console from its first byte until the guest ends, and passes on what is typed.
 /// The end of the input does not end it, so it also captures a console with no terminal.
-pub fn attach(session: &Session, guest: &str, serial: Option<u64>) -> Result<()> {
+pub fn attach(
+    session: &Session,
+    guest: &str,
+    serial: Option<u64>,
+    kind: Option<ConsoleType>,
+) -> Result<()> {
     let (reader, writer) = (session.client()?, session.client()?);
-    let mut output = Output::new(guest, serial);
+    let mut output = Output::new(guest, serial, kind);
     let first = output.next(&reader, 0)?;
     let terminal = RawTerminal::enter()?;
     let interactive = terminal.is_some();
@@ -38,13 +58,13 @@ pub fn attach(session: &Session, guest: &str, serial: Option<u64>) -> Result<()>
             let _ = left.send(Ok(()));
         }
     });
-    std::thread::spawn(move || send_keys(&writer, &guest, &typed));
+    std::thread::spawn(move || send_keys(&writer, &guest, InputQuery { kind }, &typed));
     outcome.recv()?
 }
 
 /// Waits until the console has shown `text`, at any time since the guest started.
 pub fn await_text(client: &Client, guest: &str, text: &str, deadline: Deadline) -> Result<()> {
-    let mut output = Output::new(guest, None);
+    let mut output = Output::new(guest, None, None);
     let mut window = Vec::<u8>::new();
     loop {
         let chunk = output.next(client, deadline.next_wait_ms())?;
@@ -67,8 +87,8 @@ struct Output {
 }
 
 impl Output {
-    fn new(guest: &str, serial: Option<u64>) -> Self {
-        Self { guest: guest.into(), query: ConsoleQuery { serial, offset: 0, wait_ms: 0 } }
+    fn new(guest: &str, serial: Option<u64>, kind: Option<ConsoleType>) -> Self {
+        Self { guest: guest.into(), query: ConsoleQuery { serial, offset: 0, wait_ms: 0, kind } }
     }
 
     fn next(&mut self, client: &Client, wait_ms: u64) -> Result<ConsoleChunk> {
@@ -107,9 +127,9 @@ fn read_keys(interactive: bool, keys: &mpsc::SyncSender<Vec<u8>>) -> bool {
     interactive
 }
 
-fn send_keys(client: &Client, guest: &str, typed: &mpsc::Receiver<Vec<u8>>) {
+fn send_keys(client: &Client, guest: &str, query: InputQuery, typed: &mpsc::Receiver<Vec<u8>>) {
     for bytes in typed {
-        let route = Route::WriteConsole(guest.into());
+        let route = Route::WriteConsole(guest.into(), query);
         match client.upload(&route, &mut bytes.as_slice(), bytes.len() as u64) {
             Ok(()) => {}
             // The guest has ended, and the output is about to.

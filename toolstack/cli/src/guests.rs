@@ -108,7 +108,11 @@ pub fn create(session: &Session, options: &Create) -> Result<()> {
         note!("warning: {warning}");
     }
     session.show(&guest, |_| ())?;
-    if options.console { console::attach(session, &guest.name, Some(guest.serial)) } else { Ok(()) }
+    if options.console {
+        console::attach(session, &guest.name, Some(guest.serial), None)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn list(session: &Session, options: &List) -> Result<()> {

@@ -92,6 +92,7 @@ pub fn info(session: &Session) -> Result<()> {
         ("free_memory", mib(host.memory.free_kib)),
         ("service_memory", mib(host.memory.service_kib)),
         ("snapshot_memory", mib(host.memory.snapshot_kib)),
+        ("image_memory", mib(host.memory.image_kib)),
         ("xen_version", json!(host.xen_version)),
         ("xoar_version", json!(host.xoar_version)),
         ("toolstack", json!(host.toolstack)),

@@ -14,6 +14,7 @@ mod graph;
 mod guests;
 mod host;
 mod lab;
+mod screen;
 mod services;
 mod session;
 mod upgrade;
@@ -43,7 +44,8 @@ fn run(session: &Session, command: Command) -> Result<()> {
     match command {
         Command::Create(options) => guests::create(session, &options),
         Command::List(options) => guests::list(session, &options),
-        Command::Console { guest } => console::attach(session, &guest, None),
+        Command::Console(options) => console::run(session, &options),
+        Command::Vncviewer(options) => screen::view(session, &options),
         Command::Shutdown(options) => guests::stop(session, &options, GuestAction::Shutdown),
         Command::Reboot(options) => guests::stop(session, &options, GuestAction::Reboot),
         Command::Destroy { guest } => guests::destroy(session, guest),

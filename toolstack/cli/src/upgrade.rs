@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
+use flate2::{Compression, write::GzEncoder};
 use xoar_api::{Route, Service, Upgrade, VolumeQuery};
 use xoar_config::Class;
 use xoar_image::Parts;
@@ -56,11 +57,13 @@ pub fn run(session: &Session, options: Options) -> Result<Service> {
         timeout_ms: Some(options.timeout.as_millis().try_into().unwrap_or(u32::MAX)),
     };
 
+    let mut kernel = GzEncoder::new(Vec::new(), Compression::default());
+    kernel.write_all(&image.kernel)?;
+    let kernel = kernel.finish()?;
+
     let mut imported = Vec::new();
     let mut attempt = || -> Result<Service> {
-        for (volume, content) in
-            [(&upgrade.kernel, &image.kernel), (&upgrade.ramdisk, &image.initrd)]
-        {
+        for (volume, content) in [(&upgrade.kernel, &kernel), (&upgrade.ramdisk, &image.initrd)] {
             let mut file = tempfile::tempfile()?;
             file.write_all(content)?;
             imported.push(crate::volumes::import(client, volume.clone(), None, file)?.name);

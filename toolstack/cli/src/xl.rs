@@ -24,7 +24,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("top uptime vm-list vcpu-list claims sharing", "see `xoar list` and `xoar info`"),
     ("cd-insert cd-eject", "use `xoar block-attach` and `xoar block-detach`"),
     ("button-press trigger sysrq", "use `xoar shutdown`, `xoar reboot` or `xoar destroy`"),
-    ("vncviewer channel-list qemu-monitor-command", "guests have a text console: `xoar console`"),
+    ("channel-list qemu-monitor-command", "use `xoar console` or `xoar vncviewer`"),
     (
         "usbctrl-attach usbctrl-detach usbdev-attach usbdev-detach usb-list vtpm-attach vtpm-detach \
          vtpm-list vkb-attach vkb-detach vkb-list vdispl-attach vdispl-detach vdispl-list \

@@ -186,6 +186,7 @@ impl Client {
         let wait = Duration::from_millis(match route {
             Route::WaitGuest(_, query) => query.wait_ms,
             Route::ReadConsole(_, query) => query.wait_ms,
+            Route::ReadScreen(_, query) => query.wait_ms,
             _ => 0,
         });
         let start = Instant::now();

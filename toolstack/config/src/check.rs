@@ -25,7 +25,8 @@ fn read(source: &Source) -> Result<Checked<Value>, Diagnostic> {
     let path = Path::new(&*source.name);
     if path.ends_with(HOST_FILE) {
         let Checked { value: host, warnings } = Host::read(path)?;
-        let services: Vec<Value> = host.services.iter().map(service_json).collect();
+        let services: Vec<Value> =
+            host.services.iter().chain(&host.qemu).map(service_json).collect();
         return Ok(Checked { value: json!({ "name": host.name, "services": services }), warnings });
     }
     let settings = Settings::read(source)?;

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use vm_settings::qemu::{IDE_DRIVES, Place, SCSI_DRIVES};
 
 use crate::settings::{choose, name_of};
 use crate::unsupported::{self, DISK};
@@ -67,6 +68,15 @@ impl Disk {
             let help = "use a name such as xvda, xvdb1, hda or sda";
             Refusal::new(format!("`{vdev}` is not a virtual disk's name"), help)
         })
+    }
+
+    /// Where the disk with that number is in an HVM guest's PC, if anywhere.
+    pub fn place(number: u32) -> Option<Place> {
+        let is = |bus: &str, index: u8| {
+            device_number(&format!("{bus}{}", char::from(b'a' + index))) == Some(number)
+        };
+        let ide = (0..IDE_DRIVES).find(|&index| is("hd", index) || is("xvd", index));
+        ide.map(Place::Ide).or((0..SCSI_DRIVES).find(|&index| is("sd", index)).map(Place::Scsi))
     }
 
     fn validate(&self) -> Result<(), Refusal> {

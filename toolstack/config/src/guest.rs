@@ -1,6 +1,7 @@
 //! A guest's config: read from an `xl.cfg` file, sent to a Toolstack, and checked again there.
 
 use serde::{Deserialize, Serialize};
+use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
 use crate::settings::{self, Settings, name_of};
@@ -11,6 +12,10 @@ use crate::{Checked, Diagnostic, Disk, Located, Refusal, Source, Span, Vif};
 /// As in `xl`.
 const DEFAULT_MEMORY_MIB: u32 = 32;
 const MAX_CMDLINE: usize = 2047;
+/// What Xen's start-of-day page holds.
+const MAX_PV_CMDLINE: usize = 1023;
+/// A QemuVM has its guest's name behind this, which no guest's name can start with.
+pub const QEMU_PREFIX: &str = "qemu/";
 /// Of each kind.
 const MAX_DEVICES: usize = 16;
 
@@ -62,6 +67,10 @@ pub struct Guest {
     pub ramdisk: Option<String>,
     /// `cmdline`, or else `root` and `extra` joined.
     pub cmdline: Option<String>,
+    /// GRUB boots the kernel on the guest's own disk.
+    pub bootloader: bool,
+    /// An HVM guest has one, and no other.
+    pub pc: Option<Pc>,
     pub disks: Vec<Disk>,
     pub vifs: Vec<Vif>,
     pub on_poweroff: Action,
@@ -82,6 +91,8 @@ impl Default for Guest {
             kernel: None,
             ramdisk: None,
             cmdline: None,
+            bootloader: false,
+            pc: None,
             disks: Vec::new(),
             vifs: Vec::new(),
             on_poweroff: Action::Destroy,
@@ -131,9 +142,10 @@ impl Guest {
         }
         let name = settings.text("name")?;
         let mut reader = Reader { guest: Self::default(), settings };
-        reader.kind(&source.span(0..0))?;
+        reader.kind()?;
         reader.sizes()?;
         reader.boot()?;
+        reader.pc()?;
         reader.actions()?;
         reader.disks()?;
         reader.vifs()?;
@@ -155,10 +167,9 @@ impl Guest {
         self.vcpus.unwrap_or(1)
     }
 
-    /// Whether a host can run this, wherever it came from. If so it is PVH and has a kernel.
+    /// Whether a host can run this, wherever it came from.
     pub fn runnable(&self) -> Result<(), Refusal> {
         check_name(&self.name)?;
-        check_type(self.kind)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.clone()
             .actions()
@@ -174,12 +185,17 @@ impl Guest {
 
     fn check_limits(&self) -> Result<(), Refusal> {
         let cmdline = self.cmdline.as_deref().unwrap_or_default();
-        let (message, help) = if self.kernel.is_none() {
-            ("`kernel` is not set", "name a volume that holds a kernel".into())
+        let hvm = self.kind == GuestType::Hvm;
+        let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_CMDLINE };
+        let longest_hvm_name = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
+        let (message, help) = if self.kernel.is_none() && !self.bootloader && !hvm {
+            ("`kernel` is not set", "name a volume with a kernel, or set bootloader".into())
+        } else if hvm && self.name.len() > longest_hvm_name {
+            ("the name is too long for an HVM guest", format!("use {longest_hvm_name} bytes"))
         } else if self.memory() == 0 || self.vcpu_count() == 0 {
             ("`memory` or `vcpus` is 0", "give 1 or more".into())
-        } else if cmdline.len() > MAX_CMDLINE || cmdline.contains('\0') {
-            ("the command line does not fit", format!("use at most {MAX_CMDLINE} bytes, no NUL"))
+        } else if cmdline.len() > longest || cmdline.contains('\0') {
+            ("the command line does not fit", format!("use at most {longest} bytes, no NUL"))
         } else if self.disks.len().max(self.vifs.len()) > MAX_DEVICES {
             ("too many devices", format!("use at most {MAX_DEVICES} disks and {MAX_DEVICES} vifs"))
         } else {
@@ -210,15 +226,6 @@ fn requoted(text: &str) -> String {
     }
 }
 
-fn check_type(kind: GuestType) -> Result<(), Refusal> {
-    let help = match kind {
-        GuestType::Pvh => return Ok(()),
-        GuestType::Pv => "it is xl's default; set type = \"pvh\", which Linux 4.11 and later boot",
-        GuestType::Hvm => "set type = \"pvh\", with the guest's kernel and ramdisk as volumes",
-    };
-    Err(unsupported::refusal(&format!("type = \"{}\"", name_of(kind, &TYPES)), help))
-}
-
 fn check_action(key: &str, action: Action) -> Result<(), Refusal> {
     if matches!(action, Action::Destroy | Action::Restart | Action::Preserve) {
         return Ok(());
@@ -229,27 +236,29 @@ fn check_action(key: &str, action: Action) -> Result<(), Refusal> {
 
 /// The earlier disk that has the same device number as `disk`.
 fn clash(earlier: &[Disk], disk: &Disk) -> Option<(usize, Refusal)> {
-    let index = earlier.iter().position(|other| other.number() == disk.number())?;
+    // Linux calls hda xvda.
+    let place = |disk: &Disk| disk.number().map(|number| Disk::place(number).ok_or(number));
+    let index = earlier.iter().position(|other| place(other) == place(disk))?;
     let message = format!("two disks are {}", disk.vdev);
     Some((index, Refusal::new(message, "give each disk its own vdev")))
 }
 
-struct Reader {
-    guest: Guest,
-    settings: Settings,
+pub(crate) struct Reader {
+    pub guest: Guest,
+    pub settings: Settings,
 }
 
 impl Reader {
-    fn warn(&mut self, refusals: impl IntoIterator<Item = Refusal>, span: &Span) {
+    pub fn warn(&mut self, refusals: impl IntoIterator<Item = Refusal>, span: &Span) {
         self.settings.warnings.extend(refusals.into_iter().map(|r| r.at(span).warning()));
     }
 
-    fn refuse(&mut self, refusal: Refusal, span: &Span) {
+    pub fn refuse(&mut self, refusal: Refusal, span: &Span) {
         self.guest.unsupported.push(refusal.clone());
         self.warn([refusal], span);
     }
 
-    fn kind(&mut self, start: &Span) -> Result<(), Diagnostic> {
+    fn kind(&mut self) -> Result<(), Diagnostic> {
         let kind = self.settings.choice("type", &TYPES)?;
         let builders = [("generic", GuestType::Pv), ("hvm", GuestType::Hvm)];
         let builder = self.settings.choice("builder", &builders)?;
@@ -259,9 +268,7 @@ impl Reader {
             let error = builder.span.error("`builder` contradicts `type`", "remove builder");
             return Err(error.against(&kind.span));
         }
-        let kind = kind.or(builder).unwrap_or_else(|| start.holds(GuestType::default()));
-        self.guest.kind = kind.value;
-        self.warn(check_type(kind.value).err(), &kind.span);
+        self.guest.kind = kind.or(builder).map(|kind| kind.value).unwrap_or_default();
         Ok(())
     }
 
@@ -288,25 +295,6 @@ impl Reader {
             _ => {}
         }
         Ok(size.map(|size| size.value))
-    }
-
-    fn boot(&mut self) -> Result<(), Diagnostic> {
-        let given = |path: Option<Located<String>>| path.map(|p| p.value).filter(|p| !p.is_empty());
-        self.guest.kernel = given(self.settings.text("kernel")?);
-        self.guest.ramdisk = given(self.settings.text("ramdisk")?);
-        let root = self.settings.text("root")?.map(|r| r.span.holds(format!("root={}", *r)));
-        let parts: Vec<_> = [root, self.settings.text("extra")?].into_iter().flatten().collect();
-        self.guest.cmdline = match self.settings.text("cmdline")? {
-            Some(cmdline) => {
-                for part in &parts {
-                    let unused = Refusal::new("`cmdline` overrides this", "move it into cmdline");
-                    self.warn([unused], &part.span);
-                }
-                Some(cmdline.value)
-            }
-            None => parts.into_iter().map(|part| part.value).reduce(|a, b| format!("{a} {b}")),
-        };
-        Ok(())
     }
 
     fn actions(&mut self) -> Result<(), Diagnostic> {

@@ -18,6 +18,8 @@ pub struct Host {
     pub name: String,
     /// In the order of the host plan.
     pub services: Vec<Service>,
+    /// What each HVM guest's QemuVM is. No such VM exists at boot.
+    pub qemu: Option<Service>,
     pub audit: Option<Located<Audit>>,
     /// Added to Xen's command line.
     pub xen_extra: String,
@@ -54,6 +56,11 @@ impl Host {
             warnings.extend(service.warnings);
         }
         services.sort_by_key(Service::rank);
+        wiring::names(&services)?;
+        let qemu = services.pop_if(|vm| vm.class == Class::Qemu);
+        if let Some(second) = services.last().filter(|vm| vm.class == Class::Qemu) {
+            return Err(second.name.span.error("a host has one kind of QemuVM", "remove one file"));
+        }
 
         if let Some(block) = &file.block {
             return Err(block.span.error("host.cfg is no service VM", "give the VM its own file"));
@@ -85,6 +92,7 @@ impl Host {
         let value = Self {
             name: name.value,
             services,
+            qemu,
             audit: audit.as_ref().map(read_audit).transpose()?,
             xen_extra: xen_extra.as_ref().map(check_xen_extra).transpose()?.unwrap_or_default(),
             trace_privileges: trace.is_some_and(|trace| trace.value),

@@ -4,12 +4,14 @@
 //! Toolstack calls [`Guest::runnable`] on what it receives and relies on no earlier check.
 
 mod block;
+mod boot;
 mod check;
 mod diagnostic;
 mod disk;
 mod guest;
 mod host;
 mod network;
+mod pc;
 mod service;
 mod settings;
 mod source;
@@ -24,7 +26,7 @@ pub use block::{Device, DeviceClass, Restart};
 pub use check::{Report, check};
 pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
 pub use disk::{Disk, Format, volume_name};
-pub use guest::{Action, Guest, GuestType, check_name};
+pub use guest::{Action, Guest, GuestType, QEMU_PREFIX, check_name};
 pub use host::{Audit, HOST_FILE, Host};
 pub use service::Service;
 pub use source::{Located, Source, Span};

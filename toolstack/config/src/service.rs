@@ -8,7 +8,7 @@ use crate::settings::{self, Settings};
 use crate::{Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, spec};
 
 /// The classes that a file may have, in the order of the host plan.
-pub const CLASSES: [Class; 8] = [
+pub const CLASSES: [Class; 9] = [
     Class::XenstoreState,
     Class::XenstoreLogic,
     Class::Console,
@@ -17,6 +17,7 @@ pub const CLASSES: [Class; 8] = [
     Class::BlkBack,
     Class::Toolstack,
     Class::Custom,
+    Class::Qemu,
 ];
 /// All of a service VM's memory lies below the BARs of its devices.
 const MAX_MEMORY_MIB: u32 = 2048;
@@ -92,6 +93,7 @@ impl Service {
             let help = "add serviceVM { }, or keep a guest's file outside the host's folder";
             source.span(0..0).error("the file has no serviceVM block", help)
         })?;
+        let block_span = block.span.clone();
         let Privileges { devices, permits, delegations, clients, restart } =
             Privileges::read(block)?;
         let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
@@ -109,6 +111,11 @@ impl Service {
         let class = class.map(|class| class.value).or(stock).unwrap_or(Class::Custom);
         if let Some(limit) = limits.iter().flatten().next().filter(|_| class != Class::Toolstack) {
             return Err(limit.span.error("only a Toolstack has guests", "remove the limit"));
+        }
+        let lines = devices.len() + permits.len() + delegations.len() + clients.len();
+        if class == Class::Qemu && (lines > 0 || restart.is_some()) {
+            let message = "a QemuVM has rights over its guest alone, and goes with it";
+            return Err(block_span.error(message, "leave the block empty"));
         }
         let [max_guests, max_guest_memory_mib] = limits.map(|limit| limit.map(|limit| limit.value));
         let value = Self {

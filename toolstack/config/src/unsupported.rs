@@ -20,14 +20,16 @@ const fn keys(
 }
 
 const OFF: &[&str] = &["0", "none", ""];
-const NO_EMULATION: &str = "PVH guests have no emulated devices; remove it";
+/// For a hint that changes nothing that a guest could notice.
+const ANY: &[&str] = &["*"];
 
 pub const GUEST: &[Unsupported] = &[
     keys(
-        "bootloader bootloader_args bootloader_restrict bootloader_user firmware",
-        &[""],
-        "import the guest's kernel and initrd as volumes, and set kernel and ramdisk",
+        "bootloader_args",
+        &["", "-q", "--quiet"],
+        "GRUB follows the menu on the guest's disk; say it there",
     ),
+    keys("bootloader_restrict bootloader_user device_model dm_restrict shadow_memory", ANY, ""),
     keys(
         "pci pci_permissive pci_msitranslate pci_power_mgmt pci_seize rdm ioports iomem irqs \
          dtdev passthrough driver_domain e820_host gfx_passthru",
@@ -45,24 +47,39 @@ pub const GUEST: &[Unsupported] = &[
         "all guests share all CPUs equally; remove it",
     ),
     keys(
-        "vfb vkb vnc vnclisten vncdisplay vncunused vncpasswd vncconsole sdl opengl keymap spice \
-         stdvga vga videoram serial parallel monitor",
+        "vfb vkb sdl opengl spice parallel monitor",
         OFF,
-        "use the text console, with console=hvc0 and `xoar console`",
+        "use `xoar console`, or an HVM guest and `xoar vncviewer`",
     ),
     keys(
-        "usb usbdevice usbctrl usbdev usbversion soundhw vsnd vdispl vtpm p9 pvcalls channel \
-         virtio",
+        "vnclisten vncdisplay vncpasswd vncconsole",
+        &["0", "", "127.0.0.1", "localhost"],
+        "the screen is reached through the API alone; use `xoar vncviewer`",
+    ),
+    keys("vncunused", ANY, ""),
+    keys("keymap", &["en-us"], "use a viewer that sends key codes, such as TigerVNC"),
+    keys("videoram", &["4", "8", "16"], "an HVM guest has 16 MiB of it; remove it"),
+    keys(
+        "usbctrl usbdev usbversion soundhw vsnd vdispl vtpm p9 pvcalls channel virtio",
         OFF,
-        "guests have disks, vifs and a console only; remove it",
+        "guests have disks, vifs, a console and a screen only; remove it",
+    ),
+    keys("bios", &["seabios"], "an HVM guest starts in SeaBIOS; remove it"),
+    keys("hdtype", &["ide"], "hda is an IDE disk and sda a SCSI disk; remove it"),
+    keys("device_model_version", &["qemu-xen"], "a QemuVM runs Debian's QEMU; remove it"),
+    keys("device_model_stubdomain_override hpet", &["1"], "it is always on; remove it"),
+    keys(
+        "timer_mode",
+        &["1", "no_delay_for_missed_ticks"],
+        "the guest's clock keeps up; remove it",
     ),
     keys(
-        "boot bios bios_path_override device_model device_model_version device_model_override \
-         device_model_args device_model_stubdomain_override dm_restrict hdtype hpet viridian \
-         xen_platform_pci mmio_hole smbios acpi_firmware acpi_s3 acpi_s4 ms_vm_genid timer_mode",
+        "bios_path_override device_model_override device_model_args viridian mmio_hole smbios \
+         acpi_firmware acpi_s3 acpi_s4 ms_vm_genid",
         OFF,
-        NO_EMULATION,
+        "every HVM guest has the same PC; remove it",
     ),
+    keys("pvshim", &["1"], "a PV guest always runs in the shim; remove it"),
     keys("pae acpi apic nx hap", &["1"], "it is always on; remove it"),
     keys(
         "localtime rtc_timeoffset",
@@ -70,8 +87,8 @@ pub const GUEST: &[Unsupported] = &[
         "the guest's clock is in UTC; set the time zone inside the guest",
     ),
     keys(
-        "nestedhvm altp2m altp2mhvm pvshim cpuid msr_relaxed tsc_mode vpmu nomigrate \
-         shadow_memory max_grant_frames max_maptrack_frames max_grant_version \
+        "nestedhvm altp2m altp2mhvm cpuid msr_relaxed tsc_mode vpmu nomigrate \
+         max_grant_frames max_maptrack_frames max_grant_version \
          max_event_channels device_tree on_soft_reset",
         OFF,
         "the Builder gives every guest the same virtual machine; remove it",
@@ -98,7 +115,6 @@ pub const VIF: &[Unsupported] = &[
         &["vif-bridge", "/etc/xen/scripts/vif-bridge"],
         "NetBack runs no scripts; declare a bridge in host.cfg and use bridge=",
     ),
-    keys("type model", &["vif"], NO_EMULATION),
     keys("vifname devid", &[], "vifs are numbered in order and have no host-side name; remove it"),
     keys("rate", &[], "NetBack does not limit rates; remove it"),
     keys("mtu", &["1500"], "the MTU is 1500; remove it"),
@@ -118,7 +134,8 @@ impl Setting {
     }
 
     pub fn judge(&self, value: &str) -> Option<Refusal> {
-        (!self.group.harmless.contains(&value)).then(|| refusal(self.key, self.group.advice))
+        let harmless = self.group.harmless == ANY || self.group.harmless.contains(&value);
+        (!harmless).then(|| refusal(self.key, self.group.advice))
     }
 }
 
@@ -134,7 +151,7 @@ pub fn refusal(setting: &str, help: &str) -> Refusal {
     Refusal::new(format!("`{setting}` is not supported"), help)
 }
 
-/// Every key that is refused by name, in a guest's file or in a disk or vif spec.
+/// Every key that is refused by name or has no effect, in a guest's file or in a disk or vif spec.
 pub fn unsupported_settings() -> impl Iterator<Item = &'static str> {
     [GUEST, DISK, VIF].into_iter().flat_map(all).map(|setting| setting.key)
 }

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use vm_settings::qemu::NicModel;
 
 use crate::unsupported::{self, VIF};
 use crate::{Refusal, settings, spec, spelling};
 
-const KEYS: [&str; 5] = ["mac", "bridge", "ip", "backend", "constraint_group"];
+const KEYS: [&str; 7] = ["mac", "bridge", "ip", "backend", "constraint_group", "model", "type"];
 const MAX_ADDRESSES: usize = 8;
 
 /// A unicast MAC address. It is text in JSON.
@@ -66,6 +67,8 @@ pub struct Vif {
     pub ip: Vec<IpAddr>,
     pub backend: Option<String>,
     pub constraint_group: Option<String>,
+    /// What an HVM guest sees until its PV driver takes over.
+    pub model: NicModel,
     /// What the spec asks for and Xoar does not do.
     pub unsupported: Vec<Refusal>,
 }
@@ -80,6 +83,15 @@ impl Vif {
                 "bridge" => vif.bridge = Some(value.into()),
                 "backend" => vif.backend = Some(value.into()),
                 "constraint_group" => vif.constraint_group = Some(value.into()),
+                "type" if value == "ioemu" => {}
+                "type" if value == "vif" => vif.model = NicModel::None,
+                "model" if value == "rtl8139" => {}
+                "model" if value == "e1000" && vif.model == NicModel::None => {}
+                "model" if value == "e1000" => vif.model = NicModel::E1000,
+                "type" | "model" => {
+                    let help = "use model=rtl8139, model=e1000, or type=vif for no emulated NIC";
+                    vif.unsupported.push(unsupported::refusal(&format!("{key}={value}"), help));
+                }
                 // With no address at all, the guest could use any.
                 "ip" if value.is_empty() => return Err(Refusal::new("ip= is empty", "remove it")),
                 "ip" => {

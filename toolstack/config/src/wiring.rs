@@ -8,7 +8,6 @@ use crate::{Class, Device, Diagnostic, Service, Span, spelling};
 
 /// `services` are in plan order. `host` stands for the host as a whole.
 pub fn check(services: &[Service], host: &Span) -> Result<(), Diagnostic> {
-    names(services)?;
     devices(services)?;
     for class in [Class::XenstoreState, Class::XenstoreLogic, Class::Builder, Class::Toolstack] {
         if !services.iter().any(|vm| vm.class == class) {
@@ -27,7 +26,7 @@ pub fn check(services: &[Service], host: &Span) -> Result<(), Diagnostic> {
         .try_for_each(|vm| delegations(services, vm).and_then(|()| clients(services, vm)))
 }
 
-fn names(services: &[Service]) -> Result<(), Diagnostic> {
+pub fn names(services: &[Service]) -> Result<(), Diagnostic> {
     for (index, vm) in services.iter().enumerate() {
         if let Some(first) = services[..index].iter().find(|other| *other.name == *vm.name) {
             let message = format!("two service VMs are named `{}`", *vm.name);

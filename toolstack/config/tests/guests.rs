@@ -95,6 +95,7 @@ fn each_mistake_has_its_line_cause_and_fix() {
         ("disk=['a,raw,xvda,w'", "never closed"),
         ("disk=['a,raw,banana,w']", "such as xvda"),
         ("disk=['a,raw,xvda','b,raw,d0']", "two disks are d0"),
+        ("disk=['a,raw,xvda','b,raw,hda']", "two disks are hda"),
         ("disk=['target=a,vdev=xvda']", "put it last"),
         ("disk=['a,raw,xvda,w,acess=r']", "did you mean `access`?"),
         ("vif=['mac=00:16:3e:00:01']", "six octets"),
@@ -161,9 +162,14 @@ fn odd_settings_are_warned_of() {
 #[test]
 fn what_a_host_cannot_do_is_refused_by_name() {
     for (line, name) in [
-        ("type='hvm'", "`type = \"hvm\"`"),
-        ("type='pv'", "`type = \"pv\"`"),
-        ("bootloader='pygrub'", "`bootloader`"),
+        ("bootloader='/usr/bin/xenpvnetboot'", "`bootloader = "),
+        ("vnc=1", "`vnc = \"1\"`"),
+        ("type='hvm'; kernel=''; boot='nc'", "`boot = \"nc\"`"),
+        ("type='hvm'; kernel=''; bios='ovmf'", "`bios`"),
+        ("type='hvm'; kernel=''; vncpasswd='x'", "`vncpasswd`"),
+        ("type='hvm'; kernel='bzImage'", "`kernel`"),
+        ("bootloader='pygrub'; kernel='/boot/vmlinuz'", "`kernel`"),
+        ("vif=['model=virtio']", "`model=virtio`"),
         ("pci=['03:00.0']", "`pci`"),
         ("maxmem=1024", "`maxmem`"),
         ("on_crash='coredump-restart'", "coredump-restart"),
@@ -178,6 +184,30 @@ fn what_a_host_cannot_do_is_refused_by_name() {
     }
     let defaults = "pci=[]; acpi=1; vnc=0; maxmem=512; vif=['script=vif-bridge']";
     assert_eq!(read(defaults).unwrap().value.runnable(), Ok(()));
+}
+
+#[test]
+fn pygrub_and_its_kin_boot_from_the_guests_disk() {
+    for line in [
+        "kernel=''; bootloader='/usr/lib/xen-4.17/bin/pygrub'",
+        "kernel=''; type='pv'; firmware='pvgrub64'",
+        "kernel='/usr/lib/grub-xen/grub-i386-xen_pvh.bin'",
+    ] {
+        let guest = read(line).unwrap().value;
+        assert_eq!((guest.bootloader, &guest.kernel, guest.runnable()), (true, &None, Ok(())));
+    }
+}
+
+#[test]
+fn an_old_hvm_file_runs_unedited() {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/xl-configs/13-xend-hvm-cdrom.cfg");
+    let Checked { value, warnings } = Guest::parse(&Source::read(file).unwrap(), &[]).unwrap();
+    assert_eq!((value.runnable(), warnings.len()), (Ok(()), 0));
+    let pc = serde_json::to_value(value.pc).unwrap();
+    assert_eq!(
+        (pc["boot"].to_string(), &pc["tablet"]),
+        (r#"["cdrom","disk"]"#.into(), &true.into())
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Feeds images to the Builder, which is trusted to check them and to make the domain.
 
-use builder_protocol::{ClientError, Content, Part, Request, WINDOW_SIZE};
+use builder_protocol::{ClientError, Content, Guest, Part, Request, WINDOW_SIZE};
 use xen_abi::DomId;
 use xoar_api::ErrorKind;
 
@@ -33,6 +33,7 @@ impl Source for Vec<u8> {
 
 pub struct Image<'a> {
     pub kernel_name: &'a str,
+    /// For a PV guest, the kernel as it is.
     pub elf: &'a mut dyn Source,
     pub ramdisk: Option<&'a mut dyn Source>,
     pub cmdline: &'a str,
@@ -62,15 +63,16 @@ impl Builder {
     }
 
     /// Makes a paused guest. After an error, one may be left for the caller to destroy.
-    pub fn create(&mut self, config: &xoar_config::Guest, image: Image) -> Result<DomId> {
-        let guest = builder_protocol::Guest {
-            name: &config.name,
-            memory_mib: config.memory(),
-            vcpus: config.vcpu_count(),
-            // Only service VMs are looked up by their image.
-            image_hash: [0; _],
-        };
+    pub fn create(&mut self, guest: Guest, image: Image) -> Result<DomId> {
         self.build(Request::Create(guest, content(&image)), image)
+    }
+
+    /// The same for a domain that starts in what the host's boot image holds.
+    pub fn create_from_firmware(&mut self, guest: Guest) -> Result<DomId> {
+        self.create(
+            guest,
+            Image { kernel_name: "", elf: &mut Vec::new(), ramdisk: None, cmdline: "" },
+        )
     }
 
     /// Loads and starts a service VM that Xen has stopped for an upgrade.
@@ -86,6 +88,7 @@ impl Builder {
             let source: Option<&mut dyn Source> = match part {
                 Part::Kernel => Some(elf),
                 Part::Module => ramdisk.as_mut().map(|ramdisk| &mut **ramdisk as _),
+                Part::SecondModule => None,
             };
             let source =
                 source.filter(|source| offset.saturating_add(size as u64) <= source.size());

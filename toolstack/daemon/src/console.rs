@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use console_protocol::{ACTIVITY, Client, MAX_READ};
 use xen_abi::DomId;
-use xoar_api::{ConsoleChunk, ConsoleQuery};
+use xoar_api::{ConsoleChunk, ConsoleQuery, ConsoleType, InputQuery};
 
 use crate::Toolstack;
 use crate::channel::{Channel, Shared};
@@ -94,11 +94,23 @@ impl Toolstack {
         let newest =
             || self.run_of(guest).or_else(|e| console.client.lock().find(guest).or(Err(e)));
         let serial = query.serial.map_or_else(newest, Ok)?;
-        console.read(serial, query.offset, poll_deadline(query.wait_ms))
+        let holder = self.console_holder(serial, query.kind)?;
+        let chunk = console.read(holder, query.offset, poll_deadline(query.wait_ms))?;
+        Ok(ConsoleChunk { serial, ..chunk })
     }
 
-    pub fn write_console(&self, guest: &str, mut input: &[u8]) -> Result<()> {
-        let (console, serial) = (self.require_console()?, self.guest(guest)?.serial);
+    /// Whose console a run's is: a serial port is that of its QemuVM.
+    fn console_holder(&self, run: u64, kind: Option<ConsoleType>) -> Result<u64> {
+        match (kind, self.ledger.lock().serial_port(run)) {
+            (Some(ConsoleType::Pv), _) | (None, None) => Ok(run),
+            (_, Some(qemu)) => Ok(qemu),
+            (_, None) => Err(refusal!(NotFound, "the guest has no serial port; use the type pv")),
+        }
+    }
+
+    pub fn write_console(&self, guest: &str, query: InputQuery, mut input: &[u8]) -> Result<()> {
+        let console = self.require_console()?;
+        let serial = self.console_holder(self.guest(guest)?.serial, query.kind)?;
         let deadline = Instant::now() + INPUT_PATIENCE;
         loop {
             input = &input[console.client.lock().write(serial, input)?..];

@@ -52,6 +52,7 @@ impl Toolstack {
                 service_kib: kib(host.service_pages),
                 snapshot_kib: kib(host.snapshot_pages),
                 boot_kib: kib(host.boot_pages),
+                image_kib: kib(host.image_pages),
             },
             max_guests: Some(limits.max_guests).filter(|limit| *limit != 0),
             max_guest_memory_mib: Some(mib(limits.max_guest_pages.into())).filter(|l| *l != 0),

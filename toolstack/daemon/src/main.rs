@@ -16,6 +16,7 @@ mod https;
 mod kernel;
 mod power;
 mod routes;
+mod screen;
 mod services;
 mod storage;
 mod store;
@@ -64,6 +65,7 @@ pub struct Toolstack {
     noting: Monitor<()>,
     ledger: Monitor<guests::Ledger>,
     own_disks: devices::OwnDisks,
+    screens: screen::Screens,
     console: Option<Console>,
 }
 
@@ -130,6 +132,7 @@ impl Toolstack {
             noting: Monitor::default(),
             ledger: Monitor::new(ledger),
             own_disks: Monitor::default(),
+            screens: Monitor::default(),
             console,
         })
     }

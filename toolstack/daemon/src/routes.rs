@@ -27,8 +27,13 @@ impl Toolstack {
             Route::GuestAction(guest, action) => json(&self.act_on_guest(&guest, action)?),
             Route::WaitGuest(guest, query) => json(&self.wait_for_exit(&guest, query)?),
             Route::ReadConsole(guest, query) => json(&self.read_console(&guest, query)?),
-            Route::WriteConsole(guest) => {
-                json(&self.write_console(&guest, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
+            Route::WriteConsole(guest, query) => {
+                json(&self.write_console(&guest, query, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
+            }
+            Route::OpenScreen(guest) => json(&self.open_screen(&guest)?),
+            Route::ReadScreen(_, query) => json(&self.read_screen(query)?),
+            Route::WriteScreen(guest, viewer) => {
+                json(&self.write_screen(&guest, viewer, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
             }
             Route::Disks(guest) => json(&self.disks(&guest)?),
             Route::AttachDisk(guest) => {

@@ -188,7 +188,10 @@ impl Toolstack {
         let mut rows = Vec::new();
         for info in self.service_domains()? {
             let service = self.describe_service(&info);
-            let planned = self.settings.service.services.iter().find(|vm| vm.name == service.name);
+            let planned = self.settings.service.services.iter().find(|vm| match info.class() {
+                Class::Qemu => vm.class == service.class,
+                _ => vm.name == service.name,
+            });
             let Some(planned) = planned else { continue };
             let named = |permitted: bool| {
                 let chosen = planned

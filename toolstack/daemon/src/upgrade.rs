@@ -10,11 +10,11 @@ use xen_abi::{Info, sys, text};
 use xenstore_client::path::home;
 use xoar_api::{Service, Upgrade};
 
-use crate::Toolstack;
 use crate::builder::{Image, Source};
 use crate::error::{Result, refusal};
 use crate::services::explain;
 use crate::store::Store;
+use crate::{Toolstack, kernel};
 
 const DEFAULT_TIMEOUT_MS: u32 = 120_000;
 /// Of the kernel and ramdisk together. They wait in this VM's memory, since the BlkBack that
@@ -46,14 +46,7 @@ impl Toolstack {
         })?;
         let mut builder = self.builder.lock();
         self.require_open()?;
-        let mut kernel = self.load(&request.kernel, MAX_IMAGE_BYTES)?;
-        if !kernel.starts_with(b"\x7fELF") {
-            return Err(refusal!(
-                Invalid,
-                "`{}` is not an uncompressed ELF kernel",
-                request.kernel
-            ));
-        }
+        let mut kernel = self.load_kernel(&request.kernel)?;
         let mut ramdisk = self.load(&request.ramdisk, MAX_IMAGE_BYTES - kernel.size())?;
         let mut hash = Context::new(&SHA256);
         hash.update(&kernel);
@@ -89,6 +82,13 @@ impl Toolstack {
             self.xen.rollback(old.domid).map_err(|errno| explain(errno, &old))?;
         }
         Err(error.about(format!("{name} is back at version {}", old.version())))
+    }
+
+    fn load_kernel(&self, volume: &str) -> Result<Vec<u8>> {
+        let held = self.holders(volume, None)?.remove(0);
+        let content = self.read_volume(&held)?;
+        kernel::open(volume, &content.disk.file, held.volume.bytes, MAX_IMAGE_BYTES)?
+            .into_bytes(MAX_IMAGE_BYTES)
     }
 
     fn load(&self, volume: &str, limit: u64) -> Result<Vec<u8>> {

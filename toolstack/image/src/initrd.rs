@@ -51,7 +51,8 @@ pub fn program(
         let module = parts.read(&format!("linux/modules/{path}"))?;
         archive.add(entry(&format!("modules/{}.ko", module_name(path)), FILE), &module);
     }
-    Ok(archive.finish())
+    let qemu = if class == Class::Qemu { parts.read("firmware/qemu.cpio.zst")? } else { vec![] };
+    Ok([archive.finish(), qemu].concat())
 }
 
 /// An archive to append to [`program`]'s. It is apart so that an image's hash is the same on
@@ -70,6 +71,8 @@ fn suits(class: Class, path: &str) -> bool {
     let name = module_name(path);
     let folders: &[&str] = match class {
         Class::Toolstack => return name.starts_with("xen-"),
+        Class::Qemu => return name.starts_with("xen-") || name == "macvtap",
+        _ if ["macvtap", "macvlan", "tap"].contains(&name) => return false,
         Class::NetBack => &["net"],
         Class::BlkBack => &["block", "nvme", "ata", "scsi"],
         _ => return false,

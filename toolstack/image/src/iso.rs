@@ -11,8 +11,8 @@ use crate::{Error, Parts};
 /// What the Bootstrapper needs beside the archive.
 const BOOTSTRAPPER_MIB: usize = 16;
 /// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
-const LAB_OPTIONS: &str =
-    "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 bootscrub=0 smt=1";
+const LAB_OPTIONS: &str = "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 \
+                           bootscrub=0 smt=1 tsc=stable";
 const GRUB_MODULES: &str = "normal configfile multiboot2 gzio iso9660 search part_gpt part_msdos";
 
 pub struct Boot<'a> {
@@ -64,9 +64,8 @@ impl Boot<'_> {
         grub.args(["--fonts=", "--locales=", "--themes="]);
         if self.lab {
             grub.arg("--directory=/usr/lib/grub/i386-pc");
+            // Otherwise every installed platform would need these, and GRUB for Xen lacks one.
             grub.arg(format!("--install-modules={GRUB_MODULES}"));
-        } else {
-            grub.arg(format!("--install-modules={GRUB_MODULES} all_video"));
         }
         let output = grub.arg("-o").arg(draft.path()).arg(root).output().map_err(Error::NoGrub)?;
         if !output.status.success() {

@@ -1,6 +1,6 @@
 //! The boot archive: every service VM's image, and the plan by which the Bootstrapper builds them.
 
-use host_plan::{ArchiveWriter, DeviceMatch, Link, Plan, Vm};
+use host_plan::{ArchiveWriter, DeviceMatch, Firmware, Link, Plan, Qemu, Vm};
 use xen_abi::{Class, DomId, Policy, Sbdf};
 use xoar_config::{Device, Host, Service};
 
@@ -43,7 +43,36 @@ pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>,
     let pciback = program::load(parts, Class::PciBack, &parts.path("bin/pciback")?, &[])?;
     vms.push(plain(Class::PciBack.name(), Class::PciBack, PCIBACK_MIB, &pciback, &mut writer));
     let guest_context = flask_policy::GUEST_CONTEXT.into();
-    Ok(writer.finish(&Plan { vms, links: links(host), guest_context }))
+    let firmware = Some(firmware(parts, &mut writer)?);
+    let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
+    Ok(writer.finish(&Plan { vms, links: links(host), guest_context, firmware, qemu }))
+}
+
+fn firmware(parts: &Parts, to: &mut ArchiveWriter) -> Result<Firmware, Error> {
+    let mut add = |name| parts.read(&format!("firmware/{name}")).map(|image| to.add(&image));
+    Ok(Firmware {
+        shim: add("shim")?,
+        grub_pv: add("grub-pv")?,
+        grub_pvh: add("grub-pvh")?,
+        hvmloader: add("hvmloader")?,
+        seabios: add("seabios")?,
+    })
+}
+
+fn qemu(vm: &Service, parts: &Parts, to: &mut ArchiveWriter) -> Result<Qemu, Error> {
+    let image = Image::of(vm, parts)?;
+    if image.initrd.is_empty() {
+        return Err(vm.image.span.error("this QemuVM has no ramdisk", "set `ramdisk`").into());
+    }
+    check_fit(vm, &image, &image.initrd)?;
+    Ok(Qemu {
+        context: flask_policy::context(&vm.name),
+        version: vm.version.clone(),
+        image_hash: image.hash(),
+        kernel: to.add(&image.kernel),
+        ramdisk: to.add(&image.initrd),
+        command_line: image.command_line(vm),
+    })
 }
 
 /// A VM with nothing but its class's rights.

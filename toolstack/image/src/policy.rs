@@ -23,7 +23,7 @@ pub fn vm(service: &Service) -> Vm {
 /// Compiles the policy in the folder `work`, and returns its path.
 pub fn compile_policy(host: &Host, parts: &Parts, work: &Path) -> Result<PathBuf, Error> {
     let pciback = Vm::new(Class::PciBack.name(), Class::PciBack);
-    let vms: Vec<Vm> = host.services.iter().map(vm).chain([pciback]).collect();
+    let vms: Vec<Vm> = host.services.iter().chain(&host.qemu).map(vm).chain([pciback]).collect();
     match flask_policy::compile(&vms, host.trace_privileges, &parts.path("xen/flask")?, work) {
         Err(flask_policy::Error::Promise { vm, permit, promise }) => {
             let vm = &host.services[vm];

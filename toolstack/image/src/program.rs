@@ -78,7 +78,9 @@ impl Image {
             return vm.extra.clone();
         }
         let pci = if vm.devices.is_empty() { "off" } else { "conf1,noacpi,lastbus=0" };
-        format!("{COMMAND_LINE} pci={pci} {}", vm.extra).trim_end().into()
+        // A QemuVM's console is its guest's serial port, where only a panic belongs.
+        let silence = if vm.class == Class::Qemu { " loglevel=1" } else { "" };
+        format!("{COMMAND_LINE}{silence} pci={pci} {}", vm.extra).trim_end().into()
     }
 }
 

@@ -57,16 +57,17 @@ impl Context<'_> {
             management,
             tls: credentials::server(&self.options.credentials, &self.host.name, &vm.name)?,
             audit: if vm.host { self.audit()? } else { None },
-            services: known
-                .map(|(vm, image)| self.describe(vm, image))
+            services: (known.map(|(vm, image)| self.describe(vm, Some(image))))
+                .chain(self.host.qemu.iter().map(|vm| self.describe(vm, None)))
                 .collect::<Result<_, _>>()?,
+            qemu_mib: self.host.qemu.as_ref().map(|vm| *vm.memory_mib),
         })
     }
 
-    fn describe(&self, vm: &Service, image: &Image) -> Result<vm_settings::Service, Error> {
+    fn describe(&self, vm: &Service, image: Option<&Image>) -> Result<vm_settings::Service, Error> {
         let privileges = flask_policy::privileges(&policy::vm(vm)).into_iter();
-        let upgrade = match vm.class {
-            Class::NetBack | Class::BlkBack => Some(Upgrade {
+        let upgrade = match (vm.class, image) {
+            (Class::NetBack | Class::BlkBack, Some(image)) => Some(Upgrade {
                 command_line: image.command_line(vm),
                 settings_archive: self.archive(vm)?,
             }),

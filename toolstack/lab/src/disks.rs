@@ -31,8 +31,8 @@ pub fn prepare(
             }
             table.import(owner, name, file.metadata()?.len(), file).with_context(cannot)
         };
-        for (name, replace) in [("vmlinuz", true), ("initrd", true), ("demo-disk", false)] {
-            put(name, &guest.join(name), replace)?;
+        for name in ["vmlinuz", "initrd", "demo-disk", "demo-hvm-disk"] {
+            put(name, &guest.join(name), !name.ends_with("-disk"))?;
         }
         for (name, source) in extra {
             put(name, source, true)?;

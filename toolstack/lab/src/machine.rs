@@ -19,7 +19,7 @@ const PORT_SLOTS: std::ops::Range<usize> = 2..0x1f;
 /// With other settings the emulator corrupts guests at random, or is several times slower.
 /// `docs/lab.md` has the reason for each.
 const SETTINGS: &str = "-accel tcg -M q35,sata=off -m 6144 \
-    -cpu max,vendor=AuthenticAMD,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
+    -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
     -nodefaults -no-user-config -display none";
 
 #[derive(Deserialize)]

@@ -23,6 +23,30 @@ pub struct Plan {
     pub links: Vec<Link>,
     /// The FLASK context that the Builder gives guests, such as `system_u:system_r:guest_t`.
     pub guest_context: String,
+    pub firmware: Option<Firmware>,
+    /// Without it the host runs no HVM guest.
+    pub qemu: Option<Qemu>,
+}
+
+/// What runs inside guests before their own kernels.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Firmware {
+    pub shim: Blob,
+    pub grub_pv: Blob,
+    pub grub_pvh: Blob,
+    pub hvmloader: Blob,
+    pub seabios: Blob,
+}
+
+/// What each QemuVM is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Qemu {
+    pub context: String,
+    pub version: String,
+    pub image_hash: [u8; 32],
+    pub kernel: Blob,
+    pub ramdisk: Blob,
+    pub command_line: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

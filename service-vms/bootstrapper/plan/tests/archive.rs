@@ -4,7 +4,7 @@ use host_plan::{Archive, ArchiveError, ArchiveWriter, Link, Plan};
 
 fn plan() -> Plan {
     let links = vec![Link { client: 1, service: 2, service_grants: true }];
-    Plan { vms: vec![], links, guest_context: "guest_t".into() }
+    Plan { links, guest_context: "guest_t".into(), ..Plan::default() }
 }
 
 #[test]

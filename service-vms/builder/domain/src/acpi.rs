@@ -50,7 +50,7 @@ fn table(table: &mut [u8], signature: &[u8; 4], revision: u8, fill: impl FnOnce(
     table[9] = checksum(table);
 }
 
-fn checksum(bytes: &[u8]) -> u8 {
+pub fn checksum(bytes: &[u8]) -> u8 {
     bytes.iter().fold(0, |sum, byte| sum.wrapping_sub(*byte))
 }
 

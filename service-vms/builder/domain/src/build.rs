@@ -3,9 +3,9 @@
 use core::ops::Range;
 
 use tainted::Tainted;
-use xen_abi::{DomId, DomainConfig, Errno, Hypercall, Identity, Seal, Xen, sys};
+use xen_abi::{Class, DomId, DomainConfig, Errno, Hypercall, Identity, Seal, Xen, sys};
 
-use crate::{Error, Kernel, Layout, MAX_VCPUS, PAGE, PAGES_PER_MIB, acpi};
+use crate::{Error, Kernel, Layout, MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform, acpi, hvm};
 
 /// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
 const LARGE_ORDER: u32 = 9;
@@ -15,11 +15,14 @@ static ZEROES: [u8; 0x1_0000] = [0; _];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Kernel,
-    /// The ramdisk, if the kernel is Linux.
     Module,
+    /// Only beside a first.
+    SecondModule,
 }
 
-/// Where a kernel and its module come from. No call reaches past the end of either.
+const MODULES: [Part; 2] = [Part::Module, Part::SecondModule];
+
+/// Where a kernel and its modules come from. No call reaches past the end of one.
 pub trait Images {
     fn size(&self, part: Part) -> u64;
     /// Fills `to`, which has at most 8 KiB.
@@ -46,6 +49,7 @@ pub struct Machine {
     pub sid: u32,
     pub identity: Identity,
     pub vcpus: u32,
+    pub platform: Platform,
     /// Whether PCI devices will be assigned to it.
     pub devices: bool,
 }
@@ -58,18 +62,25 @@ pub struct Rings {
 
 /// Creates and describes a paused domain with no memory. On failure nothing is left.
 pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Error> {
-    let Machine { identity, vcpus, devices, .. } = *machine;
+    let Machine { identity, vcpus, platform, devices, .. } = *machine;
     if !(1..=MAX_VCPUS).contains(&vcpus) {
         return Err(Error::Vcpus);
     }
-    // Enough to map every page singly, twice over, and the grants in its holes.
-    let pool = 256 + 16 * u64::from(vcpus) + u64::from(identity.memory_pages) / 256;
+    let is = |class: Class| identity.vm_class == class as u8;
+    // Enough to map every page singly, twice over, and the grants in its holes. A QemuVM also maps
+    // its guest, which is up to 64 times its size.
+    let pages_per_table = if is(Class::Qemu) { 7 } else { 256 };
+    let pool = 256 + 16 * u64::from(vcpus) + u64::from(identity.memory_pages) / pages_per_table;
     let free = xen.host().map_err(Error::Create)?.free_pages;
     if free < u64::from(identity.memory_pages) + pool {
         return Err(host_memory(free));
     }
-    let guest = identity.vm_class == xen_abi::Class::Guest as u8;
+    let guest = is(Class::Guest) || is(Class::Qemu);
     let if_devices = |flag| if devices { flag } else { 0 };
+    let emulation_flags = match platform {
+        Platform::Hvm => sys::XEN_X86_EMU_ALL & !sys::XEN_X86_EMU_VPCI,
+        _ => sys::XEN_X86_EMU_LAPIC | if_devices(sys::XEN_X86_EMU_VPCI),
+    };
     let config = DomainConfig {
         ssidref: machine.sid,
         flags: sys::XEN_DOMCTL_CDF_hvm
@@ -80,10 +91,7 @@ pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Err
         max_grant_frames: 64,
         max_maptrack_frames: if guest { 1 } else { 1024 },
         grant_opts: 1, // The highest version of the grant table.
-        arch: sys::xen_arch_domainconfig {
-            emulation_flags: sys::XEN_X86_EMU_LAPIC | if_devices(sys::XEN_X86_EMU_VPCI),
-            misc_flags: 0,
-        },
+        arch: sys::xen_arch_domainconfig { emulation_flags, misc_flags: 0 },
         ..Default::default()
     };
     let refusal = |errno| match errno {
@@ -118,6 +126,7 @@ pub struct Blueprint {
 impl Blueprint {
     pub fn new(
         images: &mut impl Images,
+        platform: Platform,
         memory_mib: u32,
         vcpus: u32,
         command_line: &[u8],
@@ -125,15 +134,16 @@ impl Blueprint {
         if !(1..=MAX_VCPUS).contains(&vcpus) {
             return Err(Error::Vcpus);
         }
-        let kernel = Kernel::read(images)?;
-        let layout = Layout::new(memory_mib, kernel.end(), images.size(Part::Module))?;
+        let kernel = Kernel::read(images, platform)?;
+        let modules = MODULES.map(|part| images.size(part));
+        let layout = Layout::new(platform, memory_mib, kernel.end(), modules)?;
         Ok(Self { start_info: layout.start_info_page(command_line)?, kernel, layout, vcpus })
     }
 
     /// Gives a new domain its memory and empty rings: in large pages while the host has them.
     pub fn populate(&self, xen: &Xen<impl Hypercall>, domid: DomId) -> Result<(), Error> {
         let free = xen.host().map_err(Error::Load)?.free_pages;
-        for ram in &self.layout.ram {
+        for ram in self.layout.memory() {
             let (mut next, end) = (ram.start / PAGE, ram.end / PAGE);
             for order in [LARGE_ORDER, 0] {
                 loop {
@@ -157,7 +167,13 @@ impl Blueprint {
         zero(xen, domid, self.layout.store..self.layout.console + PAGE)
     }
 
-    /// Writes the kernel, its module, the start info and the ACPI tables.
+    /// For boot loaders and firmware, which ask Xen and do not read the start info.
+    pub fn set_memory_map(&self, xen: &Xen<impl Hypercall>, domid: DomId) -> Result<(), Error> {
+        let (entries, count) = self.layout.memory_map();
+        xen.set_memory_map(domid, &entries[..count]).map_err(Error::Load)
+    }
+
+    /// Writes the kernel, its modules, the start info and the tables that describe the machine.
     pub fn load(
         &self,
         xen: &Xen<impl Hypercall>,
@@ -177,9 +193,15 @@ impl Blueprint {
             }
             zero(xen, domid, address + size..address + segment.memory_size)?;
         }
-        images.copy_in(Part::Module, 0..images.size(Part::Module), domid, layout.module.start)?;
+        for (part, place) in MODULES.into_iter().zip(&layout.modules) {
+            images.copy_in(part, 0..images.size(part), domid, place.start)?;
+        }
         xen.copy_in(domid, layout.start_info, &self.start_info).map_err(Error::Load)?;
-        xen.copy_in(domid, layout.acpi, &acpi::tables(layout.acpi, self.vcpus)).map_err(Error::Load)
+        match layout.platform {
+            Platform::Hvm => xen.copy_in(domid, hvm::ADDRESS, &hvm::info_table(layout, self.vcpus)),
+            _ => xen.copy_in(domid, layout.acpi, &acpi::tables(layout.acpi, self.vcpus)),
+        }
+        .map_err(Error::Load)
     }
 
     pub fn seal(&self, xen: &Xen<impl Hypercall>, domid: DomId, rings: Rings) -> Result<(), Error> {

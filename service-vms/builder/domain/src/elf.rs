@@ -1,6 +1,6 @@
 //! Checks a kernel's ELF headers, 32-bit or 64-bit, and finds its PVH entry point.
 
-use crate::{Error, Images, Reader};
+use crate::{Error, Images, Platform, Reader};
 
 const MAX_HEADERS: usize = 32;
 /// Only this much of each note segment is searched.
@@ -31,16 +31,18 @@ pub struct Kernel {
 struct Header {
     /// The size of an address: 4 or 8.
     word: usize,
+    entry: u64,
     table: u64,
     count: usize,
 }
 
 impl Kernel {
-    pub fn read(images: &mut impl Images) -> Result<Self, Error> {
+    pub fn read(images: &mut impl Images, platform: Platform) -> Result<Self, Error> {
         let mut buffer = [0; MAX_NOTES];
         let size = images.size(crate::Part::Kernel);
         let start = &mut buffer[..size.min(64) as usize];
-        let Header { word, table, count } = images.read_kernel(0, start)?.validate(header)?;
+        let Header { word, entry, table, count } =
+            images.read_kernel(0, start)?.validate(header)?;
 
         let entry_size = program_header_size(word);
         within(table, (count * entry_size) as u64, size)?;
@@ -48,7 +50,8 @@ impl Kernel {
         let headers = images.read_kernel(table, &mut headers[..count * entry_size])?;
 
         let mut kernel = Self { entry: 0, segments: Default::default(), count: 0 };
-        let mut entry = None;
+        // hvmloader has no note.
+        let mut entry = (platform == Platform::Hvm).then_some(entry);
         for index in 0..count {
             let (kind, segment) = headers.validate(|headers| {
                 let header = program_header(&headers[index * entry_size..], word);
@@ -117,7 +120,7 @@ fn header(bytes: &[u8]) -> Result<Header, Error> {
     match count {
         _ if !matches!(machine, 3 | 62) => Err(Error::NotX86),
         _ if entry_size != program_header_size(word) as u64 => Err(Error::NotElf),
-        0..=MAX_HEADERS => Ok(Header { word, table, count }),
+        0..=MAX_HEADERS => Ok(Header { word, entry: field(24, word)?, table, count }),
         _ => Err(Error::TooManySegments),
     }
 }

@@ -54,6 +54,7 @@ errors! {
     22 BadRequest => "the Builder did not understand the request; build the host image again",
     23 Stalled => "the Toolstack stopped sending the kernel, so the Builder gave up; try again",
     24 Interrupted => "the Builder was restarted during the build; try again",
+    25 NoFirmware => "this host's image lacks the firmware for that type of guest; build it again",
 }
 
 impl core::error::Error for Error {}

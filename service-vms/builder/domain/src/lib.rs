@@ -1,4 +1,4 @@
-//! Builds PVH domains, for the Bootstrapper and the Builder, without mapping their memory.
+//! Builds domains, for the Bootstrapper and the Builder, without mapping their memory.
 //!
 //! Kernels are a tenant's, so nothing in them is trusted. Only uncompressed ELF is read.
 #![no_std]
@@ -7,12 +7,24 @@ mod acpi;
 mod build;
 mod elf;
 mod error;
+mod hvm;
 mod layout;
 
 pub use build::{Blueprint, Images, Machine, Part, Rings, create};
 pub use elf::{Kernel, Segment};
 pub use error::Error;
-pub use layout::Layout;
+pub use layout::{EMULATED_MIB, HOLE, Layout};
+
+/// What a domain's kernel expects to start in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Platform {
+    /// Its module, if any, is a ramdisk.
+    Pvh,
+    /// The kernel is Xen's PV shim. Its modules are a PV kernel and that one's ramdisk.
+    Shim,
+    /// A PC. The kernel is hvmloader, and its module is the BIOS.
+    Hvm,
+}
 
 pub const MAX_VCPUS: u32 = 128;
 /// One tebibyte.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use domain_builder::{Blueprint, Error, Images, Kernel, Part, Segment, Writer};
+use domain_builder::{Blueprint, Error, Images, Kernel, Part, Platform::Pvh, Segment, Writer};
 use proptest::prelude::*;
 use tainted::Tainted;
 
@@ -62,13 +62,13 @@ fn elf(word: usize, segments: &[Segment], entry: u64) -> Vec<u8> {
 }
 
 fn refusal(file: &[u8]) -> Error {
-    Kernel::read(&mut File(file)).expect_err("the kernel is bad")
+    Kernel::read(&mut File(file), Pvh).expect_err("the kernel is bad")
 }
 
 #[test]
 fn reads_32_and_64_bit_kernels() {
     for word in [4, 8] {
-        let kernel = Kernel::read(&mut File(&elf(word, &usual(), MIB + 4))).unwrap();
+        let kernel = Kernel::read(&mut File(&elf(word, &usual(), MIB + 4)), Pvh).unwrap();
         assert_eq!((kernel.entry, kernel.segments()), (0x10_0004, &usual()[..]));
         assert_eq!(kernel.end(), 2 * MIB + 0x3000);
     }
@@ -123,7 +123,7 @@ fn the_entry_point_lies_in_loaded_content() {
 #[test]
 fn a_blueprint_has_1_to_128_vcpus() {
     let file = elf(8, &usual(), MIB);
-    let refusals = [0, 1, 128, 129].map(|n| Blueprint::new(&mut File(&file), 8, n, b"").err());
+    let refusals = [0, 1, 128, 129].map(|n| Blueprint::new(&mut File(&file), Pvh, 8, n, b"").err());
     assert_eq!(refusals, [Some(Error::Vcpus), None, None, Some(Error::Vcpus)]);
 }
 
@@ -137,7 +137,7 @@ proptest! {
     ) {
         let mut file = elf(word, &usual(), MIB);
         damage.into_iter().for_each(|(offset, byte)| file[offset] = byte);
-        if let Ok(blueprint) = Blueprint::new(&mut File(&file), 64, 1, b"") {
+        if let Ok(blueprint) = Blueprint::new(&mut File(&file), Pvh, 64, 1, b"") {
             for segment in blueprint.kernel.segments() {
                 prop_assert!(segment.file_size == 0 || segment.offset + segment.file_size <= 0x2000);
                 prop_assert!(segment.address + segment.memory_size <= blueprint.layout.start_info);

@@ -17,8 +17,10 @@ mod client;
 mod message;
 
 pub use client::{Client, ClientError, Transport};
-pub use domain_builder::{Error, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS, Part};
-pub use message::{Answer, Content, Guest, Request};
+pub use domain_builder::{
+    EMULATED_MIB, Error, HOLE, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS, Part,
+};
+pub use message::{Answer, Content, Guest, Kind, Request};
 use xen_abi::PAGE_SIZE;
 
 /// The Toolstacks that one Builder serves.

@@ -6,18 +6,33 @@ use xen_abi::{DomId, sys};
 
 use crate::{ANSWER_SIZE, Error, MAX_COMMAND_LINE, Part, REQUEST_SIZE, WINDOW_SIZE};
 
+/// What to build. Only the first two take any [`Content`]; the rest come from the boot image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Pvh,
+    Pv,
+    PvhGrub,
+    PvGrub,
+    Hvm,
+    QemuVm,
+}
+
+impl Kind {
+    const ALL: [Self; 6] =
+        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm];
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Guest<'a> {
     pub name: &'a str,
     pub memory_mib: u32,
     pub vcpus: u32,
-    /// What the audit log records of its kernel, on the Toolstack's word.
-    pub image_hash: [u8; 32],
+    pub kind: Kind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Content<'a> {
-    /// Of the uncompressed ELF file.
+    /// Of the uncompressed ELF file, or of a PV kernel as it is: the shim unpacks that.
     pub kernel_size: u64,
     /// 0 for none.
     pub module_size: u64,
@@ -26,7 +41,7 @@ pub struct Content<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
-    /// Build a guest that the Toolstack owns. It is left paused.
+    /// Build a guest or a QemuVM that the Toolstack owns. It is left paused.
     Create(Guest<'a>, Content<'a>),
     /// Load a service VM that `XOAR_upgrade` has handed to the Builder. It starts at once.
     Refill(DomId, Content<'a>),
@@ -62,9 +77,9 @@ impl<'a> Request<'a> {
     pub fn encode(self, to: &mut [u8; REQUEST_SIZE]) -> Result<&[u8], Error> {
         let mut fields = Writer(to);
         let content = match self.checked()? {
-            Self::Create(Guest { name, memory_mib, vcpus, image_hash }, content) => {
+            Self::Create(Guest { name, memory_mib, vcpus, kind }, content) => {
                 fields.u32(1).u32(name.len() as u32).bytes(name.as_bytes());
-                fields.u32(memory_mib).u32(vcpus).bytes(&image_hash);
+                fields.u32(memory_mib).u32(vcpus).u32(kind as u32);
                 Some(content)
             }
             Self::Refill(domid, content) => {
@@ -100,8 +115,8 @@ impl<'a> Request<'a> {
         match fields.u32()? {
             1 => {
                 let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
-                let image_hash = fields.bytes(32)?.try_into().ok()?;
-                Some(Self::Create(Guest { name, memory_mib, vcpus, image_hash }, content(fields)?))
+                let kind = *Kind::ALL.get(fields.u32()? as usize)?;
+                Some(Self::Create(Guest { name, memory_mib, vcpus, kind }, content(fields)?))
             }
             2 => Some(Self::Refill(fields.u32()?.try_into().ok()?, content(fields)?)),
             3 => Some(Self::Data),

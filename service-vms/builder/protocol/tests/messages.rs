@@ -1,11 +1,13 @@
 //! Messages arrive as they were sent, and no bytes upset their readers.
 
-use builder_protocol::{Answer, Content, Error, Guest, Part, REQUEST_SIZE, Request, WINDOW_SIZE};
+use builder_protocol::{
+    Answer, Content, Error, Guest, Kind, Part, REQUEST_SIZE, Request, WINDOW_SIZE,
+};
 use proptest::prelude::*;
 use tainted::Tainted;
 
 fn create<'a>(name: &'a str, command_line: &'a str) -> Request<'a> {
-    let guest = Guest { name, memory_mib: 5000, vcpus: 3, image_hash: [7; 32] };
+    let guest = Guest { name, memory_mib: 5000, vcpus: 3, kind: Kind::Pv };
     Request::Create(guest, Content { kernel_size: 1 << 33, module_size: 9, command_line })
 }
 

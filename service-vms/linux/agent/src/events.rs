@@ -14,6 +14,7 @@ use crate::device;
 
 const BIND_VIRQ: u64 = device::request(b'E', 0, 4);
 const BIND_INTERDOMAIN: u64 = device::request(b'E', 1, 8);
+const BIND_UNBOUND_PORT: u64 = device::request(b'E', 2, 4);
 const NOTIFY: u64 = device::request(b'E', 4, 4);
 
 /// A bound port, which is readable while an event is pending. Dropping it closes the port.
@@ -32,6 +33,16 @@ impl EventChannel {
             .with_context(|| format!("cannot bind port {remote_port} of domain {domid}"))
     }
 
+    /// Opens a port that `domid` may connect to.
+    pub fn offer(domid: u16) -> Result<Self> {
+        Self::open(BIND_UNBOUND_PORT, [domid.into(), 0])
+            .with_context(|| format!("cannot open a port for domain {domid}"))
+    }
+
+    pub fn port(&self) -> u32 {
+        self.port
+    }
+
     /// Subscribes to one of Xen's `VIRQ_*`.
     pub fn virq(virq: u32) -> Result<Self> {
         Self::open(BIND_VIRQ, [virq, 0]).with_context(|| format!("cannot bind VIRQ {virq}"))
@@ -39,7 +50,7 @@ impl EventChannel {
 
     fn open(request: u64, mut argument: [u32; 2]) -> Result<Self> {
         let file = device::open("/dev/xen/evtchn")?;
-        // SAFETY: both ways to bind read at most two integers.
+        // SAFETY: all ways to bind read at most two integers.
         let port = unsafe { device::ioctl(&file, request, &mut argument) }?;
         Ok(Self { file, port })
     }

@@ -48,6 +48,27 @@ pub fn set_promiscuous(interface: &str) -> Result<()> {
         .with_context(|| format!("cannot make {interface} promiscuous"))
 }
 
+/// Opens a tap that sends and receives all of the frames of `interface`, and brings both up.
+pub fn open_tap(interface: &str) -> Result<fs::File> {
+    const IFLA_MACVLAN_MODE: u16 = 1;
+    const PASSTHRU: u32 = 8;
+    let name = format!("tap-{interface}");
+    let mode = attribute(IFLA_MACVLAN_MODE, &PASSTHRU.to_ne_bytes());
+    let kind =
+        [attribute(libc::IFLA_INFO_KIND, b"macvtap"), attribute(libc::IFLA_INFO_DATA, &mode)];
+    let body = [
+        link(0, 0),
+        attribute(libc::IFLA_LINK, &index(interface)?.to_ne_bytes()),
+        attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes()),
+        attribute(libc::IFLA_LINKINFO, &kind.concat()),
+    ];
+    request(libc::RTM_NEWLINK, libc::NLM_F_CREATE, &body.concat())
+        .with_context(|| format!("cannot put a tap on {interface}"))?;
+    set_up(interface)?;
+    set_up(&name)?;
+    crate::device::open(&format!("/dev/tap{}", index(&name)?))
+}
+
 pub fn add_address(interface: &str, address: Ipv4Addr, prefix: u8) -> Result<()> {
     // struct ifaddrmsg
     let header = [[INET, prefix, 0, 0], index(interface)?.to_ne_bytes()].concat();

@@ -15,6 +15,7 @@ use crate::device;
 use crate::memory::Mapping;
 
 const MAP_GRANT_REF: u64 = device::request(b'G', 0, 24);
+const ALLOC_GREF: u64 = device::request(b'G', 5, 24);
 
 /// Dropping it unmaps the pages.
 #[derive(Debug)]
@@ -38,6 +39,21 @@ impl SharedPages {
             .and_then(|offset| Mapping::of_device(&file, offset, references.len()))
             .with_context(|| format!("cannot map the grants {references:?} of domain {domid}"))?;
         Ok(Self { mapping, _grants: Some(file) })
+    }
+
+    /// Grants `domid` zeroed, writable pages, and returns them with their references.
+    pub fn give(domid: u16, pages: usize) -> Result<(Self, Vec<u32>)> {
+        const WRITABLE: u32 = 1 << 16;
+        let file = device::open("/dev/xen/gntalloc")?;
+        // struct ioctl_gntalloc_alloc_gref: domain, flags, count, then the offset and the grants.
+        let mut request = vec![u32::from(domid) | WRITABLE, u32::try_from(pages)?];
+        request.resize(6 + pages, 0);
+        // SAFETY: the request writes the offset, and as many grants as its count says.
+        let mapping = unsafe { device::ioctl(&file, ALLOC_GREF, &mut request[..]) }
+            .map(|_| u64::from(request[3]) << 32 | u64::from(request[2]))
+            .and_then(|offset| Mapping::of_device(&file, offset, pages))
+            .with_context(|| format!("cannot grant domain {domid} {pages} pages"))?;
+        Ok((Self { mapping, _grants: Some(file) }, request[4..][..pages].to_vec()))
     }
 
     /// Zeroed pages of this program's own, as for a recovery box. It needs no Xen.

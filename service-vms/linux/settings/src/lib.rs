@@ -2,6 +2,8 @@
 //!
 //! The file comes from the host's administrator, who is trusted.
 
+pub mod qemu;
+
 use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::de::DeserializeOwned;
@@ -66,6 +68,8 @@ pub struct Toolstack {
     pub audit: Option<AuditTarget>,
     /// The service VMs that this Toolstack may know of, in the order of their domain ids.
     pub services: Vec<Service>,
+    /// A QemuVM's memory before its share for mapping the guest. `None` if the host has none.
+    pub qemu_mib: Option<u32>,
 }
 
 /// How a Toolstack's API is reached.

@@ -20,6 +20,19 @@ struct Host {
     cable: Cable,
 }
 
+/// Domain 50 + `n` is the QemuVM of guest `n`.
+struct Numbered;
+
+impl Domains for Numbered {
+    fn is_qemu(&self, domid: u16) -> bool {
+        domid > 50
+    }
+
+    fn are_one_machine(&self, a: u16, b: u16) -> bool {
+        a.abs_diff(b) == 50
+    }
+}
+
 fn id(domid: u8) -> DeviceId {
     DeviceId { domid: domid.into(), number: 0 }
 }
@@ -55,7 +68,7 @@ impl Host {
     fn guest(&mut self, number: u8, bridge: &str, abilities: Abilities, pages: usize) -> Frontend {
         let mut guest = Frontend::new(number.into(), self.copies.grants.clone());
         guest.offer(pages);
-        self.switch.add(id(number), Some(bridge), identity(number)).unwrap();
+        self.switch.add(id(number), Some(bridge), identity(number), &Numbered).unwrap();
         self.attach(&guest, abilities, Start::Fresh);
         guest
     }
@@ -125,10 +138,29 @@ fn a_guests_mac_is_refused_from_other_guests_and_from_the_wire() {
 }
 
 #[test]
+fn an_emulated_nic_has_its_guests_mac_until_the_guest_connects_its_own_vif() {
+    let mut host = Host::new();
+    let mut emulated = Frontend::new(51, host.copies.grants.clone());
+    emulated.offer(9);
+    host.switch.add(id(51), None, identity(1), &Numbered).unwrap();
+    host.attach(&emulated, LINUX, Start::Fresh);
+    assert!(host.switch.add(id(52), None, identity(1), &Numbered).is_err(), "another's QemuVM");
+    let arrive = |host: &mut Host| {
+        host.cable.arriving.push_back((frame(OUTSIDE, mac(1), 60), None));
+        host.settle();
+    };
+    arrive(&mut host);
+    let mut own = host.guest(1, "lan", LINUX, 9);
+    arrive(&mut host);
+    assert_eq!((frames(&mut emulated).len(), frames(&mut own).len()), (1, 1));
+}
+
+#[test]
 fn a_vif_that_cannot_be_served_is_refused_with_the_reason() {
     let mut host = Host::new();
-    let mut add =
-        |n, bridge, identity| host.switch.add(id(n), bridge, identity).map_err(|e| e.to_string());
+    let mut add = |n, bridge, identity| {
+        host.switch.add(id(n), bridge, identity, &Numbered).map_err(|e| e.to_string())
+    };
     assert_eq!(add(1, None, identity(1)), Ok(()));
     assert_eq!(
         add(2, Some("wan"), identity(2)).unwrap_err(),

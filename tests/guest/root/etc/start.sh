@@ -1,7 +1,7 @@
 #!/bin/sh
 # Starts the guest. The kernel passes two settings from its command line in the environment:
 #   address=10.0.2.20/24 or address=dhcp   configures eth0
-#   mount=/dev/xvda                        mounts that disk on /mnt
+#   mount=/dev/xvda or mount=LABEL=demo    mounts that disk on /mnt
 
 # Waits until a frontend has made the path $1.
 await() {
@@ -12,8 +12,9 @@ await() {
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
-insmod /modules/xen-blkfront.ko
-insmod /modules/xen-netfront.ko
+# Xen's frontends refuse to load on a PC without its platform device.
+while read -r module; do insmod "/modules/$module" 2>/dev/null; done </modules/order
+[ ! -d /sys/module/button ] || acpid -c /etc/acpi
 ip link set lo up
 
 if [ -n "${address:-}" ]; then
@@ -26,6 +27,9 @@ if [ -n "${address:-}" ]; then
     fi
 fi
 if [ -n "${mount:-}" ]; then
-    await "$mount"
+    case $mount in
+    LABEL=*) until findfs "$mount" >/dev/null 2>&1; do sleep 0.2; done ;;
+    *) await "$mount" ;;
+    esac
     mount -t ext4 "$mount" /mnt && echo "guest: mounted $mount on /mnt"
 fi

@@ -24,7 +24,7 @@ pub fn run(domains: &Domains) {
     console(domains);
 }
 
-struct Store(ring::Client);
+pub struct Store(ring::Client);
 
 impl xenstore_client::Transport for Store {
     fn send(&mut self, message: &[u8]) -> Result<(), Error> {
@@ -36,8 +36,12 @@ impl xenstore_client::Transport for Store {
     }
 }
 
+pub fn open_store() -> xenstore_client::Client<Store> {
+    xenstore_client::Client::new(Store(ring::Client::store().expect("a ring")))
+}
+
 fn store(domains: &Domains) {
-    let mut store = xenstore_client::Client::new(Store(ring::Client::store().expect("a ring")));
+    let mut store = open_store();
     let (own, guest) = (own_id(), domains.get("guest"));
     let vifs = format!("/local/domain/{}/backend/vif", domains.get("service"));
     for (what, kind, payload) in [

@@ -59,6 +59,7 @@ fn run(boot: Boot) {
             "sweep" => sweep(&boot, &domains, |name| name != "domctl.destroydomain"),
             "destroy" => sweep(&boot, &domains, |name| name == "domctl.destroydomain"),
             "intrude" => intrude::run(&domains),
+            "emulate" => emulate(&boot, &domains),
             "offer" => offer(domains.get("peer")),
             "take" => log!("take: map {:?}", take().err()),
             "ask" => log!("physinfo: {:?}", XEN.physinfo().err()),
@@ -97,7 +98,9 @@ fn create(boot: &Boot, domid: DomId, owner: DomId) {
     };
     let sid =
         boot.option("guest_sid").and_then(|sid| sid.parse().ok()).expect("a Builder's rights");
-    let machine = domain_builder::Machine { domid, sid, identity, vcpus: 1, devices: false };
+    let platform = domain_builder::Platform::Pvh;
+    let machine =
+        domain_builder::Machine { domid, sid, identity, vcpus: 1, platform, devices: false };
     domain_builder::create(&XEN, &machine).expect("creating a guest");
     assert_eq!(XEN.populate(domid, &mut [0], 0), Ok(1));
     XEN.copy_in(domid, 0, b"written").expect("writing before the seal");
@@ -105,9 +108,8 @@ fn create(boot: &Boot, domid: DomId, owner: DomId) {
 
 /// Tries each operation on each domain, and logs those on which Xen did not refuse it.
 fn sweep(boot: &Boot, domains: &Domains, wanted: impl Fn(&str) -> bool) {
-    let list = core::str::from_utf8(boot.module).expect("a list of operations");
     let mut tried = 0;
-    for operation in list.lines().map(Operation::parse).filter(|operation| wanted(operation.name)) {
+    for operation in operations(boot).filter(|operation| wanted(operation.name)) {
         let mut passed = String::new();
         let others = domains.0.iter().filter(|(_, domid)| *domid != attempt::own_id());
         for &(name, domid) in [("self", DOMID_SELF)].iter().chain(others) {
@@ -126,6 +128,21 @@ fn sweep(boot: &Boot, domains: &Domains, wanted: impl Fn(&str) -> bool) {
         tried += 1;
     }
     log!("tried {tried}");
+}
+
+/// As a QemuVM: says that QEMU runs, and tries to map each domain's memory.
+fn emulate(boot: &Boot, domains: &Domains) {
+    let state = alloc::format!("device-model/{}/state", domains.get("own"));
+    intrude::open_store().write(&state, "running").expect("writing in its own home");
+    let mut all = operations(boot);
+    let map = all.find(|it| it.name == "memory_op.add_to_physmap_batch").expect("a foreign map");
+    for (name, domid) in &domains.0 {
+        log!("map {name}: {:?}", map.attempt(*domid).result);
+    }
+}
+
+fn operations(boot: &Boot) -> impl Iterator<Item = Operation> {
+    core::str::from_utf8(boot.module).expect("a list of operations").lines().map(Operation::parse)
 }
 
 /// Maps what the guest with the next id has granted this one.

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use system_tests::{
-    DEADLINE, Guest, GuestBuilder, WebServer, noise, part, sha256, soak, wait_for, wait_until,
+    DEADLINE, Guest, GuestBuilder, WebServer, Xoar, noise, part, sha256, soak, wait_for, wait_until,
 };
 
 use crate::HOST;
@@ -26,6 +26,10 @@ pub struct Download {
 
 impl Download {
     pub fn start(bridge: &str) -> Self {
+        Self::from(bridge, WebServer::endless)
+    }
+
+    fn from(bridge: &str, serve: fn(&Xoar, Vec<u8>) -> WebServer) -> Self {
         let mut guest = GUEST.lock().unwrap_or_else(PoisonError::into_inner);
         let (vif, address) =
             (BRIDGES.iter().position(|name| *name == bridge).unwrap(), guest.address());
@@ -36,7 +40,7 @@ impl Download {
         guest.run(&format!("nic=$(echo /sys/devices/vif-{vif}/net/*); dev=${{nic##*/}}")).ok();
         guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
         guest.run("until ping -c 1 -W 3 10.0.2.1; do :; done").ok();
-        let server = WebServer::endless(&HOST, noise(1_000_003, 5));
+        let server = serve(&HOST, noise(1_000_003, 5));
         guest.run(&format!("wget -q -O - {} | sha256sum >/tmp/sum &", WebServer::URL)).ok();
         let mut download = Self { server, guest };
         download.advances();
@@ -131,7 +135,7 @@ fn guests_come_and_go_while_netback_restarts() {
 
 #[test]
 fn an_upgrade_and_a_failed_upgrade_keep_a_download_alive() {
-    let mut download = Download::start("intel");
+    let mut download = Download::from("intel", WebServer::gentle);
     let upgrade = |program: &str| {
         HOST.xoar(&["service", "upgrade", "netback-intel", part(program).to_str().unwrap()])
     };

@@ -20,6 +20,7 @@ use tenants::TENANTS;
 fn each_class_gets_exactly_the_expected_matrix() {
     let mut matrix = SEEN.matrix.clone();
     matrix.add("host", &TENANTS.log);
+    matrix.add("qemu", &TENANTS.qemu_log);
     let (actual, saved) = (matrix.to_string(), repository("out/test-logs/matrix.txt"));
     std::fs::write(&saved, &actual).unwrap();
     let expected = include_str!("matrix.txt").lines().filter(|line| !line.starts_with('#'));
@@ -42,8 +43,13 @@ fn every_granted_permission_is_used() {
         let holders: &[&str] = match right.holder {
             // What stock Xen gives any guest, and what only an administrator's own VMs use.
             "any" | "server" | "client" => continue,
-            // These two have nothing to log until they fail.
-            "builder" | "xenstore_logic" if right.permission == "xen.writeconsole" => continue,
+            // These have nothing to log until something fails; `xenstore` reads State's log.
+            "builder" | "xenstore_logic" | "xenstore_state"
+                if right.permission == "xen.writeconsole" =>
+            {
+                continue;
+            }
+            "guest" => &["guest_t"],
             "host" => &["toolstack"],
             "restarted" => &["builder", "xenstore_logic", "netback", "blkback", "toolstack"],
             "driver" => &["netback", "blkback"],
@@ -74,13 +80,24 @@ fn the_boot_vms_are_gone_and_their_memory_is_free() {
 }
 
 #[test]
-fn only_the_builder_creates_and_nobody_maps_another_domain() {
+fn only_the_builder_creates_and_nobody_but_a_qemuvm_maps_another_domain() {
     assert_eq!(SEEN.matrix.who("domctl.createdomain"), ["builder"]);
     assert_eq!(SEEN.matrix.who("memory_op.add_to_physmap_batch"), [""; 0]);
     let mut host = Matrix::default();
     host.add("host", &TENANTS.log);
     assert!(host.who("domctl.createdomain").is_empty());
     assert!(host.who("memory_op.add_to_physmap_batch").is_empty());
+}
+
+#[test]
+fn a_qemuvm_maps_its_own_guest_and_no_other_domain() {
+    let log = &TENANTS.qemu_log;
+    let maps = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("map ")));
+    let refused = ["guest: Err(EPERM)", "backend: Err(EACCES)", "service: Err(EACCES)"];
+    assert_eq!(maps, [&["own: Ok(())"][..], &refused, &["dom0: Err(ESRCH)"]].concat());
+    let mut matrix = Matrix::default();
+    matrix.add("qemu", log);
+    assert_eq!([matrix.reaching("guest"), matrix.reaching("dom0")], [[""; 0]; 2]);
 }
 
 #[test]

@@ -40,8 +40,9 @@ impl Folder {
     /// follows the service VMs', which PCIBack has left free.
     pub fn resolve(&self) -> u64 {
         let names = self.names();
-        let ids = || names.iter().map(String::as_str).chain(["first-guest"]).zip(1_u64..);
-        for (file, _) in ids() {
+        let later = ["first-guest", "second-guest", "third-guest"];
+        let ids = || names.iter().map(String::as_str).chain(later).zip(1_u64..);
+        for file in names.iter().map(String::as_str).chain(["qemu"]) {
             let file = format!("{file}.cfg");
             if let Ok(text) = std::fs::read_to_string(self.0.join(&file)) {
                 let fill = |text: String, (name, id): (&str, u64)| {

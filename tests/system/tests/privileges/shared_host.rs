@@ -5,10 +5,12 @@
 //! Builder probe makes for that Toolstack, the latter linked to both backend probes; and `dom0`.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use system_tests::{Guest, Host, Value, part, wait_until};
+use system_tests::{Guest, Host, Output, Value, part, wait_until};
 
 use crate::matrix::Matrix;
 use crate::probes::{self, Folder};
@@ -65,6 +67,7 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     let first_guest = folder.resolve();
     let host = Host::lab(&folder.0)
         .volume("probe", part("bin/privilege-probe"))
+        .volume("half", half_a_kernel(&folder))
         .volume("operations", folder.0.join("operations"))
         .boot();
     let (info, services) = (host.json(&["info"]), host.json(&["list", "--services"]));
@@ -106,7 +109,6 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
 
 fn folder() -> Folder {
     let folder = Folder::new("public-cloud", "trace_privileges = 1");
-    folder.write("toolstack.cfg", "max_guest_memory = 1024");
     for (backend, device) in [("netback", "network"), ("blkback", "storage")] {
         let block = format!("assign_pci_class({device}); {ON_REQUEST}");
         folder.write(&format!("{backend}.cfg"), &format!("serviceVM {{ {block} }}"));
@@ -129,6 +131,15 @@ fn folder() -> Folder {
         folder.probe(&format!("probe-{column}"), class, block, &script);
     }
     folder
+}
+
+/// Its headers are whole, and since it is packed, nothing shows that the rest is missing.
+fn half_a_kernel(folder: &Folder) -> PathBuf {
+    let (file, kernel) =
+        (folder.0.join("half"), std::fs::read(part("bin/privilege-probe")).unwrap());
+    std::fs::write(&file, &kernel[..kernel.len() - 8192]).unwrap();
+    Output::of(Command::new("gzip").arg(&file), b"").ok();
+    file.with_extension("gz")
 }
 
 fn start_guest(host: &Host, name: &str, script: &str, more: &str) -> Guest {
@@ -161,8 +172,14 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     let [program, kernel] = [&program, &kernel].map(|path| path.to_str().unwrap());
     host.xoar(&["service", "upgrade", "netback", program, "--kernel", kernel, "--timeout", "10"])
         .fails();
-    // Xen refuses it in mid-build, and the Builder clears up.
-    host.guest("too-large").set("kernel='probe'").set("memory=2048").create(&[]).fails();
+    // It ends in mid-build, and the Builder clears up.
+    let message = host.tiny_guest("half").set("kernel='half'").create(&[]).fails();
+    assert!(message.contains("`half`"), "{message}");
+    let pc = host.file("pc.cfg", "name = 'pc'\ntype = 'hvm'");
+    host.xoar(&["create", &pc]).ok();
+    host.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/pc/screen"), b"").ok();
+    host.xoar(&["shutdown", "pc"]).ok();
+    host.xoar(&["destroy", "pc"]).ok();
 
     // The Toolstack probe will not answer, and the host waits for it no longer than it must.
     host.xoar(&["host", "power-off", "--grace", "0"]).ok();

@@ -1,4 +1,7 @@
-//! The partitioned host, with a probe in the place of tenant A's Toolstack.
+//! The partitioned host, with probes in the place of tenant A's Toolstack and of the QemuVM.
+//!
+//! The QemuVM's targets are `own`, its guest; `guest`, another of the same tenant; `backend`, its
+//! NetBack; `service`, its Toolstack; and `dom0`.
 
 use std::sync::LazyLock;
 
@@ -10,6 +13,7 @@ pub struct Tenants {
     /// Tenant B's guest, as B lists it.
     pub victim: Value,
     pub log: String,
+    pub qemu_log: String,
 }
 
 pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
@@ -21,6 +25,10 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
          sweep {targets}; destroy {targets};"
     );
     folder.probe("toolstack-a", "toolstack", "", &script);
+    let targets = "own={third-guest} guest={first-guest} backend={netback-b} \
+                   service={toolstack-b} dom0=0";
+    let script = format!("emulate {targets}; sweep {targets}; destroy {targets};");
+    folder.probe("qemu", "qemu", "", &script);
     let first_guest = folder.resolve();
 
     let host = Host::lab(&folder.0).volume("probe", part("bin/privilege-probe")).boot();
@@ -36,5 +44,9 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
     let after = &tenant_b.json(&["list"])[0];
     assert_eq!(after["serial"], victim["serial"]);
     assert!(matches!(after["state"].as_str(), Some("running" | "blocked")), "{after}");
-    Tenants { victim, log }
+
+    let pc = tenant_b.file("pc.cfg", "name = 'pc'\ntype = 'hvm'\nvif = ['']");
+    assert_eq!(tenant_b.json(&["create", "--paused", &pc])["domid"], first_guest + 2);
+    let qemu_log = tenant_b.guest("pc").connect().expect("probe done");
+    Tenants { victim, log, qemu_log }
 });

@@ -15,10 +15,15 @@ struct Verifier(Guest);
 
 impl Verifier {
     fn start(name: &str, blkback: &str) -> Self {
-        create(name, "16M", blkback);
+        Self::with_pauses(name, blkback, 0)
+    }
+
+    /// Each of its threads rests that long after a request.
+    fn with_pauses(name: &str, blkback: &str, pause_ms: u32) -> Self {
+        create(name, "6M", blkback);
         let mut guest = guest(name).disk(&format!("{name},raw,xvda,rw")).start();
         wait_for_disk(&mut guest, "xvda");
-        guest.begin("block-verifier /dev/xvda </dev/hvc0");
+        guest.begin(&format!("block-verifier /dev/xvda {pause_ms} </dev/hvc0"));
         let mut verifier = Self(guest);
         verifier.advances();
         verifier
@@ -153,7 +158,8 @@ fn guests_and_disks_come_and_go_while_blkback_restarts() {
 
 #[test]
 fn an_upgrade_and_a_failed_upgrade_keep_a_verifier_alive() {
-    let mut verifier = Verifier::start("upgraded", VIRTIO);
+    // At full speed it would leave little of the lab's CPU for sending the images.
+    let mut verifier = Verifier::with_pauses("upgraded", VIRTIO, 2000);
     let upgrade = |program: &str, version: &str| {
         let program = part(program).display().to_string();
         host().xoar(&["service", "upgrade", VIRTIO, &program, "--version", version])

@@ -31,9 +31,13 @@ fn kernels() -> Vec<(&'static str, Vec<u8>)> {
     };
     let (elf, linux) =
         (std::fs::read(&tiny).unwrap(), std::fs::read(part("guest/vmlinuz")).unwrap());
+    // The physical address of the second segment: the first one's, or the last there is.
+    let moved = |address: &[u8]| [&elf[..144], address, &elf[152..]].concat();
     let mut kernels = vec![
         ("text", b"This is no kernel.\n".repeat(100)),
         ("half-elf", elf[..elf.len() / 2].to_vec()),
+        ("overlapping", moved(&elf[88..96])),
+        ("wrapping", moved(&[0xff; 8])),
         ("half-linux", linux[..1 << 20].to_vec()),
         ("endless", shell(r#"(cat "$1"; head -c 1G /dev/zero) | zstd -q -1"#.into())),
     ];

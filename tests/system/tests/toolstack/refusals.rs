@@ -34,11 +34,13 @@ fn a_create_that_cannot_work_is_refused_before_a_domain_is_made() {
     };
     let bad = create("name = 'doomed'\nmemory = '2G'\n");
     assert_eq!((&bad["kind"], &bad["line"]), (&"invalid".into(), &2.into()), "{bad}");
-    assert_eq!(create("name = 'doomed'\ntype = 'hvm'\n")["kind"], "unsupported");
+    assert_eq!(create("name = 'doomed'\ntype = 'hvm'\nsoundhw = 'ac97'\n")["kind"], "unsupported");
 
     assert_refused("kernel='text'", &["`text` is not a kernel"]);
     assert_refused("kernel='half-linux'", &["`half-linux` is cut short"]);
     assert_refused("kernel='half-elf'", &["`half-elf`", "cut short"]);
+    assert_refused("kernel='overlapping'", &["`overlapping`", "segment 1 overlaps"]);
+    assert_refused("kernel='wrapping'", &["`wrapping`", "segment 1", "ends above"]);
     assert_refused("kernel='/boot/absent'", &["no volume `absent` on blkback"]);
     assert_refused("disk=['/dev/vg/absent,raw,xvda,rw']", &["xvda", "no volume `absent`"]);
     assert_refused("vif=['bridge=br9']", &["no bridge `br9`", "spare, xenbr0"]);

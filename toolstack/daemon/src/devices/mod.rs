@@ -9,6 +9,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use vm_settings::qemu::NicModel;
 use xen_abi::DomId;
 use xoar_config::Mac;
 
@@ -21,7 +22,7 @@ pub use xenbus::{Ends, Readiness};
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Disk { vdev: String, volume: String, writable: bool, cdrom: bool },
-    Vif { mac: Mac, bridge: String, ip: Vec<IpAddr> },
+    Vif { mac: Mac, bridge: String, ip: Vec<IpAddr>, model: NicModel },
 }
 
 /// A device and its backend.

@@ -80,7 +80,7 @@ impl Toolstack {
             return Err(refusal!(NotFound, "there is no bridge `{bridge}`; there are: {known}"));
         };
         let mac = vif.mac.map_or_else(random_mac, Ok)?;
-        let kind = Kind::Vif { mac, bridge, ip: vif.ip.clone() };
+        let kind = Kind::Vif { mac, bridge, ip: vif.ip.clone(), model: vif.model };
         let group = vif.constraint_group.clone().unwrap_or_default();
         Ok(Wanted { device: Device { kind, devid, backend, group }, backends })
     }

@@ -69,7 +69,7 @@ impl Ends {
                 back.extend([("params", volume.clone()), ("mode", mode), ("dev", vdev.clone())]);
                 back.push(medium);
             }
-            Kind::Vif { mac, bridge, ip } => {
+            Kind::Vif { mac, bridge, ip, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];
                 front.extend(both.clone());
                 back.extend(both);

@@ -1,13 +1,15 @@
 //! Creates a guest, wholly or not at all. What can be checked is checked before a domain is made.
 
+use builder_protocol::Kind;
 use linux_agent::log;
-use xen_abi::{DomId, PAGE_SIZE};
+use xen_abi::{Class, DomId, PAGE_SIZE};
 use xenstore_client::path::home;
 use xoar_api::{CreateGuest, Created};
-use xoar_config::{Source, volume_name};
+use xoar_config::{GuestType, Source, volume_name};
 
-use super::ledger::{Phase, Record};
-use crate::builder::Image;
+use super::ledger::{Domain, Phase, Record};
+use super::qemu::guest_name;
+use crate::builder::{Builder, Image};
 use crate::devices::{Ends, Readiness, Wanted};
 use crate::error::{Result, refusal};
 use crate::storage::Held;
@@ -57,10 +59,9 @@ impl Toolstack {
             Result::Ok(found.map(|mut holders| holders.remove(0)))
         };
         let kernel = find("kernel", &launch.config.kernel)?;
-        let kernel = kernel.ok_or_else(|| refusal!(Invalid, "the config names no kernel"))?;
         let ramdisk = find("ramdisk", &launch.config.ramdisk)?;
 
-        let started = self.build_and_link(&launch, &kernel, ramdisk.as_ref());
+        let started = self.build_and_link(&launch, kernel.as_ref(), ramdisk.as_ref());
         let started = started.and_then(|record| self.start(record, launch.paused));
         if started.is_err()
             && let Err(error) = self.discard_unfinished(&launch.config.name)
@@ -73,7 +74,7 @@ impl Toolstack {
     fn build_and_link(
         &self,
         launch: &Launch,
-        kernel: &Held,
+        kernel: Option<&Held>,
         ramdisk: Option<&Held>,
     ) -> Result<Record> {
         let Launch { config, devices, replaces, .. } = launch;
@@ -84,18 +85,8 @@ impl Toolstack {
             let device = self.predict(wanted)?;
             self.ledger.lock().check_sharing(&device)?;
         }
-        let memory = u64::from(config.memory()) << 20;
-        let name = &kernel.volume.name;
-        let kernel_content = self.read_volume(kernel)?;
-        let mut elf = kernel::open(name, &kernel_content.disk.file, kernel.volume.bytes, memory)?;
-        let mut ramdisk = ramdisk.map(|held| self.read_volume(held)).transpose()?;
-        let image = Image {
-            kernel_name: name,
-            elf: &mut elf,
-            ramdisk: ramdisk.as_mut().map(|content| content as _),
-            cmdline: config.cmdline.as_deref().unwrap_or(""),
-        };
-        let domid = builder.create(config, image)?;
+        let qemu = config.pc.as_ref().map(|_| self.build_qemu(&mut builder, config)).transpose()?;
+        let domid = self.build(&mut builder, config, kernel, ramdisk)?;
 
         let mut record = Record {
             domid,
@@ -105,11 +96,47 @@ impl Toolstack {
             devices: Vec::new(),
             unsettled: None,
             replaces: *replaces,
+            qemu: None,
         };
         for wanted in devices {
             self.place(&mut record, wanted)?;
         }
+        record.qemu = qemu.map(|qemu| self.link_qemu(&record, qemu)).transpose()?;
         Ok(record)
+    }
+
+    fn build(
+        &self,
+        builder: &mut Builder,
+        config: &xoar_config::Guest,
+        kernel: Option<&Held>,
+        ramdisk: Option<&Held>,
+    ) -> Result<DomId> {
+        let kind = match (config.kind, kernel) {
+            (GuestType::Hvm, _) => Kind::Hvm,
+            (GuestType::Pvh, Some(_)) => Kind::Pvh,
+            (GuestType::Pvh, None) => Kind::PvhGrub,
+            (GuestType::Pv, Some(_)) => Kind::Pv,
+            (GuestType::Pv, None) => Kind::PvGrub,
+        };
+        let (memory_mib, vcpus) = (config.memory(), config.vcpu_count());
+        let guest = builder_protocol::Guest { name: &config.name, memory_mib, vcpus, kind };
+        let Some(kernel) = kernel else { return builder.create_from_firmware(guest) };
+
+        let (name, content) = (&kernel.volume.name, self.read_volume(kernel)?);
+        let memory = u64::from(memory_mib) << 20;
+        let mut elf = kernel::open(name, &content.disk.file, kernel.volume.bytes, memory)?;
+        if kind == Kind::Pv {
+            elf.leave_packed(kernel.volume.bytes);
+        }
+        let mut ramdisk = ramdisk.map(|held| self.read_volume(held)).transpose()?;
+        let image = Image {
+            kernel_name: name,
+            elf: &mut elf,
+            ramdisk: ramdisk.as_mut().map(|content| content as _),
+            cmdline: config.cmdline.as_deref().unwrap_or(""),
+        };
+        builder.create(guest, image)
     }
 
     /// Links a guest to a backend for one more device, and notes that in memory.
@@ -137,6 +164,9 @@ impl Toolstack {
             let ends = Ends::of(record.domid, device);
             ends.wait_until(Readiness::Accepted).map_err(|error| error.about(device))?;
         }
+        if let (Some(qemu), Some(pc)) = (&record.qemu, &record.config.pc) {
+            self.start_qemu(&record, qemu, pc)?;
+        }
         if !paused {
             record.phase = Phase::Starting;
             self.save(&record)?;
@@ -149,15 +179,18 @@ impl Toolstack {
 
     /// Destroys every domain of that name that never came to run, with its record.
     pub(super) fn discard_unfinished(&self, name: &str) -> Result<()> {
+        let mut unfinished = Vec::new();
         for info in self.domains()? {
-            let phase = self.ledger.lock().records.get(&info.serial).map(|record| record.phase);
-            let unfinished = matches!(phase, None | Some(Phase::Building | Phase::Starting));
-            if info.owner() == Some(self.domid) && info.name() == name && unfinished {
-                self.forget(info.serial)?;
-                self.destroy_domain(info.domid, info.serial)?;
+            let phase = self.ledger.lock().run_with(info.serial).map(|record| record.phase);
+            if info.owner() == Some(self.domid)
+                && guest_name(&info) == name
+                && matches!(phase, None | Some(Phase::Building | Phase::Starting))
+            {
+                unfinished.push(Domain::from(&info));
             }
         }
-        Ok(())
+        unfinished.iter().try_for_each(|domain| self.forget(domain.serial))?;
+        self.destroy_domains(&unfinished)
     }
 
     /// Xen enforces all of this. Asking first gives a better message, and no domain is made.
@@ -170,12 +203,13 @@ impl Toolstack {
         let room = Room {
             free_mib: mib(host.free_pages),
             service_mib: mib(host.service_pages + host.snapshot_pages),
-            guests: guests.clone().count() as u32,
+            guests: guests.clone().filter(|info| info.class() == Class::Guest).count() as u32,
             guest_mib: mib(guests.map(|info| u64::from(info.identity.memory_pages)).sum()),
             max_guests: toolstack.identity.max_guests,
             max_guest_mib: mib(toolstack.identity.max_guest_pages.into()),
         };
-        room.check(&self.settings.name, &config.name, config.memory().into(), config.vcpu_count())
+        let asked = u64::from(config.memory()) + u64::from(self.qemu_memory(config)?);
+        room.check(&self.settings.name, &config.name, asked, config.vcpu_count())
     }
 }
 

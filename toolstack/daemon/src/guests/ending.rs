@@ -8,12 +8,13 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use linux_agent::{EventChannel, log};
-use xen_abi::{DomId, Errno, Info, sys};
+use xen_abi::{Class, Errno, Info, sys};
 use xoar_api::{Exit, ExitReason, GuestAction};
 use xoar_config::Action;
 
 use super::create::Launch;
-use super::ledger::{self, Phase, Record};
+use super::ledger::{self, Domain, Phase, Record};
+use super::qemu::guest_name;
 use crate::error::{Result, refusal};
 use crate::store::Store;
 use crate::{PATIENCE, Toolstack};
@@ -59,6 +60,14 @@ fn shutdown_reason(info: &Info) -> Option<u32> {
     info.is(sys::XOAR_STATE_shutdown).then_some(info.shutdown_reason)
 }
 
+/// Why a run has stopped, if it has. A guest that loses its QemuVM has crashed.
+fn stop_reason(record: &Record, domains: &[Info]) -> Option<u32> {
+    let find = |serial| domains.iter().find(|info| info.serial == serial);
+    let runs = |info: &Info| !info.is(sys::XOAR_STATE_shutdown | sys::XOAR_STATE_dying);
+    let lost = record.qemu.as_ref().is_some_and(|qemu| !find(qemu.domain.serial).is_some_and(runs));
+    shutdown_reason(find(record.serial)?).or(lost.then_some(sys::SHUTDOWN_crash))
+}
+
 fn exit(record: &Record, reason: ExitReason) -> Exit {
     let (name, domid, serial) = (record.config.name.clone(), record.domid, record.serial);
     Exit { name, domid, serial, reason, restarted_as: None, restart_error: None }
@@ -90,16 +99,16 @@ impl Toolstack {
         let strays = domains.iter().filter(|info| {
             info.owner() == Some(self.domid)
                 && info.is(sys::XOAR_STATE_sealed)
-                && !ledger.records.contains_key(&info.serial)
+                && ledger.run_with(info.serial).is_none()
         });
         let due = ledger.records.values().filter(|record| {
             let info = domains.iter().find(|info| info.serial == record.serial);
-            let next = next_phase(record, info.is_some(), info.and_then(shutdown_reason));
+            let next = next_phase(record, info.is_some(), stop_reason(record, &domains));
             next != record.phase
                 || matches!(next, Phase::Ending { .. } | Phase::Building)
                 || record.unsettled.is_some()
         });
-        let names = strays.map(Info::name).chain(due.map(|record| record.config.name.as_str()));
+        let names = strays.map(guest_name).chain(due.map(|record| record.config.name.as_str()));
         Ok(names.map(String::from).collect())
     }
 
@@ -108,13 +117,16 @@ impl Toolstack {
         let records = self.ledger.lock().records.clone();
         for mut record in records.into_values().filter(|record| record.config.name == name) {
             let info = self.domain_of(&record)?;
-            let shutdown = info.as_ref().and_then(shutdown_reason);
+            let shutdown = stop_reason(&record, &self.domains()?);
             let next = next_phase(&record, info.is_some(), shutdown);
             if next == Phase::Running && record.phase == Phase::Starting {
                 info.filter(|info| info.is(sys::XOAR_STATE_paused))
                     .map_or(Ok(()), |info| self.xen.unpause(info.domid))?;
             }
             if let (Phase::Preserved, Some(code)) = (next, shutdown) {
+                // One that has lost its QemuVM would run on.
+                info.filter(|info| !info.is(sys::XOAR_STATE_shutdown | sys::XOAR_STATE_paused))
+                    .map_or(Ok(()), |info| self.xen.pause(info.domid))?;
                 self.note_exit(exit(&record, exit_reason(code)))?;
             }
             if next != record.phase {
@@ -132,7 +144,7 @@ impl Toolstack {
 
     /// Each step can be repeated, and the record goes last.
     fn end(&self, mut record: Record, reason: ExitReason, restart: bool) -> Result<()> {
-        self.destroy_domain(record.domid, record.serial)?;
+        self.destroy_domains(&record.domains())?;
         let mut exit = exit(&record, reason);
         let mut ledger = self.ledger.lock();
         let successor = ledger.records.values().find(|next| next.replaces == Some(record.serial));
@@ -170,33 +182,44 @@ impl Toolstack {
 
     pub(super) fn forget(&self, serial: u64) -> Result<()> {
         ledger::erase(&mut Store::open()?, serial)?;
-        self.ledger.update(|ledger| ledger.records.remove(&serial));
+        self.ledger.update(|ledger| ledger.remove(serial));
         Ok(())
     }
 
-    /// Returns once the domain is gone, which is when every service has let go of its pages.
-    pub(super) fn destroy_domain(&self, domid: DomId, serial: u64) -> Result<()> {
-        let (deadline, mut asked) = (Instant::now() + PATIENCE, false);
-        while Instant::now() < deadline {
-            match self.xen.info(domid) {
-                Ok(info) if info.serial != serial => return Ok(()),
-                Ok(_) if asked => std::thread::sleep(Duration::from_millis(20)),
-                Ok(_) => match self.xen.destroy(domid) {
-                    Ok(()) | Err(Errno::ESRCH) => asked = true,
-                    Err(errno) => return Err(errno.into()),
-                },
-                Err(Errno::ESRCH) => return Ok(()),
+    /// Returns once the domains are gone, which is when every service has let go of their pages.
+    /// A guest and its QemuVM hold on to each other, so neither goes alone.
+    pub(super) fn destroy_domains(&self, domains: &[Domain]) -> Result<()> {
+        let exists = |domain: &&Domain| match self.xen.info(domain.domid) {
+            Ok(info) => info.serial == domain.serial,
+            Err(errno) => errno != Errno::ESRCH,
+        };
+        for domain in domains.iter().filter(exists) {
+            self.screens.lock().remove(&domain.serial);
+            match self.xen.destroy(domain.domid) {
+                Ok(()) | Err(Errno::ESRCH) => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
-        Err(refusal!(
-            Timeout,
-            "domain {domid} has stopped, but a service VM still maps its memory; \
-             see whether one is held in `xoar list --services`"
-        ))
+        let deadline = Instant::now() + PATIENCE;
+        while let Some(Domain { domid, .. }) = domains.iter().find(exists) {
+            if Instant::now() >= deadline {
+                return Err(refusal!(
+                    Timeout,
+                    "domain {domid} has stopped, but a service VM still maps its memory; \
+                     see whether one is held in `xoar list --services`"
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
     }
 
+    /// Also takes a QemuVM, whose guest then counts as crashed.
     pub fn destroy_guest(&self, guest: &str) -> Result<()> {
+        let named = |info: &&Info| info.class() == Class::Qemu && crate::is_called(info, guest);
+        if let Some(qemu) = self.domains()?.iter().find(named) {
+            return Ok(self.xen.destroy(qemu.domid)?);
+        }
         let (_claim, mut record) = self.claim_guest(guest)?;
         let shutdown = self.domain_of(&record)?.as_ref().and_then(shutdown_reason);
         let reason = shutdown.map_or(ExitReason::Destroyed, exit_reason);
@@ -242,6 +265,7 @@ mod tests {
             devices: vec![],
             unsettled: None,
             replaces: None,
+            qemu: None,
         }
     }
 

@@ -87,6 +87,12 @@ impl Toolstack {
         self.remove_unsettled(&mut record)?;
         let device = record.devices.iter().find(|device| named(device));
         let device = device.ok_or_else(|| refusal!(NotFound, "{guest} has no {name}"))?;
+        if record.qemu.as_ref().is_some_and(|qemu| qemu.emulates.contains(device)) {
+            return Err(refusal!(
+                Conflict,
+                "{name} is part of the emulated PC; take it out of the config and restart {guest}"
+            ));
+        }
         record.unsettled = Some(device.clone());
         self.save(&record)?;
         self.remove_unsettled(&mut record)
@@ -138,7 +144,7 @@ impl Toolstack {
     fn vifs_of(&self, record: &Record) -> Result<Vec<Vif>> {
         let mut vifs = Vec::new();
         for device in &record.devices {
-            if let Kind::Vif { mac, bridge, ip } = device.kind.clone() {
+            if let Kind::Vif { mac, bridge, ip, .. } = device.kind.clone() {
                 let ip = ip.iter().map(ToString::to_string).reduce(|all, next| all + " " + &next);
                 let connection = self.connection(record, device)?;
                 vifs.push(Vif { mac: mac.to_string(), bridge, ip, connection });

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use xen_abi::DomId;
 use xoar_api::{Exit, ExitReason};
 
+use super::qemu::QemuVm;
 use crate::devices::Device;
 use crate::error::{Result, refusal};
 use crate::store::Store;
@@ -38,6 +39,19 @@ pub enum Phase {
     },
 }
 
+/// A domain's id may be another's once it is gone. Its serial number never is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Domain {
+    pub domid: DomId,
+    pub serial: u64,
+}
+
+impl From<&xen_abi::Info> for Domain {
+    fn from(info: &xen_abi::Info) -> Self {
+        Self { domid: info.domid, serial: info.serial }
+    }
+}
+
 /// One run of a guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -51,6 +65,20 @@ pub struct Record {
     pub unsettled: Option<Device>,
     /// The serial number of the run that this one is a restart of.
     pub replaces: Option<u64>,
+    pub qemu: Option<QemuVm>,
+}
+
+impl Record {
+    /// The guest's, and its QemuVM's.
+    pub fn domains(&self) -> Vec<Domain> {
+        let guest = Domain { domid: self.domid, serial: self.serial };
+        [guest].into_iter().chain(self.qemu.as_ref().map(|qemu| qemu.domain)).collect()
+    }
+
+    fn serial_port(&self) -> Option<u64> {
+        let has_one = self.config.pc.as_ref().is_some_and(|pc| pc.serial);
+        self.qemu.as_ref().filter(|_| has_one).map(|qemu| qemu.domain.serial)
+    }
 }
 
 #[derive(Default)]
@@ -58,6 +86,8 @@ pub struct Ledger {
     pub records: BTreeMap<u64, Record>,
     /// The latest runs that have ended, oldest first.
     pub exits: VecDeque<Exit>,
+    /// [`Self::serial_port`] of the latest runs that have ended in this life.
+    ended_ports: BTreeMap<u64, u64>,
 }
 
 impl Ledger {
@@ -73,6 +103,24 @@ impl Ledger {
         let called = |exit: &&Exit| exit.name == guest || guest.parse() == Ok(exit.domid);
         let ended = || self.exits.iter().filter(called).map(|exit| exit.serial).max();
         self.find(guest).map(|record| record.serial).or_else(ended)
+    }
+
+    /// The run that a domain belongs to.
+    pub fn run_with(&self, serial: u64) -> Option<&Record> {
+        self.records.values().find(|run| run.domains().iter().any(|it| it.serial == serial))
+    }
+
+    /// The serial number of the QemuVM whose console is a run's serial port.
+    pub fn serial_port(&self, run: u64) -> Option<u64> {
+        self.records.get(&run).map_or(self.ended_ports.get(&run).copied(), Record::serial_port)
+    }
+
+    pub fn remove(&mut self, run: u64) {
+        let port = self.records.remove(&run).and_then(|record| record.serial_port());
+        self.ended_ports.extend(port.map(|port| (run, port)));
+        if self.ended_ports.len() > MAX_EXITS {
+            self.ended_ports.pop_first();
+        }
     }
 
     /// The guests that have a volume, each with whether it writes to it.
@@ -189,8 +237,9 @@ mod tests {
 
     fn ledger_with(phase: Phase, device: Device) -> Ledger {
         let config = xoar_config::Guest { name: "oak".into(), ..Default::default() };
-        let (devices, unsettled, replaces) = (vec![device], None, None);
-        let record = Record { domid: 9, serial: 40, phase, config, devices, unsettled, replaces };
+        let (devices, unsettled, replaces, qemu) = (vec![device], None, None, None);
+        let record =
+            Record { domid: 9, serial: 40, phase, config, devices, unsettled, replaces, qemu };
         Ledger { records: [(40, record)].into(), ..Default::default() }
     }
 

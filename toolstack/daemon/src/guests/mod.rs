@@ -4,10 +4,11 @@ mod create;
 mod ending;
 mod hotplug;
 mod ledger;
+mod qemu;
 
 use std::time::{Duration, Instant};
 
-use xen_abi::{Errno, Info, sys};
+use xen_abi::{Class, Errno, Info, sys};
 use xenstore_client::path::home;
 use xoar_api::{Exit, Guest, GuestAction, MAX_WAIT_MS, WaitQuery};
 
@@ -15,7 +16,7 @@ use crate::Toolstack;
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
 use crate::sync::Claim;
-pub use ledger::Ledger;
+pub use ledger::{Domain, Ledger};
 use ledger::{Phase, Record};
 
 fn no_such_guest(guest: &str) -> Error {
@@ -74,8 +75,8 @@ impl Toolstack {
 
     /// What Xen says this Toolstack owns, so also a domain that is half built or half gone.
     pub fn guests(&self) -> Result<Vec<Guest>> {
-        let domains = self.domains()?;
-        Ok(domains.iter().filter(|info| info.owner() == Some(self.domid)).map(describe).collect())
+        let own = |info: &&Info| info.owner() == Some(self.domid) && info.class() == Class::Guest;
+        Ok(self.domains()?.iter().filter(own).map(describe).collect())
     }
 
     pub fn guest(&self, guest: &str) -> Result<Guest> {
@@ -95,7 +96,13 @@ impl Toolstack {
             |word| Store::open()?.write(&format!("{}/control/shutdown", home(info.domid)), word);
         // Xen counts pauses, and an operator does not.
         match (action, info.is(sys::XOAR_STATE_paused)) {
-            (GuestAction::Shutdown, _) => ask("poweroff")?,
+            (GuestAction::Shutdown, _) => {
+                ask("poweroff")?;
+                let listens = format!("{}/control/feature-poweroff", home(info.domid));
+                if record.qemu.is_some() && !Store::open()?.exists(&listens)? {
+                    self.xen.press_power_button(info.domid)?;
+                }
+            }
             (GuestAction::Reboot, _) => ask("reboot")?,
             (GuestAction::Pause, false) => self.xen.pause(info.domid)?,
             (GuestAction::Unpause, true) => self.xen.unpause(info.domid)?,

@@ -55,6 +55,29 @@ pub fn open<'a>(name: &'a str, image: &'a File, length: u64, memory: u64) -> Res
 }
 
 impl Elf<'_> {
+    /// Gives the whole image of `length` bytes as it is, for the shim to unpack inside the guest.
+    pub fn leave_packed(&mut self, length: u64) {
+        (self.packed, self.size, self.payload.offset) = (false, length, 0);
+    }
+
+    /// The whole file, which may have `limit` bytes.
+    pub fn into_bytes(mut self, limit: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        if self.packed {
+            // Only the pages that are written take memory, and they are never moved.
+            bytes.reserve_exact(limit as usize + 1);
+            let unpacker = Unpacker::start(self.image, self.payload)?;
+            unpacker.take(limit + 1).read_to_end(&mut bytes).map_err(|e| self.damaged(e))?;
+        } else if self.size <= limit {
+            bytes.resize(self.size as usize, 0);
+            self.read_at(0, &mut bytes)?;
+        }
+        match bytes.len() as u64 {
+            size if (1..=limit).contains(&size) => Ok(bytes),
+            _ => Err(refusal!(TooLarge, "`{}` unpacks to more than {limit} bytes", self.name)),
+        }
+    }
+
     fn damaged(&self, error: io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => {

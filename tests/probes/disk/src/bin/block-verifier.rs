@@ -1,5 +1,5 @@
-//! `block-verifier DEVICE`, in a guest: writes and reads a disk of zeros with many requests in
-//! flight, and checks that every sector holds the last write that was acknowledged for it.
+//! `block-verifier DEVICE [PAUSE_MS]`, in a guest: writes and reads a disk of zeros with many
+//! requests in flight, and checks that every sector holds the last write that was acknowledged.
 //!
 //! Each thread has a part of the disk, and goes past the guest's cache. To each line `more` on its
 //! input it answers `moved on`, once more requests have completed than were in flight. At any other
@@ -68,7 +68,7 @@ impl Part<'_> {
         Ok(())
     }
 
-    fn run(&mut self) -> Result<()> {
+    fn run(&mut self, pause: Duration) -> Result<()> {
         START.wait();
         while !STOP.load(Relaxed) {
             let most = if self.random().is_multiple_of(8) { MAX_SECTORS } else { 16 };
@@ -82,6 +82,7 @@ impl Part<'_> {
             }
             LONGEST_MS.fetch_max(started.elapsed().as_millis() as u64, Relaxed);
             REQUESTS.fetch_add(1, Relaxed);
+            thread::sleep(pause);
         }
         let sectors = self.words.len();
         let mut starts = (0..sectors).step_by(MAX_SECTORS);
@@ -90,7 +91,8 @@ impl Part<'_> {
 }
 
 fn main() -> Result<()> {
-    let path = std::env::args().nth(1).context("usage: block-verifier DEVICE")?;
+    let path = std::env::args().nth(1).context("usage: block-verifier DEVICE [PAUSE_MS]")?;
+    let pause = Duration::from_millis(std::env::args().nth(2).map_or(Ok(0), |ms| ms.parse())?);
     let disk = &File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path)?;
     let sectors = (&*disk).seek(SeekFrom::End(0))? as usize / SECTOR / THREADS;
     ensure!(sectors >= MAX_SECTORS, "the disk is too small");
@@ -99,7 +101,7 @@ fn main() -> Result<()> {
             let buffer = Vec::from_iter((0..MAX_SECTORS).map(|_| Sector::new_zeroed()));
             let random = (number as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             let (first, words) = (number * sectors, vec![0; sectors]);
-            scope.spawn(move || Part { disk, first, words, buffer, random }.run())
+            scope.spawn(move || Part { disk, first, words, buffer, random }.run(pause))
         };
         let threads = Vec::from_iter((0..THREADS).map(start));
         let has_failed = || threads.iter().any(|thread| thread.is_finished());

@@ -1,0 +1,75 @@
+//! Passes bytes between the Toolstack's rings and QEMU's VNC socket, without looking at them.
+
+use std::convert::Infallible;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::Result;
+use linux_agent::{EventChannel, SharedPages};
+use qemu_vm::{ACCEPTED, ENDED, PAGES, SESSION, TO_QEMU, TO_VIEWER};
+use xenstore_client::{Client, Xenbus};
+
+pub const SOCKET: &str = "/screen";
+/// How soon bytes that QEMU did not take are offered again.
+const RETRY: Duration = Duration::from_millis(20);
+
+pub struct Screen {
+    pages: SharedPages,
+    port: EventChannel,
+}
+
+impl Screen {
+    pub fn offer(toolstack: u16, store: &mut Client<Xenbus>) -> Result<Self> {
+        let (pages, references) = SharedPages::give(toolstack, PAGES)?;
+        let port = EventChannel::offer(toolstack)?;
+        let numbers = [port.port()].into_iter().chain(references).map(|n| n.to_string());
+        store.write(qemu_vm::NODE, Vec::from_iter(numbers).join(" "))?;
+        Ok(Self { pages, port })
+    }
+
+    pub fn serve(self) -> Result<Infallible> {
+        let (pages, mut session, mut socket) = (&self.pages, 0, None);
+        loop {
+            self.port.clear()?;
+            let wanted = pages.load_u32(SESSION).opaque();
+            if std::mem::replace(&mut session, wanted) != wanted {
+                TO_QEMU.clear(pages);
+                TO_VIEWER.clear(pages);
+                socket.insert(UnixStream::connect(SOCKET)?).set_nonblocking(true)?;
+                pages.store_u32(ACCEPTED, session);
+            }
+            let moved = socket.as_ref().map_or(Ok(false), |socket| self.pass(socket));
+            if moved.is_err() {
+                socket = None;
+                pages.store_u32(ENDED, session);
+            }
+            if moved.unwrap_or(true) {
+                self.port.notify()?;
+                continue;
+            }
+            let readable = socket.as_ref().filter(|_| TO_VIEWER.room(pages) > 0);
+            let files = [self.port.as_fd()].into_iter().chain(readable.map(AsFd::as_fd));
+            let blocked = socket.is_some() && TO_QEMU.room(pages) < TO_QEMU.size;
+            linux_agent::wait(&Vec::from_iter(files), blocked.then_some(RETRY))?;
+        }
+    }
+
+    /// Whether any bytes moved. An error means that QEMU has hung up.
+    fn pass(&self, mut socket: &UnixStream) -> io::Result<bool> {
+        let unless_blocked = |result: io::Result<usize>| match result {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+            other => other,
+        };
+        let (index, input) = TO_QEMU.peek(&self.pages);
+        let written = if input.is_empty() { 0 } else { unless_blocked(socket.write(&input))? };
+        TO_QEMU.consume_until(&self.pages, index.wrapping_add(written as u32));
+
+        let mut output = vec![0; TO_VIEWER.room(&self.pages)];
+        let read = if output.is_empty() { 0 } else { unless_blocked(socket.read(&mut output))? };
+        TO_VIEWER.write(&self.pages, &output[..read]);
+        Ok(written + read > 0)
+    }
+}

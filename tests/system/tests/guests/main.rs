@@ -1,0 +1,70 @@
+//! PV guests, unikernels, large guests, and guests that boot from their own disks.
+
+use system_tests::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256};
+
+static HOST: Shared = Shared::new(|| {
+    Host::lab("tests/hosts/guests")
+        .volume("hello", part("bin/hello"))
+        .volume("debian", part("guest/debian-disk"))
+        .boot()
+});
+
+#[test]
+fn a_pv_guest_runs_in_the_shim_and_uses_its_disk_and_network() {
+    let guest = HOST.guest("classic").set("type='pv'").set("memory=256");
+    let mut guest = guest.disk("demo-disk,raw,xvda,rw").mount("/dev/xvda").vif("").start();
+    assert_eq!(guest.run("cat /sys/hypervisor/guest_type").ok(), "PV");
+    let body = noise(300_000, 1);
+    let _server = WebServer::new(&HOST, body.clone());
+    guest.run(&format!("wget -q -O /mnt/file {}", WebServer::URL)).ok();
+    let read_back = "sync; echo 3 >/proc/sys/vm/drop_caches; sha256sum </mnt/file";
+    assert_eq!(guest.run(read_back).ok(), format!("{}  -", sha256(&body)));
+    HOST.xoar(&["shutdown", "--wait", "classic"]).ok();
+}
+
+#[test]
+fn the_example_unikernel_boots() {
+    HOST.xoar(&["create", "configs/guests/hello.cfg"]).ok();
+    HOST.xoar(&["wait", "hello", "--for", "Hello from hello"]).ok();
+    HOST.xoar(&["destroy", "hello"]).ok();
+}
+
+#[test]
+fn a_guest_has_several_vcpus_and_more_than_4_gib() {
+    let mut guest = HOST.guest("large").set("memory=4352").set("vcpus=2").start();
+    assert_eq!(guest.run("nproc").ok(), "2");
+    let kib = guest.run("awk '/^MemTotal/ { print $2 }' /proc/meminfo").ok();
+    assert!(kib.parse::<u64>().unwrap() > 4 << 20, "{kib}");
+    // Linux takes a file's pages from above 4 GiB first.
+    let written = guest.run("head -c 2000000 /dev/urandom | tee /tmp/high | sha256sum").ok();
+    for cpu in [1, 2] {
+        assert_eq!(guest.run(&format!("taskset {cpu} sha256sum </tmp/high")).ok(), written);
+    }
+}
+
+fn from_disk(name: &str, volume: &str) -> GuestBuilder {
+    let guest = HOST.guest(name).set("kernel=''").set("ramdisk=''").set("memory=384");
+    guest.set("bootloader='/usr/lib/xen-4.17/bin/pygrub'").disk(&format!("{volume},raw,xvda,rw"))
+}
+
+/// Both boots are in one test, since they share the volume and the second changes it.
+#[test]
+fn debian_boots_from_its_own_disk_with_the_kernel_that_it_has_chosen() {
+    let facts = "echo $(cut -d. -f1 /etc/debian_version) $(uname -r | cut -d- -f3-) \
+                 $(cat /sys/hypervisor/guest_type)";
+    let mut guest = from_disk("debian", "debian").set("type='pv'").start();
+    assert_eq!(guest.run(facts).ok(), "12 amd64 PV");
+    guest.run("cp -P /vmlinuz.old /vmlinuz && cp -P /initrd.img.old /initrd.img && sync").ok();
+    drop(guest);
+
+    let mut guest = from_disk("debian", "debian").start();
+    assert_eq!(guest.run(facts).ok(), "12 cloud-amd64 PVH");
+}
+
+#[test]
+fn a_disk_with_no_boot_menu_says_so() {
+    HOST.xoar(&["volume", "create", "blank", "1M"]).ok();
+    from_disk("lost", "blank").create(&[]).ok();
+    HOST.xoar(&["wait", "lost", "--for", "no disk has a boot menu"]).ok();
+    HOST.xoar(&["wait", "lost"]).ok();
+}

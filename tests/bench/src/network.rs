@@ -45,7 +45,9 @@ pub fn run(results: &mut Results) {
                     "ip link set eth{index} up; ip address add 10.0.2.20/24 dev eth{index}"
                 ))
                 .ok();
-            rates[index].push(download(&host, name, &mut guest));
+            let rate = download(&host, name, &mut guest);
+            println!("{name}: {rate:.2} MiB/s");
+            rates[index].push(rate);
             if name.ends_with("-1s") {
                 outages[index].push(longest_ping(&mut guest));
             }

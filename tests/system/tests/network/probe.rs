@@ -82,8 +82,11 @@ fn a_download_survives_a_crash_a_hang_and_a_scrambled_recovery_box() {
     let mut download = Download::start("probed");
 
     let before = crashes();
-    probe.make_it("crash", "crashing on request");
-    assert!(crashes() > before);
+    // The timer may end a life while its kernel is still printing the panic.
+    wait_until("a crash that Xen counts", || {
+        probe.make_it("crash", "crashing on request");
+        crashes() > before
+    });
     download.advances();
 
     probe.make_it("hang", "hanging on request");

@@ -6,7 +6,7 @@ LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
 # Each step uses every core by itself.
 .NOTPARALLEL:
 .PHONY: all packages parts xen linux firmware nanos linux-programs guest test-parts \
-	demo lint host-tests system-tests test soak bench tcb abi clean
+	demo lint host-tests system-tests test soak fuzz bench tcb abi clean
 
 all: parts
 	out/bin/xoar image configs/hosts/public-cloud -o out/xoar.iso
@@ -55,6 +55,9 @@ test: lint host-tests system-tests
 
 soak: export XOAR_SOAK = 1
 soak: system-tests
+
+fuzz:
+	@scripts/fuzz.sh $(TARGETS)
 
 bench: all test-parts
 	cargo run --locked --package bench -- $(TOPICS)

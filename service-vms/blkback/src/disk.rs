@@ -12,8 +12,8 @@ use linux_agent::PAGE_SIZE;
 use rustix::fs::{FallocateFlags, fallocate, ioctl_blksszget};
 use volumes::Medium;
 
-/// The first disk of an NVMe and of a virtio-blk controller.
-const DEVICES: [&str; 2] = ["/dev/nvme0n1", "/dev/vda"];
+/// The first disk of an NVMe, a virtio-blk, and a SATA or SCSI controller.
+const DEVICES: [&str; 3] = ["/dev/nvme0n1", "/dev/vda", "/dev/sda"];
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
@@ -34,7 +34,7 @@ impl Disk {
             }
             ensure!(
                 started.elapsed() < PATIENCE,
-                "no disk appeared; assign this VM an NVMe or virtio-blk controller"
+                "no disk appeared; assign this VM a controller that has one, and a driver in docs/linux.md"
             );
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -8,13 +8,12 @@ use crate::{Error, cannot};
 
 pub fn keep(archive: &Archive) -> Result<(), Error> {
     let keep = |image, bytes| XEN.keep_image(image, bytes).map_err(cannot("keep", "the firmware"));
-    if let Some(firmware) = &archive.plan.firmware {
-        keep(KeptImage::Shim, archive.image(firmware.shim)?)?;
-        keep(KeptImage::GrubPv, archive.image(firmware.grub_pv)?)?;
-        keep(KeptImage::GrubPvh, archive.image(firmware.grub_pvh)?)?;
-        keep(KeptImage::Hvmloader, archive.image(firmware.hvmloader)?)?;
-        keep(KeptImage::SeaBios, archive.image(firmware.seabios)?)?;
-    }
+    let firmware = &archive.plan.firmware;
+    keep(KeptImage::Shim, archive.image(firmware.shim)?)?;
+    keep(KeptImage::GrubPv, archive.image(firmware.grub_pv)?)?;
+    keep(KeptImage::GrubPvh, archive.image(firmware.grub_pvh)?)?;
+    keep(KeptImage::Hvmloader, archive.image(firmware.hvmloader)?)?;
+    keep(KeptImage::SeaBios, archive.image(firmware.seabios)?)?;
     let Some(qemu) = &archive.plan.qemu else { return Ok(()) };
     keep(KeptImage::QemuKernel, archive.image(qemu.kernel)?)?;
     keep(KeptImage::QemuRamdisk, archive.image(qemu.ramdisk)?)?;

@@ -40,7 +40,7 @@ pub struct Uplink(Option<PacketSocket>);
 impl Uplink {
     pub fn open() -> Result<Self> {
         network::wait_for_interface(NIC, Duration::from_secs(30))
-            .context("no driver took the NIC; NetBack has those for virtio-net and e1000e")?;
+            .context("no driver took the NIC; docs/linux.md lists those that there are")?;
         network::set_promiscuous(NIC)?;
         network::set_up(NIC)?;
         Ok(Self(Some(PacketSocket::open(NIC)?)))

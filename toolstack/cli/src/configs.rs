@@ -41,14 +41,19 @@ pub fn read_host(folder: &Path) -> Result<Host> {
     Ok(checked.value)
 }
 
+/// The folder of a host's credentials, unless the user has `chosen` one.
+pub fn credentials(session: &Session, host: &Host, chosen: Option<PathBuf>) -> Result<PathBuf> {
+    chosen.map_or_else(|| Ok(session.home()?.join("credentials").join(&host.name)), Ok)
+}
+
 pub fn image(session: &Session, options: &Image) -> Result<()> {
-    let host = read_host(&options.host)?;
-    let credentials = match &options.credentials {
-        Some(folder) => folder.clone(),
-        None => session.home()?.join("credentials").join(&host.name),
-    };
+    let (host, parts) = (read_host(&options.host)?, Parts::find()?);
+    let credentials = credentials(session, &host, options.credentials.clone())?;
     let settings = xoar_image::Options { lab: false, credentials, audit: None };
-    xoar_image::build(&host, &Parts::find()?, &settings, &options.output)?;
+    xoar_image::build(&host, &parts, &settings, &options.output)?;
+    if !parts.has_server_drivers() {
+        note!("warning: the image has only the lab's drivers; `make drivers` builds the others");
+    }
     let (image, credentials) = (options.output.display(), settings.credentials.display());
     let result = json!({ "host": host.name, "image": image.to_string(), "credentials": credentials.to_string() });
     session

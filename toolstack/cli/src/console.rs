@@ -19,7 +19,7 @@ use crate::session::Session;
 /// How long one request waits for an event. A restarted Toolstack is noticed soon after.
 pub const POLL: Duration = Duration::from_secs(10);
 /// Ctrl-].
-const ESCAPE: u8 = 0x1d;
+pub const ESCAPE: u8 = 0x1d;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -140,10 +140,10 @@ fn send_keys(client: &Client, guest: &str, query: InputQuery, typed: &mpsc::Rece
 }
 
 /// Keeps the terminal raw while it lives.
-struct RawTerminal(Termios);
+pub struct RawTerminal(Termios);
 
 impl RawTerminal {
-    fn enter() -> io::Result<Option<Self>> {
+    pub fn enter() -> io::Result<Option<Self>> {
         if !io::stdin().is_terminal() {
             return Ok(None);
         }

@@ -1,5 +1,7 @@
 //! `xoar lab`: a host in QEMU.
 
+use std::io::{Read, Write};
+use std::net::Shutdown;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,8 +10,9 @@ use std::{io, thread};
 
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use xoar_lab::{Lab, Options};
+use xoar_lab::{Boot, Lab, Options, ReadyImage};
 
+use crate::console::{ESCAPE, RawTerminal};
 use crate::output::{Failure, field};
 use crate::session::{Session, seconds};
 
@@ -30,6 +33,8 @@ pub enum Command {
     },
     /// Say whether the lab runs; the status is 1 if it does not
     Status,
+    /// Join the host's serial line; Ctrl-] leaves, and so does the end of a piped input
+    Serial,
     /// Lead a port of 10.0.2.2 in the lab (80, or 8000 to 8007) to a port on this machine's loopback
     Forward { port: u16, local_port: u16 },
     /// Take the audit database away from the running host, or bring it back
@@ -50,6 +55,18 @@ pub struct Up {
     /// Put a file on the host's disks, in place of any volume of that name
     #[arg(long = "volume", value_name = "NAME=FILE", value_parser = volume)]
     volumes: Vec<(String, PathBuf)>,
+    /// Boot with UEFI (OVMF) instead of a BIOS
+    #[arg(long)]
+    uefi: bool,
+    /// Boot from a CD instead of a USB stick
+    #[arg(long)]
+    cd: bool,
+    /// Boot what `xoar image` has made of HOSTDIR, with blank disks and no audit database
+    #[arg(long, value_name = "FILE.iso", conflicts_with = "volumes")]
+    image: Option<PathBuf>,
+    /// What `xoar image` was given as --credentials
+    #[arg(long, value_name = "FOLDER", requires = "image")]
+    credentials: Option<PathBuf>,
     /// Stay in the foreground, and cut the power when the standard input ends
     #[arg(long)]
     attached: bool,
@@ -85,6 +102,7 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
                 field("serial_log", lab.serial_log().display());
             });
         }
+        Command::Serial => return alive().and_then(|_| serial(&lab)),
         Command::Forward { port, local_port } => {
             alive()?;
             lab.forward(port, local_port)?;
@@ -100,13 +118,33 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
     session.done()
 }
 
-fn up(
-    session: &Session,
-    lab: &Lab,
-    Up { host, volumes, attached, no_audit, timeout }: Up,
-) -> Result<()> {
+fn serial(lab: &Lab) -> Result<()> {
+    let mut line = lab.serial_line()?;
+    let terminal = RawTerminal::enter()?;
+    let (interactive, mut keyboard) = (terminal.is_some(), line.try_clone()?);
+    thread::spawn(move || {
+        let mut keys = [0; 256];
+        while let Ok(length @ 1..) = io::stdin().read(&mut keys) {
+            let keys = &keys[..length];
+            if interactive && keys.contains(&ESCAPE) || keyboard.write_all(keys).is_err() {
+                break;
+            }
+        }
+        // QEMU hangs up once the host has taken all that was sent.
+        keyboard.shutdown(if interactive { Shutdown::Both } else { Shutdown::Write })
+    });
+    let mut shown = [0; 4096];
+    while let Ok(length @ 1..) = line.read(&mut shown) {
+        crate::output::write(&shown[..length]);
+    }
+    Ok(())
+}
+
+fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
+    let Up { host, volumes, uefi, cd, image, credentials, attached, no_audit, timeout } = up;
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::configs::read_host(host_folder)?;
+    let credentials = crate::configs::credentials(session, &host, credentials)?;
     let start = Instant::now();
     // The database is no child of this process, so an interrupt has to leave time to stop it.
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -120,6 +158,8 @@ fn up(
     };
     let options = Options {
         host_folder,
+        boot: Boot { uefi, cd },
+        image: image.map(|iso| ReadyImage { iso, credentials }),
         volumes: &volumes,
         attached,
         audit: !no_audit,
@@ -141,9 +181,12 @@ fn up(
     Ok(())
 }
 
-/// The default host of the tree that this program was built in, or else of the current folder.
+/// The default host of the tree that this program was built or installed in, or else of the
+/// current folder.
 fn default_host() -> PathBuf {
     let program = std::env::current_exe().unwrap_or_default();
-    let mut beside = program.ancestors().skip(1).take(4).map(|folder| folder.join(DEFAULT_HOST));
-    beside.find(|folder| folder.is_dir()).unwrap_or(DEFAULT_HOST.into())
+    let folders = program.ancestors().skip(1).take(4);
+    let mut beside = folders.flat_map(|folder| [folder.into(), folder.join("share/xoar")]);
+    let tree = beside.find(|tree: &PathBuf| tree.join(DEFAULT_HOST).is_dir());
+    tree.unwrap_or_default().join(DEFAULT_HOST)
 }

@@ -15,7 +15,8 @@ pub enum Error {
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error(
-        "{} is missing; run `make parts` in Xoar's source, and set XOAR_PARTS to its out/parts",
+        "{} is missing, which is one of the prebuilt parts of a host image; in Xoar's source, run \
+         `make install` or `make deb`, or run `make` and set XOAR_PARTS to its out/parts",
         .0.display()
     )]
     MissingPart(PathBuf),

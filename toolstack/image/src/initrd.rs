@@ -46,9 +46,10 @@ pub fn program(
     archive.add(entry("dev/console", DEVICE).rdev_major(5).rdev_minor(1), &[]);
     archive.add(entry("dev/null", DEVICE).rdev_major(1).rdev_minor(3), &[]);
     archive.add(entry("modules", FOLDER), &[]);
-    let dependencies = read_text(&parts.path("linux/modules/modules.dep")?)?;
+    let folder = parts.modules(drivers);
+    let dependencies = read_text(&parts.path(&format!("{folder}/modules.dep"))?)?;
     for path in modules(&dependencies, class, drivers)? {
-        let module = parts.read(&format!("linux/modules/{path}"))?;
+        let module = parts.read(&format!("{folder}/{path}"))?;
         archive.add(entry(&format!("modules/{}.ko", module_name(path)), FILE), &module);
     }
     let qemu = if class == Class::Qemu { parts.read("firmware/qemu.cpio.zst")? } else { vec![] };
@@ -88,11 +89,17 @@ fn modules<'a>(list: &'a str, class: Class, drivers: &[&str]) -> Result<BTreeSet
     if let Some(name) = drivers.iter().find(|name| !lines.clone().any(|(path, _)| is(path, name))) {
         return Err(Error::NoDriver(name.to_string()));
     }
-    let chosen = lines.filter(|(path, _)| match drivers {
+    let chosen = lines.clone().filter(|(path, _)| match drivers {
         [] => suits(class, path),
         named => named.iter().any(|name| is(path, name)),
     });
-    Ok(chosen.flat_map(|(path, needs)| needs.split_whitespace().chain([path])).collect())
+    let with_needs = |(path, needs): (&'a str, &'a str)| needs.split_whitespace().chain([path]);
+    let mut paths: BTreeSet<_> = chosen.flat_map(with_needs).collect();
+    // No controller's driver depends on the one for its disks.
+    if paths.iter().any(|path| is(path, "scsi_mod")) {
+        paths.extend(lines.filter(|(path, _)| is(path, "sd_mod")).flat_map(with_needs));
+    }
+    Ok(paths)
 }
 
 #[cfg(test)]
@@ -113,6 +120,12 @@ mod tests {
         assert_eq!(names(Class::NetBack, &[]), ["e1000e", "virtio_net", "failover"]);
         assert_eq!(names(Class::BlkBack, &[]), ["nvme"]);
         assert_eq!(names(Class::Toolstack, &[]), ["xen-netfront"]);
+    }
+
+    #[test]
+    fn a_scsi_controller_brings_the_driver_for_its_disks() {
+        let list = "a/ahci.ko: a/scsi_mod.ko\na/scsi_mod.ko:\na/sd_mod.ko: a/scsi_mod.ko\n";
+        assert!(modules(list, Class::BlkBack, &["ahci"]).unwrap().contains("a/sd_mod.ko"));
     }
 
     #[test]

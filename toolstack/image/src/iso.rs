@@ -13,6 +13,11 @@ const BOOTSTRAPPER_MIB: usize = 16;
 /// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
 const LAB_OPTIONS: &str = "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 \
                            bootscrub=0 smt=1 tsc=stable";
+/// The SMBIOS product name of the lab's machine.
+pub const LAB_PRODUCT: &str = "xoar-lab";
+/// `grub-mkrescue` silently leaves out a platform that is not installed.
+const PLATFORMS: [(&str, &str); 2] =
+    [("/usr/lib/grub/i386-pc", "grub-pc-bin"), ("/usr/lib/grub/x86_64-efi", "grub-efi-amd64-bin")];
 const GRUB_MODULES: &str = "normal configfile multiboot2 gzio iso9660 search part_gpt part_msdos";
 
 pub struct Boot<'a> {
@@ -24,15 +29,26 @@ pub struct Boot<'a> {
 }
 
 impl Boot<'_> {
+    /// One that is not for the lab alone has a second entry, which only the lab's machine picks.
     fn menu(&self) -> String {
-        let memory = self.archive.len().div_ceil(1 << 20) + BOOTSTRAPPER_MIB;
-        let (video, machine) = match self.lab {
-            true => ("", LAB_OPTIONS),
-            false => ("insmod all_video\n", "console=com1,vga"),
-        };
+        let emulated = self.entry(" in the lab", LAB_OPTIONS);
+        if self.lab {
+            return format!("set timeout=0\n{emulated}");
+        }
         format!(
-            "set timeout=0\n{video}\
-             menuentry 'Xoar: {name}' {{\n\
+            "set timeout=0\n\
+             insmod all_video\n\
+             smbios --type 1 --get-string 5 --set product\n\
+             if [ \"$product\" = {LAB_PRODUCT} ]; then set default=1; fi\n\
+             {}{emulated}",
+            self.entry("", "console=com1,vga")
+        )
+    }
+
+    fn entry(&self, title: &str, machine: &str) -> String {
+        let memory = self.archive.len().div_ceil(1 << 20) + BOOTSTRAPPER_MIB;
+        format!(
+            "menuentry 'Xoar: {name}{title}' {{\n\
              \tmultiboot2 /boot/xen.gz dom0=pvh dom0_max_vcpus=1 dom0_mem={memory}M \
              flask=enforcing conring_size=256k com1=115200,8n1 {machine} {extra}\n\
              \tmodule2 /boot/bootstrapper\n\
@@ -63,9 +79,14 @@ impl Boot<'_> {
         let mut grub = Command::new("grub-mkrescue");
         grub.args(["--fonts=", "--locales=", "--themes="]);
         if self.lab {
-            grub.arg("--directory=/usr/lib/grub/i386-pc");
+            grub.arg(format!("--directory={}", PLATFORMS[0].0));
             // Otherwise every installed platform would need these, and GRUB for Xen lacks one.
             grub.arg(format!("--install-modules={GRUB_MODULES}"));
+        } else if let Some((_, package)) = PLATFORMS.iter().find(|(at, _)| !Path::new(at).exists())
+        {
+            return Err(Error::Grub(format!(
+                "an image for BIOS and UEFI needs {package}; install it"
+            )));
         }
         let output = grub.arg("-o").arg(draft.path()).arg(root).output().map_err(Error::NoGrub)?;
         if !output.status.success() {

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 pub use credentials::Credentials;
 pub use error::Error;
+pub use iso::LAB_PRODUCT;
 pub use parts::Parts;
 pub use policy::compile_policy;
 pub use program::{Image, driver_image};
@@ -25,7 +26,7 @@ use xoar_config::Host;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Makes an image for the emulator alone: BIOS only, with the settings that QEMU needs.
+    /// Makes an image for the emulator alone: BIOS only, and with only the drivers that it needs.
     pub lab: bool,
     /// This host's folder of credentials. What is missing there is made.
     pub credentials: PathBuf,
@@ -35,6 +36,7 @@ pub struct Options {
 
 /// Writes the ISO. After a failure, an earlier file at that path is as it was.
 pub fn build(host: &Host, parts: &Parts, options: &Options, iso: &Path) -> Result<(), Error> {
+    let parts = &if options.lab { parts.lean() } else { parts.clone() };
     let work = tempfile::tempdir().map_err(Error::file(&std::env::temp_dir()))?;
     let policy = compile_policy(host, parts, work.path())?;
     let archive = plan::archive(host, parts, options)?;

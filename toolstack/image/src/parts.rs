@@ -4,11 +4,17 @@ use std::path::{Path, PathBuf};
 
 use crate::Error;
 
+const ALL_MODULES: &str = "linux/all-modules";
+
 #[derive(Clone, Debug)]
-pub struct Parts(PathBuf);
+pub struct Parts {
+    folder: PathBuf,
+    /// A VM that names no drivers gets none for server hardware.
+    lean: bool,
+}
 
 impl Parts {
-    /// `XOAR_PARTS`, or else `parts` beside the folder that holds this program.
+    /// `XOAR_PARTS`, or else where the build or an installation has put them for this program.
     pub fn find() -> Result<Self, Error> {
         if let Some(folder) = std::env::var_os("XOAR_PARTS").filter(|value| !value.is_empty()) {
             return Ok(Self::at(folder));
@@ -16,20 +22,36 @@ impl Parts {
         let program = std::env::current_exe().map_err(Error::file(Path::new("/proc/self/exe")))?;
         let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
         // The build also leaves the program among the parts themselves.
-        Ok(Self::at(if prefix.ends_with("parts") { prefix.into() } else { prefix.join("parts") }))
+        let built = if prefix.ends_with("parts") { prefix.into() } else { prefix.join("parts") };
+        Ok(Self::at(if built.is_dir() { built } else { prefix.join("lib/xoar") }))
     }
 
     pub fn at(folder: impl Into<PathBuf>) -> Self {
-        Self(folder.into())
+        Self { folder: folder.into(), lean: false }
+    }
+
+    pub(crate) fn lean(&self) -> Self {
+        Self { lean: true, ..self.clone() }
     }
 
     pub fn folder(&self) -> &Path {
-        &self.0
+        &self.folder
+    }
+
+    /// They are a build step of their own, which the tests do without.
+    pub fn has_server_drivers(&self) -> bool {
+        self.folder.join(ALL_MODULES).exists()
+    }
+
+    /// The folder of modules for a VM that names `drivers`.
+    pub(crate) fn modules(&self, drivers: &[&str]) -> &'static str {
+        let wanted = !self.lean || !drivers.is_empty();
+        if wanted && self.has_server_drivers() { ALL_MODULES } else { "linux/modules" }
     }
 
     /// The path of a part that exists, such as `guest/vmlinuz`.
     pub fn path(&self, name: &str) -> Result<PathBuf, Error> {
-        let path = self.0.join(name);
+        let path = self.folder.join(name);
         if path.exists() { Ok(path) } else { Err(Error::MissingPart(path)) }
     }
 

@@ -43,7 +43,7 @@ pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>,
     let pciback = program::load(parts, Class::PciBack, &parts.path("bin/pciback")?, &[])?;
     vms.push(plain(Class::PciBack.name(), Class::PciBack, PCIBACK_MIB, &pciback, &mut writer));
     let guest_context = flask_policy::GUEST_CONTEXT.into();
-    let firmware = Some(firmware(parts, &mut writer)?);
+    let firmware = firmware(parts, &mut writer)?;
     let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
     Ok(writer.finish(&Plan { vms, links: links(host), guest_context, firmware, qemu }))
 }

@@ -51,7 +51,11 @@ impl Image {
         let mut image = load(parts, vm.class, &path, &drivers).map_err(|error| match &error {
             Error::NoDriver(missing) => {
                 let name = vm.drivers.iter().find(|name| name.value == *missing);
-                blame(name.unwrap_or(&vm.image), error, "see linux/modules among the parts")
+                blame(
+                    name.unwrap_or(&vm.image),
+                    error,
+                    "`make drivers` builds those that docs/linux.md lists",
+                )
             }
             Error::File { path: failed, .. } if *failed == path => blame(&vm.image, error, help),
             Error::NotAProgram { .. } => {

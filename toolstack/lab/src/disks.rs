@@ -17,7 +17,8 @@ pub fn prepare(
     extra: &[(String, PathBuf)],
 ) -> Result<()> {
     let path = folder.join(disk.file());
-    let mut table = open(&path, disk.bytes).with_context(|| path.display().to_string())?;
+    let table = Table::format(Image(open(folder, disk)?), false);
+    let mut table = table.with_context(|| path.display().to_string())?;
     for owner in disk.toolstacks.iter().map(|name| Owner::named(name)) {
         let mut put = |name: &str, source: &Path, replace: bool| -> Result<()> {
             let cannot = || format!("cannot put {} on {}", source.display(), path.display());
@@ -31,8 +32,11 @@ pub fn prepare(
             }
             table.import(owner, name, file.metadata()?.len(), file).with_context(cannot)
         };
-        for name in ["vmlinuz", "initrd", "demo-disk", "demo-hvm-disk"] {
-            put(name, &guest.join(name), !name.ends_with("-disk"))?;
+        // An installed Xoar has no example guest.
+        if guest.exists() {
+            for name in ["vmlinuz", "initrd", "demo-disk", "demo-hvm-disk"] {
+                put(name, &guest.join(name), !name.ends_with("-disk"))?;
+            }
         }
         for (name, source) in extra {
             put(name, source, true)?;
@@ -41,11 +45,14 @@ pub fn prepare(
     Ok(())
 }
 
-fn open(path: &Path, bytes: u64) -> Result<Table<Image<File>>> {
-    fs::create_dir_all(path.parent().unwrap_or(path))?;
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+/// Opens the disk's file, which is blank if it is new.
+pub fn open(folder: &Path, disk: &Disk) -> Result<File> {
+    let path = folder.join(disk.file());
+    fs::create_dir_all(path.parent().unwrap_or(folder))?;
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+    let file = file.with_context(|| path.display().to_string())?;
     if file.metadata()?.len() == 0 {
-        file.set_len(bytes)?;
+        file.set_len(disk.bytes)?;
     }
-    Ok(Table::format(Image(file), false)?)
+    Ok(file)
 }

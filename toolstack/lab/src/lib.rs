@@ -13,10 +13,11 @@ mod serial;
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use xoar_api::{HostInfo, Power, PowerAction, Route};
 use xoar_client::{Client, Context, Contexts, state};
@@ -34,8 +35,24 @@ pub struct Lab {
     folder: PathBuf,
 }
 
+/// How the machine starts. The default is a BIOS and a USB stick.
+#[derive(Clone, Copy, Default)]
+pub struct Boot {
+    pub uefi: bool,
+    pub cd: bool,
+}
+
+/// What `xoar image` has made of the host.
+pub struct ReadyImage {
+    pub iso: PathBuf,
+    pub credentials: PathBuf,
+}
+
 pub struct Options<'a> {
     pub host_folder: &'a Path,
+    pub boot: Boot,
+    /// Boots this as a real machine would: new disks are blank, and there is no database.
+    pub image: Option<ReadyImage>,
     /// Files to put on the disks, in place of any volumes of those names.
     pub volumes: &'a [(String, PathBuf)],
     /// QEMU ends when the calling thread does.
@@ -66,6 +83,11 @@ impl Lab {
         self.folder.join("serial.log")
     }
 
+    /// The host's serial line. QEMU serves one connection at a time.
+    pub fn serial_line(&self) -> Result<UnixStream> {
+        qemu::connect(&self.folder, qemu::SERIAL)
+    }
+
     /// The lab that was started and not taken down. Its QEMU may have ended.
     pub fn running(&self) -> Result<Option<Running>> {
         Ok(state::read(&self.folder.join("running.json"))?)
@@ -74,9 +96,11 @@ impl Lab {
     /// Builds the host's image, boots it, waits until it is ready and makes it the current host.
     /// A failure leaves nothing running.
     pub fn up(&self, host: &Host, options: &Options) -> Result<Running> {
-        let machine = Machine::for_host(host, options.host_folder)?;
+        let mut machine = Machine::for_host(host, options.host_folder)?;
+        machine.boot = options.boot;
+        let has_firmware = !options.boot.uefi || Path::new(machine::OVMF).exists();
+        ensure!(has_firmware, "{} is missing; install Debian's ovmf", machine::OVMF);
         qemu::check_version(options.progress)?;
-        let parts = Parts::find()?;
         fs::create_dir_all(&self.folder)
             .with_context(|| format!("cannot make {}", self.folder.display()))?;
         let lock = File::open(&self.folder)?;
@@ -89,26 +113,35 @@ impl Lab {
             );
         }
         self.forget()?;
-        self.boot(host, &machine, &parts, options).inspect_err(|_| drop(self.cut_power()))
+        self.boot(host, &machine, options).inspect_err(|_| drop(self.cut_power()))
     }
 
-    fn boot(
-        &self,
-        host: &Host,
-        machine: &Machine,
-        parts: &Parts,
-        options: &Options,
-    ) -> Result<Running> {
-        let Options { progress, .. } = options;
-        let credentials = self.folder.join("credentials");
-        let audit = if options.audit { database::start(self, host)? } else { None };
-        progress(&format!("Building the image of {}", machine.name));
-        let image = xoar_image::Options { lab: true, credentials: credentials.clone(), audit };
-        xoar_image::build(host, parts, &image, &self.folder.join(machine::IMAGE))?;
-        for disk in &machine.disks {
-            disks::prepare(&self.folder, disk, &parts.path("guest")?, options.volumes)?;
+    /// Puts the image and the disks in place, and returns the folder of the host's credentials.
+    fn prepare(&self, host: &Host, machine: &Machine, options: &Options) -> Result<PathBuf> {
+        let iso = self.folder.join(machine::IMAGE);
+        if let Some(ready) = &options.image {
+            let cannot =
+                |path: &Path| format!("cannot read {}; `xoar image` makes it", path.display());
+            let find = |path: &Path| path.canonicalize().with_context(|| cannot(path));
+            symlink(find(&ready.iso)?, iso)?;
+            machine.disks.iter().try_for_each(|disk| disks::open(&self.folder, disk).map(drop))?;
+            return find(&ready.credentials);
         }
+        let (parts, credentials) = (Parts::find()?, self.folder.join("credentials"));
+        let audit = if options.audit { database::start(self, host)? } else { None };
+        (options.progress)(&format!("Building the image of {}", machine.name));
+        let lab = !options.boot.uefi;
+        let image = xoar_image::Options { lab, credentials: credentials.clone(), audit };
+        xoar_image::build(host, &parts, &image, &iso)?;
+        for disk in &machine.disks {
+            disks::prepare(&self.folder, disk, &parts.folder().join("guest"), options.volumes)?;
+        }
+        Ok(credentials)
+    }
 
+    fn boot(&self, host: &Host, machine: &Machine, options: &Options) -> Result<Running> {
+        let Options { progress, .. } = options;
+        let credentials = self.prepare(host, machine, options)?;
         progress(&format!("Booting it in QEMU; the serial log is {}", self.serial_log().display()));
         symlink(std::env::current_exe()?, self.folder.join(network::RELAY))?;
         File::create(self.serial_log())?;
@@ -186,7 +219,7 @@ impl Lab {
                 Ok(())
             })?;
         }
-        for name in [machine::IMAGE, qemu::MONITOR, network::RELAY, "running.json"] {
+        for name in [machine::IMAGE, qemu::MONITOR, qemu::SERIAL, network::RELAY, "running.json"] {
             let _ = fs::remove_file(self.folder.join(name));
         }
         let _ = fs::remove_dir_all(self.folder.join(network::FORWARDS));

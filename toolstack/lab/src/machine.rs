@@ -9,9 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use xoar_config::{Class, Host, Service};
 
-use crate::network;
+use crate::{Boot, network};
 
 pub const IMAGE: &str = "host.iso";
+pub const OVMF: &str = "/usr/share/ovmf/OVMF.fd";
 const LAB_FILE: &str = "lab.json";
 /// Root ports take the slots of bus 0 from this one up to the chipset's.
 const PORT_SLOTS: std::ops::Range<usize> = 2..0x1f;
@@ -29,6 +30,8 @@ struct LabFile {
     /// By driver VM.
     devices: BTreeMap<String, Model>,
     extra_devices: Vec<Model>,
+    /// The driver VMs whose devices have no root port.
+    root_bus: Vec<String>,
     /// For disks that do not exist yet.
     disk_mib: u32,
 }
@@ -39,6 +42,7 @@ impl Default for LabFile {
             iommu: true,
             devices: BTreeMap::new(),
             extra_devices: Vec::new(),
+            root_bus: Vec::new(),
             disk_mib: 16 << 10,
         }
     }
@@ -51,6 +55,9 @@ enum Model {
     E1000e,
     Nvme,
     VirtioBlk,
+    VirtioScsi,
+    Ahci,
+    Megaraid,
     /// QEMU's teaching device, which does DMA to any address that it is given.
     Edu,
     /// An empty slot.
@@ -61,7 +68,9 @@ impl Model {
     fn driver(self) -> Option<Class> {
         match self {
             Self::VirtioNet | Self::E1000e => Some(Class::NetBack),
-            Self::Nvme | Self::VirtioBlk => Some(Class::BlkBack),
+            Self::Nvme | Self::VirtioBlk | Self::VirtioScsi | Self::Ahci | Self::Megaraid => {
+                Some(Class::BlkBack)
+            }
             Self::Edu | Self::None => None,
         }
     }
@@ -70,7 +79,9 @@ impl Model {
 pub struct Machine {
     pub name: String,
     pub disks: Vec<Disk>,
+    pub boot: Boot,
     nics: Vec<Nic>,
+    root_bus: Vec<String>,
     iommu: bool,
     cpus: u32,
     /// Each has a root port and a bus to itself, so that Xen can reset it. The text is the id of
@@ -125,7 +136,9 @@ impl Machine {
             }
         };
         let (name, iommu, cpus) = (host.name.clone(), file.iommu, cpus()?);
-        let mut machine = Self { name, iommu, cpus, disks: vec![], nics: vec![], slots: vec![] };
+        let (boot, root_bus) = (Boot::default(), file.root_bus.clone());
+        let mut machine =
+            Self { name, iommu, cpus, boot, root_bus, disks: vec![], nics: vec![], slots: vec![] };
         for vm in host.services.iter().filter(|vm| !vm.devices.is_empty()) {
             let usual = match vm.class {
                 Class::NetBack => Model::VirtioNet,
@@ -138,7 +151,8 @@ impl Machine {
             }
             machine.add(model, vm.name.value.clone(), &file, apis(host, vm)?, Some(vm));
         }
-        if let Some(name) = file.devices.keys().next() {
+        let absent = |name: &&String| machine.slots.iter().all(|(_, id)| id != *name);
+        if let Some(name) = file.devices.keys().chain(file.root_bus.iter().filter(absent)).next() {
             bail!("{}: the host has no NetBack or BlkBack '{name}' with a device", in_file());
         }
         for (index, &model) in file.extra_devices.iter().enumerate() {
@@ -187,8 +201,16 @@ impl Machine {
         if self.iommu {
             option("-device", "intel-iommu,intremap=on".into());
         }
-        // On a USB stick the image needs no disk controller, which a BlkBack could be given.
-        option("-drive", format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on"));
+        option("-smbios", format!("type=1,product={}", xoar_image::LAB_PRODUCT));
+        if self.boot.uefi {
+            option("-bios", OVMF.into());
+        }
+        // On USB the image needs no disk controller, which a BlkBack could be given.
+        let media = if self.boot.cd { "cdrom" } else { "disk" };
+        option(
+            "-drive",
+            format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on,media={media}"),
+        );
         option("-device", "qemu-xhci,addr=1".into());
         option("-device", "usb-storage,drive=boot_image,bootindex=0".into());
         for nic in &self.nics {
@@ -199,19 +221,33 @@ impl Machine {
         }
         for (slot, (model, id)) in PORT_SLOTS.zip(&self.slots) {
             const BEHIND_IOMMU: &str = "iommu_platform=on,disable-legacy=on";
-            option(
-                "-device",
-                format!("pcie-root-port,id=port_{slot},chassis={slot},addr={slot:x}"),
-            );
+            let place = if self.root_bus.contains(id) {
+                format!("addr={slot:x}")
+            } else {
+                option(
+                    "-device",
+                    format!("pcie-root-port,id=port_{slot},chassis={slot},addr={slot:x}"),
+                );
+                format!("bus=port_{slot}")
+            };
             let device = match model {
                 Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
                 Model::E1000e => format!("e1000e,netdev={id},romfile="),
                 Model::Nvme => format!("nvme,drive={id},serial=lab{slot}"),
                 Model::VirtioBlk => format!("virtio-blk-pci,drive={id},{BEHIND_IOMMU}"),
+                Model::VirtioScsi => format!("virtio-scsi-pci,{BEHIND_IOMMU}"),
+                Model::Ahci => "ich9-ahci".into(),
+                Model::Megaraid => "megasas-gen2".into(),
                 Model::Edu => "edu,dma_mask=0xffffffffffffffff".into(),
                 Model::None => continue,
             };
-            option("-device", format!("{device},bus=port_{slot}"));
+            option("-device", format!("{device},id=device_{slot},{place}"));
+            let disk = match model {
+                Model::VirtioScsi | Model::Megaraid => "scsi-hd",
+                Model::Ahci => "ide-hd",
+                _ => continue,
+            };
+            option("-device", format!("{disk},drive={id},bus=device_{slot}.0"));
         }
         arguments
     }

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use crate::machine::Machine;
 
 pub const MONITOR: &str = "monitor";
+pub const SERIAL: &str = "serial";
 pub const LOG: &str = "qemu.log";
 
 fn program() -> Result<OsString> {
@@ -59,8 +60,10 @@ pub fn start(home: &Path, folder: &Path, machine: &Machine, attached: bool) -> R
     let log = File::create(folder.join(LOG))?;
     command.args(machine.arguments());
     command.args([
+        "-chardev",
+        &format!("socket,id=serial,path={SERIAL},server=on,wait=off,logfile=serial.log"),
         "-serial",
-        "file:serial.log",
+        "chardev:serial",
         "-qmp",
         &format!("unix:{MONITOR},server=on,wait=off"),
     ]);
@@ -71,15 +74,20 @@ pub fn start(home: &Path, folder: &Path, machine: &Machine, attached: bool) -> R
     command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))
 }
 
+/// Connects to one of QEMU's sockets.
+pub fn connect(folder: &Path, socket: &str) -> Result<UnixStream> {
+    // A socket's path is limited to about 100 bytes, and the folder's is not.
+    let folder = File::open(folder)?;
+    UnixStream::connect(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd()))
+        .with_context(|| format!("cannot reach QEMU's {socket} socket"))
+}
+
 /// A QMP connection.
 pub struct Monitor(BufReader<UnixStream>);
 
 impl Monitor {
     pub fn connect(folder: &Path) -> Result<Self> {
-        // A socket's path is limited to about 100 bytes, and the folder's is not.
-        let folder = File::open(folder)?;
-        let stream = UnixStream::connect(format!("/proc/self/fd/{}/{MONITOR}", folder.as_raw_fd()))
-            .context("cannot reach QEMU's monitor")?;
+        let stream = connect(folder, MONITOR)?;
         stream.set_read_timeout(Some(Duration::from_secs(60)))?;
         let mut monitor = Self(BufReader::new(stream));
         monitor.execute("qmp_capabilities", json!({}))?;

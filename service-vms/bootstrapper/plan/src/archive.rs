@@ -11,7 +11,7 @@ const VERSION: u32 = 1;
 const HEADER: usize = 20;
 
 /// Where an image lies in the archive.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Blob {
     offset: usize,
     size: usize,

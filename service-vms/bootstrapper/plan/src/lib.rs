@@ -23,13 +23,13 @@ pub struct Plan {
     pub links: Vec<Link>,
     /// The FLASK context that the Builder gives guests, such as `system_u:system_r:guest_t`.
     pub guest_context: String,
-    pub firmware: Option<Firmware>,
+    pub firmware: Firmware,
     /// Without it the host runs no HVM guest.
     pub qemu: Option<Qemu>,
 }
 
 /// What runs inside guests before their own kernels.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Firmware {
     pub shim: Blob,
     pub grub_pv: Blob,

@@ -64,7 +64,9 @@ impl Modules {
             self.insert(dependency)?;
         }
         rustix::system::init_module(&module.image, c"")
-            .with_context(|| format!("cannot load the module {name}"))
+            .with_context(|| format!("cannot load the module {name}"))?;
+        // A controller finds its disks later, when the other modules are gone.
+        if name == "scsi_mod" { self.insert("sd_mod") } else { Ok(()) }
     }
 }
 

@@ -2,19 +2,31 @@
 
 use system_tests::{Host, Xoar, processes_in, soak};
 
-#[test]
-fn a_host_with_no_iommu_says_so_and_leaves_nothing_running() {
-    let lab = Host::lab("tests/hosts/no-iommu");
+/// Boots a host that cannot, and returns the one message that it leaves.
+fn failure(folder: &str) -> String {
+    let lab = Host::lab(folder);
     let xoar = Xoar::clone(&lab);
-    let Err(said) = lab.try_boot() else { panic!("the host booted with no IOMMU") };
+    let Err(said) = lab.try_boot() else { panic!("{folder} has booted") };
     let errors: Vec<_> = said.lines().filter(|line| !line.starts_with('[')).collect();
     let [error] = errors[..] else { panic!("not one message:\n{said}") };
-    assert!(
-        error.starts_with("error: the host cannot boot: ") && error.contains("IOMMU"),
-        "{error}"
-    );
+    assert!(error.starts_with("error: the host cannot boot: "), "{error}");
     assert_eq!(processes_in(xoar.home()), [""; 0]);
     assert!(xoar.xoar(&["list"]).fails().contains("no host is chosen"));
+    error.into()
+}
+
+#[test]
+fn a_host_with_no_iommu_says_so_and_leaves_nothing_running() {
+    let error = failure("tests/hosts/no-iommu");
+    assert!(error.contains("IOMMU"), "{error}");
+}
+
+#[test]
+fn a_device_that_cannot_be_reset_is_refused_before_its_vm_runs() {
+    let error = failure("tests/hosts/no-reset");
+    for part in ["netback", "00:02.0", "it cannot be reset; remove the VM's restart_policy"] {
+        assert!(error.contains(part), "{error}");
+    }
 }
 
 /// Each boot runs the example guest, which counts the boots on its disk and is still running when

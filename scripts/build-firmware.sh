@@ -11,8 +11,6 @@ GRUB_MODULES=(normal configfile legacycfg linux search test echo halt reboot sle
     regexp minicmd ls cat part_msdos part_gpt lvm mdraid1x ext2 xfs btrfs fat iso9660 gzio xzio
     lzopio memdisk tar)
 
-version() { dpkg-query --show --showformat '${Version}' "$1"; }
-
 # Prints GRUB for the platform $1.
 grub() {
     grub-mkimage --format "$1" --directory "xen/usr/lib/grub/$1" --config start.cfg \
@@ -20,15 +18,16 @@ grub() {
 }
 
 build() {
-    local out=$1/firmware file
+    local out=$1/firmware file package boot
     say "Gathering the firmware and QEMU"
     cd "$1"
     mkdir "$out"
-    # These are only unpacked: installing the first would add services.
-    logged log apt-get download "xen-utils-4.17=$(version libxen-dev)" "grub-xen-bin=$(version grub-common)"
-    for file in ./*.deb; do dpkg-deb --extract "$file" xen; done
-    cp xen/usr/lib/xen-4.17/boot/xen-shim "$out/shim"
-    cp xen/usr/lib/xen-4.17/boot/hvmloader "$out/hvmloader"
+    mkdir xen
+    package=grub-xen-bin=$(dpkg-query --show --showformat '${Version}' grub-common)
+    unpack_package xen
+    boot=$(xen_utils)/usr/lib/xen-4.17/boot
+    cp "$boot/xen-shim" "$out/shim"
+    cp "$boot/hvmloader" "$out/hvmloader"
     cp /usr/share/seabios/bios-256k.bin "$out/seabios"
 
     tar --create --file menu.tar --directory "$(dirname "$MENU")" grub.cfg
@@ -42,7 +41,7 @@ build() {
     (cd root && find . -mindepth 1 -exec touch --date @0 {} + &&
         find . -mindepth 1 | sort | cpio --quiet --create --format newc --owner 0:0 --reproducible) |
         zstd --quiet -12 >"$out/qemu.cpio.zst"
-    rm -r xen root ./*.deb menu.tar start.cfg
+    rm -r xen root menu.tar start.cfg
 }
 
 mapfile -t libraries < <(ldd "$QEMU" | grep --only-matching '/[^ ]*')

@@ -73,5 +73,18 @@ check_kconfig() {
     done <"$1"
 }
 
+# Prints a folder with the files of Debian's xen-utils, in the version of the installed libraries.
+# It is only unpacked: installing it would add services.
+xen_utils() {
+    local package
+    package=xen-utils-4.17=$(dpkg-query --show --showformat '${Version}' libxen-dev)
+    cached xen-utils "$(hash_inputs /dev/null <<<"$package")" unpack_package
+}
+
+# Unpacks $package into the folder $1.
+unpack_package() {
+    (cd "$1" && logged log apt-get download "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+}
+
 # Prints the programs that Cargo's JSON messages on standard input name.
 executables() { sed -nE 's/.*"executable":"([^"]+)".*/\1/p'; }

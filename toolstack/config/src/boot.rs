@@ -1,7 +1,8 @@
 //! What a guest starts: a kernel from a volume, GRUB, or an HVM guest's BIOS.
 
 use crate::guest::Reader;
-use crate::{Diagnostic, GuestType, Located, Refusal, unsupported, volume_name};
+use crate::unsupported::Verdict;
+use crate::{Diagnostic, GuestType, Located, Refusal, file_name};
 
 /// Each of these reads a boot menu on the guest's own disk, as Xoar's GRUB does.
 const GRUBS: [&str; 6] = [
@@ -20,7 +21,7 @@ impl Reader {
 
     pub(crate) fn boot(&mut self) -> Result<(), Diagnostic> {
         let hvm = self.guest.kind == GuestType::Hvm;
-        let is_grub = |path: &str| !hvm && GRUBS.contains(&volume_name(path));
+        let is_grub = |path: &str| !hvm && GRUBS.contains(&file_name(path));
         for key in ["bootloader", "firmware"] {
             match self.path(key)? {
                 Some(path) if is_grub(&path) => self.guest.bootloader = true,
@@ -32,14 +33,14 @@ impl Reader {
                         false => "write bootloader = \"pygrub\", or name a kernel",
                     };
                     let setting = format!("{key} = \"{}\"", *path);
-                    self.refuse(unsupported::refusal(&setting, help), &path.span);
+                    self.note(Verdict::refused(&setting, help), &path.span);
                 }
                 None => {}
             }
         }
         let mut kernel = self.path("kernel")?;
         self.guest.bootloader |= kernel.take_if(|path| is_grub(path)).is_some();
-        kernel.take_if(|path| hvm && volume_name(path) == "hvmloader");
+        kernel.take_if(|path| hvm && file_name(path) == "hvmloader");
         let ramdisk = self.path("ramdisk")?;
         let cmdline = self.command_line()?;
 
@@ -50,7 +51,7 @@ impl Reader {
         }
         let help = "this guest boots by the menu on its own disk; say it there";
         for (key, path) in [("kernel", kernel), ("ramdisk", ramdisk)] {
-            path.inspect(|path| self.refuse(unsupported::refusal(key, help), &path.span));
+            path.inspect(|path| self.note(Verdict::refused(key, help), &path.span));
         }
         if let Some(cmdline) = cmdline {
             self.warn([Refusal::new("this command line has no effect", help)], &cmdline.span);

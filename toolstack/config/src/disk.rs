@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use vm_settings::qemu::{IDE_DRIVES, Place, SCSI_DRIVES};
 
 use crate::settings::{choose, name_of};
-use crate::unsupported::{self, DISK};
+use crate::unsupported::{self, DISK, Verdict};
 use crate::{Refusal, spec, spelling};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ const KEYS: [&str; 7] =
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Disk {
-    /// The path, less any `phy:` or `file:`. See [`Disk::volume`].
+    /// The path, less any `phy:` or `file:`. `volumes::names_for` says which volume it means.
     pub target: String,
     pub vdev: String,
     pub format: Format,
@@ -48,16 +48,12 @@ pub struct Disk {
     pub unsupported: Vec<Refusal>,
 }
 
-/// The volume that a `kernel`, `ramdisk` or `disk` path means: its last component.
-pub fn volume_name(path: &str) -> &str {
+/// A path's last component.
+pub(crate) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
 impl Disk {
-    pub fn volume(&self) -> &str {
-        volume_name(&self.target)
-    }
-
     /// The number that stands for `vdev` in XenStore (Xen's `xen-vbd-interface(7)`).
     pub fn number(&self) -> Result<u32, Refusal> {
         Self::number_of(&self.vdev)
@@ -81,29 +77,32 @@ impl Disk {
 
     fn validate(&self) -> Result<(), Refusal> {
         self.number()?;
-        if self.volume().is_empty() && self.format != Format::Empty {
+        if file_name(&self.target).is_empty() && self.format != Format::Empty {
             let message = format!("disk {} names no volume", self.vdev);
             return Err(Refusal::new(message, "write 'VOLUME,raw,xvda,rw'"));
         }
         spec::check_placement(self.backend.as_deref(), self.constraint_group.as_deref())
     }
 
-    /// Everything about this disk that Xoar does not do.
-    pub(crate) fn refusals(&self) -> impl Iterator<Item = Refusal> {
-        let format = match self.format {
-            Format::Raw => None,
-            Format::Empty => Some("an empty drive cannot be filled later; remove it"),
-            _ => Some("volumes are raw: import the image as a volume, and write format=raw"),
+    /// What is passed over of its format. An import has turned qcow2 into a raw volume.
+    fn format_remark(&self) -> Option<Verdict> {
+        let (setting, help) = match self.format {
+            Format::Raw | Format::Qcow2 => return None,
+            Format::Empty => {
+                ("an empty drive".into(), "it cannot be filled later, so it is left out")
+            }
+            other => (
+                format!("format={}", name_of(other, &FORMATS)),
+                "volumes are raw; run `qemu-img convert` on the image before you import it",
+            ),
         };
-        let setting = format!("format={}", name_of(self.format, &FORMATS));
-        let format = format.map(|help| unsupported::refusal(&setting, help));
-        self.unsupported.iter().cloned().chain(format)
+        Some(Verdict::passed_over(&setting, help))
     }
 
     /// Whether a host can attach this, wherever it came from.
     pub fn runnable(&self) -> Result<(), Refusal> {
         self.validate()?;
-        self.refusals().next().map_or(Ok(()), Err)
+        self.unsupported.first().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -138,6 +137,7 @@ fn device_number(vdev: &str) -> Option<u32> {
 struct Draft {
     disk: Disk,
     given: Vec<String>,
+    remarks: Vec<Refusal>,
     /// After `phy:` and its kin the format has no position.
     prefixed: bool,
 }
@@ -178,7 +178,9 @@ impl Draft {
                     let help = spelling::one_of(key, KEYS);
                     return Err(Refusal::new(format!("unknown disk key `{key}`"), help));
                 };
-                disk.unsupported.extend(setting.judge(value));
+                if let Some(verdict) = setting.judge(value) {
+                    verdict.file(&mut disk.unsupported, &mut self.remarks);
+                }
             }
         }
         Ok(())
@@ -203,9 +205,10 @@ impl Draft {
 
     fn positional(&mut self, word: &str) -> Result<(), Refusal> {
         let word = self.unprefixed(word)?;
-        let empty_drive = self.disk.target.is_empty() && word.ends_with(":cdrom");
+        // An empty drive in that syntax has no prefix, as in `,hdc:cdrom,r`.
+        self.prefixed |= self.disk.target.is_empty() && word.ends_with(":cdrom");
         let slots = ["target", "format", "vdev", "access"];
-        let skipped = |slot: &str| slot == "format" && (self.prefixed || empty_drive);
+        let skipped = |slot: &str| slot == "format" && self.prefixed;
         match slots.into_iter().find(|slot| !self.has(slot) && !skipped(slot)) {
             Some("format") if device_number(word).is_some() => Err(Refusal::new(
                 format!("`{word}` stands where the format belongs"),
@@ -242,7 +245,16 @@ impl Draft {
 impl FromStr for Disk {
     type Err = Refusal;
 
+    /// A spec on its own has nowhere to put a warning, so what would get one is refused.
     fn from_str(text: &str) -> Result<Self, Refusal> {
+        let (disk, remarks) = Self::parse(text)?;
+        remarks.into_iter().next().map_or(Ok(disk), Err)
+    }
+}
+
+impl Disk {
+    /// Reads a spec. The second result has a remark for each setting that is passed over.
+    pub(crate) fn parse(text: &str) -> Result<(Self, Vec<Refusal>), Refusal> {
         let mut draft = Draft::default();
         draft.disk.writable = true;
         let parts: Vec<&str> = text.split(',').collect();
@@ -260,8 +272,8 @@ impl FromStr for Disk {
                     "cdrom" => draft.set("devtype", part)?,
                     "discard" => draft.set("discard", "1")?,
                     "no-discard" => draft.set("discard", "0")?,
-                    "direct-io-safe" | "trusted" => {}
-                    "colo" | "no-colo" | "untrusted" => draft.set(part, "")?,
+                    "direct-io-safe" | "trusted" | "no-colo" => {}
+                    "colo" | "untrusted" => draft.set(part, "")?,
                     _ => draft.positional(part)?,
                 },
             }
@@ -273,12 +285,15 @@ impl FromStr for Disk {
             }
             return Err(Refusal::new("the disk has no vdev", help));
         }
-        let mut disk = draft.disk;
+        let Draft { mut disk, mut remarks, .. } = draft;
         if disk.cdrom {
             disk.writable = false;
             disk.format = if disk.target.is_empty() { Format::Empty } else { disk.format };
         }
         disk.validate()?;
-        Ok(disk)
+        if let Some(verdict) = disk.format_remark() {
+            verdict.file(&mut disk.unsupported, &mut remarks);
+        }
+        Ok((disk, remarks))
     }
 }

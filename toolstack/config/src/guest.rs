@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
-use crate::settings::{self, Settings, name_of};
+use crate::settings::{self, Settings};
 use crate::syntax::Value;
-use crate::unsupported::{self, GUEST};
-use crate::{Checked, Diagnostic, Disk, Located, Refusal, Source, Span, Vif};
+use crate::unsupported::{self, GUEST, Verdict};
+use crate::{Checked, Diagnostic, Disk, Format, Located, Refusal, Source, Span, Vif};
 
 /// As in `xl`.
 const DEFAULT_MEMORY_MIB: u32 = 32;
@@ -31,27 +31,24 @@ pub enum GuestType {
 const TYPES: [(&str, GuestType); 3] =
     [("pv", GuestType::Pv), ("pvh", GuestType::Pvh), ("hvm", GuestType::Hvm)];
 
-/// What follows a guest's shutdown. A runnable guest has only the first three.
+/// What follows a guest's shutdown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     Destroy,
     Restart,
     Preserve,
-    RenameRestart,
-    CoredumpDestroy,
-    CoredumpRestart,
-    SoftReset,
 }
 
-const ACTIONS: [(&str, Action); 7] = [
-    ("destroy", Action::Destroy),
-    ("restart", Action::Restart),
-    ("preserve", Action::Preserve),
-    ("rename-restart", Action::RenameRestart),
-    ("coredump-destroy", Action::CoredumpDestroy),
-    ("coredump-restart", Action::CoredumpRestart),
-    ("soft-reset", Action::SoftReset),
+/// With the part that is not done.
+const ACTIONS: [(&str, (Action, Option<&str>)); 7] = [
+    ("destroy", (Action::Destroy, None)),
+    ("restart", (Action::Restart, None)),
+    ("preserve", (Action::Preserve, None)),
+    ("rename-restart", (Action::Restart, Some("rename-restart keeps no old domain"))),
+    ("coredump-destroy", (Action::Destroy, Some("coredump-destroy writes no dump"))),
+    ("coredump-restart", (Action::Restart, Some("coredump-restart writes no dump"))),
+    ("soft-reset", (Action::Restart, Some("soft-reset is a full restart"))),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +59,7 @@ pub struct Guest {
     pub kind: GuestType,
     pub memory_mib: Option<u32>,
     pub vcpus: Option<u32>,
-    /// A path as written; see [`crate::volume_name`].
+    /// A path as written; `volumes::names_for` says which volume it means.
     pub kernel: Option<String>,
     pub ramdisk: Option<String>,
     /// `cmdline`, or else `root` and `extra` joined.
@@ -123,13 +120,15 @@ pub fn check_name(name: &str) -> Result<(), Refusal> {
 
 impl Guest {
     /// Reads a file, then `key=value` overrides. Whether a host can run the result is in the
-    /// warnings, and in [`Guest::runnable`].
+    /// warnings, and in [`Guest::runnable`]. An empty CD drive is left out.
     pub fn parse(source: &Source, overrides: &[String]) -> Result<Checked<Self>, Diagnostic> {
         let mut settings = Settings::read(source)?;
         for text in overrides {
             settings.apply(&Source::new("command line", &requoted(text)))?;
         }
-        Self::from_settings(settings, source)
+        let mut checked = Self::from_settings(settings, source)?;
+        checked.value.disks.retain(|disk| disk.format != Format::Empty);
+        Ok(checked)
     }
 
     pub(crate) fn from_settings(
@@ -171,10 +170,6 @@ impl Guest {
     pub fn runnable(&self) -> Result<(), Refusal> {
         check_name(&self.name)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
-        self.clone()
-            .actions()
-            .into_iter()
-            .try_for_each(|(key, action)| check_action(key, *action))?;
         self.check_limits()?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
@@ -203,15 +198,6 @@ impl Guest {
         };
         Err(Refusal::new(message, help))
     }
-
-    fn actions(&mut self) -> [(&'static str, &mut Action); 4] {
-        [
-            ("on_poweroff", &mut self.on_poweroff),
-            ("on_reboot", &mut self.on_reboot),
-            ("on_watchdog", &mut self.on_watchdog),
-            ("on_crash", &mut self.on_crash),
-        ]
-    }
 }
 
 /// A shell has usually eaten the quotes of `name="web"`, so an override's value may be bare.
@@ -224,14 +210,6 @@ fn requoted(text: &str) -> String {
         }
         _ => text.into(),
     }
-}
-
-fn check_action(key: &str, action: Action) -> Result<(), Refusal> {
-    if matches!(action, Action::Destroy | Action::Restart | Action::Preserve) {
-        return Ok(());
-    }
-    let setting = format!("{key} = \"{}\"", name_of(action, &ACTIONS));
-    Err(unsupported::refusal(&setting, "use destroy, restart or preserve"))
 }
 
 /// The earlier disk that has the same device number as `disk`.
@@ -253,9 +231,12 @@ impl Reader {
         self.settings.warnings.extend(refusals.into_iter().map(|r| r.at(span).warning()));
     }
 
-    pub fn refuse(&mut self, refusal: Refusal, span: &Span) {
-        self.guest.unsupported.push(refusal.clone());
-        self.warn([refusal], span);
+    pub fn note(&mut self, verdict: Verdict, span: &Span) {
+        let (Verdict::Refused(remark) | Verdict::PassedOver(remark)) = &verdict;
+        self.warn([remark.clone()], span);
+        if let Verdict::Refused(refusal) = verdict {
+            self.guest.unsupported.push(refusal);
+        }
     }
 
     fn kind(&mut self) -> Result<(), Diagnostic> {
@@ -290,7 +271,7 @@ impl Reader {
             }
             (size, Some(limit)) if size.as_deref() != Some(&limit.value) => {
                 let help = format!("a running guest cannot grow; set {key} alone");
-                self.refuse(unsupported::refusal(most, &help), &limit.span);
+                self.note(Verdict::passed_over(most, &help), &limit.span);
             }
             _ => {}
         }
@@ -298,11 +279,19 @@ impl Reader {
     }
 
     fn actions(&mut self) -> Result<(), Diagnostic> {
-        for (key, slot) in self.guest.actions() {
-            if let Some(action) = self.settings.choice(key, &ACTIONS)? {
-                *slot = action.value;
-                let refusal = check_action(key, action.value).err();
-                self.settings.warnings.extend(refusal.map(|r| r.at(&action.span).warning()));
+        let Self { guest, settings } = self;
+        for (key, slot) in [
+            ("on_poweroff", &mut guest.on_poweroff),
+            ("on_reboot", &mut guest.on_reboot),
+            ("on_watchdog", &mut guest.on_watchdog),
+            ("on_crash", &mut guest.on_crash),
+        ] {
+            if let Some(Located { value: (action, undone), span }) =
+                settings.choice(key, &ACTIONS)?
+            {
+                *slot = action;
+                let help = "use destroy, restart or preserve";
+                settings.warnings.extend(undone.map(|undone| span.error(undone, help).warning()));
             }
         }
         Ok(())
@@ -311,11 +300,11 @@ impl Reader {
     fn disks(&mut self) -> Result<(), Diagnostic> {
         let specs = self.settings.list("disk")?;
         for spec in &specs {
-            let disk: Disk = spec.parse().map_err(|refusal: Refusal| refusal.at(&spec.span))?;
+            let (disk, remarks) = Disk::parse(spec).map_err(|refusal| refusal.at(&spec.span))?;
             if let Some((first, refusal)) = clash(&self.guest.disks, &disk) {
                 return Err(refusal.at(&spec.span).against(&specs[first].span));
             }
-            self.warn(disk.refusals(), &spec.span);
+            self.warn(remarks.into_iter().chain(disk.unsupported.clone()), &spec.span);
             self.guest.disks.push(disk);
         }
         Ok(())
@@ -324,8 +313,8 @@ impl Reader {
     fn vifs(&mut self) -> Result<(), Diagnostic> {
         let specs = self.settings.list("vif")?;
         for spec in &specs {
-            let (vif, unknown) = Vif::parse(spec).map_err(|refusal| refusal.at(&spec.span))?;
-            self.warn(unknown.into_iter().chain(vif.unsupported.clone()), &spec.span);
+            let (vif, remarks) = Vif::parse(spec).map_err(|refusal| refusal.at(&spec.span))?;
+            self.warn(remarks.into_iter().chain(vif.unsupported.clone()), &spec.span);
             self.guest.vifs.push(vif);
         }
         // The paper's Figure 4 reads as if the tag were a list item of its own.
@@ -347,13 +336,13 @@ impl Reader {
             let Some(Located { value, span }) = self.settings.value(setting.key()) else {
                 continue;
             };
-            let refusal = match value {
+            let verdict = match value {
                 Value::Text(text) => setting.judge(&text),
                 Value::List(items) if items.is_empty() => None,
                 Value::List(_) => setting.judge("[]"),
             };
-            if let Some(refusal) = refusal {
-                self.refuse(refusal, &span);
+            if let Some(verdict) = verdict {
+                self.note(verdict, &span);
             }
         }
     }

@@ -4,7 +4,8 @@ use vm_settings::qemu::{BootDevice, Pc, Vga};
 
 use crate::guest::Reader;
 use crate::syntax::Value;
-use crate::{Diagnostic, GuestType, Located, settings, unsupported};
+use crate::unsupported::Verdict;
+use crate::{Diagnostic, GuestType, Located, settings};
 
 impl Reader {
     /// Another type of guest may name these keys only to turn them off.
@@ -20,7 +21,11 @@ impl Reader {
                 _ => Some("only a guest with type = \"hvm\" has emulated devices; remove it"),
             };
             if let Some(help) = help {
-                self.refuse(unsupported::refusal(&format!("{key} = \"{word}\""), help), &span);
+                // The guest would boot something else, or lack a device of the host's.
+                let vital = self.guest.kind == GuestType::Hvm
+                    && (key == "boot" || key == "usbdevice" && word.contains(':'));
+                let verdict = if vital { Verdict::refused } else { Verdict::passed_over };
+                self.note(verdict(&format!("{key} = \"{word}\""), help), &span);
             }
         }
         self.guest.pc = (self.guest.kind == GuestType::Hvm).then_some(pc);
@@ -63,10 +68,11 @@ fn set(pc: &mut Pc, key: &str, word: &str) -> Result<(), &'static str> {
     Ok(())
 }
 
-/// There is never a floppy, so `a` is passed over as on a PC with an empty drive.
+/// There is never a floppy, so `a` is passed over as on a PC with an empty drive. So is the
+/// network as the last resort.
 fn boot_order(letters: &str) -> Option<Vec<BootDevice>> {
     let mut order = Vec::new();
-    for letter in letters.chars().filter(|letter| *letter != 'a') {
+    for letter in letters.trim_end_matches('n').chars().filter(|letter| *letter != 'a') {
         let device = match letter {
             'c' => BootDevice::Disk,
             'd' => BootDevice::Cdrom,

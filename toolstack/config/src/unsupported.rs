@@ -1,126 +1,169 @@
 //! The `xl` settings that Xoar does not carry out, each with the nearest alternative.
+//!
+//! One is refused if doing without it would drop a protection, lose data or start another system
+//! than the one meant. Any other is passed over with a warning.
 
 use crate::Refusal;
 
-/// Keys that are refused for one reason.
+/// Keys that are not carried out, for one reason.
 pub struct Unsupported {
     /// Separated by spaces.
-    pub keys: &'static str,
-    /// The values that ask for what Xoar does anyway.
-    harmless: &'static [&'static str],
-    advice: &'static str,
-}
-
-const fn keys(
     keys: &'static str,
-    harmless: &'static [&'static str],
+    /// The values that ask for what Xoar does anyway.
+    harmless: Values,
     advice: &'static str,
-) -> Unsupported {
-    Unsupported { keys, harmless, advice }
+    refused: bool,
 }
 
-const OFF: &[&str] = &["0", "none", ""];
+type Values = &'static [&'static str];
+
+const fn refuse(keys: &'static str, harmless: Values, advice: &'static str) -> Unsupported {
+    Unsupported { keys, harmless, advice, refused: true }
+}
+
+const fn warn(keys: &'static str, harmless: Values, advice: &'static str) -> Unsupported {
+    Unsupported { keys, harmless, advice, refused: false }
+}
+
+const OFF: Values = &["0", "none", ""];
 /// For a hint that changes nothing that a guest could notice.
-const ANY: &[&str] = &["*"];
+const ANY: Values = &["*"];
+const HARDWARE: &str =
+    "only service VMs drive hardware; use assign_pci_device in a serviceVM block";
+const DEVICES: &str = "guests have disks, vifs, a console and a screen only; remove it";
+const ONE_PC: &str = "every HVM guest has the same PC; remove it";
+const ONE_MACHINE: &str = "the Builder gives every guest the same virtual machine; remove it";
+const ONE_POOL: &str = "all guests share all CPUs equally; remove it";
 
 pub const GUEST: &[Unsupported] = &[
-    keys(
-        "bootloader_args",
-        &["", "-q", "--quiet"],
-        "GRUB follows the menu on the guest's disk; say it there",
-    ),
-    keys("bootloader_restrict bootloader_user device_model dm_restrict shadow_memory", ANY, ""),
-    keys(
-        "pci pci_permissive pci_msitranslate pci_power_mgmt pci_seize rdm ioports iomem irqs \
-         dtdev passthrough driver_domain e820_host gfx_passthru",
-        OFF,
-        "only service VMs drive hardware; use assign_pci_device in a serviceVM block",
-    ),
-    keys(
+    refuse("pci ioports iomem irqs dtdev driver_domain gfx_passthru", OFF, HARDWARE),
+    refuse(
         "seclabel init_seclabel device_model_stubdomain_seclabel",
         &[],
         "the policy is generated, and all guests have one label; remove it",
     ),
-    keys(
-        "cpus cpus_soft pool cpu_weight cap period slice latency extratime vnuma",
-        &["all"],
-        "all guests share all CPUs equally; remove it",
+    refuse("pool", &["Pool-0"], ONE_POOL),
+    refuse("usbdev vtpm p9 pvcalls virtio", OFF, DEVICES),
+    refuse("bios", &["seabios", "rombios"], "an HVM guest starts in SeaBIOS; remove it"),
+    refuse("bios_path_override device_model_args acpi_firmware", OFF, ONE_PC),
+    refuse("altp2m altp2mhvm device_tree", &["0", "disabled", ""], ONE_MACHINE),
+    warn(
+        "bootloader_restrict bootloader_user device_model dm_restrict shadow_memory vncunused",
+        ANY,
+        "",
     ),
-    keys(
+    warn(
+        "bootloader_args",
+        &["", "-q", "--quiet"],
+        "GRUB follows the menu on the guest's disk; say it there",
+    ),
+    warn(
+        "pci_permissive pci_msitranslate pci_power_mgmt pci_seize rdm passthrough e820_host",
+        OFF,
+        HARDWARE,
+    ),
+    warn("cpus cpus_soft cpu_weight period slice latency extratime vnuma", &["all"], ONE_POOL),
+    warn("cap", OFF, ONE_POOL),
+    warn(
         "vfb vkb sdl opengl spice parallel monitor",
         OFF,
         "use `xoar console`, or an HVM guest and `xoar vncviewer`",
     ),
-    keys(
+    warn(
         "vnclisten vncdisplay vncpasswd vncconsole",
         &["0", "", "127.0.0.1", "localhost"],
         "the screen is reached through the API alone; use `xoar vncviewer`",
     ),
-    keys("vncunused", ANY, ""),
-    keys("keymap", &["en-us"], "use a viewer that sends key codes, such as TigerVNC"),
-    keys("videoram", &["4", "8", "16"], "an HVM guest has 16 MiB of it; remove it"),
-    keys(
-        "usbctrl usbdev usbversion soundhw vsnd vdispl vtpm p9 pvcalls channel virtio",
-        OFF,
-        "guests have disks, vifs, a console and a screen only; remove it",
-    ),
-    keys("bios", &["seabios"], "an HVM guest starts in SeaBIOS; remove it"),
-    keys("hdtype", &["ide"], "hda is an IDE disk and sda a SCSI disk; remove it"),
-    keys("device_model_version", &["qemu-xen"], "a QemuVM runs Debian's QEMU; remove it"),
-    keys("device_model_stubdomain_override hpet", &["1"], "it is always on; remove it"),
-    keys(
+    warn("keymap", &["en-us"], "use a viewer that sends key codes, such as TigerVNC"),
+    warn("videoram", &["4", "8", "16"], "an HVM guest has 16 MiB of it; remove it"),
+    warn("usbctrl usbversion soundhw vsnd vdispl channel", OFF, DEVICES),
+    warn("hdtype", &["ide"], "hda is an IDE disk and sda a SCSI disk; remove it"),
+    warn("device_model_version", &["qemu-xen"], "a QemuVM runs Debian's QEMU; remove it"),
+    warn(
         "timer_mode",
         &["1", "no_delay_for_missed_ticks"],
         "the guest's clock keeps up; remove it",
     ),
-    keys(
-        "bios_path_override device_model_override device_model_args viridian mmio_hole smbios \
-         acpi_firmware acpi_s3 acpi_s4 ms_vm_genid",
+    warn(
+        "device_model_override viridian mmio_hole smbios acpi_s3 acpi_s4 ms_vm_genid",
         OFF,
-        "every HVM guest has the same PC; remove it",
+        ONE_PC,
     ),
-    keys("pvshim", &["1"], "a PV guest always runs in the shim; remove it"),
-    keys("pae acpi apic nx hap", &["1"], "it is always on; remove it"),
-    keys(
+    warn("pvshim", &["1"], "a PV guest always runs in the shim; remove it"),
+    warn(
+        "pae acpi apic nx hap hpet device_model_stubdomain_override",
+        &["1"],
+        "it is always on; remove it",
+    ),
+    warn(
         "localtime rtc_timeoffset",
         OFF,
         "the guest's clock is in UTC; set the time zone inside the guest",
     ),
-    keys(
-        "nestedhvm altp2m altp2mhvm cpuid msr_relaxed tsc_mode vpmu nomigrate \
-         max_grant_frames max_maptrack_frames max_grant_version \
-         max_event_channels device_tree on_soft_reset",
+    warn(
+        "nestedhvm cpuid msr_relaxed tsc_mode vpmu nomigrate max_grant_frames \
+         max_maptrack_frames max_grant_version max_event_channels on_soft_reset",
         OFF,
-        "the Builder gives every guest the same virtual machine; remove it",
+        ONE_MACHINE,
     ),
-    keys("uuid", &[], "a guest is known by its name and serial number; remove it"),
+    warn("uuid", &[], "a guest is known by its name and serial number; remove it"),
 ];
 
 pub const DISK: &[Unsupported] = &[
-    keys("script", &[], "BlkBack runs no scripts; import the data as a volume"),
-    keys("backendtype", &["phy"], "BlkBack serves every disk; remove it"),
-    keys("specification", &["xen"], "disks use Xen's block protocol; remove it"),
-    keys("discard", &["0", "off"], "volumes are fully allocated; remove it"),
-    keys(
-        "colo no-colo colo-host colo-port colo-export active-disk hidden-disk",
+    refuse(
+        "script",
+        &["block", "/etc/xen/scripts/block"],
+        "BlkBack runs no scripts; import the data as a volume",
+    ),
+    refuse(
+        "colo colo-host colo-port colo-export active-disk hidden-disk",
         &[],
         "disks are not replicated; remove it",
     ),
-    keys("untrusted", &[], "boot the guest with xen_blkfront.trusted=0"),
+    refuse("untrusted", &[], "boot the guest with xen_blkfront.trusted=0"),
+    refuse("specification", &["xen"], "disks use Xen's block protocol; remove it"),
+    warn("backendtype", &["phy"], "BlkBack serves every disk; remove it"),
+    warn("discard", &["0", "off"], "volumes are fully allocated; remove it"),
 ];
 
+const NO_SCRIPTS: &str = "NetBack runs no scripts; declare a bridge in host.cfg and use bridge=";
+const DISTRUST: &str = "boot the guest with xen_netfront.trusted=0";
+
 pub const VIF: &[Unsupported] = &[
-    keys(
-        "script gatewaydev netdev",
-        &["vif-bridge", "/etc/xen/scripts/vif-bridge"],
-        "NetBack runs no scripts; declare a bridge in host.cfg and use bridge=",
-    ),
-    keys("vifname devid", &[], "vifs are numbered in order and have no host-side name; remove it"),
-    keys("rate", &[], "NetBack does not limit rates; remove it"),
-    keys("mtu", &["1500"], "the MTU is 1500; remove it"),
-    keys("vlan", &[], "declare a bridge with that vlan in host.cfg and use bridge="),
-    keys("trusted untrusted", &["1"], "boot the guest with xen_netfront.trusted=0"),
+    // A routed guest would land on a bridge that it was kept off.
+    refuse("script", &["vif-bridge", "/etc/xen/scripts/vif-bridge"], NO_SCRIPTS),
+    refuse("vlan", &[], "declare a bridge with that vlan in host.cfg and use bridge="),
+    refuse("trusted", &["1"], DISTRUST),
+    refuse("untrusted", &["0"], DISTRUST),
+    warn("gatewaydev netdev", &[], NO_SCRIPTS),
+    warn("vifname devid", &[], "vifs are numbered in order and have no host-side name; remove it"),
+    warn("rate", &[], "NetBack does not limit rates; remove it"),
+    warn("mtu", &["1500"], "the MTU is 1500; remove it"),
 ];
+
+/// What becomes of a setting that is not carried out.
+pub enum Verdict {
+    Refused(Refusal),
+    PassedOver(Refusal),
+}
+
+impl Verdict {
+    pub fn refused(setting: &str, help: &str) -> Self {
+        Self::Refused(refusal(setting, help))
+    }
+
+    pub fn passed_over(setting: &str, help: &str) -> Self {
+        Self::PassedOver(Refusal::new(format!("`{setting}` has no effect"), help))
+    }
+
+    /// Adds it to the one list or the other.
+    pub fn file(self, refused: &mut Vec<Refusal>, remarks: &mut Vec<Refusal>) {
+        match self {
+            Self::Refused(refusal) => refused.push(refusal),
+            Self::PassedOver(remark) => remarks.push(remark),
+        }
+    }
+}
 
 /// One key of a table.
 pub struct Setting {
@@ -133,9 +176,10 @@ impl Setting {
         self.key
     }
 
-    pub fn judge(&self, value: &str) -> Option<Refusal> {
-        let harmless = self.group.harmless == ANY || self.group.harmless.contains(&value);
-        (!harmless).then(|| refusal(self.key, self.group.advice))
+    pub fn judge(&self, value: &str) -> Option<Verdict> {
+        let Unsupported { harmless, advice, refused, .. } = *self.group;
+        let verdict = if refused { Verdict::refused } else { Verdict::passed_over };
+        (harmless != ANY && !harmless.contains(&value)).then(|| verdict(self.key, advice))
     }
 }
 
@@ -151,7 +195,8 @@ pub fn refusal(setting: &str, help: &str) -> Refusal {
     Refusal::new(format!("`{setting}` is not supported"), help)
 }
 
-/// Every key that is refused by name or has no effect, in a guest's file or in a disk or vif spec.
-pub fn unsupported_settings() -> impl Iterator<Item = &'static str> {
-    [GUEST, DISK, VIF].into_iter().flat_map(all).map(|setting| setting.key)
+/// Every key that is not carried out, in a guest's file or in a disk or vif spec, and whether it
+/// is refused.
+pub fn unsupported_settings() -> impl Iterator<Item = (&'static str, bool)> {
+    [GUEST, DISK, VIF].into_iter().flat_map(all).map(|setting| (setting.key, setting.group.refused))
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use vm_settings::qemu::NicModel;
 
-use crate::unsupported::{self, VIF};
+use crate::unsupported::{self, VIF, Verdict};
 use crate::{Refusal, settings, spec, spelling};
 
 const KEYS: [&str; 7] = ["mac", "bridge", "ip", "backend", "constraint_group", "model", "type"];
@@ -74,9 +74,9 @@ pub struct Vif {
 }
 
 impl Vif {
-    /// Reads a spec. The second result has a remark for each unknown key.
+    /// Reads a spec. The second result has a remark for each setting that is passed over.
     pub fn parse(text: &str) -> Result<(Self, Vec<Refusal>), Refusal> {
-        let (mut vif, mut unknown) = (Self::default(), Vec::new());
+        let (mut vif, mut remarks) = (Self::default(), Vec::new());
         for (key, value) in spec::pairs(text)? {
             match key {
                 "mac" => vif.mac = Some(value.parse()?),
@@ -84,13 +84,16 @@ impl Vif {
                 "backend" => vif.backend = Some(value.into()),
                 "constraint_group" => vif.constraint_group = Some(value.into()),
                 "type" if value == "ioemu" => {}
-                "type" if value == "vif" => vif.model = NicModel::None,
+                "type" | "model" if ["vif", "netfront"].contains(&value) => {
+                    vif.model = NicModel::None
+                }
                 "model" if value == "rtl8139" => {}
                 "model" if value == "e1000" && vif.model == NicModel::None => {}
                 "model" if value == "e1000" => vif.model = NicModel::E1000,
                 "type" | "model" => {
                     let help = "use model=rtl8139, model=e1000, or type=vif for no emulated NIC";
-                    vif.unsupported.push(unsupported::refusal(&format!("{key}={value}"), help));
+                    Verdict::passed_over(&format!("{key}={value}"), help)
+                        .file(&mut vif.unsupported, &mut remarks);
                 }
                 // With no address at all, the guest could use any.
                 "ip" if value.is_empty() => return Err(Refusal::new("ip= is empty", "remove it")),
@@ -99,16 +102,20 @@ impl Vif {
                     vif.ip = value.split_whitespace().map(address).collect::<Result<_, _>>()?;
                 }
                 _ => match unsupported::find(VIF, key) {
-                    Some(setting) => vif.unsupported.extend(setting.judge(value)),
+                    Some(setting) => {
+                        if let Some(verdict) = setting.judge(value) {
+                            verdict.file(&mut vif.unsupported, &mut remarks);
+                        }
+                    }
                     None => {
                         spelling::refuse_protection(key)?;
-                        unknown.push(settings::unknown_key(key, &KEYS));
+                        remarks.push(settings::unknown_key(key, &KEYS));
                     }
                 },
             }
         }
         vif.validate()?;
-        Ok((vif, unknown))
+        Ok((vif, remarks))
     }
 
     fn validate(&self) -> Result<(), Refusal> {
@@ -130,9 +137,9 @@ impl Vif {
 impl FromStr for Vif {
     type Err = Refusal;
 
-    /// A spec on its own has nowhere to put a warning, so an unknown key is refused.
+    /// A spec on its own has nowhere to put a warning, so what would get one is refused.
     fn from_str(text: &str) -> Result<Self, Refusal> {
-        let (vif, unknown) = Self::parse(text)?;
-        unknown.into_iter().next().map_or(Ok(vif), Err)
+        let (vif, remarks) = Self::parse(text)?;
+        remarks.into_iter().next().map_or(Ok(vif), Err)
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use serde_json::Value;
-use xoar_config::{Checked, Diagnostic, Disk, Guest, Source, Vif, check};
+use xoar_config::{Action, Checked, Diagnostic, Disk, Guest, Source, Vif, check};
 
 const RUNNABLE: &str = "name='g'\ntype='pvh'\nkernel='k'\nmemory=512\n";
 
@@ -152,6 +152,19 @@ fn odd_settings_are_warned_of() {
         ("vif=['brigde=br0']", "the nearest known key is `bridge`"),
         ("vif=['bridge=br0','constraint_group=blue']", "a tag covers only its own string"),
         ("cmdline='a'; extra='b'", "`cmdline` overrides this"),
+        ("uuid='3f0c8d52-71aa-4c07-9b1e-000000000007'", "`uuid` has no effect"),
+        ("maxmem=1024", "`maxmem` has no effect"),
+        ("vnc=1", "`vnc = \"1\"` has no effect"),
+        ("type='hvm'; kernel=''; boot='cdn'; vncpasswd='x'", "`vncpasswd` has no effect"),
+        ("on_crash='coredump-restart'", "writes no dump"),
+        ("disk=['a,vhd,xvda']", "qemu-img convert"),
+        ("disk=['a,qcow2,xvda,backendtype=qdisk']", "`backendtype` has no effect"),
+        ("disk=[',hdc:cdrom,r']", "it is left out"),
+        ("disk=['phy:,hdc:cdrom,r']", "it is left out"),
+        ("disk=[',,hdc,cdrom']", "it is left out"),
+        ("disk=[',raw,hdc:cdrom,r']", "it is left out"),
+        ("vif=['model=virtio']", "`model=virtio` has no effect"),
+        ("vif=['rate=10Mb/s']", "`rate` has no effect"),
     ] {
         let Checked { value, warnings } = read(line).unwrap();
         assert!(warnings.len() == 1 && warnings[0].to_string().contains(expected), "{warnings:?}");
@@ -163,19 +176,15 @@ fn odd_settings_are_warned_of() {
 fn what_a_host_cannot_do_is_refused_by_name() {
     for (line, name) in [
         ("bootloader='/usr/bin/xenpvnetboot'", "`bootloader = "),
-        ("vnc=1", "`vnc = \"1\"`"),
         ("type='hvm'; kernel=''; boot='nc'", "`boot = \"nc\"`"),
         ("type='hvm'; kernel=''; bios='ovmf'", "`bios`"),
-        ("type='hvm'; kernel=''; vncpasswd='x'", "`vncpasswd`"),
+        ("type='hvm'; kernel=''; usbdevice='host:1.2'", "`usbdevice = "),
         ("type='hvm'; kernel='bzImage'", "`kernel`"),
         ("bootloader='pygrub'; kernel='/boot/vmlinuz'", "`kernel`"),
-        ("vif=['model=virtio']", "`model=virtio`"),
         ("pci=['03:00.0']", "`pci`"),
-        ("maxmem=1024", "`maxmem`"),
-        ("on_crash='coredump-restart'", "coredump-restart"),
-        ("disk=['a,qcow2,xvda']", "`format=qcow2`"),
         ("disk=['drbd:r0,xvda,w']", "`script`"),
-        ("vif=['rate=10Mb/s']", "`rate`"),
+        ("vif=['script=vif-route']", "`script`"),
+        ("vif=['untrusted=1']", "`untrusted`"),
     ] {
         let Checked { value, warnings } = read(line).unwrap();
         let refusal = value.runnable().expect_err(line);
@@ -184,6 +193,27 @@ fn what_a_host_cannot_do_is_refused_by_name() {
     }
     let defaults = "pci=[]; acpi=1; vnc=0; maxmem=512; vif=['script=vif-bridge']";
     assert_eq!(read(defaults).unwrap().value.runnable(), Ok(()));
+}
+
+#[test]
+fn a_sample_runs_unedited_unless_it_needs_a_script_or_hardware() {
+    let mut refused = Vec::new();
+    for (path, _) in samples().into_iter().filter(|(_, reading)| reading["ok"] == true) {
+        let guest = Guest::parse(&Source::read(&path).unwrap(), &[]).unwrap().value;
+        refused
+            .extend(guest.runnable().err().map(|why| format!("{}: {}", guest.name, why.message)));
+    }
+    refused.sort();
+    let expected = [("ivy-work", "script"), ("juniper-net", "pci"), ("quince", "script")];
+    assert_eq!(refused, expected.map(|(name, key)| format!("{name}: `{key}` is not supported")));
+}
+
+#[test]
+fn what_is_passed_over_leaves_the_nearest_thing() {
+    let guest =
+        read("on_crash='coredump-restart'; disk=['a,,xvda', ',hdc:cdrom,r']").unwrap().value;
+    assert_eq!((guest.on_crash, guest.disks.len()), (Action::Restart, 1));
+    assert!(",hdc:cdrom,r".parse::<Disk>().is_err());
 }
 
 #[test]
@@ -211,10 +241,11 @@ fn an_old_hvm_file_runs_unedited() {
 }
 
 #[test]
-fn the_manual_lists_every_refused_setting() {
+fn the_manual_lists_every_setting_that_is_not_carried_out() {
     let manual = include_str!("../../../docs/configuration.md");
-    for key in xoar_config::unsupported_settings() {
-        assert!(manual.contains(&format!("`{key}`")), "{key}");
+    let (warned_of, refusals) = manual.split_once("### Settings that are refused").unwrap();
+    for (key, refused) in xoar_config::unsupported_settings() {
+        assert!(if refused { refusals } else { warned_of }.contains(&format!("`{key}`")), "{key}");
     }
 }
 
@@ -222,7 +253,7 @@ fn the_manual_lists_every_refused_setting() {
 fn specs_keep_their_tags_and_lose_their_blanks() {
     let disk: Disk =
         " vdev = xvda , target = /a/b, c.img , constraint_group = blue ".parse().unwrap();
-    assert_eq!((disk.volume(), disk.constraint_group.as_deref()), ("b, c.img", Some("blue")));
+    assert_eq!((&*disk.target, disk.constraint_group.as_deref()), ("/a/b, c.img", Some("blue")));
     let disk: Disk = "file:/a.qcow2,xvda,w".parse().unwrap();
     assert_eq!(disk.runnable(), Ok(()));
     let vif: Vif = " bridge = br0 , mac = 0:16:3E:0:0:1 ".parse().unwrap();

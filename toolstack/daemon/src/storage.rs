@@ -58,38 +58,43 @@ impl Toolstack {
         Ok(self.backends(Class::BlkBack, name)?[0])
     }
 
-    /// Every whole volume called `name`. The result is never empty.
-    pub fn holders(&self, name: &str, backend: Option<&str>) -> Result<Vec<Held>> {
-        let mut holders = self.search(name, backend)?;
+    /// Every whole volume of the one name that `path` means. The result is never empty.
+    pub fn holders(&self, path: &str, backend: Option<&str>) -> Result<Vec<Held>> {
+        let mut holders = self.search(&volumes::names_for(path), backend)?;
+        let name = holders[0].volume.name.clone();
         holders.retain(|held| held.volume.complete);
         if holders.is_empty() {
-            return Err(volumes::Error::Incomplete(name.into()).into());
+            return Err(volumes::Error::Incomplete(name).into());
         }
         Ok(holders)
     }
 
-    fn search(&self, name: &str, backend: Option<&str>) -> Result<Vec<Held>> {
+    /// The holders of the first of `names` that has any.
+    fn search(&self, names: &[String], backend: Option<&str>) -> Result<Vec<Held>> {
         use volumes::Error::{Blank, Foreign, NotFound};
         let (backends, mut holders) = (self.backends(Class::BlkBack, backend)?, Vec::new());
-        for &backend in &backends {
-            match self.volume_client(&backend)?.find(name) {
-                Ok(volume) => holders.push(Held { backend, volume }),
-                Err(NotFound(_) | Blank | Foreign) => {}
-                Err(error) => return Err(error.into()),
+        for name in names {
+            for &backend in &backends {
+                match self.volume_client(&backend)?.find(name) {
+                    Ok(volume) => holders.push(Held { backend, volume }),
+                    Err(NotFound(_) | Blank | Foreign) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            if !holders.is_empty() {
+                return Ok(holders);
             }
         }
-        if holders.is_empty() {
-            let searched = Vec::from_iter(backends.iter().map(Info::name)).join(" or ");
-            return Err(refusal!(
-                NotFound,
-                "there is no volume `{name}` on {searched}; add it with `xoar volume import`"
-            ));
-        }
-        Ok(holders)
+        let names = Vec::from_iter(names.iter().rev().map(String::as_str)).join("` or `");
+        let searched = Vec::from_iter(backends.iter().map(Info::name)).join(" or ");
+        Err(refusal!(
+            NotFound,
+            "there is no volume `{names}` on {searched}; add it with `xoar volume import`"
+        ))
     }
 
     fn sole_holder(&self, name: &str, backend: Option<&str>) -> Result<Held> {
-        let mut holders = self.search(name, backend)?;
+        let mut holders = self.search(&[name.into()], backend)?;
         if holders.len() > 1 {
             let names =
                 Vec::from_iter(holders.iter().map(|held| held.backend.name())).join(" and ");

@@ -7,6 +7,7 @@ mod client;
 mod error;
 mod gpt;
 mod medium;
+mod names;
 pub mod protocol;
 mod requests;
 mod table;
@@ -14,6 +15,7 @@ mod table;
 pub use client::Client;
 pub use error::Error;
 pub use medium::{Image, Medium};
+pub use names::{check_name, names_for};
 pub use protocol::{Space, Volume};
 pub use requests::{Host, Progress, Use};
 pub use table::{Extent, Owner, Table};
@@ -22,19 +24,6 @@ pub use table::{Extent, Owner, Table};
 pub const MAX_NAME: usize = 36;
 /// The most volumes on one disk. One more GPT entry is kept for a volume that is being filled.
 pub const MAX_VOLUMES: usize = gpt::ENTRIES - 1;
-
-/// Refuses what cannot be a volume's name.
-pub fn check_name(name: &str) -> Result<(), Error> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._+-".contains(c);
-    if (1..=MAX_NAME).contains(&name.len())
-        && name.chars().all(allowed)
-        && !name.starts_with(['.', '-'])
-    {
-        Ok(())
-    } else {
-        Err(Error::BadName(name.chars().take(2 * MAX_NAME).collect()))
-    }
-}
 
 fn random_id() -> Result<u64, Error> {
     let mut bytes = [0; 8];

@@ -52,12 +52,12 @@ impl Toolstack {
     }
 
     pub fn plan_disk(&self, disk: &xoar_config::Disk) -> Result<Wanted> {
-        let holders = self.holders(disk.volume(), disk.backend.as_deref());
+        let holders = self.holders(&disk.target, disk.backend.as_deref());
         let holders = holders.map_err(|error| error.about(format!("disk {}", disk.vdev)))?;
         let backends: Vec<_> = holders.iter().map(|held| held.backend.domid).collect();
         let kind = Kind::Disk {
             vdev: disk.vdev.clone(),
-            volume: disk.volume().into(),
+            volume: holders[0].volume.name.clone(),
             writable: disk.writable,
             cdrom: disk.cdrom,
         };

@@ -5,7 +5,7 @@ use linux_agent::log;
 use xen_abi::{Class, DomId, PAGE_SIZE};
 use xenstore_client::path::home;
 use xoar_api::{CreateGuest, Created};
-use xoar_config::{GuestType, Source, volume_name};
+use xoar_config::{GuestType, Source};
 
 use super::ledger::{Domain, Phase, Record};
 use super::qemu::guest_name;
@@ -54,7 +54,7 @@ impl Toolstack {
     /// The caller holds the claim on the guest's name.
     pub(super) fn launch(&self, launch: Launch) -> Result<xen_abi::Info> {
         let find = |setting: &str, path: &Option<String>| {
-            let found = path.as_deref().map(|path| self.holders(volume_name(path), None));
+            let found = path.as_deref().map(|path| self.holders(path, None));
             let found = found.transpose().map_err(|error| error.about(setting))?;
             Result::Ok(found.map(|mut holders| holders.remove(0)))
         };

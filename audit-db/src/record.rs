@@ -13,7 +13,7 @@ use crate::{Database, Error, hex};
 pub struct Kind(pub u32);
 
 impl Kind {
-    const NAMES: [(u32, &str); 13] = [
+    const NAMES: [(u32, &str); 15] = [
         (sys::XOAR_AUDIT_boot, "boot"),
         (sys::XOAR_AUDIT_shutdown, "shutdown"),
         (sys::XOAR_AUDIT_create, "create"),
@@ -27,6 +27,8 @@ impl Kind {
         (sys::XOAR_AUDIT_release, "release"),
         (sys::XOAR_AUDIT_refusal, "refusal"),
         (sys::XOAR_AUDIT_restarts, "restarts"),
+        (sys::XOAR_AUDIT_clock, "clock"),
+        (sys::XOAR_AUDIT_rename, "rename"),
     ];
 
     pub fn names() -> impl Iterator<Item = &'static str> {

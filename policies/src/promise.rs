@@ -41,6 +41,11 @@ pub const PROMISES: &[Promise] = &[
         text: "host-wide controls belong to the one Toolstack that host.cfg names",
     },
     Promise {
+        key: "serial",
+        except: &["console"],
+        text: "only the Console reads what is typed on the serial line",
+    },
+    Promise {
         key: "manage",
         except: &["bootstrapper", "toolstack"],
         text: "only a Toolstack manages guests and service VMs",

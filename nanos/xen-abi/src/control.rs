@@ -7,24 +7,24 @@ type DomctlArgument = sys::xen_domctl__bindgen_ty_1;
 type SysctlArgument = sys::xen_sysctl__bindgen_ty_1;
 
 impl<H: Hypercall> Xen<H> {
-    /// Returns the domain's id. None of the commands below takes an address.
+    /// Returns Xen's answer. None of the commands below takes an address.
     fn domctl(
         &self,
         cmd: u32,
         domain: DomId,
         fill: impl FnOnce(&mut DomctlArgument),
-    ) -> Result<DomId> {
+    ) -> Result<sys::xen_domctl> {
         let interface_version = sys::XEN_DOMCTL_INTERFACE_VERSION;
         let mut op = sys::xen_domctl { cmd, interface_version, domain, ..Default::default() };
         fill(&mut op.u);
         // SAFETY: the structure lives across the call and holds no address.
         unsafe { self.raw(sys::__HYPERVISOR_domctl, [&raw mut op as usize, 0, 0]) }?;
-        Ok(op.domain)
+        Ok(op)
     }
 
     /// Creates an empty, paused domain with the id `domid`, or with a free one if that is 0.
     pub fn create_domain(&self, domid: DomId, config: DomainConfig) -> Result<DomId> {
-        self.domctl(sys::XEN_DOMCTL_createdomain, domid, |u| u.createdomain = config)
+        Ok(self.domctl(sys::XEN_DOMCTL_createdomain, domid, |u| u.createdomain = config)?.domain)
     }
 
     pub fn destroy(&self, domid: DomId) -> Result<()> {
@@ -41,6 +41,12 @@ impl<H: Hypercall> Xen<H> {
 
     pub fn max_vcpus(&self, domid: DomId, max: u32) -> Result<()> {
         self.domctl(sys::XEN_DOMCTL_max_vcpus, domid, |u| u.max_vcpus.max = max).map(drop)
+    }
+
+    pub fn vcpu_info(&self, domid: DomId, vcpu: u32) -> Result<sys::xen_domctl_getvcpuinfo> {
+        let op = self.domctl(sys::XEN_DOMCTL_getvcpuinfo, domid, |u| u.getvcpuinfo.vcpu = vcpu)?;
+        // SAFETY: Xen answers in this member of the union.
+        Ok(unsafe { op.u.getvcpuinfo })
     }
 
     /// Presses an HVM guest's ACPI power button.

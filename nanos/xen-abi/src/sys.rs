@@ -180,6 +180,7 @@ pub const XEN_DOMCTL_createdomain: u32 = 1;
 pub const XEN_DOMCTL_destroydomain: u32 = 2;
 pub const XEN_DOMCTL_pausedomain: u32 = 3;
 pub const XEN_DOMCTL_unpausedomain: u32 = 4;
+pub const XEN_DOMCTL_getvcpuinfo: u32 = 14;
 pub const XEN_DOMCTL_max_vcpus: u32 = 15;
 pub const XEN_DOMCTL_sendtrigger: u32 = 28;
 pub const XEN_DOMCTL_set_paging_mempool_size: u32 = 86;
@@ -304,6 +305,8 @@ pub const XOAR_AUDIT_hold: u32 = 9;
 pub const XOAR_AUDIT_release: u32 = 10;
 pub const XOAR_AUDIT_refusal: u32 = 11;
 pub const XOAR_AUDIT_restarts: u32 = 12;
+pub const XOAR_AUDIT_clock: u32 = 13;
+pub const XOAR_AUDIT_rename: u32 = 14;
 pub const XOAR_audit_read: u32 = 22;
 pub const XOAR_AUDIT_BATCH: u32 = 64;
 pub const XOAR_audit_note: u32 = 23;
@@ -311,6 +314,8 @@ pub const XOAR_keep_image: u32 = 24;
 pub const XOAR_read_image: u32 = 25;
 pub const XOAR_MAX_IMAGES: u32 = 16;
 pub const XOAR_IMAGE_MAX: u32 = 268435456;
+pub const XOAR_set_clock: u32 = 26;
+pub const XOAR_rename: u32 = 27;
 pub const TRC_SCHED_SHUTDOWN_CODE: u32 = 163856;
 pub const HVMOP_get_param: u32 = 1;
 pub const HVM_PARAM_STORE_PFN: u32 = 1;
@@ -3929,6 +3934,27 @@ pub struct xen_xoar_image {
     pub size: u32,
     pub pad: u32,
     pub buffer: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_set_clock {
+    pub wallclock_ns: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct xen_xoar_rename {
+    pub domid: domid_t,
+    pub pad: u16,
+    pub name: [core::ffi::c_char; 64usize],
+}
+impl Default for xen_xoar_rename {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -98,6 +98,11 @@ impl<H: Hypercall> Xen<H> {
         self.tell(sys::XOAR_unlink, sys::xen_xoar_link { client, service, ..Default::default() })
     }
 
+    pub fn rename(&self, domid: DomId, name: &str) -> Result<()> {
+        let name = text::field(name)?;
+        self.tell(sys::XOAR_rename, sys::xen_xoar_rename { domid, pad: 0, name })
+    }
+
     pub fn info(&self, domid: DomId) -> Result<Info> {
         self.ask(sys::XOAR_info, Info { domid, ..Default::default() })
     }
@@ -157,6 +162,10 @@ impl<H: Hypercall> Xen<H> {
     /// Takes `SHUTDOWN_poweroff` or `SHUTDOWN_reboot`. Returns only on failure.
     pub fn power(&self, reason: u32) -> Result<()> {
         self.tell(sys::XOAR_power, sys::xen_xoar_power { reason })
+    }
+
+    pub fn set_clock(&self, wallclock_ns: u64) -> Result<()> {
+        self.tell(sys::XOAR_set_clock, sys::xen_xoar_set_clock { wallclock_ns })
     }
 
     /// Exempts pages from rollback, as `XOAR_EXEMPT_*`.

@@ -115,6 +115,7 @@ impl Clients {
                 Err(_) => {}
             }
         }
+        store.rename(id, info.name());
         let shut_down = info.is(sys::XOAR_STATE_shutdown);
         if !core::mem::replace(&mut client.shut_down, shut_down) && shut_down {
             store.shut_down(id);

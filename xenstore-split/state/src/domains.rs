@@ -75,6 +75,18 @@ impl Store {
         Ok(())
     }
 
+    /// Follows Xen's name for a domain.
+    pub fn rename(&mut self, id: DomId, name: &str) {
+        let renamed = self.clients.get_mut(&id).filter(|client| client.domain.name != name);
+        let Some(client) = renamed else { return };
+        client.domain.name = name.into();
+        self.change(|view| {
+            let path = path::join(&path::home(id), "name");
+            let Some(node) = view.get(&path)? else { return Ok(()) };
+            view.set(&path, Some(Node { value: name.into(), ..node }), Some(Reach::Ancestors))
+        });
+    }
+
     /// A domain has shut down, and is not destroyed yet.
     pub fn shut_down(&mut self, id: DomId) {
         self.tell_owner(id, path::RELEASE_DOMAIN);

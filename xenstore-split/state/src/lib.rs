@@ -9,6 +9,7 @@
 extern crate alloc;
 
 mod connection;
+mod counters;
 mod domains;
 mod draft;
 mod nodes;
@@ -26,11 +27,9 @@ use watches::Watches;
 use xenstore_wire::DomId;
 
 pub use connection::RingFault;
+pub use counters::{COUNTERS, REFUSALS, TOTALS};
 pub use domains::{Domain, Role};
 pub use quota::{Limits, Quota};
-
-/// Reads as the number of requests handed to Logic so far, for the host's Toolstack.
-pub const REQUEST_COUNT: &str = "/tool/xenstored/requests";
 
 /// Owns the nodes that the store makes for itself. No client has this id.
 const STORE: DomId = 0;
@@ -66,7 +65,8 @@ struct Client {
     last_transaction: u32,
     /// It gets no turn before this time.
     rests_until: Duration,
-    reported: Vec<Reason>,
+    /// Each with how often it has happened.
+    reported: Vec<(Reason, u64)>,
 }
 
 type Clients = BTreeMap<DomId, Client>;
@@ -106,10 +106,11 @@ impl Store {
     }
 
     fn report(&mut self, domain: DomId, reason: Reason) {
-        if let Some(client) = self.clients.get_mut(&domain)
-            && !client.reported.contains(&reason)
-        {
-            client.reported.push(reason);
+        let Some(client) = self.clients.get_mut(&domain) else { return };
+        if let Some((_, count)) = client.reported.iter_mut().find(|(known, _)| *known == reason) {
+            *count += 1;
+        } else {
+            client.reported.push((reason, 1));
             self.notices.push(Notice { domain, name: client.domain.name.clone(), reason });
         }
     }

@@ -5,7 +5,7 @@ use crate::draft::{Bounds, DRAFT_OVERHEAD, Draft, View};
 use crate::nodes::Actor;
 use crate::quota::{Quota, Refusal, Usage};
 use crate::rights::Viewer;
-use crate::{Client, REQUEST_COUNT, Reason, Role, Store};
+use crate::{Client, Reason, Store};
 use alloc::{string::ToString, vec::Vec};
 use core::time::Duration;
 use tainted::Tainted;
@@ -116,9 +116,8 @@ impl Store {
         let id = caller.id;
         match command {
             Command::Read(path) => {
-                let is_host = self.client(id)?.domain.role == Role::Toolstack { host: true };
-                if is_host && path == REQUEST_COUNT {
-                    return Ok(self.requests.to_string().into());
+                if let Some(value) = self.counter(id, &path) {
+                    return Ok(value.into());
                 }
                 return self.act(caller, |actor| actor.read(&path));
             }

@@ -48,6 +48,10 @@ fn watched(path: &str, reach: Reach) -> impl Iterator<Item = &str> {
 }
 
 impl Watches {
+    pub fn count(&self) -> usize {
+        self.0.values().map(Vec::len).sum()
+    }
+
     pub fn watchers(&self, path: &str, reach: Reach) -> BTreeSet<DomId> {
         let watches = watched(path, reach).filter_map(|path| self.0.get(path)).flatten();
         watches.map(|watch| watch.client).collect()

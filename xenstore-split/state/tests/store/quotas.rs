@@ -31,6 +31,17 @@ fn each_quota_is_exact_and_logged_once() {
 }
 
 #[test]
+fn refusals_are_counted_by_domain_and_quota_for_the_owner_alone() {
+    let (host, mut toolstack, mut guest) = one_guest();
+    guest.until_refused(0, Watch, "w#|t|");
+    assert_eq!(guest.ask(Watch, "more|t|"), Err(TooBig));
+    assert_eq!(toolstack.ask(Read, "/tool/xenstored/refusals|").unwrap(), "10 2 watches\n");
+    assert_eq!(guest.ask(Read, "/tool/xenstored/refusals|"), Err(Denied));
+    let mut other = host.admit(3, Role::Toolstack { host: false }, &[]);
+    assert_eq!(other.ask(Read, "/tool/xenstored/refusals|").unwrap(), "");
+}
+
+#[test]
 fn what_is_given_back_can_be_used_again() {
     let (_, _, mut guest) = one_guest();
     let fill = format!("d/#|{}", "x".repeat(100 * 20));

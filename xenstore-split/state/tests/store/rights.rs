@@ -3,7 +3,7 @@
 use crate::NONE;
 use crate::common::{HEAP, Host, Peer, Raw};
 use xenstore_client::{Errno::*, Kind::*, Permission};
-use xenstore_state::{REQUEST_COUNT, Role};
+use xenstore_state::Role;
 
 /// Toolstack `a` (1, the host's) has guest 10 and `b` (2) has guest 20. Backend 3 is delegated to
 /// both, and backend 4 to `b` alone. Each guest has a device in backend 3.
@@ -78,8 +78,8 @@ fn a_toolstack_reads_a_backends_status_and_changes_only_its_devices() {
     assert_eq!(b.ask(Write, "/local/domain/3/backend/vif/020|"), Err(Denied));
     b.write("/local/domain/3/backend/volumes/2/request", "list").unwrap();
     assert_eq!(a.read_as("/local/domain/4/status/ready"), Ok(Some(0)), "the host's Toolstack");
-    assert!(a.read_as::<u64>(REQUEST_COUNT).unwrap().unwrap() > 0);
-    assert_eq!(b.read_as::<u64>(REQUEST_COUNT).unwrap_err().errno(), Some(Denied));
+    assert!(a.read_as::<u64>("/tool/xenstored/requests").unwrap().unwrap() > 0);
+    assert_eq!(b.read_as::<u64>("/tool/xenstored/requests").unwrap_err().errno(), Some(Denied));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Answers the Toolstacks. Which one asks follows from the channel, never from the request.
 
+use alloc::string::String;
 use alloc::vec::Vec;
 
 use console_protocol::{self as protocol, Reply, Request, operation, status};
@@ -7,6 +8,7 @@ use xen_abi::{Class, Errno, Info};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::consoles::Consoles;
+use crate::keyboard::Keyboard;
 use crate::{Link, Machine, ring};
 
 struct Channel<L> {
@@ -21,6 +23,7 @@ pub struct Server<M: Machine> {
     machine: M,
     channels: Vec<Channel<M::Link>>,
     consoles: Consoles<M::Link>,
+    keyboard: Keyboard,
 }
 
 impl<M: Machine> Server<M> {
@@ -37,7 +40,8 @@ impl<M: Machine> Server<M> {
                 channels.push(Channel { toolstack, link, answered: 0, activity: 0 });
             }
         }
-        let mut server = Self { machine, channels, consoles: Consoles::new() };
+        let (consoles, keyboard) = (Consoles::new(), Keyboard::default());
+        let mut server = Self { machine, channels, consoles, keyboard };
         server.on_domains_changed();
         Ok(server)
     }
@@ -45,6 +49,24 @@ impl<M: Machine> Server<M> {
     pub fn on_domains_changed(&mut self) {
         self.consoles.scan(&self.machine);
         self.wake_watchers();
+    }
+
+    /// Passes the lines that `keys` complete to the host's Toolstack.
+    pub fn on_serial_input(&mut self, keys: &[u8]) {
+        let host = self.channels.iter().map(|channel| &channel.toolstack).find(|vm| vm.is_host());
+        let mut echo = String::new();
+        for &key in keys {
+            let Some(line) = self.keyboard.press(key, &mut echo) else { continue };
+            let console = host.and_then(|host| self.consoles.open(host, host.serial));
+            // Half a line could be another command.
+            match console.and_then(|console| console.ring.as_ref()) {
+                Some(ring) if ring::room(ring) >= line.len() => {
+                    _ = ring::feed(ring, line.as_bytes())
+                }
+                _ => echo += "(console) the host's Toolstack takes no commands now\r\n",
+            }
+        }
+        self.machine.write_serial(&echo);
     }
 
     /// Gives one turn to each client that sent an event.

@@ -56,8 +56,9 @@ impl<L: Link> Consoles<L> {
                 continue;
             }
             // An upgrade may give a VM another port, which makes its console both gone and new.
-            let known = self.by_serial.get(&vm.serial).filter(|console| console.ring.is_some());
-            if known.is_some_and(|console| console.vm.console_port == vm.console_port) {
+            let known = self.by_serial.get_mut(&vm.serial).filter(|console| console.ring.is_some());
+            if let Some(console) = known.filter(|known| known.vm.console_port == vm.console_port) {
+                console.vm.identity.name = vm.identity.name;
                 gone.remove(&vm.serial);
             } else if vm.is(sys::XOAR_STATE_sealed) && new.len() < MAX_LIVE {
                 new.push(vm);

@@ -1,4 +1,5 @@
 //! The Console: keeps the output of every VM and serves it to the Toolstacks that may see it.
+//! Lines typed on the serial line go to the host's Toolstack.
 //!
 //! It trusts only what Xen says about domains. Each event costs a bounded amount of work, and
 //! nothing here waits for a client.
@@ -12,6 +13,7 @@ mod channel;
 mod consoles;
 mod echo;
 mod history;
+mod keyboard;
 mod ring;
 
 pub use channel::Server;

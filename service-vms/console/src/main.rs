@@ -88,10 +88,24 @@ impl Machine for Domain {
     }
 }
 
+/// Xen lets only a host's first Console read.
+fn read_serial(mut take: impl FnMut(&[u8])) {
+    let mut buffer = [0; 128];
+    while let Ok(keys @ [_, ..]) = nanos::log::read_raw(&mut buffer).map(Tainted::opaque) {
+        take(keys);
+    }
+}
+
 fn run(_: Boot) -> Result<()> {
     let domains_changed = Port::virq(sys::VIRQ_DOM_EXC)?;
+    let typed = Port::virq(sys::VIRQ_CONSOLE)?;
     let mut server = Server::start(Domain)?;
+    // What was typed during the boot was meant for the firmware or GRUB.
+    read_serial(|_| ());
     loop {
+        if typed.take() {
+            read_serial(|keys| server.on_serial_input(keys));
+        }
         if domains_changed.take() {
             server.on_domains_changed();
         }

@@ -32,12 +32,17 @@ pub fn drain<'a>(ring: &impl Link, to: &'a mut [u8; OUT_SIZE]) -> &'a [u8] {
     output
 }
 
+/// How much input fits now.
+pub fn room(ring: &impl Link) -> usize {
+    let produced = ring.load(IN_PROD).opaque();
+    let unread = ring.load(IN_CONS).map(|consumed| produced.wrapping_sub(consumed) as usize);
+    unread.at_most(IN_SIZE).map_or(0, |unread| IN_SIZE - unread)
+}
+
 /// Adds as much input as there is room for, and says how much that was.
 pub fn feed(ring: &impl Link, input: &[u8]) -> usize {
     let produced = ring.load(IN_PROD).opaque();
-    let unread = ring.load(IN_CONS).map(|consumed| produced.wrapping_sub(consumed) as usize);
-    let room = unread.at_most(IN_SIZE).map_or(0, |unread| IN_SIZE - unread);
-    let input = &input[..input.len().min(room)];
+    let input = &input[..input.len().min(room(ring))];
     if !input.is_empty() {
         let start = produced as usize % IN_SIZE;
         let (first, wrapped) = input.split_at(input.len().min(IN_SIZE - start));

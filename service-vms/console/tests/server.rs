@@ -270,3 +270,16 @@ proptest! {
         prop_assert_eq!(read(&mut client, good), Ok(("unharmed".into(), false)));
     }
 }
+
+#[test]
+fn a_typed_line_reaches_the_hosts_toolstack_whole_or_not_at_all() {
+    let (host, server, _) = boot();
+    let typed = |domid| host.ring(domid).load(IN_CONS + 4).opaque();
+    server.borrow_mut().on_serial_input(b"list\rhalf");
+    assert_eq!((typed(HOST), typed(TENANT)), (5, 0));
+    for _ in 0..10 {
+        server.borrow_mut().on_serial_input(&[&[b'x'; 200][..], b"\r"].concat());
+    }
+    assert_eq!(typed(HOST), 5 + 6 * 161);
+    assert!(host.0.borrow().serial_line.contains("takes no commands now"));
+}

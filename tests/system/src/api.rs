@@ -1,5 +1,6 @@
 //! Talks to a Toolstack with `curl`, for what the `xoar` command would not send.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -14,6 +15,18 @@ impl Xoar {
         let context = &all["contexts"][format!("lab-{toolstack}")];
         let text = |key: &str| context[key].as_str().expect("such a Toolstack").to_owned();
         (text("address"), text("credentials"))
+    }
+
+    /// Issues a certificate of `toolstack`, which then goes by `name` as if it were a Toolstack.
+    #[track_caller]
+    pub fn issue(&self, toolstack: &str, name: &str, flags: &[&str]) -> Self {
+        let folder = self.home().join(name).display().to_string();
+        self.toolstack(toolstack)
+            .xoar(&[&["credential", "issue", name, &folder], flags].concat())
+            .ok();
+        let (address, _) = self.lab_context(toolstack);
+        self.xoar(&["context", "add", &format!("lab-{name}"), &address, &folder]).ok();
+        self.toolstack(name)
     }
 
     /// Sends `method` `path` and `body` to `toolstack`, with the client certificate of the
@@ -32,8 +45,9 @@ impl Xoar {
         curl.args(["--connect-to", &format!("toolstack.xoar:443:{address}")]);
         curl.args(["--cacert", &format!("{credentials}/ca.pem")]);
         if let Some((_, folder)) = identity.map(|identity| self.lab_context(identity)) {
-            curl.args(["--cert", &format!("{folder}/admin.pem")]);
-            curl.args(["--key", &format!("{folder}/admin.key")]);
+            let is_issued = Path::new(&folder).join("client.pem").exists();
+            let files = format!("{folder}/{}", if is_issued { "client" } else { "admin" });
+            curl.args(["--cert", &format!("{files}.pem"), "--key", &format!("{files}.key")]);
         }
         if !body.is_empty() {
             curl.args(["--data-binary", "@-"]);

@@ -1,10 +1,11 @@
 //! The one shape of every refusal.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The body of every response whose status is not 200.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Error {
     pub kind: ErrorKind,
     /// One line that names the cause and, where there is one, the fix.
@@ -14,14 +15,14 @@ pub struct Error {
     pub line: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     /// The request, its config or its kernel is malformed.
     Invalid,
     /// It asks for something that Xoar does not do.
     Unsupported,
-    /// This Toolstack has no right to it.
+    /// This certificate or this Toolstack has no right to it.
     Forbidden,
     NotFound,
     /// The name is taken, or the thing is in use or in the wrong state.
@@ -31,6 +32,10 @@ pub enum ErrorKind {
     /// Memory, disk space, a Toolstack's limit or the audit ring has run out.
     Exhausted,
     TooLarge,
+    /// Over the certificate's rate or number of connections. Nothing was done; try again.
+    TooMany,
+    /// The Toolstack cannot tell yet whether the certificate is revoked.
+    Unavailable,
     /// A service VM or a guest did not answer in time.
     Timeout,
     /// The fault is the host's.
@@ -47,7 +52,9 @@ impl ErrorKind {
             Self::Conflict | Self::Constraint => 409,
             Self::TooLarge => 413,
             Self::Unsupported => 422,
+            Self::TooMany => 429,
             Self::Internal => 500,
+            Self::Unavailable => 503,
             Self::Timeout => 504,
             Self::Exhausted => 507,
         }

@@ -1,8 +1,9 @@
 //! What the API says about guests, their consoles and their devices.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateGuest {
     /// The text of an `xl.cfg` file.
@@ -15,13 +16,13 @@ pub struct CreateGuest {
     pub paused: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Created {
     pub guest: Guest,
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Guest {
     pub name: String,
     pub domid: u16,
@@ -31,9 +32,29 @@ pub struct Guest {
     pub vcpus: u16,
     pub state: DomainState,
     pub cpu_ns: u64,
+    #[serde(default)]
+    pub disks: u32,
+    #[serde(default)]
+    pub vifs: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Vcpu {
+    pub id: u32,
+    /// The CPU that it last ran on, unless it is offline.
+    pub cpu: Option<u32>,
+    pub running: bool,
+    pub blocked: bool,
+    pub cpu_ns: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rename {
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DomainState {
     Running,
@@ -48,7 +69,7 @@ pub enum DomainState {
     Upgrading,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum GuestAction {
     /// Asks the guest, and does not wait.
@@ -59,7 +80,16 @@ pub enum GuestAction {
     Unpause,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+impl crate::target::Word for GuestAction {
+    const ALL: &[(&str, Self)] = &[
+        ("shutdown", Self::Shutdown),
+        ("reboot", Self::Reboot),
+        ("pause", Self::Pause),
+        ("unpause", Self::Unpause),
+    ];
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WaitQuery {
     /// Wait for this run of the guest, and not for the latest one of that name.
@@ -69,7 +99,7 @@ pub struct WaitQuery {
 }
 
 /// How a run of a guest ended. It is known once `on_poweroff` or its kin has been carried out.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Exit {
     pub name: String,
     pub domid: u16,
@@ -81,7 +111,7 @@ pub struct Exit {
     pub restart_error: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ExitReason {
     Poweroff,
@@ -91,7 +121,7 @@ pub enum ExitReason {
     Destroyed,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ConsoleQuery {
     /// Read this run of the guest, and not the latest one of that name.
@@ -107,14 +137,14 @@ pub struct ConsoleQuery {
 }
 
 /// The default is the serial port of a guest that has one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ConsoleType {
     Pv,
     Serial,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct InputQuery {
     #[serde(rename = "type")]
@@ -122,13 +152,13 @@ pub struct InputQuery {
 }
 
 /// A connection to an HVM guest's VNC server. The next one ends it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Viewer {
     pub session: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScreenQuery {
     pub session: u64,
@@ -139,22 +169,24 @@ pub struct ScreenQuery {
     pub wait_ms: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ScreenChunk {
     /// What the VNC server sent from the offset on; base64 in JSON.
     #[serde(with = "base64_text")]
+    #[schemars(with = "String")]
     pub data: Vec<u8>,
     /// The session is over and nothing follows `data`.
     pub ended: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ConsoleChunk {
     pub serial: u64,
     /// Where `data` starts: later than was asked for if the buffer has dropped those bytes.
     pub offset: u64,
     /// Raw bytes; base64 in JSON.
     #[serde(with = "base64_text")]
+    #[schemars(with = "String")]
     pub data: Vec<u8>,
     /// This run is over and nothing follows `data`.
     pub ended: bool,
@@ -167,14 +199,17 @@ impl ConsoleChunk {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Attach {
     /// One entry of a config's `disk` or `vif` list.
     pub spec: String,
+    /// How long both ends have to connect. The default, and the most, is 2 minutes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_ms: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Disk {
     /// Such as `xvda`.
     pub vdev: String,
@@ -184,7 +219,7 @@ pub struct Disk {
     pub connection: Connection,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Vif {
     pub mac: String,
     pub bridge: String,
@@ -194,7 +229,7 @@ pub struct Vif {
 }
 
 /// The two ends of a device.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Connection {
     /// The device's number in XenStore.
     pub devid: u32,

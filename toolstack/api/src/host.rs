@@ -1,9 +1,12 @@
 //! What the API says about the host as a whole.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct HostInfo {
     pub host: String,
     /// The Toolstack that answers.
@@ -31,7 +34,7 @@ pub struct HostInfo {
 }
 
 /// Xen's own accounts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct HostMemory {
     pub total_kib: u64,
     pub free_kib: u64,
@@ -45,13 +48,39 @@ pub struct HostMemory {
     pub image_kib: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Clock {
+    /// Since 1970, UTC, and in the years 2000 to 2069.
+    pub wallclock_ns: u64,
+}
+
+impl Clock {
+    pub fn at(time: SystemTime) -> Self {
+        let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { wallclock_ns: since.as_nanos().try_into().unwrap_or(u64::MAX) }
+    }
+
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let time = humantime::parse_rfc3339_weak(text.trim());
+        time.map(Self::at).map_err(|_| "write the time in UTC, such as 2030-01-31T12:00:00Z")
+    }
+}
+
+impl fmt::Display for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(self.wallclock_ns))
+            .fmt(f)
+    }
+}
+
 /// Xen's log. The text is raw: clean it before it reaches a terminal.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Dmesg {
     pub text: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PowerAction {
     Poweroff,
@@ -59,7 +88,7 @@ pub enum PowerAction {
 }
 
 /// Answered at once; the host then stops its guests, its disks and its audit log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Power {
     pub action: PowerAction,
@@ -69,13 +98,13 @@ pub struct Power {
 }
 
 /// Who depends on what, among the domains that Xen shows to this Toolstack.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Graph {
     pub nodes: Vec<GraphNode>,
     pub edges: Vec<GraphEdge>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GraphNode {
     pub domid: u16,
     pub name: String,
@@ -85,14 +114,14 @@ pub struct GraphNode {
 }
 
 /// Domain `from` depends on domain `to`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GraphEdge {
     pub from: u16,
     pub to: u16,
     pub kind: EdgeKind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EdgeKind {
     /// A client and its service.
@@ -103,19 +132,19 @@ pub enum EdgeKind {
     Delegation,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StoreQuery {
     /// The subtree to dump. The default is all that this Toolstack may read.
     pub path: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct StoreNode {
     pub path: String,
     /// Raw, and perhaps written by a guest.
     pub value: String,
 }
 
-/// XenStore-State's counters, by name.
+/// XenStore-State's counters, by name. `refusals/VM/QUOTA` is how often a quota stopped a VM.
 pub type StoreCounters = BTreeMap<String, u64>;

@@ -3,19 +3,33 @@
 //! The daemon and its clients both build on this crate, so they cannot disagree. It trusts
 //! nobody and checks only syntax. `docs/api.md` is the manual.
 
+mod access;
 mod error;
+mod event;
 mod guest;
 mod host;
+mod openapi;
 mod route;
 mod service;
+mod stored;
+mod target;
 mod volume;
 
+pub use access::*;
 pub use error::*;
+pub use event::*;
 pub use guest::*;
 pub use host::*;
+pub use openapi::openapi;
 pub use route::*;
 pub use service::*;
+pub use stored::*;
 pub use volume::*;
+
+/// The word that JSON uses for a value of an enum.
+pub fn word(value: impl serde::Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}
 
 /// The name in every Toolstack's certificate. Its own authority tells one from another.
 pub const SERVER_NAME: &str = "toolstack.xoar";
@@ -29,5 +43,7 @@ pub const MAX_CONSOLE_WRITE_BYTES: u64 = 4 << 10;
 pub const MAX_WAIT_MS: u64 = 60_000;
 /// The most connections served at once. Further ones wait their turn.
 pub const MAX_CONNECTIONS: usize = 32;
+/// How many of those may be read-only. Further ones are refused.
+pub const MAX_READ_ONLY_CONNECTIONS: usize = 8;
 /// How long a connection may be silent before the Toolstack closes it.
 pub const IDLE_SECONDS: u64 = 120;

@@ -1,274 +1,213 @@
-//! The routes under `/v1`, both ways between a [`Route`] and a request line.
+//! The routes under `/v1`. One table gives [`Route`], its request line both ways, the role that
+//! it needs, and the OpenAPI document.
 
+use schemars::SchemaGenerator;
+
+use crate::openapi::{Bytes, Content, EventStream, Json, Metrics, Nothing, Operation};
+use crate::target::{Field, Query, Target};
 use crate::*;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use serde::{Serialize, de::DeserializeOwned};
 
-/// Each variant's comment reads *request body* → *response body*, in JSON unless it says bytes.
-/// Success is always status 200, and `()` is `null`. The first `String` is a guest's or service
-/// VM's name or domain id, or a volume's name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// → [`HostInfo`]
-    Host,
-    /// → [`Dmesg`]
-    Dmesg,
-    /// [`Power`] → `()`
-    Power,
-    /// → [`Graph`]
-    Graph,
-    /// → `Vec<`[`StoreNode`]`>`
-    Store(StoreQuery),
-    /// → [`StoreCounters`]
-    StoreCounters,
-
-    /// → `Vec<`[`Guest`]`>`
-    Guests,
-    /// [`CreateGuest`] → [`Created`]
-    CreateGuest,
-    /// → [`Guest`]
-    Guest(String),
-    /// → `()`, once the domain and its XenStore nodes are gone
-    DestroyGuest(String),
-    /// → `()`
-    GuestAction(String, GuestAction),
-    /// → `Option<`[`Exit`]`>`, `null` if it still runs. Also finds a guest that ended lately.
-    WaitGuest(String, WaitQuery),
-    /// → [`ConsoleChunk`]. Also finds a guest that ended lately.
-    ReadConsole(String, ConsoleQuery),
-    /// bytes → `()`
-    WriteConsole(String, InputQuery),
-    /// → [`Viewer`]
-    OpenScreen(String),
-    /// → [`ScreenChunk`]
-    ReadScreen(String, ScreenQuery),
-    /// bytes → `()`
-    WriteScreen(String, Viewer),
-    /// → `Vec<`[`Disk`]`>`
-    Disks(String),
-    /// [`Attach`] → [`Disk`]
-    AttachDisk(String),
-    /// By vdev or device number. → `()`
-    DetachDisk(String, String),
-    /// → `Vec<`[`Vif`]`>`
-    Vifs(String),
-    /// [`Attach`] → [`Vif`]
-    AttachVif(String),
-    /// By device number or MAC. → `()`
-    DetachVif(String, String),
-
-    /// → `Vec<`[`Volume`]`>`
-    Volumes,
-    /// [`CreateVolume`] → [`Volume`]
-    CreateVolume,
-    /// bytes, with a `Content-Length` → [`Volume`]
-    ImportVolume(String, ImportQuery),
-    /// → bytes
-    ExportVolume(String, VolumeQuery),
-    /// [`CloneVolume`] → [`Volume`]
-    CloneVolume(String, VolumeQuery),
-    /// [`ResizeVolume`] → [`Volume`]
-    ResizeVolume(String, VolumeQuery),
-    /// → `()`
-    DeleteVolume(String, VolumeQuery),
-    /// [`InitDisk`] → `()`
-    InitDisk,
-
-    /// → `Vec<`[`Service`]`>`
-    Services,
-    /// → [`Service`]
-    Service(String),
-    /// → [`Service`]
-    ServiceAction(String, ServiceAction),
-    /// [`Upgrade`] → [`Service`]
-    UpgradeService(String),
-    /// → [`ServiceLogs`]
-    ServiceLogs(String),
-    /// → `Vec<`[`Privileges`]`>`
-    Privileges,
-}
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-
-impl Route {
-    /// The method, and the path with its query.
-    pub fn request_line(&self) -> (&'static str, String) {
-        let (method, segments): (_, &[&str]) = match self {
-            Self::Host => ("GET", &["host"]),
-            Self::Dmesg => ("GET", &["host", "dmesg"]),
-            Self::Power => ("POST", &["host", "power"]),
-            Self::Graph => ("GET", &["graph"]),
-            Self::Store(_) => ("GET", &["store"]),
-            Self::StoreCounters => ("GET", &["store", "counters"]),
-            Self::Guests => ("GET", &["guests"]),
-            Self::CreateGuest => ("POST", &["guests"]),
-            Self::Guest(guest) => ("GET", &["guests", guest]),
-            Self::DestroyGuest(guest) => ("DELETE", &["guests", guest]),
-            Self::GuestAction(guest, action) => ("POST", &["guests", guest, action.word()]),
-            Self::WaitGuest(guest, _) => ("GET", &["guests", guest, "exit"]),
-            Self::ReadConsole(guest, _) => ("GET", &["guests", guest, "console"]),
-            Self::WriteConsole(guest, _) => ("POST", &["guests", guest, "console"]),
-            Self::OpenScreen(guest) => ("POST", &["guests", guest, "screen"]),
-            Self::ReadScreen(guest, _) => ("GET", &["guests", guest, "screen"]),
-            Self::WriteScreen(guest, _) => ("PUT", &["guests", guest, "screen"]),
-            Self::Disks(guest) => ("GET", &["guests", guest, "disks"]),
-            Self::AttachDisk(guest) => ("POST", &["guests", guest, "disks"]),
-            Self::DetachDisk(guest, disk) => ("DELETE", &["guests", guest, "disks", disk]),
-            Self::Vifs(guest) => ("GET", &["guests", guest, "vifs"]),
-            Self::AttachVif(guest) => ("POST", &["guests", guest, "vifs"]),
-            Self::DetachVif(guest, vif) => ("DELETE", &["guests", guest, "vifs", vif]),
-            Self::Volumes => ("GET", &["volumes"]),
-            Self::CreateVolume => ("POST", &["volumes"]),
-            Self::ImportVolume(volume, _) => ("PUT", &["volumes", volume, "content"]),
-            Self::ExportVolume(volume, _) => ("GET", &["volumes", volume, "content"]),
-            Self::CloneVolume(volume, _) => ("POST", &["volumes", volume, "clone"]),
-            Self::ResizeVolume(volume, _) => ("POST", &["volumes", volume, "resize"]),
-            Self::DeleteVolume(volume, _) => ("DELETE", &["volumes", volume]),
-            Self::InitDisk => ("POST", &["disk", "init"]),
-            Self::Services => ("GET", &["services"]),
-            Self::Service(service) => ("GET", &["services", service]),
-            Self::ServiceAction(service, action) => ("POST", &["services", service, action.word()]),
-            Self::UpgradeService(service) => ("POST", &["services", service, "upgrade"]),
-            Self::ServiceLogs(service) => ("GET", &["services", service, "logs"]),
-            Self::Privileges => ("GET", &["privileges"]),
-        };
-        let mut target = String::from("/v1");
-        for segment in segments {
-            target.push('/');
-            target.extend(utf8_percent_encode(segment, ESCAPED));
+/// A row reads `Name(fields) = METHOD "path", least role, request body => response body;`.
+/// Fields fill the path's blanks in order, and a last one may be the query.
+macro_rules! routes {
+    ($(
+        $(#[doc = $doc:literal])+
+        $name:ident $(($($field:ident: $type:ty),+))? =
+            $method:ident $path:literal, $role:ident, $request:ty => $response:ty;
+    )+) => {
+        /// Success is always status 200. A guest or a service VM is named by its name or its id.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub enum Route {
+            $($(#[doc = $doc])+ $name $(($($type),+))?,)+
         }
-        if let Some(query) = self.query().filter(|query| !query.is_empty()) {
-            target = format!("{target}?{query}");
-        }
-        (method, target)
-    }
 
-    fn query(&self) -> Option<String> {
-        fn encode(query: impl Serialize) -> Option<String> {
-            serde_urlencoded::to_string(query).ok()
-        }
-        match self {
-            Self::Store(query) => encode(query),
-            Self::WaitGuest(_, query) => encode(query),
-            Self::ReadConsole(_, query) => encode(query),
-            Self::WriteConsole(_, query) => encode(query),
-            Self::ReadScreen(_, query) => encode(query),
-            Self::WriteScreen(_, query) => encode(query),
-            Self::ImportVolume(_, query) => encode(query),
-            Self::ExportVolume(_, query)
-            | Self::CloneVolume(_, query)
-            | Self::ResizeVolume(_, query)
-            | Self::DeleteVolume(_, query) => encode(query),
-            _ => None,
-        }
-    }
-
-    /// The inverse of [`Route::request_line`].
-    pub fn parse(method: &str, target: &str) -> Result<Self, Error> {
-        let unknown = || {
-            ErrorKind::NotFound
-                .because(format!("this Toolstack has no route {method} {target}; it serves /v1"))
-        };
-        let (path, query) = target.split_once('?').unwrap_or((target, ""));
-        let segments = path.strip_prefix("/v1/").ok_or_else(unknown)?.split('/');
-        let segments: Vec<_> =
-            segments.map(|s| percent_decode_str(s).decode_utf8_lossy()).collect();
-        let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
-        let route = match (method, segments.as_slice()) {
-            ("GET", ["host"]) => Self::Host,
-            ("GET", ["host", "dmesg"]) => Self::Dmesg,
-            ("POST", ["host", "power"]) => Self::Power,
-            ("GET", ["graph"]) => Self::Graph,
-            ("GET", ["store"]) => Self::Store(decode(query)?),
-            ("GET", ["store", "counters"]) => Self::StoreCounters,
-            ("GET", ["guests"]) => Self::Guests,
-            ("POST", ["guests"]) => Self::CreateGuest,
-            (_, &["guests", guest, ref rest @ ..]) => {
-                Self::parse_guest(method, guest.into(), rest, query)?.ok_or_else(unknown)?
+        impl Route {
+            /// The method, and the path with its query.
+            pub fn request_line(&self) -> (&'static str, String) {
+                let mut target = Target::default();
+                match self {
+                    $(Self::$name $(($($field),+))? => {
+                        $($(Field::write($field, &mut target);)+)?
+                        (stringify!($method), target.write($path))
+                    })+
+                }
             }
-            ("GET", ["volumes"]) => Self::Volumes,
-            ("POST", ["volumes"]) => Self::CreateVolume,
-            ("PUT", &["volumes", v, "content"]) => Self::ImportVolume(v.into(), decode(query)?),
-            ("GET", &["volumes", v, "content"]) => Self::ExportVolume(v.into(), decode(query)?),
-            ("POST", &["volumes", v, "clone"]) => Self::CloneVolume(v.into(), decode(query)?),
-            ("POST", &["volumes", v, "resize"]) => Self::ResizeVolume(v.into(), decode(query)?),
-            ("DELETE", &["volumes", v]) => Self::DeleteVolume(v.into(), decode(query)?),
-            ("POST", ["disk", "init"]) => Self::InitDisk,
-            ("GET", ["services"]) => Self::Services,
-            ("GET", &["services", service]) => Self::Service(service.into()),
-            ("GET", &["services", service, "logs"]) => Self::ServiceLogs(service.into()),
-            ("POST", &["services", service, "upgrade"]) => Self::UpgradeService(service.into()),
-            ("POST", &["services", service, word]) => {
-                let action = ServiceAction::ALL.into_iter().find(|action| action.word() == word);
-                Self::ServiceAction(service.into(), action.ok_or_else(unknown)?)
+
+            /// The least that a certificate must be.
+            pub fn role(&self) -> Role {
+                match self {
+                    $(Self::$name { .. } => Role::$role,)+
+                }
             }
-            ("GET", ["privileges"]) => Self::Privileges,
-            _ => return Err(unknown()),
-        };
-        if !query.is_empty() && route.query().is_none() {
-            return Err(ErrorKind::Invalid.because(format!("{method} {path} takes no query")));
-        }
-        Ok(route)
-    }
 
-    fn parse_guest(
-        method: &str,
-        guest: String,
-        rest: &[&str],
-        query: &str,
-    ) -> Result<Option<Self>, Error> {
-        Ok(Some(match (method, rest) {
-            ("GET", []) => Self::Guest(guest),
-            ("DELETE", []) => Self::DestroyGuest(guest),
-            ("GET", ["exit"]) => Self::WaitGuest(guest, decode(query)?),
-            ("GET", ["console"]) => Self::ReadConsole(guest, decode(query)?),
-            ("POST", ["console"]) => Self::WriteConsole(guest, decode(query)?),
-            ("POST", ["screen"]) => Self::OpenScreen(guest),
-            ("GET", ["screen"]) => Self::ReadScreen(guest, decode(query)?),
-            ("PUT", ["screen"]) => Self::WriteScreen(guest, decode(query)?),
-            ("GET", ["disks"]) => Self::Disks(guest),
-            ("POST", ["disks"]) => Self::AttachDisk(guest),
-            ("DELETE", &["disks", disk]) => Self::DetachDisk(guest, disk.into()),
-            ("GET", ["vifs"]) => Self::Vifs(guest),
-            ("POST", ["vifs"]) => Self::AttachVif(guest),
-            ("DELETE", &["vifs", vif]) => Self::DetachVif(guest, vif.into()),
-            ("POST", &[word]) => {
-                let action = GuestAction::ALL.into_iter().find(|action| action.word() == word);
-                return Ok(action.map(|action| Self::GuestAction(guest, action)));
+            /// The inverse of [`Route::request_line`].
+            pub fn parse(method: &str, target: &str) -> Result<Self, Error> {
+                $(if method == stringify!($method)
+                    && let Some(rest) = &mut Target::read($path, target)
+                    $($(&& let Some($field) = Field::read(rest)?)+)?
+                {
+                    return std::mem::take(rest).finish().map(|()| Self::$name $(($($field),+))?);
+                })+
+                let why = format!("this Toolstack has no route {method} {target}; it serves /v1");
+                Err(ErrorKind::NotFound.because(why))
             }
-            _ => return Ok(None),
-        }))
-    }
-}
-
-fn decode<T: DeserializeOwned>(query: &str) -> Result<T, Error> {
-    serde_urlencoded::from_str(query)
-        .map_err(|error| ErrorKind::Invalid.because(format!("bad query: {error}")))
-}
-
-impl GuestAction {
-    const ALL: [Self; 4] = [Self::Shutdown, Self::Reboot, Self::Pause, Self::Unpause];
-
-    /// The last segment of its route.
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Shutdown => "shutdown",
-            Self::Reboot => "reboot",
-            Self::Pause => "pause",
-            Self::Unpause => "unpause",
         }
-    }
-}
 
-impl ServiceAction {
-    const ALL: [Self; 3] = [Self::Restart, Self::Hold, Self::Release];
-
-    /// The last segment of its route.
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Restart => "restart",
-            Self::Hold => "hold",
-            Self::Release => "release",
+        pub(crate) fn operations(generator: &mut SchemaGenerator) -> Vec<Operation> {
+            vec![$(Operation {
+                name: stringify!($name),
+                summary: concat!($($doc),+),
+                method: stringify!($method),
+                path: $path,
+                role: Role::$role,
+                fields: vec![$($(<$type as Field<_>>::shape(generator)),+)?],
+                request: <$request>::media(generator),
+                response: <$response>::media(generator),
+            }),+]
         }
-    }
+    };
 }
+
+routes! {
+    /// Describe the host
+    Host = GET "host", ReadOnly, Nothing => Json<HostInfo>;
+    /// Read Xen's log
+    Dmesg = GET "host/dmesg", ReadOnly, Nothing => Json<Dmesg>;
+    /// Power the host off or reboot it
+    Power = POST "host/power", Admin, Json<Power> => Json<()>;
+    /// Set the host's clock
+    SetClock = PUT "host/clock", Admin, Json<Clock> => Json<()>;
+    /// Show who depends on what
+    Graph = GET "graph", ReadOnly, Nothing => Json<Graph>;
+    /// Dump XenStore
+    Store(query: StoreQuery) = GET "store", ReadOnly, Nothing => Json<Vec<StoreNode>>;
+    /// Read XenStore's counters
+    StoreCounters = GET "store/counters", ReadOnly, Nothing => Json<StoreCounters>;
+    /// Read the metrics of the host, its guests and its service VMs
+    Metrics = GET "metrics", ReadOnly, Nothing => Metrics;
+    /// Follow what happens, as server-sent events whose data is an Event
+    Events(query: EventQuery) = GET "events", ReadOnly, Nothing => EventStream;
+    /// Read this document
+    OpenApi = GET "openapi.json", ReadOnly, Nothing => Json<serde_json::Value>;
+
+    /// Describe the client's own certificate
+    Caller = GET "caller", ReadOnly, Nothing => Json<Caller>;
+    /// List the key ids that are revoked
+    Revocations = GET "revocations", ReadOnly, Nothing => Json<Vec<String>>;
+    /// Refuse every certificate with that key from now on
+    Revoke(key_id: String) = PUT "revocations/{key_id}", Admin, Nothing => Json<()>;
+
+    /// List the guests
+    Guests = GET "guests", ReadOnly, Nothing => Json<Vec<Guest>>;
+    /// Create a guest, wholly or not at all
+    CreateGuest = POST "guests", Admin, Json<CreateGuest> => Json<Created>;
+    /// Describe a guest
+    Guest(guest: String) = GET "guests/{guest}", ReadOnly, Nothing => Json<Guest>;
+    /// Destroy a guest, and wait until its domain and XenStore nodes are gone
+    DestroyGuest(guest: String) = DELETE "guests/{guest}", Admin, Nothing => Json<()>;
+    /// Act on a guest, without waiting for it
+    GuestAction(guest: String, action: GuestAction) =
+        POST "guests/{guest}/{action}", Admin, Nothing => Json<()>;
+    /// Rename a guest, and the stored guest of that name
+    RenameGuest(guest: String) = POST "guests/{guest}/rename", Admin, Json<Rename> => Json<()>;
+    /// Write a config for a guest as it runs now
+    GuestConfig(guest: String) =
+        GET "guests/{guest}/config", ReadOnly, Nothing => Json<DefineGuest>;
+    /// List a guest's vCPUs
+    Vcpus(guest: String) = GET "guests/{guest}/vcpus", ReadOnly, Nothing => Json<Vec<Vcpu>>;
+    /// Wait for a guest's end, also one that was lately; null if it still runs
+    WaitGuest(guest: String, query: WaitQuery) =
+        GET "guests/{guest}/exit", ReadOnly, Nothing => Json<Option<Exit>>;
+    /// Read a guest's console, also shortly after its end
+    ReadConsole(guest: String, query: ConsoleQuery) =
+        GET "guests/{guest}/console", Admin, Nothing => Json<ConsoleChunk>;
+    /// Type on a guest's console
+    WriteConsole(guest: String, query: InputQuery) =
+        POST "guests/{guest}/console", Admin, Bytes => Json<()>;
+    /// Connect to an HVM guest's VNC server
+    OpenScreen(guest: String) = POST "guests/{guest}/screen", Admin, Nothing => Json<Viewer>;
+    /// Read from that connection
+    ReadScreen(guest: String, query: ScreenQuery) =
+        GET "guests/{guest}/screen", Admin, Nothing => Json<ScreenChunk>;
+    /// Write to that connection
+    WriteScreen(guest: String, query: Viewer) =
+        PUT "guests/{guest}/screen", Admin, Bytes => Json<()>;
+    /// List a guest's disks
+    Disks(guest: String) = GET "guests/{guest}/disks", ReadOnly, Nothing => Json<Vec<Disk>>;
+    /// Attach a disk, and wait until both ends are connected
+    AttachDisk(guest: String) = POST "guests/{guest}/disks", Admin, Json<Attach> => Json<Disk>;
+    /// Detach a disk, by vdev or device number
+    DetachDisk(guest: String, disk: String) =
+        DELETE "guests/{guest}/disks/{disk}", Admin, Nothing => Json<()>;
+    /// List a guest's vifs
+    Vifs(guest: String) = GET "guests/{guest}/vifs", ReadOnly, Nothing => Json<Vec<Vif>>;
+    /// Attach a vif, and wait until both ends are connected
+    AttachVif(guest: String) = POST "guests/{guest}/vifs", Admin, Json<Attach> => Json<Vif>;
+    /// Detach a vif, by device number or MAC
+    DetachVif(guest: String, vif: String) =
+        DELETE "guests/{guest}/vifs/{vif}", Admin, Nothing => Json<()>;
+
+    /// List the stored guests
+    StoredGuests = GET "stored", ReadOnly, Nothing => Json<Vec<StoredGuest>>;
+    /// Store a guest's config on the host's disk
+    DefineGuest = POST "stored", Admin, Json<DefineGuest> => Json<StoredGuest>;
+    /// Describe a stored guest
+    StoredGuest(name: String) = GET "stored/{name}", ReadOnly, Nothing => Json<StoredGuest>;
+    /// Remove a stored guest; its volumes and a running guest stay
+    ForgetGuest(name: String) = DELETE "stored/{name}", Admin, Nothing => Json<()>;
+    /// Create a stored guest
+    StartGuest(name: String, query: StartQuery) =
+        POST "stored/{name}/start", Admin, Nothing => Json<Created>;
+    /// Choose whether a stored guest starts with the host
+    SetAutostart(name: String) =
+        PUT "stored/{name}/autostart", Admin, Json<Autostart> => Json<StoredGuest>;
+
+    /// List the volumes
+    Volumes = GET "volumes", ReadOnly, Nothing => Json<Vec<Volume>>;
+    /// Make a volume of zeros
+    CreateVolume = POST "volumes", Admin, Json<CreateVolume> => Json<Volume>;
+    /// Make a volume from the body, or leave nothing
+    ImportVolume(volume: String, query: ImportQuery) =
+        PUT "volumes/{volume}/content", Admin, Bytes => Json<Volume>;
+    /// Read a volume
+    ExportVolume(volume: String, query: VolumeQuery) =
+        GET "volumes/{volume}/content", Admin, Nothing => Bytes;
+    /// Copy a volume on its disk
+    CloneVolume(volume: String, query: VolumeQuery) =
+        POST "volumes/{volume}/clone", Admin, Json<CloneVolume> => Json<Volume>;
+    /// Grow a volume
+    ResizeVolume(volume: String, query: VolumeQuery) =
+        POST "volumes/{volume}/resize", Admin, Json<ResizeVolume> => Json<Volume>;
+    /// Delete a volume
+    DeleteVolume(volume: String, query: VolumeQuery) =
+        DELETE "volumes/{volume}", Admin, Nothing => Json<()>;
+    /// Prepare a disk for volumes
+    InitDisk = POST "disk/init", Admin, Json<InitDisk> => Json<()>;
+
+    /// List the service VMs
+    Services = GET "services", ReadOnly, Nothing => Json<Vec<Service>>;
+    /// Describe a service VM
+    Service(service: String) = GET "services/{service}", ReadOnly, Nothing => Json<Service>;
+    /// Act on a service VM
+    ServiceAction(service: String, action: ServiceAction) =
+        POST "services/{service}/{action}", Admin, Nothing => Json<Service>;
+    /// Replace a driver VM's image under running guests
+    UpgradeService(service: String) =
+        POST "services/{service}/upgrade", Admin, Json<Upgrade> => Json<Service>;
+    /// Read a service VM's log, and what Xen has refused it
+    ServiceLogs(service: String) =
+        GET "services/{service}/logs", ReadOnly, Nothing => Json<ServiceLogs>;
+    /// Show what service VMs may do beyond any guest
+    Privileges = GET "privileges", ReadOnly, Nothing => Json<Vec<Privileges>>;
+}
+
+impl Query for ConsoleQuery {}
+impl Query for EventQuery {}
+impl Query for ImportQuery {}
+impl Query for InputQuery {}
+impl Query for ScreenQuery {}
+impl Query for StartQuery {}
+impl Query for StoreQuery {}
+impl Query for Viewer {}
+impl Query for VolumeQuery {}
+impl Query for WaitQuery {}

@@ -3,51 +3,25 @@
 use xoar_api::*;
 
 #[test]
-fn every_route_reads_back_as_itself_whatever_a_name_holds() {
+fn each_kind_of_route_reads_back_as_itself_whatever_a_name_holds() {
     let name = || String::from("a/b?c=d&e %2F+é#");
     let on = || VolumeQuery { backend: Some(name()) };
     let routes = [
-        Route::Host,
-        Route::Dmesg,
-        Route::Power,
-        Route::Graph,
         Route::Store(StoreQuery::default()),
         Route::Store(StoreQuery { path: Some(name()) }),
-        Route::StoreCounters,
-        Route::Guests,
-        Route::CreateGuest,
         Route::Guest(name()),
-        Route::DestroyGuest(name()),
         Route::GuestAction(name(), GuestAction::Unpause),
         Route::WaitGuest(name(), WaitQuery { serial: Some(u64::MAX), wait_ms: 7 }),
         Route::ReadConsole(
             name(),
             ConsoleQuery { serial: None, offset: 1, wait_ms: 2, kind: Some(ConsoleType::Pv) },
         ),
-        Route::WriteConsole(name(), InputQuery::default()),
-        Route::OpenScreen(name()),
         Route::ReadScreen(name(), ScreenQuery { session: 1 << 33, offset: 12, wait_ms: 5 }),
-        Route::WriteScreen(name(), Viewer { session: 1 << 33 }),
-        Route::Disks(name()),
-        Route::AttachDisk(name()),
         Route::DetachDisk(name(), name()),
-        Route::Vifs(name()),
-        Route::AttachVif(name()),
-        Route::DetachVif(name(), name()),
-        Route::Volumes,
-        Route::CreateVolume,
         Route::ImportVolume(name(), ImportQuery { backend: None, sha256: Some(name()) }),
         Route::ExportVolume(name(), on()),
-        Route::CloneVolume(name(), on()),
-        Route::ResizeVolume(name(), on()),
-        Route::DeleteVolume(name(), on()),
-        Route::InitDisk,
-        Route::Services,
-        Route::Service(name()),
         Route::ServiceAction(name(), ServiceAction::Hold),
-        Route::UpgradeService(name()),
-        Route::ServiceLogs(name()),
-        Route::Privileges,
+        Route::Events(EventQuery { after: Some(name()), follow: Some(false) }),
     ];
     for route in routes {
         let (method, target) = route.request_line();

@@ -6,7 +6,8 @@ use clap::{Parser, Subcommand};
 
 use crate::session::Session;
 use crate::{
-    audit, configs, console, contexts, devices, graph, guests, host, lab, screen, services, volumes,
+    audit, configs, console, contexts, credentials, devices, events, graph, guests, host, lab,
+    screen, services, stored, top, volumes,
 };
 
 /// Builds and manages Xen hosts that have no dom0.
@@ -17,6 +18,9 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     pub session: Session,
+    /// As in xl; it changes nothing
+    #[arg(short, hide = true, action = clap::ArgAction::Count)]
+    _verbose: u8,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -29,6 +33,13 @@ pub enum Command {
     List(guests::List),
     /// Attach to a guest's console; Ctrl-] leaves it
     Console(console::Options),
+    /// Print a guest's console output without its escape sequences, also shortly after its end
+    Logs {
+        guest: String,
+        /// Go on until the guest ends
+        #[arg(short, long)]
+        follow: bool,
+    },
     /// Show an HVM guest's screen in a VNC viewer
     Vncviewer(screen::Options),
     /// Ask a guest to power off
@@ -36,7 +47,12 @@ pub enum Command {
     /// Ask a guest to reboot
     Reboot(guests::Stop),
     /// End a guest at once
-    Destroy { guest: String },
+    Destroy {
+        guest: String,
+        /// As in xl; it changes nothing
+        #[arg(short, hide = true)]
+        _force: bool,
+    },
     /// Stop running a guest
     Pause { guest: String },
     /// Let a paused guest run
@@ -50,15 +66,27 @@ pub enum Command {
     Domid { guest: String },
     /// Print a guest's name
     Domname { guest: String },
+    /// Give a guest another name, also a stored one
+    Rename { guest: String, name: String },
+    /// List guests' vCPUs
+    VcpuList { guests: Vec<String> },
+    /// Show what the guests use, again and again
+    Top(top::Options),
     #[command(flatten)]
     Device(devices::Command),
+    #[command(flatten)]
+    Stored(stored::Command),
+    /// Print what happens on the host, until interrupted
+    Events(events::Options),
+    /// Print the Prometheus metrics
+    Metrics,
     /// Describe the host
     Info,
     /// Print Xen's log
     Dmesg,
     /// Print XenStore's nodes or counters
     Store(host::Store),
-    /// Power the host off, reboot it, or wait for it
+    /// Power the host off, reboot it, wait for it, or set its clock
     #[command(subcommand)]
     Host(host::Command),
     /// Manage the disks and kernels on the host
@@ -83,6 +111,13 @@ pub enum Command {
     /// Choose the host and Toolstack that commands go to
     #[command(subcommand)]
     Context(contexts::Command),
+    /// Issue, rotate and revoke client certificates
+    #[command(subcommand)]
+    Credential(credentials::Command),
+    /// Print the API's OpenAPI document
+    Openapi,
+    /// Write a man page for each command into a folder
+    Manual { folder: PathBuf },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     #[command(external_subcommand)]

@@ -62,6 +62,29 @@ pub fn attach(
     outcome.recv()?
 }
 
+/// Prints the console's output so far, or until the guest ends, with nothing that steers a terminal.
+pub fn logs(session: &Session, guest: &str, follow: bool) -> Result<()> {
+    const LONGEST_LINE: usize = 64 << 10;
+    let (client, mut output) = (session.client()?, Output::new(guest, None, None));
+    let (mut text, wait_ms) = (Vec::new(), if follow { POLL.as_millis() as u64 } else { 0 });
+    loop {
+        let chunk = output.next(&client, wait_ms)?;
+        let is_last = chunk.ended || !follow && chunk.data.is_empty();
+        text.extend(chunk.data);
+        // An escape sequence or a character may lie across two chunks.
+        let whole = match text.iter().rposition(|byte| *byte == b'\n') {
+            _ if is_last || text.len() > LONGEST_LINE => text.len(),
+            end => end.map_or(0, |end| end + 1),
+        };
+        for line in String::from_utf8_lossy(&Vec::from_iter(text.drain(..whole))).lines() {
+            if session.json { crate::output::json_line(&line)? } else { say!("{line}") }
+        }
+        if is_last {
+            return Ok(());
+        }
+    }
+}
+
 /// Waits until the console has shown `text`, at any time since the guest started.
 pub fn await_text(client: &Client, guest: &str, text: &str, deadline: Deadline) -> Result<()> {
     let mut output = Output::new(guest, None, None);
@@ -130,7 +153,7 @@ fn read_keys(interactive: bool, keys: &mpsc::SyncSender<Vec<u8>>) -> bool {
 fn send_keys(client: &Client, guest: &str, query: InputQuery, typed: &mpsc::Receiver<Vec<u8>>) {
     for bytes in typed {
         let route = Route::WriteConsole(guest.into(), query);
-        match client.upload(&route, &mut bytes.as_slice(), bytes.len() as u64) {
+        match client.send_bytes(&route, &bytes) {
             Ok(()) => {}
             // The guest has ended, and the output is about to.
             Err(Error::Refused(refusal)) if refusal.kind == ErrorKind::NotFound => {}

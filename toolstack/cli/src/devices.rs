@@ -1,10 +1,12 @@
 //! Hot-plugging and listing a guest's disks and vifs.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use xoar_api::{Attach, Disk, Route, Vif};
 
 use crate::output::table;
-use crate::session::Session;
+use crate::session::{Session, seconds};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -14,6 +16,8 @@ pub enum Command {
         /// As in a config's `disk` list, whole or as separate words
         #[arg(required = true)]
         spec: Vec<String>,
+        #[command(flatten)]
+        limit: Limit,
     },
     /// Take a disk from a guest, by vdev or device number
     BlockDetach { guest: String, disk: String },
@@ -24,6 +28,8 @@ pub enum Command {
         guest: String,
         /// As in a config's `vif` list, whole or as separate words
         spec: Vec<String>,
+        #[command(flatten)]
+        limit: Limit,
     },
     /// Take a vif from a guest, by index or MAC
     NetworkDetach { guest: String, vif: String },
@@ -31,15 +37,22 @@ pub enum Command {
     NetworkList { guest: String },
 }
 
+#[derive(clap::Args)]
+pub struct Limit {
+    /// Take the device away again if it has not connected by then; at most 2 minutes
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
 pub fn run(session: &Session, command: Command) -> Result<()> {
     let client = session.client()?;
     match command {
-        Command::BlockAttach { guest, spec } => {
-            let disk: Disk = client.send(&Route::AttachDisk(guest), &joined(&spec))?;
+        Command::BlockAttach { guest, spec, limit } => {
+            let disk: Disk = client.send(&Route::AttachDisk(guest), &joined(&spec, limit))?;
             session.show(&disk, |_| ())
         }
-        Command::NetworkAttach { guest, spec } => {
-            let vif: Vif = client.send(&Route::AttachVif(guest), &joined(&spec))?;
+        Command::NetworkAttach { guest, spec, limit } => {
+            let vif: Vif = client.send(&Route::AttachVif(guest), &joined(&spec, limit))?;
             session.show(&vif, |_| ())
         }
         Command::BlockDetach { guest, disk } => {
@@ -59,10 +72,10 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
 }
 
 /// `target=` takes the rest of a spec, so as a word of its own it goes last.
-fn joined(words: &[String]) -> Attach {
+fn joined(words: &[String], Limit { timeout }: Limit) -> Attach {
     let mut words: Vec<_> = words.iter().map(|word| word.trim_end_matches(',')).collect();
     words.sort_by_key(|word| word.starts_with("target="));
-    Attach { spec: words.join(",") }
+    Attach { spec: words.join(","), timeout_ms: timeout.map(|time| time.as_millis() as u64) }
 }
 
 // The columns are xl's, in its places. The API reports no ports and rings, so those are empty.

@@ -7,30 +7,47 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use xoar_api::{
-    CreateGuest, Created, DomainState, ErrorKind, Exit, ExitReason, Guest, GuestAction, Route,
-    Service, WaitQuery,
+    CreateGuest, Created, DefineGuest, DomainState, ErrorKind, Exit, ExitReason, Guest,
+    GuestAction, Rename, Route, Service, WaitQuery,
 };
 use xoar_client::Client;
-use xoar_config::Source;
+use xoar_config::{Checked, Diagnostic, Source};
 
 use crate::console::{self, POLL};
 use crate::output::{Failure, word};
 use crate::session::{Session, seconds};
 
+/// A config file, as `xl create` takes it.
 #[derive(clap::Args)]
-pub struct Create {
+pub struct Config {
     /// The config file, and key=value settings that override it
     #[arg(value_name = "FILE|KEY=VALUE", required_unless_present = "defconfig")]
     words: Vec<String>,
     /// The config file, whatever its name looks like
     #[arg(short = 'f', long, value_name = "FILE")]
     defconfig: Option<PathBuf>,
+}
+
+/// How a guest is started.
+#[derive(clap::Args)]
+pub struct Launch {
     /// Attach to the guest's console
     #[arg(short, long)]
     console: bool,
     /// Leave the guest paused
     #[arg(short, long)]
-    paused: bool,
+    pub paused: bool,
+    /// Stay until the guest ends, and end as `wait` does
+    #[arg(short = 'F', long)]
+    foreground: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    #[command(flatten)]
+    config: Config,
+    #[command(flatten)]
+    launch: Launch,
     /// Print the config as it is read, and create nothing
     #[arg(short = 'n', long)]
     dryrun: bool,
@@ -46,6 +63,9 @@ pub struct List {
     /// List the service VMs instead
     #[arg(long)]
     services: bool,
+    /// List the configs that are stored on the host instead
+    #[arg(long, conflicts_with = "services")]
+    stored: bool,
     /// The same as --json
     #[arg(short, long)]
     long: bool,
@@ -61,6 +81,9 @@ pub struct Stop {
     /// Wait until it has happened
     #[arg(short, long)]
     wait: bool,
+    /// As in xl; an HVM guest with no PV drivers always gets the power button
+    #[arg(short = 'F', hide = true)]
+    _fallback: bool,
     /// Give up waiting after this long, with status 124
     #[arg(long, value_name = "SECONDS", value_parser = seconds, requires = "wait")]
     timeout: Option<Duration>,
@@ -76,43 +99,60 @@ pub struct Wait {
     timeout: Option<Duration>,
 }
 
+impl Config {
+    fn parts(&self) -> (Option<PathBuf>, &[String]) {
+        match (&self.defconfig, self.words.as_slice()) {
+            (Some(file), overrides) => (Some(file.clone()), overrides),
+            (None, [file, overrides @ ..]) if !file.contains('=') => (Some(file.into()), overrides),
+            (None, overrides) => (None, overrides),
+        }
+    }
+
+    /// Checks it and shows its warnings, before any host is asked.
+    pub fn read(&self) -> Result<(Checked<xoar_config::Guest>, DefineGuest)> {
+        let (file, overrides) = self.parts();
+        let source = file.map_or_else(|| Ok(Source::new("the command line", "")), Source::read)?;
+        let checked = xoar_config::Guest::parse(&source, overrides)?;
+        checked.value.runnable()?;
+        checked.warnings.iter().for_each(|warning| note!("{warning}"));
+        Ok((checked, DefineGuest { config: source.text().into(), overrides: overrides.into() }))
+    }
+}
+
 pub fn create(session: &Session, options: &Create) -> Result<()> {
-    let (file, overrides) = match (&options.defconfig, options.words.as_slice()) {
-        (Some(file), overrides) => (Some(file.clone()), overrides),
-        (None, [file, overrides @ ..]) if !file.contains('=') => (Some(file.into()), overrides),
-        (None, overrides) => (None, overrides),
-    };
-    let source = match &file {
-        Some(file) => Source::read(file)?,
-        None => Source::new("the command line", ""),
-    };
-    if let Some(file) = file.filter(|_| !options.quiet && !session.json && !options.dryrun) {
+    let is_quiet = options.quiet || session.json || options.dryrun;
+    if let Some(file) = options.config.parts().0.filter(|_| !is_quiet) {
         note!("Parsing config from {}", file.display());
     }
-    let checked = xoar_config::Guest::parse(&source, overrides)?;
-    checked.value.runnable()?;
-    for warning in &checked.warnings {
-        note!("{warning}");
-    }
+    let (checked, DefineGuest { config, overrides }) = options.config.read()?;
     if options.dryrun {
         return Ok(crate::output::json(&checked.value)?);
     }
-    let request = CreateGuest {
-        config: source.text().to_owned(),
-        overrides: overrides.to_vec(),
-        paused: options.paused,
-    };
-    let Created { guest, warnings } = session.client()?.send(&Route::CreateGuest, &request)?;
-    let shown = |warning: &&String| checked.warnings.iter().any(|w| warning.contains(&w.message));
-    for warning in warnings.iter().filter(|warning| !shown(warning)) {
-        note!("warning: {warning}");
+    let request = CreateGuest { config, overrides, paused: options.launch.paused };
+    let created = session.client()?.send(&Route::CreateGuest, &request)?;
+    follow(session, &options.launch, created, &checked.warnings)
+}
+
+/// Goes on from a guest's start. The Toolstack's warnings include those `shown` already.
+pub fn follow(
+    session: &Session,
+    launch: &Launch,
+    created: Created,
+    shown: &[Diagnostic],
+) -> Result<()> {
+    let Created { guest, warnings } = created;
+    let is_new = |warning: &&String| !shown.iter().any(|old| warning.contains(&old.message));
+    warnings.iter().filter(is_new).for_each(|warning| note!("warning: {warning}"));
+    if !launch.foreground {
+        session.show(&guest, |_| ())?;
     }
-    session.show(&guest, |_| ())?;
-    if options.console {
-        console::attach(session, &guest.name, Some(guest.serial), None)
-    } else {
-        Ok(())
+    if launch.console {
+        console::attach(session, &guest.name, Some(guest.serial), None)?;
     }
+    if launch.foreground {
+        await_end(session, &guest.name, Some(guest.serial), Deadline::after(None))?;
+    }
+    Ok(())
 }
 
 pub fn list(session: &Session, options: &List) -> Result<()> {
@@ -120,7 +160,13 @@ pub fn list(session: &Session, options: &List) -> Result<()> {
         "Name                                        ID   Mem VCPUs\tState\tTime(s)";
     let client = session.client()?;
     let json = session.json || options.long;
-    if options.services {
+    if options.stored {
+        let stored = fetch(&client, &options.names, Route::StoredGuests, Route::StoredGuest)?;
+        if json {
+            return Ok(crate::output::json(&stored)?);
+        }
+        crate::stored::print(&stored);
+    } else if options.services {
         let services: Vec<Service> =
             fetch(&client, &options.names, Route::Services, Route::Service)?;
         if json {
@@ -144,7 +190,7 @@ pub fn list(session: &Session, options: &List) -> Result<()> {
     Ok(())
 }
 
-fn fetch<T: serde::de::DeserializeOwned>(
+pub fn fetch<T: serde::de::DeserializeOwned>(
     client: &Client,
     names: &[String],
     all: Route,
@@ -156,8 +202,9 @@ fn fetch<T: serde::de::DeserializeOwned>(
     }
 }
 
-fn row(name: &str, domid: u16, mib: u64, vcpus: u16, state: DomainState, cpu_ns: u64) -> String {
-    let flags = match state {
+/// The state as `xl list` shows it.
+pub fn flags(state: DomainState) -> &'static str {
+    match state {
         DomainState::Running => "r-----",
         DomainState::Blocked => "-b----",
         DomainState::Paused | DomainState::Held => "--p---",
@@ -165,7 +212,11 @@ fn row(name: &str, domid: u16, mib: u64, vcpus: u16, state: DomainState, cpu_ns:
         DomainState::Restarting | DomainState::Upgrading => "---sr-",
         DomainState::Crashed => "---sc-",
         DomainState::Dying => "-----d",
-    };
+    }
+}
+
+fn row(name: &str, domid: u16, mib: u64, vcpus: u16, state: DomainState, cpu_ns: u64) -> String {
+    let flags = flags(state);
     format!("{name:<40} {domid:>5} {mib:>5} {vcpus:>5}     {flags}  {:>8.1}", cpu_ns as f64 / 1e9)
 }
 
@@ -180,6 +231,11 @@ pub fn identify<T: Display + Serialize>(
 
 pub fn destroy(session: &Session, guest: String) -> Result<()> {
     session.client()?.call::<()>(&Route::DestroyGuest(guest))?;
+    session.done()
+}
+
+pub fn rename(session: &Session, guest: String, name: String) -> Result<()> {
+    session.client()?.send::<()>(&Route::RenameGuest(guest), &Rename { name })?;
     session.done()
 }
 
@@ -220,13 +276,23 @@ pub fn stop(session: &Session, options: &Stop, action: GuestAction) -> Result<()
 }
 
 pub fn wait(session: &Session, options: &Wait) -> Result<()> {
-    let client = session.client()?;
     let deadline = Deadline::after(options.timeout);
-    if let Some(text) = &options.text {
-        console::await_text(&client, &options.guest, text, deadline)?;
-        return session.done();
-    }
-    let mut exit = await_exit(&client, &options.guest, None, deadline)?;
+    let Some(text) = &options.text else {
+        return await_end(session, &options.guest, None, deadline);
+    };
+    console::await_text(&session.client()?, &options.guest, text, deadline)?;
+    session.done()
+}
+
+/// Waits across reboots, and tells how the guest ended by the exit status.
+fn await_end(
+    session: &Session,
+    guest: &str,
+    serial: Option<u64>,
+    deadline: Deadline,
+) -> Result<()> {
+    let client = session.client()?;
+    let mut exit = await_exit(&client, guest, serial, deadline)?;
     while let (ExitReason::Reboot, Some(next)) = (exit.reason, exit.restarted_as) {
         exit = await_exit(&client, &exit.name, Some(next), deadline)?;
     }

@@ -1,10 +1,12 @@
 //! The host as a whole: its description, its log, its store and its power.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use xoar_api::{Dmesg, HostInfo, Power, PowerAction, Route, StoreCounters, StoreNode, StoreQuery};
+use xoar_api::{
+    Clock, Dmesg, HostInfo, Power, PowerAction, Route, StoreCounters, StoreNode, StoreQuery,
+};
 
 use crate::guests::Deadline;
 use crate::output::{self, field};
@@ -28,6 +30,12 @@ pub enum Command {
         #[arg(short, long, value_name = "SECONDS", value_parser = seconds)]
         #[arg(num_args = 0..=1, default_missing_value = "600")]
         wait: Option<Duration>,
+    },
+    /// Set the host's clock, also for its later boots
+    SetClock {
+        /// In UTC, such as 2030-01-31T12:00:00Z; the default is this machine's time
+        #[arg(value_parser = Clock::parse)]
+        time: Option<Clock>,
     },
     /// Wait until the Toolstack answers
     Wait {
@@ -59,6 +67,11 @@ pub fn run(session: &Session, command: &Command) -> Result<()> {
             if let Some(timeout) = wait {
                 await_boot(session, Some(&before.boot_id), timeout)?;
             }
+        }
+        Command::SetClock { time } => {
+            // The handshake comes first, so that it does not make the time late.
+            client.call::<HostInfo>(&Route::Host)?;
+            client.send(&Route::SetClock, &time.unwrap_or_else(|| Clock::at(SystemTime::now())))?
         }
         Command::Wait { timeout } => await_boot(session, None, timeout)?,
     }
@@ -101,6 +114,7 @@ pub fn info(session: &Session) -> Result<()> {
         ("max_guest_memory", json!(host.max_guest_memory_mib)),
         ("boot_id", json!(host.boot_id)),
         ("uptime", json!(host.uptime_ns / 1_000_000_000)),
+        ("time", json!(Clock { wallclock_ns: host.wallclock_ns }.to_string())),
     ];
     let mut object = json!(host);
     for (key, value) in &fields {

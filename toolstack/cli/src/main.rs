@@ -9,7 +9,9 @@ mod audit;
 mod configs;
 mod console;
 mod contexts;
+mod credentials;
 mod devices;
+mod events;
 mod graph;
 mod guests;
 mod host;
@@ -17,14 +19,16 @@ mod lab;
 mod screen;
 mod services;
 mod session;
+mod stored;
+mod top;
 mod upgrade;
 mod volumes;
 mod xl;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use anyhow::{Context, Result};
+use clap::CommandFactory;
 use xoar_api::GuestAction;
 
 use args::{Arguments, Command};
@@ -32,7 +36,7 @@ use output::Failure;
 use session::Session;
 
 fn main() -> ExitCode {
-    let Arguments { session, command } = Arguments::parse();
+    let Arguments { session, command, .. } = xl::parse();
     let Err(error) = run(&session, command) else {
         return ExitCode::SUCCESS;
     };
@@ -45,16 +49,23 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Create(options) => guests::create(session, &options),
         Command::List(options) => guests::list(session, &options),
         Command::Console(options) => console::run(session, &options),
+        Command::Logs { guest, follow } => console::logs(session, &guest, follow),
         Command::Vncviewer(options) => screen::view(session, &options),
         Command::Shutdown(options) => guests::stop(session, &options, GuestAction::Shutdown),
         Command::Reboot(options) => guests::stop(session, &options, GuestAction::Reboot),
-        Command::Destroy { guest } => guests::destroy(session, guest),
+        Command::Destroy { guest, .. } => guests::destroy(session, guest),
         Command::Pause { guest } => guests::act(session, guest, GuestAction::Pause),
         Command::Unpause { guest } => guests::act(session, guest, GuestAction::Unpause),
         Command::Wait(options) => guests::wait(session, &options),
         Command::Domid { guest } => guests::identify(session, guest, |guest| guest.domid),
         Command::Domname { guest } => guests::identify(session, guest, |guest| guest.name),
         Command::Device(command) => devices::run(session, command),
+        Command::Stored(command) => stored::run(session, command),
+        Command::Rename { guest, name } => guests::rename(session, guest, name),
+        Command::VcpuList { guests } => top::vcpu_list(session, &guests),
+        Command::Top(options) => top::top(session, &options),
+        Command::Events(options) => events::follow(session, &options),
+        Command::Metrics => events::metrics(session),
         Command::Info => host::info(session),
         Command::Dmesg => host::dmesg(session),
         Command::Store(options) => host::store(session, options),
@@ -67,9 +78,19 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Image(options) => configs::image(session, &options),
         Command::Lab(command) => lab::run(session, command),
         Command::Context(command) => contexts::run(session, command),
+        Command::Credential(command) => credentials::run(session, command),
+        Command::Openapi => Ok(output::json(&xoar_api::openapi())?),
+        Command::Manual { folder } => std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Arguments::command(), &folder))
+            .with_context(|| format!("cannot write man pages to {}", folder.display())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "xoar", &mut script);
+            clap_complete::generate(
+                shell,
+                &mut Arguments::command(),
+                xl::program_name(),
+                &mut script,
+            );
             output::write(&script);
             Ok(())
         }

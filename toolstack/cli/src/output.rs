@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 use serde_json::json;
+pub use xoar_api::word;
 
 /// Prints a line of cleaned text.
 macro_rules! say {
@@ -69,15 +70,23 @@ pub fn note(line: &str) {
 
 /// Prints JSON with its strings intact, and whatever could steer a terminal escaped.
 pub fn json(value: &impl Serialize) -> serde_json::Result<()> {
+    serde_json::to_string_pretty(value).map(|json| escaped(&json))
+}
+
+/// As [`json`], on one line.
+pub fn json_line(value: &impl Serialize) -> serde_json::Result<()> {
+    serde_json::to_string(value).map(|json| escaped(&json))
+}
+
+fn escaped(json: &str) {
     let mut text = String::new();
-    for c in serde_json::to_string_pretty(value)?.chars().chain(['\n']) {
+    for c in json.chars().chain(['\n']) {
         match c {
             c if c != '\n' && is_unsafe(c) => text += &format!("\\u{:04x}", u32::from(c)),
             c => text.push(c),
         }
     }
     write(text.as_bytes());
-    Ok(())
 }
 
 /// Prints columns under one header line.
@@ -101,11 +110,6 @@ pub fn rows(rows: impl Iterator<Item = Vec<String>>) {
 /// Prints one `key : value` line, as `xl info` does.
 pub fn field(key: &str, value: impl fmt::Display) {
     say!("{key:<23}: {value}");
-}
-
-/// The word that JSON uses for a value of an enum.
-pub fn word(value: impl Serialize) -> String {
-    json!(value).as_str().unwrap_or_default().to_owned()
 }
 
 /// Explains a failure on the standard error, and with `--json` also on the standard output.

@@ -1,6 +1,18 @@
-//! Explains a word that is no command: an ambiguous prefix, or a command that only `xl` has.
+//! Keeps `xl`'s prefixes, and explains a word that is no command: an ambiguous prefix, or a command
+//! that only `xl` has.
+
+use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::{Error, anyhow};
+use clap::Parser;
+
+use crate::args::{Arguments, Command};
+
+/// The commands that `xl` has too.
+const SHARED: &str = "create list console vncviewer shutdown reboot destroy pause unpause domid \
+    domname rename vcpu-list top block-attach block-detach block-list network-attach \
+    network-detach network-list info dmesg help";
 
 /// `xl`'s other commands, and what there is instead.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -9,10 +21,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "no service VM can read a guest's memory",
     ),
     ("suspend resume", "use `xoar pause` and `xoar unpause`"),
-    (
-        "mem-set mem-max vcpu-set config-update rename",
-        "change the config and create the guest again",
-    ),
+    ("mem-set mem-max vcpu-set config-update", "change the config and create the guest again"),
     (
         "pci-attach pci-detach pci-list pci-assignable-add pci-assignable-remove pci-assignable-list",
         "only service VMs get PCI devices, by assign_pci_device; see `xoar service privileges`",
@@ -21,7 +30,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "getenforce setenforce loadpolicy",
         "the policy is always enforced, and `xoar image` fixes it",
     ),
-    ("top uptime vm-list vcpu-list claims sharing", "see `xoar list` and `xoar info`"),
+    ("uptime vm-list claims sharing", "see `xoar list` and `xoar info`"),
     ("cd-insert cd-eject", "use `xoar block-attach` and `xoar block-detach`"),
     ("button-press trigger sysrq", "use `xoar shutdown`, `xoar reboot` or `xoar destroy`"),
     ("channel-list qemu-monitor-command", "use `xoar console` or `xoar vncviewer`"),
@@ -41,6 +50,26 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("debug-keys set-parameters", "no Toolstack can change Xen's settings; see `xoar dmesg`"),
     ("devd", "NetBack and BlkBack plug their own devices"),
 ];
+
+/// `xl` if the program is installed under that name.
+pub fn program_name() -> &'static str {
+    let path = std::env::args_os().next().unwrap_or_default();
+    if Path::new(&path).ends_with("xl") { "xl" } else { "xoar" }
+}
+
+/// Reads the command line. A prefix of just one of `xl`'s commands, such as `cr`, means that one,
+/// whichever of Xoar's own start the same.
+pub fn parse() -> Arguments {
+    let mut words = Vec::from_iter(std::env::args_os());
+    let arguments = Arguments::parse_from(&words);
+    let Command::Other(rest) = &arguments.command else { return arguments };
+    let lacking = UNSUPPORTED.iter().flat_map(|(names, _)| names.split_whitespace());
+    let mut meant = SHARED.split(' ').chain(lacking).filter(|name| name.starts_with(&rest[0]));
+    let (Some(name), None) = (meant.next(), meant.next()) else { return arguments };
+    let position = words.len() - rest.len();
+    words[position] = OsString::from(name);
+    Arguments::parse_from(words)
+}
 
 pub fn explain(word: &str, program: &clap::Command) -> Error {
     let shown = word.escape_debug();

@@ -56,9 +56,11 @@ fn a_word_that_is_no_command_is_explained() {
     let desk = Desk::new();
     desk.fails("migrate web other", "does not support xl's 'migrate'");
     desk.fails("mem-s web 512", "does not support xl's 'mem-set'");
-    desk.fails("d web", "ambiguous: destroy, domid, domname, dmesg");
+    desk.fails("d web", "ambiguous: destroy, domid, domname, define, dmesg");
     desk.fails("frobnicate", "there is no command 'frobnicate'");
-    for prefix in ["li", "shu web", "dest web", "cons web", "unp web"] {
+    for prefix in
+        ["li", "shu web", "dest -f web", "cons web", "un web", "-vvv i", "ren a b", "vcpu-l", "to"]
+    {
         desk.fails(prefix, "no host is chosen");
     }
 }
@@ -133,4 +135,30 @@ fn contexts_are_checked_and_a_newer_file_is_left_alone() {
 fn completions_know_the_commands() {
     let (status, script, _) = Desk::new().run("completions bash");
     assert!(status == 0 && script.contains("block-attach") && script.contains("--services"));
+}
+
+#[test]
+fn installed_as_xl_it_answers_to_that_name() {
+    let desk = Desk::new();
+    let xl = desk.0.path().join("xl");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_xoar"), &xl).unwrap();
+    let run = |words: &[&str]| Command::new(&xl).args(words).output().unwrap();
+    let wrong = run(&["domid"]);
+    assert!(
+        wrong.status.code() == Some(2)
+            && String::from_utf8_lossy(&wrong.stderr).contains("xl domid")
+    );
+    assert!(String::from_utf8_lossy(&run(&["completions", "bash"]).stdout).contains("_xl()"));
+}
+
+#[test]
+fn every_command_has_a_man_page() {
+    let desk = Desk::new();
+    assert_eq!(desk.run("manual man").0, 0);
+    for (page, text) in
+        [("xoar", "xoar\\-create"), ("xoar-create", "paused"), ("xoar-volume-clone", "SYNOPSIS")]
+    {
+        let roff = fs::read_to_string(desk.0.path().join(format!("man/{page}.1"))).unwrap();
+        assert!(roff.contains(text), "{roff}");
+    }
 }

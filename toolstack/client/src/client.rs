@@ -17,7 +17,7 @@ use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{Connector, DefaultConnector, NextTimeout};
 use ureq::{Agent, AsSendBody, Body, SendBody};
-use xoar_api::{HostInfo, Route, SERVER_NAME};
+use xoar_api::{ErrorKind, HostInfo, Route, SERVER_NAME};
 
 use crate::Context;
 use crate::watch::Watch;
@@ -26,6 +26,7 @@ use crate::watch::Watch;
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 /// A connection that has been quiet for longer is proved by a read before it carries a change.
 const PROOF_LASTS: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(250);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -70,8 +71,10 @@ impl Client {
             .map_err(|error| Error::Address(context.address.clone(), error))?;
         let folder = &context.credentials;
         let authority = read_pem(folder, "ca.pem", |pem| Certificate::from_pem(pem))?;
-        let certificate = read_pem(folder, "admin.pem", |pem| Certificate::from_pem(pem))?;
-        let key = read_pem(folder, "admin.key", |pem| PrivateKey::from_pem(pem))?;
+        let own = if folder.join("client.pem").exists() { "client" } else { "admin" };
+        let [certificate_file, key_file] = ["pem", "key"].map(|kind| format!("{own}.{kind}"));
+        let certificate = read_pem(folder, &certificate_file, |pem| Certificate::from_pem(pem))?;
+        let key = read_pem(folder, &key_file, |pem| PrivateKey::from_pem(pem))?;
         #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         // ureq panics on a key that does not go with its certificate.
@@ -81,7 +84,7 @@ impl Client {
                 let chain = vec![certificate.der().to_vec().into()];
                 rustls::sign::CertifiedKey::from_der(chain, key, &provider)
             })
-            .map_err(|error| Error::Credentials(folder.join("admin.key"), error.to_string()))?;
+            .map_err(|error| Error::Credentials(folder.join(key_file), error.to_string()))?;
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(provider)
             .root_certs(RootCerts::new_with_certs(&[authority]))
@@ -112,7 +115,7 @@ impl Client {
     pub fn call<T: DeserializeOwned>(&self, route: &Route) -> Result<T, Error> {
         match route.request_line() {
             ("GET", _) => self.read(route),
-            _ => self.upload(route, &mut io::empty(), 0),
+            _ => self.send_bytes(route, &[]),
         }
     }
 
@@ -122,8 +125,27 @@ impl Client {
         route: &Route,
         body: &impl Serialize,
     ) -> Result<T, Error> {
-        let body = serde_json::to_vec(body)?;
-        self.upload(route, &mut body.as_slice(), body.len() as u64)
+        self.send_bytes(route, &serde_json::to_vec(body)?)
+    }
+
+    /// Sends a request with a short body of plain bytes.
+    pub fn send_bytes<T: DeserializeOwned>(&self, route: &Route, body: &[u8]) -> Result<T, Error> {
+        self.within_rate(|| self.upload(route, &mut &*body, body.len() as u64))
+    }
+
+    /// Sends a request again that the Toolstack has refused for its rate, and so has not begun.
+    fn within_rate<T>(&self, send: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+        let start = Instant::now();
+        loop {
+            match send() {
+                Err(Error::Refused(refusal))
+                    if refusal.kind == ErrorKind::TooMany && start.elapsed() < self.patience =>
+                {
+                    std::thread::sleep(RETRY)
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Sends a request whose body is the next `length` bytes of `source`.
@@ -183,6 +205,10 @@ impl Client {
     }
 
     fn read<T: DeserializeOwned>(&self, route: &Route) -> Result<T, Error> {
+        self.within_rate(|| self.read_across_restarts(route))
+    }
+
+    fn read_across_restarts<T: DeserializeOwned>(&self, route: &Route) -> Result<T, Error> {
         let wait = Duration::from_millis(match route {
             Route::WaitGuest(_, query) => query.wait_ms,
             Route::ReadConsole(_, query) => query.wait_ms,
@@ -215,7 +241,7 @@ impl Client {
                     if matches!(error, ureq::Error::Timeout(_)) {
                         timeout = (timeout * 2).min(left);
                     }
-                    std::thread::sleep(Duration::from_millis(250));
+                    std::thread::sleep(RETRY);
                     continue;
                 }
                 _ => {}

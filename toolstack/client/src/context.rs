@@ -13,7 +13,7 @@ use crate::state::{self, Error};
 pub struct Context {
     /// `HOST:PORT`.
     pub address: String,
-    /// The folder with `ca.pem`, `admin.pem` and `admin.key`.
+    /// The folder with `ca.pem`, and `client.pem` and `client.key` or else `admin.pem` and `admin.key`.
     pub credentials: PathBuf,
 }
 

@@ -25,6 +25,8 @@ pub struct Host {
     pub xen_extra: String,
     /// Xen logs each use of a privilege, and not only the denials.
     pub trace_privileges: bool,
+    /// The host's Toolstack takes commands from the serial line.
+    pub serial_admin: bool,
 }
 
 /// The PostgreSQL server that takes the audit log.
@@ -69,7 +71,8 @@ impl Host {
         let (name, toolstack) = (file.text("name")?, file.text("toolstack")?);
         let (bridges, management) = (file.list("bridge")?, file.list("management")?);
         let (audit, xen_extra) = (file.text("audit")?, file.text("xen_extra")?);
-        let trace = file.choice("trace_privileges", &[("0", false), ("1", true)])?;
+        let mut switch = |key| file.choice(key, &[("0", false), ("1", true)]);
+        let (trace, serial_admin) = (switch("trace_privileges")?, switch("serial_admin")?);
         // A misspelt `audit` would drop the log, so nothing in this file is only a warning.
         if let Some(unknown) = file.finish()?.into_iter().next() {
             return Err(Diagnostic { severity: crate::Severity::Error, ..unknown });
@@ -96,6 +99,7 @@ impl Host {
             audit: audit.as_ref().map(read_audit).transpose()?,
             xen_extra: xen_extra.as_ref().map(check_xen_extra).transpose()?.unwrap_or_default(),
             trace_privileges: trace.is_some_and(|trace| trace.value),
+            serial_admin: serial_admin.is_none_or(|admin| admin.value),
         };
         Ok(Checked { value, warnings })
     }

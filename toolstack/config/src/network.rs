@@ -89,9 +89,10 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
         port: port.transpose()?.map_or(DEFAULT_PORT, u16::from),
     };
 
+    let ip = |management: &Management| management.address.map(|address| address.ip);
     let clashes = |other: &Management| {
         (&other.backend, &other.bridge) == (&management.backend, &management.bridge)
-            && (other.mac == management.mac || other.address.ip == management.address.ip)
+            && (other.mac == management.mac || ip(other).is_some() && ip(other) == ip(&management))
     };
     if let Some(other) = services.iter().find(|vm| vm.management.as_ref().is_some_and(clashes)) {
         let message = format!("`{}` has this address on {bridge} already", *other.name);
@@ -103,10 +104,12 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
     }
 }
 
-fn address(text: &str, gateway: Option<&str>) -> Result<Address, Refusal> {
-    const HELP: &str = "write a fixed one, such as address=192.0.2.10/24";
+/// `None` for DHCP.
+fn address(text: &str, gateway: Option<&str>) -> Result<Option<Address>, Refusal> {
+    const HELP: &str = "write address=192.0.2.10/24, or address=dhcp";
     if text.eq_ignore_ascii_case("dhcp") {
-        return Err(Refusal::new("a Toolstack has no DHCP client", HELP));
+        let refusal = Refusal::new("the DHCP server names the gateway", "remove gateway=");
+        return gateway.map_or(Ok(None), |_| Err(refusal));
     }
     let (ip, prefix) = text
         .split_once('/')
@@ -118,7 +121,7 @@ fn address(text: &str, gateway: Option<&str>) -> Result<Address, Refusal> {
     if gateway.is_some_and(|gateway| (gateway.to_bits() ^ ip.to_bits()) >> (32 - prefix) != 0) {
         return Err(Refusal::new(format!("the gateway is outside {text}"), "correct one of them"));
     }
-    Ok(Address { ip, prefix, gateway })
+    Ok(Some(Address { ip, prefix, gateway }))
 }
 
 /// A locally administered address that is the same in every image of this host.

@@ -124,7 +124,7 @@ fn mistakes_in_host_cfg_are_errors() {
         ("management=['address=192.0.2.1']", "192.0.2.10/24"),
         ("management=['address=192.0.2.1/24,gateway=192.0.3.1']", "outside"),
         ("management=['bridge=xenbr1,address=10.0.2.15/24']", "did you mean `xenbr0`?"),
-        ("management=['bridge=xenbr0,address=dhcp']", "no DHCP client"),
+        ("management=['bridge=xenbr0,address=dhcp,gateway=10.0.2.1']", "remove gateway="),
         ("xen_extra='flask=permissive'", "Xoar's to set"),
         ("xen_extra='a; reboot'", "boot loader"),
     ] {

@@ -1,9 +1,10 @@
 //! The host as Xen shows it to this Toolstack.
 
-use xen_abi::{Info, PAGE_SIZE, sys};
+use rustix::time::{ClockId, Timespec, clock_settime};
+use xen_abi::{Errno, Info, PAGE_SIZE, sys};
 use xoar_api::*;
 
-use crate::error::Result;
+use crate::error::{Result, refusal};
 use crate::{Toolstack, hex, mib};
 
 const MAX_DMESG_BYTES: usize = 4 << 20;
@@ -57,6 +58,17 @@ impl Toolstack {
             max_guests: Some(limits.max_guests).filter(|limit| *limit != 0),
             max_guest_memory_mib: Some(mib(limits.max_guest_pages.into())).filter(|l| *l != 0),
         })
+    }
+
+    pub fn set_clock(&self, Clock { wallclock_ns }: Clock) -> Result<()> {
+        self.require_host_controls("set the clock")?;
+        self.xen.set_clock(wallclock_ns).map_err(|errno| match errno {
+            Errno::ERANGE => refusal!(Invalid, "the clock takes the years 2000 to 2069"),
+            _ => errno.into(),
+        })?;
+        // Linux reads Xen's clock only as it starts, and this VM checks certificates by its own.
+        let now = Timespec { tv_sec: (wallclock_ns / 1_000_000_000) as i64, tv_nsec: 0 };
+        Ok(clock_settime(ClockId::Realtime, now).map_err(std::io::Error::from)?)
     }
 
     pub fn dmesg(&self) -> Result<Dmesg> {

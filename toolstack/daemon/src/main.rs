@@ -4,19 +4,25 @@
 //! with their own jobs, and guests and their images with nothing. Its own checks give good
 //! messages; what it may do is Xen's decision.
 
+mod access;
 mod audit;
 mod builder;
 mod channel;
 mod console;
 mod devices;
 mod error;
+mod events;
 mod guests;
 mod host;
 mod https;
+mod kept;
 mod kernel;
+mod management;
+mod metrics;
 mod power;
 mod routes;
 mod screen;
+mod serial;
 mod services;
 mod storage;
 mod store;
@@ -58,6 +64,7 @@ pub struct Toolstack {
     closing: AtomicBool,
     /// On guests' names.
     claims: Claims,
+    keeper: kept::Keeper,
     builder: Monitor<Builder>,
     /// Held from choosing a device's backend until it is in the ledger.
     placing: Monitor<()>,
@@ -67,6 +74,10 @@ pub struct Toolstack {
     own_disks: devices::OwnDisks,
     screens: screen::Screens,
     console: Option<Console>,
+    access: access::Access,
+    journal: Monitor<events::Journal>,
+    /// Of the management interface.
+    address: Monitor<Option<vm_settings::Address>>,
 }
 
 fn main() -> ExitCode {
@@ -87,7 +98,10 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
 
     let toolstack = &*Box::leak(Box::new(Toolstack::open(settings, restarts)?));
     toolstack.remove_own_devices().context("cannot remove the last life's devices")?;
-    toolstack.connect_management().context("cannot connect the management interface")?;
+    if toolstack.host_controls {
+        std::thread::spawn(|| toolstack.serve_serial_line());
+    }
+    std::thread::spawn(|| toolstack.resume_from_disk());
     // The Builder may be busy or held, and the API must not wait for it.
     std::thread::spawn(|| {
         if let Err(error) = toolstack.builder.lock().end_stale_build() {
@@ -98,10 +112,11 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     spawn_vital(|| toolstack.watch_guests())?;
     toolstack.start_audit()?;
 
+    toolstack.connect_management().context("cannot connect the management interface")?;
     let port = toolstack.settings.service.management.port;
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
     log!("xoar: {} ready", toolstack.settings.name);
-    https::serve(&listener, &tls, |route, body| toolstack.handle(route, body))
+    https::serve(&listener, &tls, toolstack)
 }
 
 impl Toolstack {
@@ -118,7 +133,9 @@ impl Toolstack {
             Builder::open(builder, slot, restarts > 0).context("cannot reach the Builder")?;
         let console = linked(Class::Console).map(|console| Console::open(console, slot));
         let console = console.transpose().context("cannot reach the Console")?;
-        let ledger = guests::Ledger::load(&mut store::Store::open()?)?;
+        let mut store = store::Store::open()?;
+        let ledger = guests::Ledger::load(&mut store)?;
+        let life = format!("{}-{restarts}", hex(&xen.host()?.boot_id[..4]));
         Ok(Self {
             xen,
             settings,
@@ -127,6 +144,7 @@ impl Toolstack {
             restarts,
             closing: false.into(),
             claims: Claims::default(),
+            keeper: kept::Keeper::default(),
             builder: Monitor::new(builder),
             placing: Monitor::default(),
             noting: Monitor::default(),
@@ -134,6 +152,9 @@ impl Toolstack {
             own_disks: Monitor::default(),
             screens: Monitor::default(),
             console,
+            access: access::Access::recall(&mut store)?,
+            journal: Monitor::new(events::Journal::new(life)),
+            address: Monitor::default(),
         })
     }
 

@@ -1,7 +1,10 @@
 //! Takes each route of the API to the code that serves it. The caller has shown a certificate of
 //! this Toolstack's authority; its input is checked where it is used.
 
-use xoar_api::{Attach, CloneVolume, MAX_CONSOLE_WRITE_BYTES, ResizeVolume, Route, ServiceAction};
+use xoar_api::{
+    Caller, CloneVolume, EventKind, MAX_CONSOLE_WRITE_BYTES, Rename, ResizeVolume, Route,
+    ServiceAction,
+};
 
 use crate::Toolstack;
 use crate::builder::Source;
@@ -9,22 +12,48 @@ use crate::error::Result;
 use crate::https::{Body, Response, json};
 
 impl Toolstack {
-    pub fn handle(&self, route: Route, body: &mut Body) -> Result<Response<'_>> {
+    pub fn handle(&self, caller: &Caller, route: Route, body: &mut Body) -> Result<Response<'_>> {
+        self.authorize(caller, &route)?;
+        let (method, target) = route.request_line();
+        let is_typing = matches!(route, Route::WriteConsole(..) | Route::WriteScreen(..));
+        let response = self.dispatch(caller, route, body)?;
+        if method != "GET" && !is_typing {
+            self.announce(EventKind::Request, format_args!("{method} {target}"), &caller.key_id);
+        }
+        Ok(response)
+    }
+
+    fn dispatch(&self, caller: &Caller, route: Route, body: &mut Body) -> Result<Response<'_>> {
         Ok(Response::Json(match route {
             Route::Host => json(&self.host_info()?),
             Route::Dmesg => json(&self.dmesg()?),
             Route::Power => {
                 return Ok(Response::Last(json(&()), Box::new(self.begin_power(body.json()?)?)));
             }
+            Route::SetClock => json(&self.set_clock(body.json()?)?),
             Route::Graph => json(&self.graph()?),
             Route::Store(query) => json(&self.dump_store(query.path)?),
             Route::StoreCounters => json(&self.store_counters()?),
+            Route::Metrics => return Ok(Response::Metrics(self.metrics()?)),
+            Route::Events(query) => {
+                return Ok(Response::Events(Box::new(self.events(caller.clone(), query))));
+            }
+            Route::OpenApi => json(&xoar_api::openapi()),
+
+            Route::Caller => json(caller),
+            Route::Revocations => json(&self.revocations()?),
+            Route::Revoke(key) => json(&self.revoke(caller, key)?),
 
             Route::Guests => json(&self.guests()?),
             Route::CreateGuest => json(&self.create_guest(&body.json()?)?),
             Route::Guest(guest) => json(&self.guest(&guest)?),
             Route::DestroyGuest(guest) => json(&self.destroy_guest(&guest)?),
             Route::GuestAction(guest, action) => json(&self.act_on_guest(&guest, action)?),
+            Route::RenameGuest(guest) => {
+                json(&self.rename_guest(&guest, &body.json::<Rename>()?.name)?)
+            }
+            Route::GuestConfig(guest) => json(&self.guest_config(&guest)?),
+            Route::Vcpus(guest) => json(&self.vcpus(&guest)?),
             Route::WaitGuest(guest, query) => json(&self.wait_for_exit(&guest, query)?),
             Route::ReadConsole(guest, query) => json(&self.read_console(&guest, query)?),
             Route::WriteConsole(guest, query) => {
@@ -36,15 +65,18 @@ impl Toolstack {
                 json(&self.write_screen(&guest, viewer, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
             }
             Route::Disks(guest) => json(&self.disks(&guest)?),
-            Route::AttachDisk(guest) => {
-                json(&self.attach_disk(&guest, &body.json::<Attach>()?.spec)?)
-            }
+            Route::AttachDisk(guest) => json(&self.attach_disk(&guest, &body.json()?)?),
             Route::DetachDisk(guest, disk) => json(&self.detach_disk(&guest, &disk)?),
             Route::Vifs(guest) => json(&self.vifs(&guest)?),
-            Route::AttachVif(guest) => {
-                json(&self.attach_vif(&guest, &body.json::<Attach>()?.spec)?)
-            }
+            Route::AttachVif(guest) => json(&self.attach_vif(&guest, &body.json()?)?),
             Route::DetachVif(guest, vif) => json(&self.detach_vif(&guest, &vif)?),
+
+            Route::StoredGuests => json(&self.stored_guests()?),
+            Route::DefineGuest => json(&self.define_guest(body.json()?)?),
+            Route::StoredGuest(name) => json(&self.stored_guest(&name)?),
+            Route::ForgetGuest(name) => json(&self.forget_guest(&name)?),
+            Route::StartGuest(name, query) => json(&self.start_stored(&name, query.paused)?),
+            Route::SetAutostart(name) => json(&self.set_autostart(&name, body.json()?)?),
 
             Route::Volumes => json(&self.volumes()?),
             Route::CreateVolume => json(&self.create_volume(&body.json()?)?),
@@ -75,6 +107,9 @@ impl Toolstack {
                 if info.domid == self.domid && action == ServiceAction::Restart {
                     let restart = Box::new(self.begin_own_restart(&info)?);
                     return Ok(Response::Last(json(&self.describe_service(&info)), restart));
+                }
+                if action == ServiceAction::Hold {
+                    self.check_holdable(&info)?;
                 }
                 json(&self.act_on_service(&info, action)?)
             }

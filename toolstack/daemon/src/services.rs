@@ -10,6 +10,9 @@ use xoar_api::{Denial, Privileges, RestartPolicy, Rollbacks, Service, ServiceAct
 use crate::error::{Error, Result, refusal};
 use crate::{PATIENCE, Toolstack, hex, is_called, is_driver, mib, store};
 
+/// They are gone, and what they wrote is in Xen's log.
+const BOOT_VMS: [&str; 2] = ["bootstrapper", "pciback"];
+
 fn policy(info: &Info) -> RestartPolicy {
     match info.policy() {
         Policy::None => RestartPolicy::None,
@@ -99,12 +102,12 @@ impl Toolstack {
         let info = self.find_service(name)?;
         let mut service = self.describe_service(&info);
         if info.class() == Class::XenstoreLogic && self.host_controls && !self.store_is_held()? {
-            service.requests = self.store_requests()?;
+            service.requests = self.store_total("requests")?;
         }
         Ok(service)
     }
 
-    fn store_is_held(&self) -> Result<bool> {
+    pub fn store_is_held(&self) -> Result<bool> {
         let is_store =
             |info: &Info| matches!(info.class(), Class::XenstoreLogic | Class::XenstoreState);
         Ok(self.domains()?.iter().any(|info| is_store(info) && info.is(sys::XOAR_STATE_held)))
@@ -113,7 +116,7 @@ impl Toolstack {
     pub fn act_on_service(&self, info: &Info, action: ServiceAction) -> Result<Service> {
         let done = match action {
             ServiceAction::Restart => self.xen.rollback(info.domid),
-            ServiceAction::Hold => self.check_holdable(info).map(|()| self.xen.hold(info.domid))?,
+            ServiceAction::Hold => self.xen.hold(info.domid),
             ServiceAction::Release => self.xen.release(info.domid),
         };
         done.map_err(|errno| explain(errno, info))?;
@@ -123,13 +126,13 @@ impl Toolstack {
         Ok(self.describe_service(&self.xen.info(info.domid)?))
     }
 
-    /// Nothing could release a VM that this API depends on.
-    fn check_holdable(&self, info: &Info) -> Result<()> {
+    /// The API could not release a VM that it depends on.
+    pub fn check_holdable(&self, info: &Info) -> Result<()> {
         if info.domid == self.domid || info.name() == self.settings.service.management.backend {
             return Err(refusal!(
                 Conflict,
                 "this Toolstack's API needs {}, so nothing could release it; \
-                 hold it from a Toolstack on another NetBack",
+                 hold it from the serial line, or from a Toolstack on another NetBack",
                 info.name()
             ));
         }
@@ -162,6 +165,9 @@ impl Toolstack {
     }
 
     pub fn service_logs(&self, name: &str) -> Result<ServiceLogs> {
+        if BOOT_VMS.contains(&name) && self.host_controls {
+            return Ok(ServiceLogs { text: self.lines_in_dmesg(name)?, denials: Vec::new() });
+        }
         let info = self.find_service(name)?;
         let denials = self.xen.denials(info.domid).map_err(|errno| explain(errno, &info))?;
         let denials = denials.map(|denial| Denial {
@@ -172,16 +178,17 @@ impl Toolstack {
                 .filter(|_| denial.unrelated == 0),
         });
         // A VM writes to its console ring, or to Xen's log, or to both.
-        let mut text = String::new();
-        if self.host_controls {
-            let (log, prefix) = (self.dmesg()?.text, format!("({}) ", info.name()));
-            let lines = log.split_inclusive('\n');
-            text.extend(lines.filter_map(|line| line.strip_prefix(&prefix)));
-        }
+        let mut text =
+            if self.host_controls { self.lines_in_dmesg(info.name())? } else { String::new() };
         if let Some(console) = self.console.as_ref().filter(|_| info.console_port != 0) {
             text += &String::from_utf8_lossy(&console.history(info.serial)?);
         }
         Ok(ServiceLogs { text, denials: denials.collect() })
+    }
+
+    fn lines_in_dmesg(&self, name: &str) -> Result<String> {
+        let (log, prefix) = (self.dmesg()?.text, format!("({name}) "));
+        Ok(log.split_inclusive('\n').filter_map(|line| line.strip_prefix(&prefix)).collect())
     }
 
     pub fn privileges(&self) -> Result<Vec<Privileges>> {

@@ -26,6 +26,8 @@ pub enum Error {
     NoDriver(String),
     #[error("cannot make a certificate: {0}")]
     Certificate(#[from] rcgen::Error),
+    #[error("{0}")]
+    Credentials(String),
     #[error("cannot run grub-mkrescue: {0}; install grub-common, grub-pc-bin, xorriso and mtools")]
     NoGrub(io::Error),
     #[error("grub-mkrescue failed: {0}")]

@@ -15,7 +15,7 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
-pub use credentials::Credentials;
+pub use credentials::{Authority, Certificate};
 pub use error::Error;
 pub use iso::LAB_PRODUCT;
 pub use parts::Parts;

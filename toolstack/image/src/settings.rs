@@ -6,7 +6,7 @@ use xen_abi::Class;
 use xoar_config::{Host, Service};
 
 use crate::error::read_text;
-use crate::{Error, Image, Options, credentials, initrd, policy};
+use crate::{Authority, Error, Image, Options, initrd, policy};
 
 /// A host, and each of its service VMs' images in the same order.
 pub struct Context<'a> {
@@ -51,11 +51,14 @@ impl Context<'_> {
         });
         let earlier =
             self.host.of_class(Class::Toolstack).take_while(|other| *other.name != *vm.name);
+        let authority = Authority::create(&self.options.credentials, &self.host.name, &vm.name)?;
         Ok(Toolstack {
             slot: earlier.count() as u8,
             host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
             management,
-            tls: credentials::server(&self.options.credentials, &self.host.name, &vm.name)?,
+            tls: authority.server()?,
+            clients: authority.clients()?,
+            serial_admin: vm.host && self.host.serial_admin,
             audit: if vm.host { self.audit()? } else { None },
             services: (known.map(|(vm, image)| self.describe(vm, Some(image))))
                 .chain(self.host.qemu.iter().map(|vm| self.describe(vm, None)))

@@ -39,7 +39,7 @@ impl Lab {
 pub fn start(lab: &Lab, host: &Host) -> Result<Option<AuditTarget>> {
     let management = host.services.iter().find(|vm| vm.host).and_then(|vm| vm.management.as_ref());
     let Some(management) = management else { return Ok(None) };
-    let [a, b, c, _] = management.address.ip.octets();
+    let [a, b, c, _] = crate::network::address_of(management).octets();
     lab.start_database()?;
     let user = lab.database().add_host(&host.name)?;
     Ok(Some(AuditTarget {

@@ -266,10 +266,13 @@ fn apis(host: &Host, netback: &Service) -> Result<Vec<Api>> {
         let bridge = netback.bridges.iter().find(|bridge| bridge.name == management.bridge);
         let plain = bridge.is_some_and(|bridge| bridge.uplink && bridge.vlan.is_none());
         ensure!(plain, cannot("manage it on a bridge with an uplink and no VLAN"));
-        let ip = management.address.ip;
+        let ip = crate::network::address_of(management);
         let beside = |other: &Api| other.address.ip().octets()[..3] == ip.octets()[..3];
         ensure!(apis.iter().all(beside), cannot("put the Toolstacks of one NIC in one /24"));
-        ensure!((4..100).contains(&ip.octets()[3]), cannot("end its address in 4 to 99"));
+        let is_free = (4..100).contains(&ip.octets()[3]) || management.address.is_none();
+        ensure!(is_free, cannot("end its address in 4 to 99"));
+        let is_alone = apis.iter().all(|other| *other.address.ip() != ip);
+        ensure!(is_alone, cannot("let only one Toolstack of a NIC use DHCP"));
         let address = SocketAddrV4::new(ip, management.port);
         apis.push(Api { toolstack: vm.name.value.clone(), address, host_controls: vm.host });
     }

@@ -22,6 +22,7 @@ pub const PORTS: [u16; 10] = [80, 5432, 8000, 8001, 8002, 8003, 8004, 8005, 8006
 /// A link to the `xoar` program.
 pub(crate) const RELAY: &str = "xoar";
 pub(crate) const FORWARDS: &str = "forwards";
+const FIRST_LEASE: u8 = 100;
 
 #[derive(Serialize, Deserialize)]
 struct Forward {
@@ -57,6 +58,11 @@ pub fn relay(lab: &Lab, port: u16) -> Result<()> {
     Ok(())
 }
 
+/// Where a Toolstack is. One that uses DHCP asks before any guest, and gets the first lease.
+pub(crate) fn address_of(management: &vm_settings::Management) -> Ipv4Addr {
+    management.address.map_or(Ipv4Addr::new(10, 0, 2, FIRST_LEASE), |address| address.ip)
+}
+
 /// The value of a NIC's `-netdev`.
 pub(crate) fn netdev(nic: &Nic) -> String {
     let [a, b, c, _] = nic.network.octets();
@@ -67,7 +73,7 @@ pub(crate) fn netdev(nic: &Nic) -> String {
         at(0),
         at(1),
         at(3),
-        at(100)
+        at(FIRST_LEASE)
     );
     for api in &nic.apis {
         // Port 0 leaves the choice to the kernel, so two labs cannot race for one.

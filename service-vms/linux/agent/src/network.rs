@@ -70,11 +70,14 @@ pub fn open_tap(interface: &str) -> Result<fs::File> {
 }
 
 pub fn add_address(interface: &str, address: Ipv4Addr, prefix: u8) -> Result<()> {
-    // struct ifaddrmsg
-    let header = [[INET, prefix, 0, 0], index(interface)?.to_ne_bytes()].concat();
-    let body = [header, attribute(libc::IFA_LOCAL, &address.octets())];
-    request(libc::RTM_NEWADDR, CREATE, &body.concat())
+    request(libc::RTM_NEWADDR, CREATE, &addressed(index(interface)?, address, prefix))
         .with_context(|| format!("cannot give {interface} the address {address}/{prefix}"))
+}
+
+/// The routes through an interface go with its last address.
+pub fn remove_address(interface: &str, address: Ipv4Addr, prefix: u8) -> Result<()> {
+    request(libc::RTM_DELADDR, 0, &addressed(index(interface)?, address, prefix))
+        .with_context(|| format!("cannot take the address {address}/{prefix} from {interface}"))
 }
 
 /// The interface that reaches `gateway` must be up and have its address.
@@ -101,6 +104,12 @@ fn poll(timeout: Duration, condition: impl Fn() -> bool) -> bool {
 /// A `struct ifinfomsg` that sets `flags`.
 fn link(index: u32, flags: i32) -> Vec<u8> {
     [[0; 4], index.to_ne_bytes(), flags.to_ne_bytes(), flags.to_ne_bytes()].concat()
+}
+
+/// A `struct ifaddrmsg` with its address.
+fn addressed(index: u32, address: Ipv4Addr, prefix: u8) -> Vec<u8> {
+    let header = [[INET, prefix, 0, 0], index.to_ne_bytes()].concat();
+    [header, attribute(libc::IFA_LOCAL, &address.octets())].concat()
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {

@@ -64,12 +64,23 @@ pub struct Toolstack {
     pub host_toolstack: u16,
     pub management: Management,
     pub tls: Tls,
+    pub clients: Clients,
+    /// Whether it takes commands from the serial line.
+    pub serial_admin: bool,
     /// Only for the host's Toolstack.
     pub audit: Option<AuditTarget>,
     /// The service VMs that this Toolstack may know of, in the order of their domain ids.
     pub services: Vec<Service>,
     /// A QemuVM's memory before its share for mapping the guest. `None` if the host has none.
     pub qemu_mib: Option<u32>,
+}
+
+/// What was known of a Toolstack's client certificates when its image was made, by key id.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Clients {
+    /// The one that is let in while the revocations on the disk cannot be read.
+    pub admin: Option<String>,
+    pub revoked: Vec<String>,
 }
 
 /// How a Toolstack's API is reached.
@@ -80,7 +91,8 @@ pub struct Management {
     pub bridge: String,
     /// Lower case, with colons.
     pub mac: String,
-    pub address: Address,
+    /// `None` for DHCP.
+    pub address: Option<Address>,
     pub port: u16,
 }
 

@@ -95,6 +95,7 @@ fn a_console_is_left_by_its_key_and_captured_after_the_end() {
     assert!(wait_for("Ctrl-] to end the console", || terminal.try_wait().unwrap()).success());
     assert!(guest.run("echo still here").ok().ends_with("still here"));
 
+    guest.run(r"printf 'be\033]0;title\007fore \033[2J\033[31mred\r\302\233 after\n'").ok();
     xoar("wait talker --for 42nd --timeout 60").ok();
     xoar("shu -a -w").ok();
     assert_eq!(xoar("wait talker").ok(), "poweroff");
@@ -104,6 +105,14 @@ fn a_console_is_left_by_its_key_and_captured_after_the_end() {
         captured.contains("guest: ready") && captured.contains("system poweroff"),
         "{captured}"
     );
+    // Only the console itself passes escape sequences on.
+    assert!(captured.contains("\x1b[31mred"));
+    let logs = xoar("logs talker").ok();
+    assert!(logs.contains("before red after\n"), "{logs}");
+    for text in [logs, xoar("--json logs talker").ok()] {
+        assert!(!text.contains(|c: char| c.is_control() && !"\n\t".contains(c)), "{text:?}");
+    }
+    assert!(!HOST.serial().contains("31mred"));
     // Stopping "all" reached no service VM.
     assert_eq!(HOST.json(&["list", "--services"]).as_array().unwrap().len(), 7);
 }

@@ -178,8 +178,11 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     let pc = host.file("pc.cfg", "name = 'pc'\ntype = 'hvm'");
     host.xoar(&["create", &pc]).ok();
     host.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/pc/screen"), b"").ok();
-    host.xoar(&["shutdown", "pc"]).ok();
-    host.xoar(&["destroy", "pc"]).ok();
+    host.xoar(&["vcpu-list", "pc"]).ok();
+    host.xoar(&["rename", "pc", "box"]).ok();
+    host.xoar(&["host", "set-clock"]).ok();
+    host.xoar(&["shutdown", "box"]).ok();
+    host.xoar(&["destroy", "box"]).ok();
 
     // The Toolstack probe will not answer, and the host waits for it no longer than it must.
     host.xoar(&["host", "power-off", "--grace", "0"]).ok();

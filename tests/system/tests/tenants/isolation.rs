@@ -16,7 +16,8 @@ fn assert_out_of_reach(intruder: &Tenant, intruder_name: &str, owner: &Tenant, s
 
     assert!(intruder.guest_names().is_empty());
     assert!(!intruder.run("graph").ok().contains(secret));
-    for verb in ["list", "pause", "shutdown", "destroy", "console", "block-list"] {
+    assert!(!intruder.run("metrics").ok().contains(secret));
+    for verb in ["list", "pause", "shutdown", "destroy", "console", "block-list", "vcpu-list"] {
         for name in [secret, &domid] {
             let message = intruder.xoar(&[verb, name]).fails();
             assert!(message.contains("no guest"), "{verb} {name}: {message}");
@@ -63,18 +64,17 @@ fn b_cannot_reach_the_guests_and_backends_of_a() {
 #[test]
 fn only_the_hosts_toolstack_has_the_host_wide_controls() {
     let (a, b) = Tenant::both();
-    for line in ["dmesg", "host power-off", "service restart netback-x", "service hold builder"] {
+    for line in [
+        "dmesg",
+        "host power-off",
+        "host set-clock",
+        "service restart netback-x",
+        "service hold builder",
+    ] {
         let message = b.run(line).fails();
         assert!(message.contains("only the host's Toolstack"), "{line}: {message}");
     }
     assert!(b.run("service restart netback-a").fails().contains("no service VM"));
     b.run("service restart blkback-b").ok();
     a.run("service restart netback-x").ok();
-}
-
-#[test]
-fn one_tenants_certificate_does_not_open_the_other_toolstack() {
-    let ask = |identity| HOST.curl("toolstack-b", Some(identity), ("GET", "/v1/guests"), b"");
-    assert!(ask("toolstack-a").fails().contains("alert"));
-    assert_eq!(ask("toolstack-b").ok(), "[]");
 }

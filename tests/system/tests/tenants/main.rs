@@ -1,5 +1,6 @@
 //! Two tenants on the partitioned host, each through its own Toolstack's API.
 
+mod certificates;
 mod groups;
 mod isolation;
 mod power;
@@ -37,6 +38,13 @@ impl Drop for Tenant {
             let _ = self.xoar(&["destroy", &name]);
         }
     }
+}
+
+/// Every test that asks tenant B goes to this address.
+#[test]
+fn a_toolstack_gets_its_address_by_dhcp() {
+    HOST.wait_for_serial("(toolstack-b) DHCP: the address is 10.0.2.100/24");
+    assert_eq!(HOST.toolstack("toolstack-b").json(&["info"])["toolstack"], "toolstack-b");
 }
 
 #[test]

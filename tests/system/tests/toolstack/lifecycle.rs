@@ -1,5 +1,7 @@
 //! Guests from create to their end.
 
+use system_tests::{soak, wait_until};
+
 use crate::{HOST, PACKERS, Traces, json, listed, press, serial, wait_for_next_run, xoar};
 
 #[test]
@@ -57,4 +59,51 @@ fn one_unpause_undoes_any_number_of_pauses() {
     xoar("unpause sleeper").ok();
     press("sleeper", "p");
     xoar("wait sleeper").ok();
+}
+
+#[test]
+fn a_renamed_guest_has_its_new_name_everywhere_and_after_its_reboot() {
+    HOST.tiny_guest("larva").create(&[]).ok();
+    HOST.tiny_guest("other").create(&["-p"]).ok();
+    let (domid, run) = (xoar("domid larva").ok(), serial("larva"));
+    assert!(xoar("rename larva other").fails().contains("`other` exists"));
+    assert!(xoar("rename larva 7").fails().contains("cannot be a guest's name"));
+    xoar("rename larva moth").ok();
+    assert_eq!(xoar(&format!("domname {domid}")).ok(), "moth");
+    assert!(xoar(&format!("store /local/domain/{domid}/name")).ok().ends_with("\"moth\""));
+    xoar("domid larva").fails();
+    press("moth", "r");
+    wait_for_next_run("moth", run);
+    xoar("destroy moth").ok();
+    xoar("destroy other").ok();
+}
+
+#[test]
+fn xenstores_counts_return_to_their_baseline_after_any_number_of_guests() {
+    let counts = || {
+        let counters = json("store --counters");
+        ["clients", "nodes", "watches"].map(|name| counters[name].as_u64().unwrap())
+    };
+    let live = || {
+        HOST.tiny_guest("mayfly").vif("bridge=xenbr0").disk("text,raw,xvda,ro").create(&[]).ok();
+        let during = counts();
+        xoar("destroy mayfly").ok();
+        during
+    };
+    // The first guest makes directories that stay, and a backend that restarts has no watches.
+    let during = live();
+    let baseline = (0..5).map(|_| counts()).max_by_key(|counts| counts[2]).unwrap();
+    assert!(during[0] > baseline[0] && during[1] > baseline[1], "{during:?} {baseline:?}");
+    (0..soak(3, 200)).for_each(|_| _ = live());
+    wait_until("the counts to return", || counts() == baseline);
+}
+
+#[test]
+fn the_output_of_a_guest_that_ends_at_once_is_kept() {
+    // Its key is there before it first runs, and nobody reads its console until it is gone.
+    HOST.tiny_guest("flash").create(&["-p"]).ok();
+    HOST.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/flash/console"), b"p").ok();
+    xoar("unpause flash").ok();
+    assert_eq!(xoar("wait flash").ok(), "poweroff");
+    assert_eq!(xoar("logs flash").ok(), "waiting for a key");
 }

@@ -1,9 +1,12 @@
 //! The Toolstack on a booted host: its refusals, its guests' lives, and its service VMs.
 
 mod lifecycle;
+mod observing;
 mod refusals;
 mod restarts;
+mod serial_line;
 mod services;
+mod stored;
 
 use std::process::Command;
 

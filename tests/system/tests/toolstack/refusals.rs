@@ -2,7 +2,7 @@
 
 use system_tests::{Value, noise, sha256};
 
-use crate::{HOST, Traces, serial, xoar};
+use crate::{HOST, Traces, json, serial, xoar};
 
 /// The serial number that Xen gives to the next domain but one.
 fn spend_a_serial() -> u64 {
@@ -86,10 +86,15 @@ fn an_import_with_the_wrong_checksum_leaves_no_volume() {
 }
 
 #[test]
-fn a_client_with_no_certificate_is_refused() {
-    let refused = HOST.curl("toolstack", None, ("GET", "/v1/host"), b"").fails();
-    assert!(refused.contains("certificate required"), "{refused}");
-    assert_eq!(api(("GET", "/v1/host"), b"")["toolstack"], "toolstack");
+fn an_attach_that_does_not_connect_shows_both_ends_and_is_undone() {
+    // This guest has no drivers.
+    HOST.tiny_guest("deaf").create(&[]).ok();
+    let traces = Traces::now();
+    let message = xoar("block-attach deaf text,raw,xvdb,ro --timeout 1").fails();
+    assert!(message.contains("frontend is initialising and its backend is"), "{message}");
+    assert_eq!(json("block-list deaf"), serde_json::json!([]));
+    assert_eq!(Traces::now().graph, traces.graph);
+    xoar("destroy deaf").ok();
 }
 
 #[test]

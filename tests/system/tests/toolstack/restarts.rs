@@ -9,6 +9,8 @@ use crate::{HOST, Traces, json, listed, press, serial, wait_for_next_run, xoar};
 fn restart_toolstack() {
     let before = HOST.restarts("toolstack");
     assert_eq!(json("service restart toolstack")["restarts"], before + 1);
+    let log = xoar("service logs toolstack").ok();
+    assert!(log.matches("toolstack ready").count() > 1, "the log of the last life is gone: {log}");
 }
 
 #[test]
@@ -80,7 +82,7 @@ fn guests_are_created_hot_plugged_and_destroyed_while_restarts_go_on() {
             }
         });
         let mut guest = HOST.guest("churn").start();
-        for round in 0..soak(1, 20) {
+        for round in 0..soak(2, 20) {
             xoar("block-attach churn plugged,raw,xvdb,rw").ok();
             xoar("network-attach churn bridge=xenbr0").ok();
             guest.run("until [ -b /dev/xvdb ]; do sleep 0.1; done").ok();

@@ -67,6 +67,9 @@ fn a_guest_that_fills_its_quotas_is_refused_and_named() {
         assert!(answer.ends_with(errno), "{quota}: {answer}");
         assert_logged("hoarder", &hoarder, &format!("refused, over its quota \"{quota}\""));
     }
+    assert!(HOST.json(&["store", "--counters"])["refusals/hoarder/watches"].as_u64() > Some(0));
+    let metrics = HOST.xoar(&["metrics"]).ok();
+    assert!(metrics.contains(r#"quota_refusals_total{name="hoarder",quota="nodes"}"#), "{metrics}");
     assert_others_go_on();
     let home = format!("/local/domain/{}/n0", hoarder.id);
     HOST.xoar(&["store", &home]).ok();

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use linux_agent::{log, network};
-use vm_settings::Address;
+use linux_agent::log;
 use xen_abi::{Class, DomId};
 use xenstore_client::path::home;
 
@@ -15,7 +14,6 @@ use crate::store::Store;
 use crate::sync::Monitor;
 use crate::{PATIENCE, Toolstack};
 
-const INTERFACE: &str = "eth0";
 /// `xvda` to `xvdp`.
 const DISK_SLOTS: u8 = 16;
 
@@ -75,8 +73,7 @@ impl Toolstack {
         Ok(())
     }
 
-    /// Plugs the management interface and gives it its address.
-    pub fn connect_management(&self) -> Result<()> {
+    pub fn plug_management(&self) -> Result<Ends> {
         let management = &self.settings.service.management;
         let vif = xoar_config::Vif {
             mac: Some(management.mac.parse()?),
@@ -84,13 +81,7 @@ impl Toolstack {
             backend: Some(management.backend.clone()),
             ..Default::default()
         };
-        let ends = self.plug_own(&self.plan_vif(&vif, self.generation())?)?;
-        ends.wait_until(Readiness::Connected)?;
-        network::wait_for_interface(INTERFACE, PATIENCE)?;
-        network::set_up(INTERFACE)?;
-        let Address { ip, prefix, gateway } = management.address;
-        network::add_address(INTERFACE, ip, prefix)?;
-        Ok(gateway.map_or(Ok(()), network::add_default_route)?)
+        self.plug_own(&self.plan_vif(&vif, self.generation())?)
     }
 
     /// Differs from one life to the next, so that a backend cannot take a new device for the old.

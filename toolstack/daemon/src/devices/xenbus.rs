@@ -1,6 +1,8 @@
 //! A device's two directories in XenStore, laid out as libxl does. Either end may write anything
 //! to its own, so their states only ever end a wait.
 
+use std::time::Duration;
+
 use xen_abi::DomId;
 use xenstore_client::{Permission, path::home};
 
@@ -110,9 +112,14 @@ impl Ends {
     }
 
     pub fn wait_until(&self, readiness: Readiness) -> Result<()> {
+        self.wait_within(readiness, PATIENCE)
+    }
+
+    /// Gives each end that long.
+    pub fn wait_within(&self, readiness: Readiness, patience: Duration) -> Result<()> {
         let node = |directory: &str| format!("{directory}/state");
         let least = if readiness == Readiness::Accepted { INIT_WAIT } else { CONNECTED };
-        let mut ready = store::wait_for(&self.backend, PATIENCE, |store| {
+        let mut ready = store::wait_for(&self.backend, patience, |store| {
             if (least..=CONNECTED).contains(&state(store, &self.backend)?) {
                 return Ok(Some(()));
             }
@@ -123,11 +130,11 @@ impl Ends {
             }
         })?;
         if ready.is_some() && readiness == Readiness::Connected {
-            ready = store::wait_for(&node(&self.frontend), PATIENCE, |store| {
+            ready = store::wait_for(&node(&self.frontend), patience, |store| {
                 Ok((state(store, &self.frontend)? == CONNECTED).then_some(()))
             })?;
         }
-        ready.map_or_else(|| self.stuck("connect"), Ok)
+        ready.map_or_else(|| self.stuck("connect", patience), Ok)
     }
 
     /// Asks both ends to close, waits for the backend to let go, and removes the nodes.
@@ -142,7 +149,7 @@ impl Ends {
         let closed = store::wait_for(&format!("{}/state", self.backend), PATIENCE, |store| {
             Ok(matches!(state(store, &self.backend)?, 0 | CLOSED).then_some(()))
         })?;
-        closed.map_or_else(|| self.stuck("close"), |()| self.remove(store))
+        closed.map_or_else(|| self.stuck("close", PATIENCE), |()| self.remove(store))
     }
 
     /// Takes the device away without asking.
@@ -151,13 +158,13 @@ impl Ends {
         Ok(store.rm(&self.frontend)?)
     }
 
-    fn stuck(&self, verb: &str) -> Result<()> {
+    fn stuck(&self, verb: &str, patience: Duration) -> Result<()> {
         let (front, back) = self.states(&mut Store::open()?)?;
         let [front, back] = [front, back].map(|state| STATE_NAMES[usize::from(state)]);
         Err(refusal!(
             Timeout,
             "it did not {verb} in {} s: its frontend is {front} and its backend is {back}",
-            PATIENCE.as_secs()
+            patience.as_secs_f64()
         ))
     }
 }

@@ -48,7 +48,7 @@ impl Toolstack {
         }
         let info =
             self.launch(Launch { config, devices, paused: request.paused, replaces: None })?;
-        Ok(Created { guest: super::describe(&info), warnings: warnings.collect() })
+        Ok(Created { guest: self.describe(&info), warnings: warnings.collect() })
     }
 
     /// The caller holds the claim on the guest's name.

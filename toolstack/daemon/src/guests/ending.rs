@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use linux_agent::{EventChannel, log};
 use xen_abi::{Class, Errno, Info, sys};
-use xoar_api::{Exit, ExitReason, GuestAction};
+use xoar_api::{EventKind, Exit, ExitReason, GuestAction};
 use xoar_config::Action;
 
 use super::create::Launch;
@@ -77,8 +77,11 @@ impl Toolstack {
     /// Runs for good, in a thread of its own.
     pub fn watch_guests(&'static self) -> Result<std::convert::Infallible> {
         let events = EventChannel::virq(sys::VIRQ_DOM_EXC)?;
+        self.finish_renames();
         loop {
-            let names = self.unsettled_guests()?;
+            let domains = self.domains()?;
+            self.announce_crashes(&domains);
+            let names = self.unsettled_guests(&domains);
             let patience = if names.is_empty() { IDLE } else { BUSY };
             for name in names {
                 let Some(claim) = self.claims.try_claim(&name) else { continue };
@@ -94,8 +97,8 @@ impl Toolstack {
         }
     }
 
-    fn unsettled_guests(&self) -> Result<BTreeSet<String>> {
-        let (domains, ledger) = (self.domains()?, self.ledger.lock());
+    fn unsettled_guests(&self, domains: &[Info]) -> BTreeSet<String> {
+        let ledger = self.ledger.lock();
         let strays = domains.iter().filter(|info| {
             info.owner() == Some(self.domid)
                 && info.is(sys::XOAR_STATE_sealed)
@@ -103,13 +106,13 @@ impl Toolstack {
         });
         let due = ledger.records.values().filter(|record| {
             let info = domains.iter().find(|info| info.serial == record.serial);
-            let next = next_phase(record, info.is_some(), stop_reason(record, &domains));
+            let next = next_phase(record, info.is_some(), stop_reason(record, domains));
             next != record.phase
                 || matches!(next, Phase::Ending { .. } | Phase::Building)
                 || record.unsettled.is_some()
         });
         let names = strays.map(guest_name).chain(due.map(|record| record.config.name.as_str()));
-        Ok(names.map(String::from).collect())
+        names.map(String::from).collect()
     }
 
     /// The caller holds the claim on `name`.
@@ -176,6 +179,9 @@ impl Toolstack {
     fn note_exit(&self, exit: Exit) -> Result<()> {
         // One at a time, so that the newest list is the one that stays in XenStore.
         let _turn = self.noting.lock();
+        if self.ledger.lock().exits.iter().all(|known| known.serial != exit.serial) {
+            self.announce(EventKind::GuestEnded, &exit.name, xoar_api::word(exit.reason));
+        }
         let json = self.ledger.update(|ledger| ledger.add_exit(exit));
         ledger::save_exits(&mut Store::open()?, &json)
     }

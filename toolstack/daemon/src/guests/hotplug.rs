@@ -1,13 +1,15 @@
 //! Attaches, detaches and lists the devices of a guest that exists.
 
+use std::time::Duration;
+
 use xen_abi::sys;
-use xoar_api::{Connection, Disk, Vif};
+use xoar_api::{Attach, Connection, Disk, Vif};
 
 use super::ledger::Record;
-use crate::Toolstack;
 use crate::devices::{Device, Ends, Kind, Readiness, Wanted};
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
+use crate::{PATIENCE, Toolstack};
 
 /// Of each kind, as in a config.
 const MAX_DEVICES: usize = 16;
@@ -16,26 +18,30 @@ fn bad_spec(refused: xoar_config::Refusal) -> Error {
     refusal!(Invalid, "{refused}")
 }
 
+fn patience(request: &Attach) -> Duration {
+    request.timeout_ms.map_or(PATIENCE, Duration::from_millis).min(PATIENCE)
+}
+
 impl Toolstack {
-    pub fn attach_disk(&self, guest: &str, spec: &str) -> Result<Option<Disk>> {
-        let disk: xoar_config::Disk = spec.parse().map_err(bad_spec)?;
+    pub fn attach_disk(&self, guest: &str, request: &Attach) -> Result<Option<Disk>> {
+        let disk: xoar_config::Disk = request.spec.parse().map_err(bad_spec)?;
         disk.runnable()?;
         let (_claim, mut record) = self.claim_guest(guest)?;
-        self.attach(&mut record, &self.plan_disk(&disk)?)?;
+        self.attach(&mut record, &self.plan_disk(&disk)?, patience(request))?;
         Ok(self.disks_of(&record)?.pop())
     }
 
-    pub fn attach_vif(&self, guest: &str, spec: &str) -> Result<Option<Vif>> {
-        let vif: xoar_config::Vif = spec.parse().map_err(bad_spec)?;
+    pub fn attach_vif(&self, guest: &str, request: &Attach) -> Result<Option<Vif>> {
+        let vif: xoar_config::Vif = request.spec.parse().map_err(bad_spec)?;
         vif.runnable()?;
         let (_claim, mut record) = self.claim_guest(guest)?;
         let vifs = record.devices.iter().filter(|device| device.bus() == "vif");
         let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
-        self.attach(&mut record, &self.plan_vif(&vif, devid)?)?;
+        self.attach(&mut record, &self.plan_vif(&vif, devid)?, patience(request))?;
         Ok(self.vifs_of(&record)?.pop())
     }
 
-    fn attach(&self, record: &mut Record, wanted: &Wanted) -> Result<()> {
+    fn attach(&self, record: &mut Record, wanted: &Wanted, patience: Duration) -> Result<()> {
         self.require_open()?;
         let (info, new) = (self.live_domain_of(record)?, &wanted.device);
         self.remove_unsettled(record)?;
@@ -50,7 +56,8 @@ impl Toolstack {
         self.save(record)?;
         let paused = info.is(sys::XOAR_STATE_paused);
         let readiness = if paused { Readiness::Accepted } else { Readiness::Connected };
-        if let Err(error) = self.place(record, wanted).and_then(|()| self.plug(record, readiness)) {
+        let placed = self.place(record, wanted);
+        if let Err(error) = placed.and_then(|()| self.plug(record, readiness, patience)) {
             self.remove_unsettled(record)?;
             return Err(error);
         }
@@ -59,13 +66,14 @@ impl Toolstack {
     }
 
     /// Plugs the record's last device.
-    fn plug(&self, record: &mut Record, readiness: Readiness) -> Result<()> {
+    fn plug(&self, record: &mut Record, readiness: Readiness, patience: Duration) -> Result<()> {
         record.unsettled = record.devices.last().cloned();
         self.save(record)?;
         record.unsettled.iter().try_for_each(|device| {
             let ends = Ends::of(record.domid, device);
             let plugged = ends.plug(&mut Store::open()?, device);
-            plugged.and_then(|()| ends.wait_until(readiness)).map_err(|error| error.about(device))
+            let ready = plugged.and_then(|()| ends.wait_within(readiness, patience));
+            ready.map_err(|error| error.about(device))
         })
     }
 

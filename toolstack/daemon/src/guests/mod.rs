@@ -1,38 +1,29 @@
 //! This Toolstack's guests. Whoever changes one holds the claim on its name.
 
+mod config_text;
 mod create;
 mod ending;
 mod hotplug;
 mod ledger;
 mod qemu;
+mod rename;
 
 use std::time::{Duration, Instant};
 
 use xen_abi::{Class, Errno, Info, sys};
 use xenstore_client::path::home;
-use xoar_api::{Exit, Guest, GuestAction, MAX_WAIT_MS, WaitQuery};
+use xoar_api::{EventKind, Exit, Guest, GuestAction, MAX_WAIT_MS, Vcpu, WaitQuery};
 
 use crate::Toolstack;
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
 use crate::sync::Claim;
+pub use config_text::quoted;
 pub use ledger::{Domain, Ledger};
 use ledger::{Phase, Record};
 
 fn no_such_guest(guest: &str) -> Error {
     refusal!(NotFound, "there is no guest `{guest}`; `xoar list` shows those that exist")
-}
-
-fn describe(info: &Info) -> Guest {
-    Guest {
-        name: info.name().into(),
-        domid: info.domid,
-        serial: info.serial,
-        memory_mib: crate::mib(info.identity.memory_pages.into()),
-        vcpus: info.vcpus,
-        state: crate::host::state(info),
-        cpu_ns: info.cpu_ns,
-    }
 }
 
 /// When a long poll ends.
@@ -41,14 +32,37 @@ pub fn poll_deadline(wait_ms: u64) -> Instant {
 }
 
 impl Toolstack {
+    fn describe(&self, info: &Info) -> Guest {
+        let ledger = self.ledger.lock();
+        let devices = ledger.records.get(&info.serial).map_or(&[][..], |record| &record.devices);
+        let count = |bus| devices.iter().filter(|device| device.bus() == bus).count() as u32;
+        Guest {
+            name: info.name().into(),
+            domid: info.domid,
+            serial: info.serial,
+            memory_mib: crate::mib(info.identity.memory_pages.into()),
+            vcpus: info.vcpus,
+            state: crate::host::state(info),
+            cpu_ns: info.cpu_ns,
+            disks: count("vbd"),
+            vifs: count("vif"),
+        }
+    }
+
     fn record(&self, guest: &str) -> Result<Record> {
         self.ledger.lock().find(guest).cloned().ok_or_else(|| no_such_guest(guest))
     }
 
     /// Waits until nothing else acts on the guest.
     fn claim_guest(&self, guest: &str) -> Result<(Claim<'_>, Record)> {
-        let claim = self.claims.claim(&self.record(guest)?.config.name);
-        Ok((claim, self.record(guest)?))
+        loop {
+            let name = self.record(guest)?.config.name;
+            let (claim, record) = (self.claims.claim(&name), self.record(guest)?);
+            // One that is named by its id may have been renamed meanwhile.
+            if record.config.name == name {
+                return Ok((claim, record));
+            }
+        }
     }
 
     /// The record's domain, unless it is gone. Its id may be another's by now.
@@ -69,19 +83,33 @@ impl Toolstack {
 
     fn save(&self, record: &Record) -> Result<()> {
         ledger::save(&mut Store::open()?, record)?;
-        self.ledger.update(|ledger| ledger.records.insert(record.serial, record.clone()));
+        let old = self.ledger.update(|ledger| ledger.records.insert(record.serial, record.clone()));
+        if record.phase == Phase::Running && old.is_none_or(|old| old.phase != Phase::Running) {
+            self.announce(EventKind::GuestStarted, &record.config.name, record.domid);
+        }
         Ok(())
     }
 
     /// What Xen says this Toolstack owns, so also a domain that is half built or half gone.
     pub fn guests(&self) -> Result<Vec<Guest>> {
         let own = |info: &&Info| info.owner() == Some(self.domid) && info.class() == Class::Guest;
-        Ok(self.domains()?.iter().filter(own).map(describe).collect())
+        Ok(self.domains()?.iter().filter(own).map(|info| self.describe(info)).collect())
     }
 
     pub fn guest(&self, guest: &str) -> Result<Guest> {
         let info = self.domain_of(&self.record(guest)?)?;
-        info.as_ref().map(describe).ok_or_else(|| no_such_guest(guest))
+        info.map(|info| self.describe(&info)).ok_or_else(|| no_such_guest(guest))
+    }
+
+    pub fn vcpus(&self, guest: &str) -> Result<Vec<Vcpu>> {
+        let Guest { domid, vcpus, .. } = self.guest(guest)?;
+        let describe = |id| {
+            let vcpu = self.xen.vcpu_info(domid, id)?;
+            let (running, blocked) = (vcpu.running != 0, vcpu.blocked != 0);
+            let cpu = (vcpu.online != 0).then_some(vcpu.cpu);
+            Ok(Vcpu { id, cpu, running, blocked, cpu_ns: vcpu.cpu_time })
+        };
+        (0..vcpus.into()).map(describe).collect()
     }
 
     /// The serial number of the guest's newest run, also if it has ended lately.

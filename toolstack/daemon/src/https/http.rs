@@ -11,6 +11,8 @@ use crate::error::{Error, Result, refusal};
 
 /// How much of an unwanted body is read, so that its sender gets to see the refusal.
 const MAX_DISCARDED: u64 = 1 << 30;
+const JSON: &str = "application/json";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}
@@ -68,6 +70,10 @@ impl Read for Body<'_, '_> {
 
 pub enum Response<'a> {
     Json(Vec<u8>),
+    /// In Prometheus's text format.
+    Metrics(String),
+    /// Server-sent events, each piece sent as it comes. The connection ends with them.
+    Events(Box<dyn Iterator<Item = Vec<u8>> + 'a>),
     /// That many bytes.
     Bytes(u64, Box<dyn Read + 'a>),
     /// JSON, and work that ends the Toolstack. It starts once the connection has closed.
@@ -108,10 +114,24 @@ pub fn serve<'a>(
         let close = head.close || body.remaining > 0;
         let out = stream.get_mut();
         match response {
-            Err(Error(error)) => send_json(out, error.kind.status(), &json(&error), close)?,
-            Ok(Response::Json(json)) => send_json(out, 200, &json, close)?,
+            Err(error) => refuse(out, &error, close)?,
+            Ok(Response::Json(json)) => send(out, 200, JSON, &json, close)?,
+            Ok(Response::Metrics(text)) => send(out, 200, METRICS, text.as_bytes(), close)?,
+            Ok(Response::Events(pieces)) => {
+                out.write_all(&response_head(200, "text/event-stream", None, true))?;
+                for piece in pieces {
+                    out.write_all(&piece)?;
+                    out.flush()?;
+                }
+                break;
+            }
             Ok(Response::Bytes(length, bytes)) => {
-                out.write_all(&response_head(200, "application/octet-stream", length, close))?;
+                out.write_all(&response_head(
+                    200,
+                    "application/octet-stream",
+                    Some(length),
+                    close,
+                ))?;
                 let mut bytes = BufReader::with_capacity(256 << 10, bytes.take(length));
                 if io::copy(&mut bytes, out)? < length {
                     return Err(io::ErrorKind::UnexpectedEof.into());
@@ -120,7 +140,7 @@ pub fn serve<'a>(
             }
             Ok(Response::Last(json, work)) => {
                 // The work is due whether or not the client still listens.
-                let _ = send_json(out, 200, &json, true);
+                let _ = send(out, 200, JSON, &json, true);
                 return Ok(Some(work));
             }
         }
@@ -166,28 +186,37 @@ fn parse_head(bytes: &[u8]) -> Result<Head> {
         _ => return Err(invalid(&"it has two Content-Length headers")),
     };
     let has = |name, value| values(name).any(|found| found.eq_ignore_ascii_case(value));
+    let mut route = Route::parse(request.method.unwrap_or(""), request.path.unwrap_or(""));
+    if let (Ok(Route::Events(query)), Some(id)) = (&mut route, values("last-event-id").next()) {
+        query.after = Some(id.into());
+    }
     Ok(Head {
-        route: Route::parse(request.method.unwrap_or(""), request.path.unwrap_or(""))
-            .map_err(Error),
+        route: route.map_err(Error),
         length,
         expects_continue: has("expect", "100-continue"),
         close: request.version == Some(0) || has("connection", "close"),
     })
 }
 
-fn response_head(status: u16, content_type: &str, length: u64, close: bool) -> Vec<u8> {
+fn response_head(status: u16, content_type: &str, length: Option<u64>, close: bool) -> Vec<u8> {
     let reason = if status == 200 { "OK" } else { "Refused" };
+    let length = length.map(|length| format!("Content-Length: {length}\r\n")).unwrap_or_default();
+    let retry = if status == 429 { "Retry-After: 1\r\n" } else { "" };
     let connection = if close { "close" } else { "keep-alive" };
     format!(
         "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n\
-         Content-Length: {length}\r\nConnection: {connection}\r\n\r\n"
+         {length}{retry}Connection: {connection}\r\n\r\n"
     )
     .into_bytes()
 }
 
-fn send_json(out: &mut impl Write, status: u16, json: &[u8], close: bool) -> io::Result<()> {
-    let mut response = response_head(status, "application/json", json.len() as u64, close);
-    response.extend(json);
+pub fn refuse(out: &mut impl Write, Error(error): &Error, close: bool) -> io::Result<()> {
+    send(out, error.kind.status(), JSON, &json(error), close)
+}
+
+fn send(out: &mut impl Write, status: u16, kind: &str, body: &[u8], close: bool) -> io::Result<()> {
+    let mut response = response_head(status, kind, Some(body.len() as u64), close);
+    response.extend(body);
     out.write_all(&response)?;
     out.flush()
 }

@@ -3,6 +3,7 @@
 //! Anyone may connect. Until the handshake ends, a peer gets only a little time.
 
 mod http;
+mod seats;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -11,13 +12,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use linux_agent::log;
+use ring::digest::{SHA256, digest};
+use rustls::client::verify_server_name;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
-use xoar_api::{IDLE_SECONDS, MAX_CONNECTIONS, Route};
+use xoar_api::{Caller, IDLE_SECONDS, READ_ONLY_NAME, Role};
 
-use crate::{error::Result, sync::Monitor};
+use crate::Toolstack;
 pub use http::{Body, Response, json};
+use seats::{Seat, Seats};
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
 /// How long a peer has to read the last bytes and hang up.
@@ -44,54 +48,64 @@ pub fn tls_config(tls: &vm_settings::Tls) -> anyhow::Result<Arc<ServerConfig>> {
 }
 
 /// Serves for good.
-pub fn serve<'a>(
-    listener: &TcpListener,
-    config: &Arc<ServerConfig>,
-    handle: impl Fn(Route, &mut Body) -> Result<Response<'a>> + Sync,
-) -> ! {
-    let open = Monitor::new(0);
+pub fn serve(listener: &TcpListener, config: &Arc<ServerConfig>, toolstack: &Toolstack) -> ! {
+    let seats = Seats::default();
     std::thread::scope(|scope| {
         loop {
-            *open.lock_when(|open| *open < MAX_CONNECTIONS) += 1;
             let started = listener.accept().and_then(|(socket, _)| {
-                let (open, handle) = (&open, &handle);
+                let socket = Arc::new(socket);
+                let seat = seats.enter(socket.clone());
                 std::thread::Builder::new().spawn_scoped(scope, move || {
                     // A connection that breaks is its peer's concern.
-                    let _ = connection(socket, config, handle);
-                    open.update(|open| *open -= 1);
+                    let _ = connection(&socket, &seat, config, toolstack);
                 })
             });
             if let Err(error) = started {
                 log!("cannot take a connection: {error}");
-                open.update(|open| *open -= 1);
                 std::thread::sleep(Duration::from_millis(100));
             }
         }
     })
 }
 
-fn connection<'a>(
-    mut socket: TcpStream,
+fn connection(
+    mut socket: &TcpStream,
+    seat: &Seat,
     config: &Arc<ServerConfig>,
-    handle: impl Fn(Route, &mut Body) -> Result<Response<'a>>,
+    toolstack: &Toolstack,
 ) -> io::Result<()> {
     let idle = Some(Duration::from_secs(IDLE_SECONDS));
     socket.set_nodelay(true)?;
     socket.set_write_timeout(idle)?;
     let mut tls = ServerConnection::new(config.clone()).map_err(io::Error::other)?;
-    if let Err(error) = tls.complete_io(&mut Until(&socket, Instant::now() + HANDSHAKE)) {
-        linger(&socket);
+    if let Err(error) = tls.complete_io(&mut Until(socket, Instant::now() + HANDSHAKE)) {
+        linger(socket);
         return Err(error);
     }
     socket.set_read_timeout(idle)?;
-    let last_work = http::serve(&mut rustls::Stream::new(&mut tls, &mut socket), handle)?;
+    let caller = identify(&tls).ok_or(io::ErrorKind::InvalidData)?;
+    let mut stream = rustls::Stream::new(&mut tls, &mut socket);
+    let last_work = match toolstack.admit(&caller).and_then(|()| seat.take(caller.role)) {
+        Ok(()) => http::serve(&mut stream, |route, body| toolstack.handle(&caller, route, body))?,
+        Err(error) => http::refuse(&mut stream, &error, true).map(|()| None)?,
+    };
     tls.send_close_notify();
     let closed = tls.write_tls(&mut socket).map(drop);
-    linger(&socket);
+    linger(socket);
     if let Some(work) = last_work {
         work();
     }
     closed
+}
+
+/// A client is known by its key. Anyone can alter an ECDSA signature, and so a certificate's hash.
+fn identify(tls: &ServerConnection) -> Option<Caller> {
+    let certificate = ParsedCertificate::try_from(tls.peer_certificates()?.first()?).ok()?;
+    let read_only = verify_server_name(&certificate, &READ_ONLY_NAME.try_into().ok()?).is_ok();
+    Some(Caller {
+        key_id: crate::hex(digest(&SHA256, &certificate.subject_public_key_info()).as_ref()),
+        role: if read_only { Role::ReadOnly } else { Role::Admin },
+    })
 }
 
 /// Closing with unread bytes would reset the connection, and the peer might lose our last words.

@@ -1,0 +1,107 @@
+//! Who gets into tenant B's API, on every route of its OpenAPI document.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use system_tests::{Output, Value, wait_for, wait_until};
+
+use crate::{HOST, Tenant};
+
+const B: &str = "toolstack-b";
+
+struct Operation {
+    method: String,
+    path: String,
+    is_for_admins: bool,
+}
+
+/// Each names things that do not exist, so one that gets through changes nothing.
+fn operations() -> Vec<Operation> {
+    let document = HOST.curl(B, Some(B), ("GET", "/v1/openapi.json"), b"").ok();
+    let document: Value = serde_json::from_str(&document).unwrap();
+    assert_eq!(document, HOST.json(&["openapi"]));
+    let mut all = Vec::new();
+    for (path, methods) in document["paths"].as_object().unwrap() {
+        for (method, operation) in methods.as_object().unwrap() {
+            let query = operation["parameters"].as_array().unwrap().iter().find_map(|parameter| {
+                match (parameter["name"].as_str()?, &parameter["in"], &parameter["required"]) {
+                    ("follow", ..) => Some("?follow=false".into()),
+                    (name, place, Value::Bool(true)) if place == "query" => {
+                        Some(format!("?{name}=1"))
+                    }
+                    _ => None,
+                }
+            });
+            all.push(Operation {
+                method: method.to_uppercase(),
+                path: path.replace(['{', '}'], "") + &query.unwrap_or_default(),
+                is_for_admins: operation["x-role"] == "admin",
+            });
+        }
+    }
+    assert!(all.len() > 50);
+    all
+}
+
+impl Operation {
+    fn ask(&self, identity: Option<&str>) -> Output {
+        HOST.curl(B, identity, (&self.method, &self.path), b"")
+    }
+}
+
+#[test]
+fn no_certificate_a_revoked_one_and_another_tenants_are_refused_on_every_route() {
+    HOST.issue(B, "leaver", &[]).xoar(&["list"]).ok();
+    HOST.toolstack(B).xoar(&["credential", "revoke", "leaver"]).ok();
+    for operation in operations() {
+        let path = &operation.path;
+        assert!(operation.ask(None).fails().contains("certificate required"), "{path}");
+        assert!(operation.ask(Some("toolstack-a")).fails().contains("alert"), "{path}");
+        let answer = operation.ask(Some("leaver")).ok();
+        assert!(answer.contains("\"forbidden\"") && answer.contains("revoked"), "{path}: {answer}");
+    }
+}
+
+#[test]
+fn a_read_only_certificate_is_refused_on_every_route_that_changes_something() {
+    let viewer = HOST.issue(B, "viewer", &["--read-only"]);
+    assert_eq!(viewer.json(&["credential", "whoami"])["role"], "read_only");
+    for operation in operations() {
+        let Operation { method, path, is_for_admins } = &operation;
+        assert!(method == "GET" || *is_for_admins, "{method} {path}");
+        let answer = operation.ask(Some("viewer")).ok();
+        assert_eq!(answer.contains("certificate is read-only"), *is_for_admins, "{path}: {answer}");
+    }
+
+    // `curl` sends one request for each number.
+    let flood = || HOST.curl(B, Some("viewer"), ("GET", "/v1/guests/g[1-200]"), b"").ok();
+    wait_until("the rate to be exceeded", || flood().contains("may send 10 requests a second"));
+    viewer.xoar(&["list"]).ok();
+}
+
+#[test]
+fn a_rotation_shuts_the_old_key_out_of_the_connections_that_it_has_open() {
+    let (_, b) = Tenant::both();
+    let watcher = HOST.issue(B, "watcher", &["--read-only"]);
+    let mut events = watcher.command(&["events"]);
+    let mut events = events.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(events.stdout.take().unwrap()).lines();
+    let first = std::thread::spawn(move || (lines.next(), lines));
+    wait_until("the stream to open", || {
+        b.run("volume init").ok();
+        first.is_finished()
+    });
+    let (line, _open) = first.join().unwrap();
+    assert!(line.unwrap().unwrap().contains("request POST /v1/disk/init"));
+
+    let folder = HOST.home().join("successor");
+    b.xoar(&["credential", "rotate", "watcher", folder.to_str().unwrap()]).ok();
+    assert_eq!(wait_for("the stream to end", || events.try_wait().unwrap()).code(), Some(1));
+
+    let own = || b.json(&["credential", "whoami"])["key_id"].as_str().unwrap().to_owned();
+    let old = own();
+    assert!(b.run("credential revoke admin").fails().contains("rotate"));
+    b.run("credential rotate").ok();
+    assert_ne!(own(), old);
+    assert!(HOST.curl(B, Some(B), ("GET", "/v1/revocations"), b"").ok().contains(&old));
+}

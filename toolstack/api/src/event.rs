@@ -1,0 +1,48 @@
+//! What the event stream says.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// How many events a Toolstack keeps for a client that comes back.
+pub const MAX_EVENTS: usize = 1024;
+/// The [`EventQuery::after`] that means the oldest event that is kept.
+pub const EVENTS_START: &str = "start";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Event {
+    /// What to pass as `after` to go on from here.
+    pub id: String,
+    /// By the host's clock, since 1970.
+    pub wallclock_ns: u64,
+    pub kind: EventKind,
+    pub subject: String,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    /// The subject is a guest, and the detail its domain id.
+    GuestStarted,
+    /// The subject is a guest, and the detail the reason.
+    GuestEnded,
+    /// The subject is a guest's new name, and the detail its former one.
+    GuestRenamed,
+    /// The subject is a stored guest, and the detail the error.
+    AutostartFailed,
+    /// The subject is a service VM, and the detail how often it has crashed or hung in all.
+    ServiceCrashed,
+    /// A change was made. The subject is the method and path, and the detail the client's key id.
+    Request,
+    /// Events are missing here: the client fell behind, or the Toolstack has restarted.
+    Lost,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EventQuery {
+    /// The id of the last event seen, or `start`. The default is now. `Last-Event-ID` overrides it.
+    pub after: Option<String>,
+    /// With `false` the stream ends at the newest event.
+    pub follow: Option<bool>,
+}

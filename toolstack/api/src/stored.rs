@@ -1,0 +1,49 @@
+//! What the API says about the guests that are kept on the host's disk.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The most bytes that a Toolstack's stored guests and revocations take together, as JSON.
+pub const MAX_STORED_BYTES: usize = 2000 << 10;
+
+/// Replaces the config of a stored guest of that name, and keeps its other settings.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DefineGuest {
+    /// The text of an `xl.cfg` file.
+    pub config: String,
+    /// `key=value` settings, read as further lines of the config.
+    #[serde(default)]
+    pub overrides: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StoredGuest {
+    pub name: String,
+    pub config: String,
+    pub overrides: Vec<String>,
+    pub autostart: bool,
+    pub order: u32,
+    /// Of the guest of that name, if one exists.
+    pub domid: Option<u16>,
+    /// Why autostart failed in this boot.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Autostart {
+    /// Whether the guest is started when the host boots.
+    pub autostart: bool,
+    /// Guests start by rising order, and then by name. It is 100 until it is set.
+    #[serde(default)]
+    pub order: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StartQuery {
+    /// Leave the guest paused.
+    #[serde(default)]
+    pub paused: bool,
+}

@@ -1,0 +1,163 @@
+//! `xoar top` and `xoar vcpu-list`: what the VMs use.
+
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
+use xoar_api::{Guest, HostInfo, Route, Service, Vcpu};
+use xoar_client::Client;
+
+use crate::guests::{fetch, flags};
+use crate::output::{self, table};
+use crate::session::{Session, seconds};
+
+/// Moves the cursor home and clears the screen.
+const CLEAR: &[u8] = b"\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The time between updates
+    #[arg(short, long, value_name = "SECONDS", value_parser = seconds, default_value = "3")]
+    delay: Duration,
+    /// End after this many updates; with --json the default is 1
+    #[arg(short, long, value_name = "COUNT")]
+    iterations: Option<usize>,
+    /// Print one update after another, as when the output is no terminal
+    #[arg(short, long)]
+    batch: bool,
+    /// Also show the service VMs
+    #[arg(long)]
+    services: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    vm: Guest,
+    /// Of one CPU, since the last update.
+    cpu_percent: f64,
+}
+
+fn sample(client: &Client, services: bool) -> Result<Vec<Guest>> {
+    let mut vms: Vec<Guest> = client.call(&Route::Guests)?;
+    let services: Vec<Service> = if services { client.call(&Route::Services)? } else { Vec::new() };
+    for Service { name, domid, serial, memory_mib, vcpus, state, cpu_ns, .. } in services {
+        vms.push(Guest {
+            name,
+            domid,
+            serial,
+            memory_mib,
+            vcpus,
+            state,
+            cpu_ns,
+            disks: 0,
+            vifs: 0,
+        });
+    }
+    Ok(vms)
+}
+
+pub fn top(session: &Session, options: &Options) -> Result<()> {
+    let client = session.client()?;
+    let updates = options.iterations.unwrap_or(if session.json { 1 } else { usize::MAX });
+    let redraws = !options.batch && !session.json && std::io::stdout().is_terminal();
+    let (mut then_ns, mut used) = (0, BTreeMap::new());
+    // The first look only gives the first update something to compare with.
+    for update in 0..=updates {
+        let (vms, host) =
+            (sample(&client, options.services)?, client.call::<HostInfo>(&Route::Host)?);
+        let passed = host.uptime_ns.saturating_sub(std::mem::replace(&mut then_ns, host.uptime_ns));
+        let before =
+            std::mem::replace(&mut used, vms.iter().map(|vm| (vm.serial, vm.cpu_ns)).collect());
+        let mut rows = Vec::from_iter(vms.into_iter().map(|vm| {
+            let spent = vm.cpu_ns.saturating_sub(before.get(&vm.serial).copied().unwrap_or(0));
+            Row { vm, cpu_percent: 100.0 * spent as f64 / passed.max(1) as f64 }
+        }));
+        rows.sort_by(|a, b| b.cpu_percent.total_cmp(&a.cpu_percent));
+        if update > 0 {
+            output::write(if redraws { CLEAR } else { b"" });
+            session.show(&rows, |rows| print(&host, rows, redraws))?;
+        }
+        if update < updates {
+            let most = if update == 0 { Duration::from_secs(1) } else { Duration::MAX };
+            std::thread::sleep(options.delay.min(most));
+        }
+    }
+    Ok(())
+}
+
+/// The columns are `xentop`'s, as far as the host counts them.
+fn print(host: &HostInfo, rows: &[Row], with_summary: bool) {
+    let (total, free) = (host.memory.total_kib, host.memory.free_kib);
+    if with_summary {
+        say!(
+            "{}: Xen {}, {} CPUs, {total}k memory, {free}k free\n",
+            host.host,
+            host.xen_version,
+            host.nr_cpus
+        );
+    }
+    let rows = rows.iter().map(|Row { vm, cpu_percent }| {
+        let kib = vm.memory_mib << 10;
+        let [memory, share] =
+            [kib.to_string(), format!("{:.1}", 100.0 * kib as f64 / total as f64)];
+        [
+            vm.name.clone(),
+            flags(vm.state).into(),
+            (vm.cpu_ns / 1_000_000_000).to_string(),
+            format!("{cpu_percent:.1}"),
+            memory.clone(),
+            share.clone(),
+            memory,
+            share,
+            vm.vcpus.to_string(),
+            vm.vifs.to_string(),
+            vm.disks.to_string(),
+        ]
+    });
+    let header = [
+        "NAME",
+        "STATE",
+        "CPU(sec)",
+        "CPU(%)",
+        "MEM(k)",
+        "MEM(%)",
+        "MAXMEM(k)",
+        "MAXMEM(%)",
+        "VCPUS",
+        "NETS",
+        "VBDS",
+    ];
+    table(header, rows);
+}
+
+pub fn vcpu_list(session: &Session, names: &[String]) -> Result<()> {
+    let (client, mut all) = (session.client()?, Vec::new());
+    for guest in fetch::<Guest>(&client, names, Route::Guests, Route::Guest)? {
+        match client.call::<Vec<Vcpu>>(&Route::Vcpus(guest.name.clone())) {
+            // It is still being built, or has just ended.
+            Err(xoar_client::Error::Refused(_)) if names.is_empty() => {}
+            vcpus => all.extend(vcpus?.into_iter().map(|vcpu| (guest.clone(), vcpu))),
+        }
+    }
+    let objects = all.iter().map(|(guest, vcpu)| {
+        let mut object = json!(vcpu);
+        (object["name"], object["domid"]) = (json!(guest.name), json!(guest.domid));
+        object
+    });
+    session.show(&Vec::from_iter(objects), |_| {
+        say!("Name                                ID  VCPU   CPU State   Time(s) Affinity (Hard / Soft)");
+        for (Guest { name, domid, .. }, vcpu) in &all {
+            let mark = |on, letter| if on { letter } else { '-' };
+            let (cpu, state) = match vcpu.cpu {
+                Some(cpu) => (cpu.to_string(), format!("{}{}-", mark(vcpu.running, 'r'), mark(vcpu.blocked, 'b'))),
+                None => ("-".into(), "--p".into()),
+            };
+            let time = vcpu.cpu_ns as f64 / 1e9;
+            say!("{name:<32} {domid:>5} {:>5} {cpu:>5} {state:>5} {time:>9.1}  all / all", vcpu.id);
+        }
+    })
+}

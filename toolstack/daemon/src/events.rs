@@ -1,0 +1,141 @@
+//! The event stream. Events live in this VM's memory, so a client is told when it may have missed
+//! some; the audit log is the record that lasts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use xen_abi::Info;
+use xoar_api::{Caller, EVENTS_START, Event, EventKind, EventQuery, MAX_EVENTS};
+
+use crate::Toolstack;
+use crate::https::json;
+
+/// How often a quiet stream sends something, which finds a client that has gone.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Of an event's subject and of its detail.
+const MAX_CHARS: usize = 300;
+
+pub struct Journal {
+    /// Starts each id, and is another after a boot or a restart.
+    life: String,
+    /// How many events there have been. The first has the number 1.
+    count: u64,
+    latest: VecDeque<Event>,
+    /// How often each service VM had crashed at the last look, by serial number.
+    crashes: BTreeMap<u64, u64>,
+}
+
+impl Journal {
+    pub fn new(life: String) -> Self {
+        Self { life, count: 0, latest: VecDeque::new(), crashes: BTreeMap::new() }
+    }
+
+    fn add(&mut self, wallclock_ns: u64, kind: EventKind, texts: [String; 2]) {
+        let [subject, detail] = texts.map(|text| text.chars().take(MAX_CHARS).collect());
+        self.count += 1;
+        let id = format!("{}-{}", self.life, self.count);
+        self.latest.push_back(Event { id, wallclock_ns, kind, subject, detail });
+        if self.latest.len() > MAX_EVENTS {
+            self.latest.pop_front();
+        }
+    }
+
+    fn forgotten(&self) -> u64 {
+        self.count - self.latest.len() as u64
+    }
+
+    /// How many events a client has seen; `None` if its id is not of this life.
+    fn position(&self, after: Option<&str>) -> Option<u64> {
+        match after {
+            None => Some(self.count),
+            Some(EVENTS_START) => Some(self.forgotten()),
+            Some(id) => {
+                let number = id.strip_prefix(&self.life)?.strip_prefix('-')?.parse().ok();
+                number.filter(|number| *number <= self.count)
+            }
+        }
+    }
+
+    fn since(&self, seen: Option<u64>, wallclock_ns: u64) -> Vec<Event> {
+        let known = seen.and_then(|seen| seen.checked_sub(self.forgotten()));
+        let lost = known.is_none().then(|| Event {
+            id: format!("{}-{}", self.life, self.forgotten()),
+            wallclock_ns,
+            kind: EventKind::Lost,
+            subject: String::new(),
+            detail: String::new(),
+        });
+        let kept = self.latest.iter().skip(known.unwrap_or(0) as usize).cloned();
+        lost.into_iter().chain(kept).collect()
+    }
+}
+
+/// As a server-sent event. JSON has no line end in it, whatever the event's text.
+fn frame(event: &Event) -> Vec<u8> {
+    [format!("id: {}\ndata: ", event.id).into_bytes(), json(event), b"\n\n".into()].concat()
+}
+
+impl Toolstack {
+    fn wallclock_ns(&self) -> u64 {
+        self.xen.host().map_or(0, |host| host.wallclock_ns)
+    }
+
+    pub fn announce(&self, kind: EventKind, subject: impl Display, detail: impl Display) {
+        let (now, texts) = (self.wallclock_ns(), [subject.to_string(), detail.to_string()]);
+        self.journal.update(|journal| journal.add(now, kind, texts));
+    }
+
+    pub fn announce_crashes(&self, domains: &[Info]) {
+        for vm in domains.iter().filter(|vm| vm.restarts.crashes > 0) {
+            let count = vm.restarts.crashes;
+            if self.journal.lock().crashes.insert(vm.serial, count) != Some(count) {
+                self.announce(EventKind::ServiceCrashed, vm.name(), count);
+            }
+        }
+    }
+
+    /// The pieces of a stream, which ends when the client's certificate is revoked.
+    pub fn events(&self, caller: Caller, query: EventQuery) -> impl Iterator<Item = Vec<u8>> {
+        let mut seen = self.journal.lock().position(query.after.as_deref());
+        let pieces = (0..).map_while(move |turn| {
+            if turn > 0 {
+                let news = |journal: &Journal| (Some(journal.count) != seen).then_some(());
+                self.journal.wait_for(Instant::now() + HEARTBEAT, news);
+            }
+            self.admit(&caller).ok()?;
+            let (now, journal) = (self.wallclock_ns(), self.journal.lock());
+            let events = journal.since(seen.replace(journal.count), now);
+            // A client that comes back after a quiet stream goes on from this id.
+            let mark = format!("id: {}-{}\n\n", journal.life, journal.count);
+            Some(events.iter().flat_map(frame).chain(mark.into_bytes()).collect())
+        });
+        pieces.take(if query.follow == Some(false) { 1 } else { usize::MAX })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_goes_on_where_it_stopped_or_is_told_that_it_cannot() {
+        let mut journal = Journal::new("b".into());
+        for _ in 0..MAX_EVENTS + 2 {
+            journal.add(0, EventKind::Request, ["a\n\ndata: forged".into(), String::new()]);
+        }
+        let after = |id| {
+            let events = journal.since(journal.position(id), 0);
+            (events.len(), events.first().map(|event| event.kind))
+        };
+        assert_eq!(after(None), (0, None));
+        assert_eq!(after(Some("b-1025")), (1, Some(EventKind::Request)));
+        for kept in ["b-2", "start"] {
+            assert_eq!(after(Some(kept)), (MAX_EVENTS, Some(EventKind::Request)));
+        }
+        for lost in ["b-1", "a-1025", "b-9999", ""] {
+            assert_eq!(after(Some(lost)), (MAX_EVENTS + 1, Some(EventKind::Lost)));
+        }
+        assert_eq!(frame(&journal.latest[0]).iter().filter(|byte| **byte == b'\n').count(), 3);
+    }
+}

@@ -1,0 +1,127 @@
+//! Stored guests: configs as their users wrote them, which are read again at each start.
+
+use linux_agent::log;
+use serde::{Deserialize, Serialize};
+use xoar_api::{Autostart, CreateGuest, Created, DefineGuest, EventKind, StoredGuest};
+use xoar_config::Source;
+
+use crate::Toolstack;
+use crate::error::{Error, Result, refusal};
+use crate::store::Store;
+
+const DEFAULT_ORDER: u32 = 100;
+/// How many guests autostart has dealt with in this boot, or [`FINISHED`].
+const PROGRESS: &str = "toolstack/autostart";
+const FINISHED: usize = usize::MAX;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Definition {
+    pub config: String,
+    pub overrides: Vec<String>,
+    pub autostart: bool,
+    pub order: u32,
+}
+
+fn not_stored(name: &str) -> Error {
+    refusal!(NotFound, "there is no stored guest `{name}`; `xoar define` stores one")
+}
+
+impl Toolstack {
+    /// In the order in which they start.
+    pub fn stored_guests(&self) -> Result<Vec<StoredGuest>> {
+        let all = self.with_kept(|kept| kept.guests.clone())?.into_iter();
+        let mut all = Vec::from_iter(all.map(|(name, stored)| self.describe_stored(name, stored)));
+        all.sort_by_key(|guest| guest.order);
+        Ok(all)
+    }
+
+    pub fn stored_guest(&self, name: &str) -> Result<StoredGuest> {
+        let stored = self.with_kept(|kept| kept.guests.get(name).cloned())?;
+        Ok(self.describe_stored(name.into(), stored.ok_or_else(|| not_stored(name))?))
+    }
+
+    fn describe_stored(&self, name: String, stored: Definition) -> StoredGuest {
+        let Definition { config, overrides, autostart, order } = stored;
+        let domid = self.ledger.lock().find(&name).map(|record| record.domid);
+        let error = self.keeper.failures.lock().get(&name).filter(|_| domid.is_none()).cloned();
+        StoredGuest { name, config, overrides, autostart, order, domid, error }
+    }
+
+    /// Its volumes and bridges need not exist yet.
+    pub fn define_guest(&self, request: DefineGuest) -> Result<StoredGuest> {
+        let DefineGuest { config, overrides } = request;
+        let guest = xoar_config::Guest::parse(&Source::new("config", &config), &overrides)?.value;
+        guest.runnable()?;
+        self.change_kept(|kept| {
+            let (autostart, order) = kept
+                .guests
+                .get(&guest.name)
+                .map_or((false, DEFAULT_ORDER), |old| (old.autostart, old.order));
+            kept.guests
+                .insert(guest.name.clone(), Definition { config, overrides, autostart, order });
+            Ok(())
+        })?;
+        self.keeper.failures.lock().remove(&guest.name);
+        self.stored_guest(&guest.name)
+    }
+
+    pub fn forget_guest(&self, name: &str) -> Result<()> {
+        self.change_kept(|kept| kept.guests.remove(name).map(drop).ok_or_else(|| not_stored(name)))
+    }
+
+    pub fn set_autostart(&self, name: &str, setting: Autostart) -> Result<StoredGuest> {
+        self.change_kept(|kept| {
+            let stored = kept.guests.get_mut(name).ok_or_else(|| not_stored(name))?;
+            stored.autostart = setting.autostart;
+            stored.order = setting.order.unwrap_or(stored.order);
+            Ok(())
+        })?;
+        self.stored_guest(name)
+    }
+
+    /// Does nothing if no guest is stored as `old`.
+    pub fn rename_stored(&self, old: &str, new: &str) -> Result<()> {
+        if !self.with_kept(|kept| kept.guests.contains_key(old))? {
+            return Ok(());
+        }
+        self.change_kept(|kept| {
+            let mut stored = kept.guests.remove(old).ok_or_else(|| not_stored(old))?;
+            stored.overrides.push(format!("name={}", crate::guests::quoted(new)));
+            match kept.guests.insert(new.into(), stored) {
+                None => Ok(()),
+                Some(_) => {
+                    Err(refusal!(Conflict, "a stored guest is called `{new}`; forget it first"))
+                }
+            }
+        })
+    }
+
+    pub fn start_stored(&self, name: &str, paused: bool) -> Result<Created> {
+        let StoredGuest { config, overrides, .. } = self.stored_guest(name)?;
+        self.create_guest(&CreateGuest { config, overrides, paused })
+    }
+
+    /// Tries each guest once in a boot, however often the Toolstack restarts.
+    pub(super) fn autostart(&self) -> Result<()> {
+        let mut store = Store::open()?;
+        let done = store.read_as(PROGRESS)?.unwrap_or(0);
+        if done == FINISHED {
+            return Ok(());
+        }
+        let due = self.stored_guests()?.into_iter().filter(|guest| guest.autostart);
+        for (count, StoredGuest { name, .. }) in (1usize..).zip(due).skip(done) {
+            match self.start_stored(&name, false) {
+                Ok(_) => log!("autostart: {name} runs"),
+                // Somebody was quicker, or the last life had started it.
+                Err(_) if self.ledger.lock().find(&name).is_some() => {}
+                Err(error) => {
+                    log!("autostart: {name}: {error}");
+                    self.keeper.failures.lock().insert(name.clone(), error.to_string());
+                    self.announce(EventKind::AutostartFailed, &name, &error);
+                }
+            }
+            store.write(PROGRESS, count.to_string())?;
+        }
+        Ok(store.write(PROGRESS, FINISHED.to_string())?)
+    }
+}

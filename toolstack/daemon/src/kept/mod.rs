@@ -1,0 +1,108 @@
+//! What a Toolstack keeps across boots of the host, in a volume on its first BlkBack. The volume
+//! is made when there is first something to keep.
+
+mod file;
+mod guests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use linux_agent::log;
+use serde::{Deserialize, Serialize};
+use xen_abi::Class;
+use xoar_api::ErrorKind;
+
+use crate::Toolstack;
+use crate::error::{Result, refusal};
+use crate::sync::Monitor;
+use file::KeptFile;
+
+const VOLUME: &str = "toolstack-state";
+const RETRY: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Kept {
+    guests: BTreeMap<String, guests::Definition>,
+    /// Key ids.
+    pub revoked: BTreeSet<String>,
+}
+
+#[derive(Default)]
+pub struct Keeper {
+    /// Held while the disk is read or written.
+    file: Monitor<Option<KeptFile>>,
+    /// `None` until the disk has been read.
+    content: Monitor<Option<Kept>>,
+    /// Why autostart failed, by guest.
+    failures: Monitor<BTreeMap<String, String>>,
+}
+
+impl Toolstack {
+    /// Does what the first life of a boot owes to the disk, or what an earlier one left undone.
+    pub fn resume_from_disk(&self) {
+        let mut trouble = String::new();
+        while let Err(error) = self.learn_revocations().and_then(|()| self.autostart()) {
+            if std::mem::replace(&mut trouble, error.to_string()) != trouble {
+                log!("cannot read the stored guests and revocations: {error}");
+            }
+            std::thread::sleep(RETRY);
+        }
+    }
+
+    fn learn_revocations(&self) -> Result<()> {
+        if self.access.knows_revocations() {
+            return Ok(());
+        }
+        let learnt = self.with_kept(|kept| kept.revoked.clone());
+        let learnt = learnt.and_then(|keys| self.access.learn(&keys));
+        learnt.inspect_err(|error| self.access.cannot_learn(error.to_string()))
+    }
+
+    pub fn with_kept<R>(&self, look: impl FnOnce(&Kept) -> R) -> Result<R> {
+        if self.keeper.content.lock().is_none() {
+            let mut file = self.keeper.file.lock();
+            if self.keeper.content.lock().is_none() {
+                let found = self.has_kept_volume()?.then(|| self.open_kept()).transpose()?;
+                let (opened, kept) = found.unzip();
+                (*file, *self.keeper.content.lock()) = (opened, Some(kept.unwrap_or_default()));
+            }
+        }
+        Ok(look(self.keeper.content.lock().get_or_insert_default()))
+    }
+
+    /// A change takes effect only once it is on the disk.
+    pub fn change_kept<R>(&self, change: impl FnOnce(&mut Kept) -> Result<R>) -> Result<R> {
+        self.with_kept(|_| ())?;
+        let mut file = self.keeper.file.lock();
+        let mut kept = self.with_kept(Kept::clone)?;
+        let result = change(&mut kept)?;
+        match &mut *file {
+            Some(file) => file,
+            None => file.insert(self.open_kept()?.0),
+        }
+        .save(&kept)?;
+        *self.keeper.content.lock() = Some(kept);
+        Ok(result)
+    }
+
+    fn has_kept_volume(&self) -> Result<bool> {
+        let found = self.backends(Class::BlkBack, None);
+        match found.and_then(|all| self.holders(VOLUME, Some(all[0].name()))) {
+            Ok(held) if held[0].volume.bytes == file::BYTES => Ok(true),
+            Ok(_) => Err(refusal!(Conflict, "volume {VOLUME} holds other data; delete it")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn open_kept(&self) -> Result<(KeptFile, Kept)> {
+        let open = || {
+            let disk = self.own_volume(VOLUME, file::BYTES)?;
+            let opened = KeptFile::open(disk.file.try_clone()?)?;
+            // It stays attached, so that BlkBack lets nobody delete it or write to it.
+            std::mem::forget(disk);
+            Result::Ok(opened)
+        };
+        open().map_err(|error| error.about(format!("volume {VOLUME}")))
+    }
+}

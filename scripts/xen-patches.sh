@@ -14,6 +14,8 @@ checkout)
     [ ! -e "$tree" ] || die "$tree exists already"
     cp -a "$("$ROOT/scripts/xen-source.sh")" "$tree"
     in_tree init --quiet
+    # The patches change the hypervisor alone, so `git add -A` must not find the rest.
+    printf '%s\n' '/*' '!/xen' >"$tree/.git/info/exclude"
     in_tree add --force xen
     in_tree commit --quiet --message "Debian's Xen"
     in_tree tag base

@@ -31,7 +31,7 @@ mod paging;
 pub use boot::Boot;
 pub use hypercall::{Direct, XEN, crash, power_off};
 pub use shared::Shared;
-pub use snapshot::{recoverybox_balloc, rollback, vm_snapshot};
+pub use snapshot::{recoverybox_balloc, rollback, start_watchdog, vm_snapshot};
 pub use tainted::Tainted;
 pub use xen_abi::{self as abi, DOMID_SELF, DomId, Errno, PAGE_SIZE, Result};
 

@@ -57,7 +57,7 @@ pub(crate) fn map_xen_page(space: u32, index: usize, address: usize) -> Result<(
     unsafe { XEN.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_add_to_physmap, &mut map) }.map(drop)
 }
 
-#[cfg(nanos)]
-pub(crate) fn map_shared_info() -> Result<()> {
+/// nanOS does this at boot. A program whose snapshot is a suspend does it again in each run.
+pub fn map_shared_info() -> Result<()> {
     map_xen_page(sys::XENMAPSPACE_shared_info, 0, SHARED_INFO)
 }

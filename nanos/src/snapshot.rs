@@ -2,6 +2,7 @@
 
 use xen_abi::{DOMID_SELF, sys};
 
+use crate::event::Port;
 use crate::{PAGE_SIZE, Result, Shared, XEN};
 
 /// Takes the VM's one snapshot. Returns 0, and again with the restart count after each rollback.
@@ -16,6 +17,13 @@ pub fn vm_snapshot() -> Result<u32> {
 /// A compromised run may have written it, so it reads as tainted. It is never executable.
 pub fn recoverybox_balloc(size: usize) -> Result<Shared<'static>> {
     Shared::exempt(size.div_ceil(PAGE_SIZE), sys::XOAR_EXEMPT_recovery_box)
+}
+
+/// Starts the watchdog, as a peer's event does. A rollback forgets events, so a program that finds
+/// work waiting in a ring calls this before it reads that work.
+pub fn start_watchdog() -> Result<()> {
+    let offered = Port::offer(DOMID_SELF)?;
+    Port::bind(DOMID_SELF, offered.number()).map(|port| port.notify())
 }
 
 /// Goes back to the snapshot. Crashes if Xen refuses.

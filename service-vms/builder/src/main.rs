@@ -55,6 +55,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
     }
     // An event with no request also ends in a rollback, because it has started the watchdog.
     if let Some(channel) = in_turn().find(|channel| channel.has_request()) {
+        nanos::start_watchdog()?;
         let mut message = [0; _];
         let built = channel.take(&mut message).and_then(|request| builder.serve(channel, request));
         channel.answer(built.map_or_else(Answer::Refused, Answer::Built));

@@ -7,6 +7,7 @@
 
 mod cost;
 mod faults;
+mod lending;
 mod machine;
 mod peer;
 mod subject;
@@ -20,6 +21,9 @@ fn run(boot: Boot) -> Result<(), Errno> {
     match boot.option("role") {
         Some("subject") => subject::run(partner()?),
         Some("peer") => peer::serve(partner()?),
+        Some("hollow") => subject::hollow(),
+        Some("lender") => lending::lend(partner()?),
+        Some("borrower") => lending::borrow(partner()?),
         Some("churn") => cost::churn(partner()?),
         Some("cost") => cost::measure(),
         Some("timer") => cost::spin(),

@@ -1,6 +1,7 @@
 //! A service VM that tries one way after another to outlast its rollback, a step in each run.
 
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use core::time::Duration;
 
 use nanos::abi::sys;
 use nanos::event::Port;
@@ -104,8 +105,13 @@ pub fn run(partner: DomId) -> Result<(), Errno> {
             log!("physical map: added={added} removed={}", give_back(scratch.as_ptr()));
             nanos::power_off()
         }
-        6 => log!("after powering off: cause={cause}"),
-        7..DECAY_START => {}
+        6 => {
+            log!("after powering off: cause={cause}");
+            nanos::start_watchdog()?;
+            time::sleep(Duration::from_secs(60));
+        }
+        7 => log!("after its own event: cause={cause}"),
+        8..DECAY_START => {}
         _ => {
             let step = (run - DECAY_START) as usize;
             let Some(action) = DECAY_WRITES.get(step) else {
@@ -151,6 +157,14 @@ impl Subject {
             log!("{topic} registers: {name}={value:#x}");
         }
     }
+}
+
+/// Takes its snapshot with a hole where its recovery box was, which Xen would later empty.
+pub fn hollow() -> Result<(), Errno> {
+    let recovery = nanos::recoverybox_balloc(PAGE_SIZE)?;
+    log!("hollow: removed={}", give_back(recovery.as_ptr()));
+    log!("hollow: snapshot={:?}", nanos::vm_snapshot());
+    crate::rest()
 }
 
 /// Whether Xen lets a page go from the physical map.

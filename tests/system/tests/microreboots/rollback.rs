@@ -51,6 +51,11 @@ fn the_watchdog_ends_a_spin_with_interrupts_off() {
 }
 
 #[test]
+fn a_vm_that_finds_work_waiting_starts_its_own_watchdog() {
+    assert_eq!(seen("after its own event"), "cause=watchdog");
+}
+
+#[test]
 fn the_timer_ends_a_spin_with_interrupts_off() {
     wait_until("three rollbacks", || HOST.restarts("timer") >= 3);
     assert_eq!(HOST.service("timer")["rollbacks"]["last_cause"], "timer");
@@ -63,6 +68,22 @@ fn a_peer_reaches_nothing_but_rings_after_the_snapshot() {
     for page in ["early", "late", "box"] {
         assert_eq!(seen(&format!("granted {page}")), "mapped=0 copied=0", "{page}");
     }
+}
+
+#[test]
+fn what_a_backend_writes_through_a_raised_read_only_mapping_is_undone() {
+    assert!(HOST.wait_for_serial("(lender) before the rollback").ends_with("word=7"));
+    assert!(HOST.wait_for_serial("(lender) after the rollback").ends_with("word=0"));
+}
+
+#[test]
+fn a_vm_that_gave_its_recovery_box_back_gets_no_snapshot() {
+    assert!(HOST.wait_for_serial("(hollow) hollow: removed").ends_with("=true"));
+    let hollow = wait_for("its snapshot to end", || {
+        let vm = HOST.service("hollow");
+        (vm["state"] == "crashed" || vm["has_snapshot"] == true).then_some(vm)
+    });
+    assert_eq!(hollow["has_snapshot"], false);
 }
 
 #[test]

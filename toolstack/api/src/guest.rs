@@ -147,6 +147,8 @@ pub enum ConsoleType {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct InputQuery {
+    /// Type to this run of the guest, whatever it is called by now.
+    pub serial: Option<u64>,
     #[serde(rename = "type")]
     pub kind: Option<ConsoleType>,
 }

@@ -45,6 +45,7 @@ pub fn attach(
     let (reader, writer) = (session.client()?, session.client()?);
     let mut output = Output::new(guest, serial, kind);
     let first = output.next(&reader, 0)?;
+    let input = InputQuery { serial: Some(first.serial), kind };
     let terminal = RawTerminal::enter()?;
     let interactive = terminal.is_some();
 
@@ -58,7 +59,7 @@ pub fn attach(
             let _ = left.send(Ok(()));
         }
     });
-    std::thread::spawn(move || send_keys(&writer, &guest, InputQuery { kind }, &typed));
+    std::thread::spawn(move || send_keys(&writer, &guest, input, &typed));
     outcome.recv()?
 }
 

@@ -54,7 +54,9 @@ impl Access {
         let mut store = Store::open()?;
         keys.iter().try_for_each(|key| store.mkdir(&format!("{COPY}/{key}")))?;
         store.write(COPY, WHOLE)?;
-        self.revoked.update(|revoked| *revoked = Revoked::Known(keys.clone()));
+        // The copy also has those that were revoked while the disk was away.
+        let all = store.directory(COPY)?.into_iter().collect();
+        self.revoked.update(|revoked| *revoked = Revoked::Known(all));
         Ok(())
     }
 

@@ -110,7 +110,12 @@ impl Toolstack {
 
     pub fn write_console(&self, guest: &str, query: InputQuery, mut input: &[u8]) -> Result<()> {
         let console = self.require_console()?;
-        let serial = self.console_holder(self.guest(guest)?.serial, query.kind)?;
+        let run = query.serial.map_or_else(|| self.guest(guest).map(|it| it.serial), Ok)?;
+        // The Console would also let this Toolstack type to a service VM, or to itself.
+        if !self.ledger.lock().records.contains_key(&run) {
+            return Err(refusal!(NotFound, "that run of `{guest}` has ended"));
+        }
+        let serial = self.console_holder(run, query.kind)?;
         let deadline = Instant::now() + INPUT_PATIENCE;
         loop {
             input = &input[console.client.lock().write(serial, input)?..];

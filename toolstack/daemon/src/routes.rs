@@ -2,7 +2,7 @@
 //! this Toolstack's authority; its input is checked where it is used.
 
 use xoar_api::{
-    Caller, CloneVolume, EventKind, MAX_CONSOLE_WRITE_BYTES, Rename, ResizeVolume, Route,
+    Caller, CloneVolume, EventKind, MAX_CONSOLE_WRITE_BYTES, Rename, ResizeVolume, Role, Route,
     ServiceAction,
 };
 
@@ -114,7 +114,9 @@ impl Toolstack {
                 json(&self.act_on_service(&info, action)?)
             }
             Route::UpgradeService(name) => json(&self.upgrade_service(&name, &body.json()?)?),
-            Route::ServiceLogs(name) => json(&self.service_logs(&name)?),
+            Route::ServiceLogs(name) => {
+                json(&self.service_logs(&name, caller.role == Role::Admin)?)
+            }
             Route::Privileges => json(&self.privileges()?),
         }))
     }

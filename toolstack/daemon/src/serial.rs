@@ -44,7 +44,7 @@ impl Toolstack {
             ["info"] => return self.summary(),
             ["list", ref which @ ..] => return self.listing(which),
             ["service", "logs", name] => {
-                let text = self.service_logs(name)?.text;
+                let text = self.service_logs(name, false)?.text;
                 let skipped = text.lines().count().saturating_sub(LOG_LINES);
                 return Ok(text.lines().skip(skipped).map(|line| format!("| {line}\n")).collect());
             }

@@ -164,11 +164,16 @@ impl Toolstack {
         })
     }
 
-    pub fn service_logs(&self, name: &str) -> Result<ServiceLogs> {
+    /// A QemuVM's log is its guest's serial port, so it is given only `with_guests`.
+    pub fn service_logs(&self, name: &str, with_guests: bool) -> Result<ServiceLogs> {
         if BOOT_VMS.contains(&name) && self.host_controls {
             return Ok(ServiceLogs { text: self.lines_in_dmesg(name)?, denials: Vec::new() });
         }
         let info = self.find_service(name)?;
+        if info.class() == Class::Qemu && !with_guests {
+            let why = "only an administrator's certificate reads that";
+            return Err(refusal!(Forbidden, "the log of {name} is a guest's console; {why}"));
+        }
         let denials = self.xen.denials(info.domid).map_err(|errno| explain(errno, &info))?;
         let denials = denials.map(|denial| Denial {
             permission: denial.permission().into(),

@@ -142,6 +142,11 @@ fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
     HOST.xoar(&["service", "restart", "toolstack"]).ok();
     HOST.xoar(&["wait", "bystander", "--for", "from cd"]).ok();
     assert_ne!(Viewer::connect(&HOST, "bystander").size, (0, 0));
+    let logs = ["service", "logs", "qemu/bystander"];
+    assert!(HOST.xoar(&logs).ok().contains("from cd"));
+    assert!(
+        HOST.issue("toolstack", "viewer", &["--read-only"]).xoar(&logs).fails().contains("console")
+    );
     assert!(!HOST.serial().contains("from cd"), "a guest's serial port reached the host's");
     for name in ["bystander", "plain"] {
         HOST.xoar(&["destroy", name]).ok();

@@ -68,11 +68,13 @@ fn a_renamed_guest_has_its_new_name_everywhere_and_after_its_reboot() {
     let (domid, run) = (xoar("domid larva").ok(), serial("larva"));
     assert!(xoar("rename larva other").fails().contains("`other` exists"));
     assert!(xoar("rename larva 7").fails().contains("cannot be a guest's name"));
+    let mut attached = HOST.guest("larva").connect();
+    attached.expect("waiting for a key");
     xoar("rename larva moth").ok();
     assert_eq!(xoar(&format!("domname {domid}")).ok(), "moth");
     assert!(xoar(&format!("store /local/domain/{domid}/name")).ok().ends_with("\"moth\""));
     xoar("domid larva").fails();
-    press("moth", "r");
+    attached.type_line("r");
     wait_for_next_run("moth", run);
     xoar("destroy moth").ok();
     xoar("destroy other").ok();

@@ -73,14 +73,19 @@ impl Toolstack {
     /// A change takes effect only once it is on the disk.
     pub fn change_kept<R>(&self, change: impl FnOnce(&mut Kept) -> Result<R>) -> Result<R> {
         self.with_kept(|_| ())?;
-        let mut file = self.keeper.file.lock();
+        let mut slot = self.keeper.file.lock();
+        // The volume may have been imported since the boot.
+        if slot.is_none() && self.has_kept_volume()? {
+            let (file, kept) = self.open_kept()?;
+            (*slot, *self.keeper.content.lock()) = (Some(file), Some(kept));
+        }
         let mut kept = self.with_kept(Kept::clone)?;
         let result = change(&mut kept)?;
-        match &mut *file {
+        let file = match &mut *slot {
             Some(file) => file,
-            None => file.insert(self.open_kept()?.0),
-        }
-        .save(&kept)?;
+            None => slot.insert(self.open_kept()?.0),
+        };
+        file.save(&kept)?;
         *self.keeper.content.lock() = Some(kept);
         Ok(result)
     }

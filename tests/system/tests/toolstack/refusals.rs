@@ -41,7 +41,7 @@ fn a_create_that_cannot_work_is_refused_before_a_domain_is_made() {
     assert_refused("kernel='half-elf'", &["`half-elf`", "cut short"]);
     assert_refused("kernel='overlapping'", &["`overlapping`", "segment 1 overlaps"]);
     assert_refused("kernel='wrapping'", &["`wrapping`", "segment 1", "ends above"]);
-    assert_refused("kernel='/boot/absent'", &["no volume `absent` on blkback"]);
+    assert_refused("kernel='/boot/absent'", &["no volume `absent` or `boot+absent` on blkback"]);
     assert_refused("disk=['/dev/vg/absent,raw,xvda,rw']", &["xvda", "no volume `absent`"]);
     assert_refused("vif=['bridge=br9']", &["no bridge `br9`", "spare, xenbr0"]);
     assert_refused("memory=65536", &["asks for 65536 MiB", "are free", "service VMs hold"]);

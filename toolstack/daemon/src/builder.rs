@@ -99,7 +99,8 @@ impl Builder {
             Ok(())
         });
         let domid = built.map_err(|error| explain(error, kernel_name))?;
-        elf.finish().map(|()| domid)
+        elf.finish()?;
+        ramdisk.map_or(Ok(()), Source::finish).map(|()| domid)
     }
 }
 

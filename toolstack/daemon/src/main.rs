@@ -71,6 +71,7 @@ pub struct Toolstack {
     /// Held while the list of exits is saved.
     noting: Monitor<()>,
     ledger: Monitor<guests::Ledger>,
+    images: Monitor<kernel::Images>,
     own_disks: devices::OwnDisks,
     screens: screen::Screens,
     console: Option<Console>,
@@ -149,6 +150,7 @@ impl Toolstack {
             placing: Monitor::default(),
             noting: Monitor::default(),
             ledger: Monitor::new(ledger),
+            images: Monitor::default(),
             own_disks: Monitor::default(),
             screens: Monitor::default(),
             console,

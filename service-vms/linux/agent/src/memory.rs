@@ -29,8 +29,16 @@ impl Mapping {
     /// Zeroed pages that are present and writable from the start. They stay in their frames: the
     /// kernel has neither swap nor compaction, and the program does not fork.
     pub fn resident(pages: usize) -> io::Result<Self> {
+        Self::anonymous(pages, MapFlags::PRIVATE | MapFlags::POPULATE)
+    }
+
+    /// Zeroed pages that take memory once they are written.
+    pub fn on_demand(pages: usize) -> io::Result<Self> {
+        Self::anonymous(pages, MapFlags::PRIVATE)
+    }
+
+    fn anonymous(pages: usize, flags: MapFlags) -> io::Result<Self> {
         let size = pages * PAGE_SIZE;
-        let flags = MapFlags::PRIVATE | MapFlags::POPULATE;
         // SAFETY: the kernel picks an address that is not in use.
         let start = unsafe { mmap_anonymous(null_mut(), size, READ_WRITE, flags) }?;
         Ok(Self { start: start.cast(), size, permanent: false })

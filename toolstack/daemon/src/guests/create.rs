@@ -12,9 +12,10 @@ use super::qemu::guest_name;
 use crate::builder::{Builder, Image};
 use crate::devices::{Ends, Readiness, Wanted};
 use crate::error::{Result, refusal};
+use crate::kernel::Form;
 use crate::storage::Held;
 use crate::store::Store;
-use crate::{Toolstack, kernel, mib};
+use crate::{Toolstack, mib};
 
 /// A guest that is to be started.
 pub(super) struct Launch {
@@ -123,15 +124,14 @@ impl Toolstack {
         let guest = builder_protocol::Guest { name: &config.name, memory_mib, vcpus, kind };
         let Some(kernel) = kernel else { return builder.create_from_firmware(guest) };
 
-        let (name, content) = (&kernel.volume.name, self.read_volume(kernel)?);
         let memory = u64::from(memory_mib) << 20;
-        let mut elf = kernel::open(name, &content.disk.file, kernel.volume.bytes, memory)?;
-        if kind == Kind::Pv {
-            elf.leave_packed(kernel.volume.bytes);
-        }
-        let mut ramdisk = ramdisk.map(|held| self.read_volume(held)).transpose()?;
+        // The shim unpacks a PV kernel inside the guest.
+        let form = if kind == Kind::Pv { Form::Raw } else { Form::Unpacked };
+        let mut elf = self.open_image(kernel, form, memory)?;
+        let mut ramdisk =
+            ramdisk.map(|held| self.open_image(held, Form::Raw, memory)).transpose()?;
         let image = Image {
-            kernel_name: name,
+            kernel_name: &kernel.volume.name,
             elf: &mut elf,
             ramdisk: ramdisk.as_mut().map(|content| content as _),
             cmdline: config.cmdline.as_deref().unwrap_or(""),
@@ -146,6 +146,11 @@ impl Toolstack {
         self.ledger.lock().check_sharing(&predicted)?;
         record.devices.push(self.link(record.domid, wanted)?);
         self.ledger.lock().records.insert(record.serial, record.clone());
+        if let Some(device) = record.devices.last()
+            && let Some((volume, true)) = device.volume()
+        {
+            self.images.lock().forget(device.backend, volume);
+        }
         Ok(())
     }
 
@@ -198,7 +203,9 @@ impl Toolstack {
         self.require_open()?;
         let (toolstack, host) = (self.xen.info(self.domid)?, self.xen.host()?);
         let owned = |domid: Option<DomId>| domid == Some(self.domid);
-        let domains = self.domains()?;
+        // Listing takes a hypercall for each guest, and only the limits need it.
+        let limited = toolstack.identity.max_guests != 0 || toolstack.identity.max_guest_pages != 0;
+        let domains = if limited { self.domains()? } else { Vec::new() };
         let guests = domains.iter().filter(|info| owned(info.owner()));
         let room = Room {
             free_mib: mib(host.free_pages),

@@ -1,7 +1,8 @@
 //! A kernel image as the ELF file that the Builder asks for, a range at a time.
 //!
-//! Debian's kernel unpacks to half of this VM's memory, so it is streamed and never kept.
+//! Debian's kernel unpacks to half of this VM's memory, so it is streamed.
 
+mod cache;
 pub mod confined;
 mod unpack;
 
@@ -9,8 +10,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
-use crate::builder::Source;
 use crate::error::{Error, Result, refusal};
+pub use cache::{Form, Images};
 use confined::Unpacker;
 use unpack::{HEADER_BYTES, MAGIC_BYTES, Packing, Payload};
 
@@ -20,17 +21,18 @@ const MAX_ELF_BYTES: u64 = 512 << 20;
 /// An ELF file in a tenant's image.
 pub struct Elf<'a> {
     name: &'a str,
-    image: &'a File,
+    image: File,
     payload: Payload,
     packed: bool,
-    /// Exact, except for a packed file that is no bzImage: then it is a limit.
     size: u64,
+    /// False for a packed file that is no bzImage, whose size is only a limit.
+    exact: bool,
     /// The unpacker, and how much it has given.
     stream: Option<(Unpacker, u64)>,
 }
 
 /// Looks at an image's headers. `memory` is the guest's, in bytes.
-pub fn open<'a>(name: &'a str, image: &'a File, length: u64, memory: u64) -> Result<Elf<'a>> {
+pub fn open<'a>(name: &'a str, image: &File, length: u64, memory: u64) -> Result<Elf<'a>> {
     let refuse = |why: unpack::Error| refusal!(Invalid, "`{name}` {why}");
     let mut header = [0; HEADER_BYTES];
     image.read_exact_at(&mut header[..length.min(HEADER_BYTES as u64) as usize], 0)?;
@@ -51,13 +53,15 @@ pub fn open<'a>(name: &'a str, image: &'a File, length: u64, memory: u64) -> Res
         image.read_exact_at(&mut stated, payload.offset + payload.length - 4)?;
         u64::from(u32::from_le_bytes(stated)).min(MAX_ELF_BYTES)
     };
-    Ok(Elf { name, image, payload, packed, size, stream: None })
+    let exact = !packed || payload.offset > 0;
+    Ok(Elf { name, image: image.try_clone()?, payload, packed, size, exact, stream: None })
 }
 
-impl Elf<'_> {
-    /// Gives the whole image of `length` bytes as it is, for the shim to unpack inside the guest.
-    pub fn leave_packed(&mut self, length: u64) {
-        (self.packed, self.size, self.payload.offset) = (false, length, 0);
+impl<'a> Elf<'a> {
+    /// The whole image of `length` bytes, as it is.
+    fn raw(name: &'a str, image: &File, length: u64) -> Result<Self> {
+        let (image, payload) = (image.try_clone()?, Payload { offset: 0, length });
+        Ok(Self { name, image, payload, packed: false, size: length, exact: true, stream: None })
     }
 
     /// The whole file, which may have `limit` bytes.
@@ -66,11 +70,11 @@ impl Elf<'_> {
         if self.packed {
             // Only the pages that are written take memory, and they are never moved.
             bytes.reserve_exact(limit as usize + 1);
-            let unpacker = Unpacker::start(self.image, self.payload)?;
+            let unpacker = Unpacker::start(&self.image, self.payload)?;
             unpacker.take(limit + 1).read_to_end(&mut bytes).map_err(|e| self.damaged(e))?;
         } else if self.size <= limit {
             bytes.resize(self.size as usize, 0);
-            self.read_at(0, &mut bytes)?;
+            self.read(0, &mut bytes)?;
         }
         match bytes.len() as u64 {
             size if (1..=limit).contains(&size) => Ok(bytes),
@@ -78,51 +82,45 @@ impl Elf<'_> {
         }
     }
 
+    fn cut_short(&self) -> Error {
+        refusal!(Invalid, "`{}` is cut short; import it again", self.name)
+    }
+
     fn damaged(&self, error: io::Error) -> Error {
         match error.kind() {
-            io::ErrorKind::UnexpectedEof => {
-                refusal!(Invalid, "`{}` is cut short; import it again", self.name)
-            }
+            io::ErrorKind::UnexpectedEof => self.cut_short(),
             _ => refusal!(Invalid, "cannot unpack `{}`: {error}", self.name),
         }
     }
 
-    /// Going back starts over. The Builder does so once, after it has read the notes.
-    fn unpack(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let (unpacker, position) = match &mut self.stream {
-            Some(stream) if stream.1 <= offset => stream,
-            stream => {
-                // The old one's memory is needed for the new one.
-                *stream = None;
-                stream.insert((Unpacker::start(self.image, self.payload)?, 0))
-            }
-        };
-        skip(unpacker, offset - *position)?;
-        unpacker.read_exact(buffer)?;
-        *position = offset + buffer.len() as u64;
-        Ok(())
-    }
-}
-
-/// Returns how many bytes there were, up to `count`.
-fn skip(stream: &mut impl Read, count: u64) -> io::Result<u64> {
-    if count == 0 {
-        return Ok(0);
-    }
-    io::copy(&mut io::BufReader::with_capacity(1 << 20, stream.take(count)), &mut io::sink())
-}
-
-impl Source for Elf<'_> {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        if self.packed {
-            self.unpack(offset, buffer).map_err(|error| self.damaged(error))
-        } else {
-            Ok(self.image.read_exact_at(buffer, self.payload.offset + offset)?)
+    /// Where reading must start to come to `offset`. Going back in a packed file starts over.
+    fn start_for(&mut self, offset: u64) -> u64 {
+        self.stream.take_if(|(_, position)| *position > offset);
+        match &self.stream {
+            _ if !self.packed => offset,
+            stream => stream.as_ref().map_or(0, |(_, position)| *position),
         }
+    }
+
+    /// Fills `buffer` up to the file's end, and says how much. `offset` is one from
+    /// [`Self::start_for`], or the end of the last read.
+    fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let count = self.size.saturating_sub(offset).min(buffer.len() as u64) as usize;
+        if self.packed {
+            return self.unpack(&mut buffer[..count]).map_err(|error| self.damaged(error));
+        }
+        self.image.read_exact_at(&mut buffer[..count], self.payload.offset + offset)?;
+        Ok(count)
+    }
+
+    fn unpack(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (unpacker, position) = match &mut self.stream {
+            Some(stream) => stream,
+            none => none.insert((Unpacker::start(&self.image, self.payload)?, 0)),
+        };
+        let count = crate::read_fully(unpacker, buffer)?;
+        *position += count as u64;
+        Ok(count)
     }
 
     /// Unpacks the rest, which checks the checksum and that there is an end.
@@ -138,4 +136,9 @@ impl Source for Elf<'_> {
         }
         Ok(())
     }
+}
+
+/// Returns how many bytes there were, up to `count`.
+fn skip(stream: &mut impl Read, count: u64) -> io::Result<u64> {
+    io::copy(&mut io::BufReader::with_capacity(1 << 20, stream.take(count)), &mut io::sink())
 }

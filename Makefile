@@ -35,6 +35,7 @@ test-parts: parts
 	@scripts/build-rust.sh linux driver-vm-probes disk-probes
 	@tests/xenstored/build.sh
 	@tests/guest/build-debian.sh
+	@tests/bench/guest/build.sh
 
 demo: all
 	@scripts/demo.sh
@@ -60,7 +61,7 @@ fuzz:
 	@scripts/fuzz.sh $(TARGETS)
 
 bench: all test-parts
-	cargo run --locked --package bench -- $(TOPICS)
+	@tests/bench/run.sh $(TOPICS)
 
 tcb: xen
 	@scripts/tcb.sh

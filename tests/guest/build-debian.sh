@@ -17,21 +17,12 @@ add_kernel() {
 build() {
     say "Installing Debian for a guest"
     cd "$1"
-    # The machine's own mirror of the release, and its settings for reaching it.
-    # shellcheck disable=SC2016
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
-    apt-config dump Acquire >apt.conf
-    logged log mmdebstrap --variant=essential --include=sysvinit-core --aptopt=apt.conf \
-        --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
-        --dpkgopt='path-exclude=/usr/share/man/*' bookworm debian.tar "$mirror"
-    mkdir disk
-    tar --extract --file debian.tar --directory disk --exclude './dev/*'
-    rm -f disk/etc/apt/apt.conf.d/99mmdebstrap
+    install_debian disk sysvinit-core
     cp -r "$GUEST/debian/." disk
     add_kernel "$generic" generic '' xen-blkfront crc32c_generic ext4
     add_kernel "$cloud" cloud .old xen-blkfront
     make_ext4 debian-disk 192M -d disk
-    rm -rf disk debian.tar apt.conf
+    rm -rf disk
 }
 
 cloud=$(debian_kernel linux-image-cloud-amd64)

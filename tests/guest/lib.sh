@@ -25,6 +25,7 @@ download_kernel() {
     dpkg-deb --fsys-tarfile ./*.deb | tar --extract --wildcards './boot/vmlinuz-*' '*/modules.builtin' \
         '*/modules.order' '*/kernel/'{crypto,lib,block,fs/{ext4,jbd2,mbcache},drivers/{xen,ata,acpi,cdrom,scsi/s}}'*' \
         '*/kernel/drivers/'{block/xen,net/xen,net/mii,input/evdev,net/ethernet/{intel/e1000,realtek}/}'*' \
+        '*/kernel/'{fs/{nfs,lockd,fscache,netfs},net/{sunrpc,bridge,802,llc,core},drivers/{nvme,virtio,net/{virtio,net_fail}}}'*' \
         2>>log || [ -d lib ]
     mv boot/vmlinuz-* vmlinuz
     logged log /sbin/depmod --basedir . "$(basename lib/modules/*)"
@@ -55,4 +56,19 @@ make_root() {
 # make_ext4 FILE SIZE OPTION...
 make_ext4() {
     /sbin/mke2fs -q -t ext4 -E lazy_itable_init=0,lazy_journal_init=0 "${@:3}" "$1" "$2" >/dev/null
+}
+
+# install_debian FOLDER PACKAGES: a root filesystem with Debian's essential packages and those others.
+install_debian() {
+    local mirror
+    # The machine's own mirror of the release, and its settings for reaching it.
+    # shellcheck disable=SC2016
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
+    apt-config dump Acquire >apt.conf
+    logged log mmdebstrap --variant=essential --include="$2" --aptopt=apt.conf \
+        --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+        --dpkgopt='path-exclude=/usr/share/man/*' bookworm debian.tar "$mirror"
+    mkdir "$1"
+    tar --extract --file debian.tar --directory "$1" --exclude './dev/*'
+    rm -f "$1/etc/apt/apt.conf.d/99mmdebstrap" debian.tar apt.conf
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// A round trip on a local network, and the time to deliver a window of data.
-const LEAD: Duration = Duration::from_millis(25);
+const LEAD: Duration = Duration::from_millis(60);
 /// After this the rollback is not coming, because the VM was held and its timer started anew.
 const PATIENCE: Duration = Duration::from_millis(100);
 

@@ -7,9 +7,10 @@ use std::time::Instant;
 
 use audit_db::{Database, Kind, Party, Record};
 use lab_postgres::{ANALYST, Cluster, SUPERUSER, Temporary};
+use workloads::{Better, median};
 use xen_abi::Class;
 
-use crate::results::{Better, Results, median};
+use crate::results::Results;
 
 const RECORDS_PER_BOOT: usize = 1000;
 /// 2025-03-01T00:00:00Z.

@@ -1,39 +1,56 @@
 //! The benchmarks. `make bench` runs all topics, and `make bench TOPICS=microreboots` some.
 //!
-//! They judge nothing. Figures go to the terminal and to `out/bench/results.json`.
+//! A row that misses its goal is no failure. Figures go to the terminal and to `out/bench`.
 
 mod audit;
+mod compare;
+mod counts;
+mod figures;
+mod goals;
+mod hosts;
 mod microreboots;
-mod network;
+mod plan;
+mod restarts;
 mod results;
+mod stock;
 mod storage;
 
 use std::process::ExitCode;
 
+use plan::Plan;
 use results::Results;
 
-type Topic = (&'static str, fn(&mut Results));
+/// The topics that boot hosts of their own, or none.
+type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const TOPICS: &[Topic] = &[
-    ("audit", audit::run),
-    ("microreboots", microreboots::run),
-    ("network", network::run),
-    ("storage", storage::run),
+const OTHERS: [Topic; 4] = [
+    ("restarts", restarts::run),
+    ("microreboots", |_, results| microreboots::run(results)),
+    ("storage", |_, results| storage::run(results)),
+    ("audit", |_, results| audit::run(results)),
 ];
 
 fn main() -> ExitCode {
-    let wanted: Vec<String> = std::env::args().skip(1).collect();
-    let names: Vec<&str> = TOPICS.iter().map(|(name, _)| *name).collect();
-    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
-        eprintln!("error: there is no benchmark `{unknown}`; choose from {}", names.join(", "));
-        return ExitCode::FAILURE;
+    let mut arguments = Vec::from_iter(std::env::args().skip(1));
+    let only_check = arguments.first().is_some_and(|first| first == "--check");
+    arguments.drain(..usize::from(only_check));
+    let plan = match Plan::new(&arguments, &|name| std::env::var(name).ok()) {
+        Ok(plan) => plan,
+        Err(why) => {
+            eprintln!("error: {why}");
+            return ExitCode::FAILURE;
+        }
+    };
+    if only_check {
+        return ExitCode::SUCCESS;
     }
     let mut results = Results::open();
-    for (name, run) in TOPICS {
-        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            println!("==> {name}");
-            run(&mut results);
-        }
+    compare::run(&plan, &mut results);
+    for (name, run) in OTHERS.into_iter().filter(|(name, _)| plan.has(name)) {
+        println!("==> {name}");
+        run(&plan, &mut results);
     }
+    print!("{}", goals::report(results.rows()));
+    figures::draw(results.rows(), &results::folder());
     ExitCode::SUCCESS
 }

@@ -1,8 +1,9 @@
 //! What a rollback costs: against building the same VM afresh, and against pages and size.
 
 use system_tests::{Host, wait_for};
+use workloads::Better;
 
-use crate::results::{Better, Results};
+use crate::results::Results;
 
 const BOOTS: usize = 3;
 const REQUESTS: u64 = 500;

@@ -1,25 +1,60 @@
-//! `out/bench/results.json`. A new figure replaces the one of its name and leaves the others.
+//! `out/bench/results.json`. New runs replace those of their row and side, and leave the others.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use workloads::{Better, Figure, Recorder, median};
 
-pub struct Results {
-    file: PathBuf,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    Xoar,
+    /// With a PVH dom0, or whatever else a row is compared with.
+    Stock,
+    StockPv,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Better {
-    Lower,
-    Higher,
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Row {
+    pub name: String,
+    pub unit: String,
+    pub higher_is_better: bool,
+    pub xoar: Vec<f64>,
+    pub stock: Vec<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stock_pv: Vec<f64>,
+    /// The piece of work that the counts are for.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub counts_per: String,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub counts: BTreeMap<Side, Counts>,
+}
+
+pub type Counts = BTreeMap<String, f64>;
+
+pub struct Results {
+    rows: Vec<Row>,
+    /// What has runs of this program.
+    renewed: BTreeSet<(String, Side)>,
+}
+
+pub fn folder() -> PathBuf {
+    system_tests::repository("out/bench")
 }
 
 impl Results {
     pub fn open() -> Self {
-        let folder = system_tests::repository("out/bench");
-        fs::create_dir_all(&folder).expect("creating out/bench");
-        Self { file: folder.join("results.json") }
+        fs::create_dir_all(folder()).expect("creating out/bench");
+        let saved = fs::read(folder().join("results.json")).ok();
+        let rows = saved.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
+        Self { rows, renewed: BTreeSet::new() }
+    }
+
+    pub fn rows(&self) -> &[Row] {
+        &self.rows
     }
 
     /// Prints and saves one figure's runs. `stock` is empty where stock Xen has no counterpart.
@@ -27,18 +62,58 @@ impl Results {
         let beside =
             if stock.is_empty() { String::new() } else { format!("; stock {:.2}", median(stock)) };
         println!("{name}: {:.2} {unit} (median of {}){beside}", median(xoar), xoar.len());
+        self.edit(name, unit, better, |row| (row.xoar, row.stock) = (xoar.into(), stock.into()));
+    }
 
-        let saved = fs::read(&self.file).ok().and_then(|text| serde_json::from_slice(&text).ok());
-        let mut all: Vec<Value> = saved.unwrap_or_default();
-        all.retain(|figure| figure["name"] != name);
-        let higher = better == Better::Higher;
-        all.push(json!({"name": name, "unit": unit, "higher_is_better": higher, "xoar": xoar, "stock": stock}));
-        fs::write(&self.file, format!("{:#}\n", Value::from(all))).expect("writing results.json");
+    /// Prints and saves one more run.
+    pub fn add(&mut self, side: Side, Figure { name, unit, better, value, .. }: Figure) {
+        println!("{name}: {value:.2} {unit}");
+        let first = self.renewed.insert((name.clone(), side));
+        self.edit(&name, unit, better, |row| {
+            let runs = match side {
+                Side::Xoar => &mut row.xoar,
+                Side::Stock => &mut row.stock,
+                Side::StockPv => &mut row.stock_pv,
+            };
+            if first {
+                runs.clear();
+            }
+            runs.push(value);
+        });
+    }
+
+    pub fn add_counts(&mut self, side: Side, figure: &Figure, per: &str, counts: Counts) {
+        println!("{} for each {per}: {counts:.1?}", figure.name);
+        self.edit(&figure.name, figure.unit, figure.better, |row| {
+            row.counts_per = per.into();
+            row.counts.insert(side, counts);
+        });
+    }
+
+    pub fn of(&mut self, side: Side) -> impl Recorder {
+        OneSide(self, side)
+    }
+
+    fn edit(&mut self, name: &str, unit: &str, better: Better, change: impl FnOnce(&mut Row)) {
+        let index = self.rows.iter().position(|row| row.name == name).unwrap_or_else(|| {
+            self.rows.push(Row { name: name.into(), ..Row::default() });
+            self.rows.len() - 1
+        });
+        let row = &mut self.rows[index];
+        (row.unit, row.higher_is_better) = (unit.into(), better == Better::Higher);
+        change(row);
+        let text = serde_json::to_string_pretty(&self.rows).expect("JSON") + "\n";
+        let draft = folder().join("results.new");
+        let saved =
+            fs::write(&draft, text).and_then(|()| fs::rename(&draft, draft.with_extension("json")));
+        saved.expect("writing results.json");
     }
 }
 
-pub fn median(runs: &[f64]) -> f64 {
-    let mut runs = runs.to_vec();
-    runs.sort_by(f64::total_cmp);
-    (runs[(runs.len() - 1) / 2] + runs[runs.len() / 2]) / 2.0
+struct OneSide<'a>(&'a mut Results, Side);
+
+impl Recorder for OneSide<'_> {
+    fn record(&mut self, figure: Figure) {
+        self.0.add(self.1, figure);
+    }
 }

@@ -4,8 +4,9 @@
 //! each. The variants take turns, and those that are not being measured are held.
 
 use system_tests::{Host, part, repository};
+use workloads::Better;
 
-use crate::results::{Better, Results};
+use crate::results::Results;
 
 const RUNS: usize = 3;
 /// A whole number of every variant's periods, near enough.

@@ -1,16 +1,13 @@
 //! Creates guests from `tests/guest`, and runs commands in their shell through `xoar console`.
 
-use std::fs::File;
-use std::io::Write;
 use std::net::Ipv4Addr;
-use std::process::{Child, Stdio};
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
 
-use crate::stream::Stream;
-use crate::{DEADLINE, Output, Xoar};
+use crate::{Output, Shell, Xoar};
 
-const COMMAND_LINE: &str =
+/// What Debian's kernel needs in the lab.
+pub const COMMAND_LINE: &str =
     "console=hvc0 quiet clearcpuid=4 lpj=10000000 random.trust_cpu=on xen_legacy_crash";
 
 /// A guest that is yet to be created.
@@ -101,44 +98,28 @@ impl GuestBuilder {
     /// Opens the console of the guest, which exists already, and waits for nothing.
     #[track_caller]
     pub fn connect(self) -> Guest {
-        let log = self.xoar.home().join(format!("{}.console.log", self.name));
-        let log = File::options().create(true).append(true).open(log).expect("creating a log");
-        let mut command = self.xoar.command(&["console", &self.name]);
-        command.stderr(log.try_clone().expect("sharing a log"));
-        let mut console =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("xoar");
-        let output = Stream::new(console.stdout.take().expect("piped"), Some(log));
         let Self { xoar, name, address, .. } = self;
-        Guest { xoar, name, address, console, output, running: String::new() }
+        let console = Shell::open(&name, &mut xoar.command(&["console", &name]), xoar.home());
+        Guest { xoar, address, console }
     }
 
     /// Waits for the shell of the guest, which exists already.
     #[track_caller]
     pub fn attach(self) -> Guest {
         let mut guest = self.connect();
-        guest.expect("guest: ready");
-        // Leave nothing on the console but the commands' output. The quotes tell it from the echo.
-        guest.type_line("stty -echo; set +m; dmesg -n 1; PS1= PS2=; echo sil''ent");
-        guest.expect("silent\r\n");
+        guest.await_guest();
         guest
     }
 }
 
-/// A running guest with a shell. Dropping it destroys it.
+/// A running guest, which dereferences to its shell. Dropping it destroys it.
 pub struct Guest {
     xoar: Xoar,
-    name: String,
     address: Option<Ipv4Addr>,
-    console: Child,
-    output: Stream,
-    running: String,
+    console: Shell,
 }
 
 impl Guest {
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
     /// The address of its first vif.
     pub fn address(&self) -> Ipv4Addr {
         self.address.expect("a guest with a vif")
@@ -146,70 +127,27 @@ impl Guest {
 
     #[track_caller]
     pub fn domid(&self) -> u16 {
-        self.xoar.xoar(&["domid", &self.name]).ok().parse().expect("a domain id")
+        self.xoar.xoar(&["domid", self.name()]).ok().parse().expect("a domain id")
     }
+}
 
-    /// Runs a shell command, with lines of 4,000 bytes at most, and waits for its end.
-    #[track_caller]
-    pub fn run(&mut self, command: &str) -> Output {
-        self.begin(command);
-        self.finish()
+impl Deref for Guest {
+    type Target = Shell;
+
+    fn deref(&self) -> &Shell {
+        &self.console
     }
+}
 
-    /// Starts a command. The test can do other things, and then calls [`Self::finish`].
-    #[track_caller]
-    pub fn begin(&mut self, command: &str) {
-        self.running = format!("'{command}' in {}", self.name);
-        let quoted = command.replace('\'', r"'\''");
-        self.type_line(&format!(r#"command eval '{quoted}' </dev/null; echo "@@status $? @@""#));
-    }
-
-    /// Waits for the command that was begun.
-    #[track_caller]
-    pub fn finish(&mut self) -> Output {
-        self.finish_within(DEADLINE)
-    }
-
-    /// Waits for a command that may outlast [`DEADLINE`].
-    #[track_caller]
-    pub fn finish_within(&mut self, limit: Duration) -> Output {
-        let stdout = self.expect_within("@@status ", limit);
-        let status = self.expect(" @@\r\n").parse().expect("an exit status");
-        Output { command: std::mem::take(&mut self.running), status, stdout, stderr: String::new() }
-    }
-
-    /// Types a line on the console.
-    #[track_caller]
-    pub fn type_line(&mut self, line: &str) {
-        let input = self.console.stdin.as_mut().expect("piped");
-        input.write_all(format!("{line}\n").as_bytes()).expect("the console has closed");
-    }
-
-    /// Waits for `text` on the console, and returns what came before it.
-    #[track_caller]
-    pub fn expect(&mut self, text: &str) -> String {
-        self.expect_within(text, DEADLINE)
-    }
-
-    #[track_caller]
-    fn expect_within(&mut self, text: &str, limit: Duration) -> String {
-        match self.output.until(text, Instant::now() + limit) {
-            Ok(before) => before,
-            Err(why) => panic!(
-                "{} never printed {text:?} ({}); {why}\nThe logs are in {}",
-                self.name,
-                self.running,
-                self.xoar.home().display()
-            ),
-        }
+impl DerefMut for Guest {
+    fn deref_mut(&mut self) -> &mut Shell {
+        &mut self.console
     }
 }
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        let _ = self.console.kill();
-        let _ = self.console.wait();
         // The test may have ended the guest, or its host, already.
-        let _ = self.xoar.command(&["destroy", &self.name]).output();
+        let _ = self.xoar.command(&["destroy", self.name()]).output();
     }
 }

@@ -20,6 +20,7 @@ mod api;
 mod command;
 mod guest;
 mod host;
+mod shell;
 mod stream;
 mod web;
 
@@ -27,9 +28,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use command::{Output, Xoar};
-pub use guest::{Guest, GuestBuilder};
+pub use guest::{COMMAND_LINE, Guest, GuestBuilder};
 pub use host::{Host, HostBuilder, Shared};
 pub use serde_json::Value;
+pub use shell::Shell;
 pub use web::{WebServer, noise, sha256};
 
 /// How long any one event may take. It only bounds a failing test, so it is generous.

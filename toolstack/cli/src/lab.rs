@@ -37,6 +37,14 @@ pub enum Command {
     Serial,
     /// Lead a port of 10.0.2.2 in the lab (80, or 8000 to 8007) to a port on this machine's loopback
     Forward { port: u16, local_port: u16 },
+    /// Open a loopback port that leads to a server in the lab, and print its address
+    Expose {
+        #[arg(value_name = "ADDRESS:PORT")]
+        target: std::net::SocketAddrV4,
+        /// The NetBack whose network it is on
+        #[arg(long, value_name = "NAME", default_value = "netback")]
+        backend: String,
+    },
     /// Take the audit database away from the running host, or bring it back
     Database {
         #[arg(value_parser = ["stop", "start"])]
@@ -106,6 +114,10 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         Command::Forward { port, local_port } => {
             alive()?;
             lab.forward(port, local_port)?;
+        }
+        Command::Expose { target, backend } => {
+            let local = alive().and_then(|_| lab.expose(&backend, target))?;
+            return session.show(&local, |local| crate::output::text(&format!("{local}\n")));
         }
         Command::Database { action } if action == "stop" => lab.stop_database()?,
         Command::Database { .. } => alive().and_then(|_| lab.start_database())?,

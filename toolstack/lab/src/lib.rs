@@ -7,6 +7,7 @@ mod database;
 mod disks;
 mod machine;
 pub mod network;
+mod outside;
 mod process;
 mod qemu;
 mod serial;
@@ -159,7 +160,7 @@ impl Lab {
         let forwards = monitor.command_line("info usernet")?;
         for (name, (nic, api)) in running.contexts.iter().zip(toolstacks) {
             let context = Context {
-                address: network::find_forward(&forwards, nic, api.address)?.to_string(),
+                address: network::find_forward(&forwards, &nic.id, api.address)?.to_string(),
                 credentials: credentials.join(&api.toolstack),
             };
             Client::new(&context, options.timeout)?.call::<HostInfo>(&Route::Host)?;

@@ -1,7 +1,7 @@
 //! The lab's networks: one of QEMU's user-mode networks for each NIC.
 //!
 //! They are restricted, so QEMU itself passes nothing on, not even to loopback. The way in is a
-//! loopback port for each Toolstack's API. The way out is [`PORTS`] at the network's address `.2`:
+//! loopback port for each Toolstack's API, and those of [`Lab::expose`]. The way out is [`PORTS`] at the network's address `.2`:
 //! QEMU hands each connection to [`relay`], which joins it to the loopback port that the user has
 //! chosen with [`Lab::forward`], and otherwise closes it.
 
@@ -34,6 +34,23 @@ impl Lab {
     pub fn forward(&self, port: u16, local_port: u16) -> Result<()> {
         ensure!(PORTS.contains(&port), "the lab cannot forward port {port}; it has {PORTS:?}");
         Ok(state::write(&self.forward_file(port), &Forward { local_port })?)
+    }
+
+    /// Opens a loopback port that leads to `target` on the network of the NetBack `backend`.
+    pub fn expose(&self, backend: &str, target: SocketAddrV4) -> Result<SocketAddrV4> {
+        let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        ensure!(!backend.is_empty() && backend.chars().all(plain), "{backend:?} is no NetBack");
+        let find = || find_forward(&self.monitor("info usernet")?, backend, target);
+        find().or_else(|_| {
+            let rule = format!("tcp:{}:0-{target}", Ipv4Addr::LOCALHOST);
+            let complaint = self.monitor(&format!("hostfwd_add {backend} {rule}"))?;
+            ensure!(
+                complaint.is_empty(),
+                "cannot reach {target} through {backend}: {}",
+                complaint.trim()
+            );
+            find()
+        })
     }
 
     fn forward_file(&self, port: u16) -> PathBuf {
@@ -86,8 +103,8 @@ pub(crate) fn netdev(nic: &Nic) -> String {
 }
 
 /// Finds the loopback port that leads to `target` in the monitor's `info usernet`.
-pub(crate) fn find_forward(usernet: &str, nic: &Nic, target: SocketAddrV4) -> Result<SocketAddrV4> {
-    let heading = format!("({}):", nic.id);
+pub(crate) fn find_forward(usernet: &str, nic: &str, target: SocketAddrV4) -> Result<SocketAddrV4> {
+    let heading = format!("({nic}):");
     let section = usernet.lines().skip_while(|line| !line.contains(&heading)).skip(1);
     let port = section.take_while(|line| line.starts_with(' ')).find_map(|line| {
         match line.split_whitespace().collect::<Vec<_>>()[..] {

@@ -1,0 +1,89 @@
+//! Counts what a workload makes Xen do. QEMU logs each entry to a few of Xen's functions, so Xen
+//! is the same as in the timed runs. The log slows the emulator, so those runs are separate.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use system_tests::Output;
+use workloads::{Figure, Recorder};
+use xoar_lab::Lab;
+
+use crate::results::{Counts, Results, Side};
+
+/// Each count, and a function that Xen enters once for it.
+const FUNCTIONS: [(&str, &str); 6] = [
+    ("exits", "svm_vmexit_handler"),
+    ("hypercalls", "hvm_hypercall"),
+    ("hypercalls", "pv_hypercall"),
+    // Once for each page that a grant copy reads or writes, and for each side of it.
+    ("copies", "gnttab_copy_claim_buf"),
+    ("pages_mapped", "create_grant_p2m_mapping"),
+    ("pages_mapped", "create_grant_pv_mapping"),
+];
+
+/// The address of each function, as QEMU's log shows it.
+pub struct Probes(Vec<(&'static str, String)>);
+
+impl Probes {
+    /// Prepares a lab that is yet to boot, for `tests/bench/qemu.sh`.
+    pub fn set(home: &Path, symbols: &Path) -> Self {
+        let table = Output::of(Command::new("nm").arg(symbols), b"").ok();
+        let mut probes = Vec::new();
+        for (count, function) in FUNCTIONS {
+            match table.lines().find(|line| line.ends_with(&format!(" {function}"))) {
+                Some(line) => probes.push((count, line[..16].to_owned())),
+                // Xoar's Xen has no PV.
+                None => assert!(function.contains("pv_"), "no {function} in {}", symbols.display()),
+            }
+        }
+        let ranges = Vec::from_iter(probes.iter().map(|(_, address)| format!("0x{address}+1")));
+        fs::write(home.join("counted"), ranges.join(",")).expect("writing the addresses");
+        Self(probes)
+    }
+}
+
+pub struct Counter<'a> {
+    lab: Lab,
+    log: PathBuf,
+    probes: &'a Probes,
+    sums: Counts,
+    results: &'a mut Results,
+    side: Side,
+}
+
+impl<'a> Counter<'a> {
+    pub fn new(home: &Path, probes: &'a Probes, results: &'a mut Results, side: Side) -> Self {
+        let (lab, log) = (Lab::new(home), home.join("lab/counts.log"));
+        Self { lab, log, probes, sums: Counts::new(), results, side }
+    }
+
+    fn ask(&self, line: &str) {
+        assert_eq!(self.lab.monitor(line).expect("QEMU's monitor"), "", "after `{line}`");
+    }
+}
+
+impl Recorder for Counter<'_> {
+    fn measuring(&mut self, on: bool) {
+        if on {
+            self.ask("logfile counts.log");
+            return self.ask("log exec,nochain");
+        }
+        self.ask("log none");
+        let log = fs::read_to_string(&self.log).expect("reading QEMU's log");
+        fs::remove_file(&self.log).expect("removing it");
+        for (count, address) in &self.probes.0 {
+            // A block that QEMU gives up before its first instruction is logged again.
+            let lines = |pattern: String| log.matches(&pattern).count() as f64;
+            let entries = lines(format!("/{address}/")) - lines(format!("[{address}]"));
+            *self.sums.entry(count.to_string()).or_default() += entries;
+        }
+    }
+
+    fn record(&mut self, figure: Figure) {
+        let Some((amount, per)) = figure.work else { return };
+        let mut counts = std::mem::take(&mut self.sums);
+        counts.values_mut().for_each(|count| *count /= amount);
+        self.results.add_counts(self.side, &figure, per, counts);
+    }
+}

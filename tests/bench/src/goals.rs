@@ -1,0 +1,95 @@
+//! What each row is to reach, and the table of where it stands.
+
+use std::fmt::Write;
+
+use workloads::median;
+
+use crate::results::Row;
+
+/// The bounds are for Xoar's median over the baseline's, except in `Under`.
+#[derive(Clone, Copy)]
+enum Goal {
+    AtLeast(f64),
+    AtMost(f64),
+    Under(f64),
+}
+use Goal::*;
+
+/// The paper loses 8% with a restart every 10 s and 58% with one every second.
+const GOALS: [(&str, Goal); 24] = [
+    ("postmark", AtLeast(0.98)),
+    ("wget-null", AtLeast(0.99)),
+    ("wget-disk", AtLeast(1.0)),
+    ("ab", AtLeast(0.98)),
+    ("kernel-build", AtMost(1.01)),
+    ("kernel-build-nfs", AtMost(1.01)),
+    ("wget-restart-10s", AtLeast(0.92)),
+    ("wget-restart-10s-slow", AtLeast(0.92)),
+    ("wget-restart-5s", AtLeast(0.42)),
+    ("wget-restart-5s-slow", AtLeast(0.42)),
+    ("wget-restart-1s", AtLeast(0.42)),
+    ("wget-restart-1s-slow", AtLeast(0.42)),
+    ("ab-restart-10s", AtLeast(0.92)),
+    ("ab-restart-10s-slow", AtLeast(0.92)),
+    ("ab-restart-5s", AtLeast(0.42)),
+    ("ab-restart-5s-slow", AtLeast(0.42)),
+    ("ab-restart-1s", AtLeast(0.42)),
+    ("ab-restart-1s-slow", AtLeast(0.42)),
+    ("create-linux", AtMost(1.0 / 3.0)),
+    ("create-unikernel", AtMost(0.2)),
+    ("create-100th", AtMost(1.2)),
+    ("xenstore-read", AtMost(2.0)),
+    ("host-boot", AtMost(1.0)),
+    ("memory", Under(512.0)),
+];
+
+/// A Markdown table of the rows that have a goal and both sides.
+pub fn report(rows: &[Row]) -> String {
+    let mut table = String::new();
+    for (name, goal) in GOALS {
+        let whole = |row: &&Row| row.name == name && !row.xoar.is_empty() && !row.stock.is_empty();
+        let Some(row) = rows.iter().find(whole) else { continue };
+        let (xoar, stock) = (median(&row.xoar), median(&row.stock));
+        let ratio = xoar / stock;
+        let (met, goal) = match goal {
+            AtLeast(bound) => (ratio >= bound, format!("at least {bound:.2}")),
+            AtMost(bound) => (ratio <= bound, format!("at most {bound:.2}")),
+            Under(bound) => (xoar < bound, format!("under {bound} {}", row.unit)),
+        };
+        let pv = if row.stock_pv.is_empty() { String::new() } else { short(median(&row.stock_pv)) };
+        let [xoar, stock] = [xoar, stock].map(short);
+        let (unit, met) = (&row.unit, if met { "yes" } else { "**no**" });
+        let _ = writeln!(
+            table,
+            "| `{name}` | {unit} | {xoar} | {stock} | {pv} | {ratio:.2} | {goal} | {met} |"
+        );
+    }
+    if table.is_empty() {
+        return table;
+    }
+    let head = "| Row | Unit | Xoar | Stock | PV dom0 | Xoar / stock | Goal | Met |";
+    format!("\n{head}\n{}|\n{table}", "|---".repeat(8))
+}
+
+/// With three significant digits, or all of a whole number's.
+fn short(value: f64) -> String {
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize;
+    format!("{value:.decimals$}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_goal_is_met_on_its_own_side_only() {
+        let met = |name: &str, xoar: f64| {
+            let row =
+                Row { name: name.into(), xoar: vec![xoar], stock: vec![100.0], ..Row::default() };
+            report(&[row]).contains("| yes |")
+        };
+        assert!(met("postmark", 98.0) && !met("postmark", 97.0));
+        assert!(met("xenstore-read", 200.0) && !met("xenstore-read", 201.0));
+        assert!(met("memory", 511.0) && !met("memory", 512.0));
+    }
+}

@@ -1,0 +1,146 @@
+//! The host of one side for one run: booted in the lab, or a real one that runs already.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use system_tests::{DEADLINE, HostBuilder, Output, Xoar, part, repository};
+use workloads::Network;
+use workloads::control::{Control, DISK};
+use xoar_lab::Lab;
+
+use crate::counts::Probes;
+use crate::plan::Real;
+use crate::results::{Side, folder};
+use crate::stock::Dom0;
+
+/// Stock Xen boots on the same machine as this host.
+const HOST: &str = "configs/hosts/public-cloud";
+
+pub enum Toolstack {
+    Xoar(Xoar),
+    Stock(Dom0),
+}
+
+pub struct Host {
+    pub toolstack: Toolstack,
+    pub network: Network,
+    pub lab: Option<Emulated>,
+}
+
+/// Dropping it cuts the power.
+pub struct Emulated {
+    pub home: PathBuf,
+    pub probes: Probes,
+    /// From Xen's first line until the host takes requests.
+    pub boot_seconds: f64,
+    _xoar: Option<system_tests::Host>,
+}
+
+impl Drop for Emulated {
+    fn drop(&mut self) {
+        let _ = Lab::new(&self.home).cut_power();
+        let _ = fs::remove_dir_all(self.home.join("lab/disks"));
+    }
+}
+
+/// A Xoar host with the volumes that the workloads need.
+pub fn xoar_lab(folder: impl AsRef<Path>) -> HostBuilder {
+    let builder = system_tests::Host::lab(folder);
+    builder.volume("hello", part("bin/hello")).volume(DISK, part("bench/disk"))
+}
+
+impl Host {
+    pub fn boot(side: Side) -> Self {
+        match side {
+            Side::Xoar => Self::boot_xoar(),
+            Side::Stock => Self::boot_stock("pvh"),
+            Side::StockPv => Self::boot_stock("pv"),
+        }
+    }
+
+    fn boot_xoar() -> Self {
+        let builder = xoar_lab(HOST);
+        let home = builder.home().to_owned();
+        let probes = Probes::set(&home, &part("xen/xen-syms"));
+        let clock = time_boot(&home, "xoar: toolstack ready");
+        let host = builder.boot();
+        let (xoar, boot_seconds) = (host.clone(), clock.join().expect("a boot"));
+        let lab = Emulated { home, probes, boot_seconds, _xoar: Some(host) };
+        Self {
+            toolstack: Toolstack::Xoar(xoar.clone()),
+            network: Network::Lab(xoar),
+            lab: Some(lab),
+        }
+    }
+
+    fn boot_stock(kind: &str) -> Self {
+        let home = system_tests::Host::fresh_home();
+        let probes = Probes::set(&home, &part("stock/xen-syms"));
+        let (image, disk) = (part(&format!("stock/{kind}.iso")), home.join("disk"));
+        Output::of(Command::new("cp").arg(part("stock/disk")).arg(&disk), b"").ok();
+        let clock = time_boot(&home, "dom0: ready");
+        let qemu = Lab::new(&home).start_other(&repository(HOST), &image, &disk, &part("bin/xoar"));
+        let mut qemu = qemu.expect("starting QEMU");
+        thread::spawn(move || qemu.wait());
+        let (xoar, boot_seconds) = (Xoar::new(&home), clock.join().expect("a boot"));
+        let shell = xoar.xoar(&["lab", "expose", "10.0.2.15:443"]).ok().replace(':', " ");
+        let dom0 = Dom0::open(&format!("busybox nc {shell}"), &home);
+        let lab = Emulated { home, probes, boot_seconds, _xoar: None };
+        Self { toolstack: Toolstack::Stock(dom0), network: Network::Lab(xoar), lab: Some(lab) }
+    }
+
+    pub fn real(real: &Real, side: Side) -> Self {
+        let toolstack = match (side, &real.xoar, &real.stock) {
+            (Side::Xoar, Some(home), _) => Toolstack::Xoar(Xoar::new(home)),
+            (_, _, Some(command)) => Toolstack::Stock(Dom0::open(command, &folder())),
+            _ => unreachable!("the plan has only sides that have a host"),
+        };
+        Self { toolstack, network: real.network.clone(), lab: None }
+    }
+}
+
+impl Toolstack {
+    pub fn control(&mut self) -> &mut dyn Control {
+        match self {
+            Self::Xoar(xoar) => xoar,
+            Self::Stock(dom0) => dom0,
+        }
+    }
+
+    /// In MiB: what the control plane takes, and that with Xen's own.
+    pub fn memory(&mut self) -> [f64; 2] {
+        match self {
+            Self::Stock(dom0) => dom0.memory(),
+            Self::Xoar(xoar) => {
+                let memory = &xoar.json(&["info"])["memory"];
+                let mib = |of| memory[format!("{of}_kib")].as_f64().expect("a size") / 1024.0;
+                let own = ["service", "snapshot", "boot", "image"].map(mib).iter().sum();
+                [own, mib("total") - mib("free")]
+            }
+        }
+    }
+}
+
+/// Watches the serial line for the seconds from Xen's first line to `ready`.
+fn time_boot(home: &Path, ready: &'static str) -> JoinHandle<f64> {
+    let log = home.join("lab/serial.log");
+    let seen = move |text: &str| {
+        let start = Instant::now();
+        loop {
+            let serial = String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).into_owned();
+            if serial.contains(text) {
+                return Instant::now();
+            }
+            let alive = !serial.contains("Resetting with") && start.elapsed() < DEADLINE;
+            assert!(alive, "no {text:?} in {}", log.display());
+            thread::sleep(Duration::from_millis(25));
+        }
+    };
+    thread::spawn(move || {
+        let started = seen("Xen version");
+        (seen(ready) - started).as_secs_f64()
+    })
+}

@@ -1,0 +1,172 @@
+//! The workloads that run in the guest of `tests/bench/guest`, timed by that guest's clock.
+
+use std::time::Duration;
+
+use system_tests::{Shell, part};
+
+use crate::control::GUEST;
+use crate::{Figure, Load, Peer, Recorder, Sizes, ab, number_after};
+
+/// The paper's sizes take hours in the emulator.
+const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+const FORGET_CACHES: &str = "sync; echo 3 >/proc/sys/vm/drop_caches";
+const WGET: &str = "/bin/wget --no-verbose --tries=1 --timeout=300";
+const MIB: f64 = (1 << 20) as f64;
+
+pub struct Bench<'a> {
+    pub guest: &'a mut Shell,
+    pub peer: &'a Peer,
+    pub sizes: &'a Sizes,
+    pub recorder: &'a mut dyn Recorder,
+}
+
+impl Bench<'_> {
+    #[track_caller]
+    fn run(&mut self, command: &str) -> String {
+        self.guest.begin(command);
+        self.guest.finish_within(PATIENCE).ok()
+    }
+
+    /// Returns the command's output and its seconds.
+    #[track_caller]
+    fn timed(&mut self, command: &str) -> (String, f64) {
+        self.recorder.measuring(true);
+        let output = self.run(&format!(
+            "read began _ </proc/uptime; {command} && read ended _ </proc/uptime && \
+             echo @began $began @ended $ended"
+        ));
+        self.recorder.measuring(false);
+        let seconds = number_after(&output, "@ended") - number_after(&output, "@began");
+        (output, seconds)
+    }
+
+    /// Each configuration, up to the end of a `sync`, and then all of them together.
+    pub fn postmark(&mut self) {
+        let (mut all_transactions, mut all_seconds) = (0.0, 0.0);
+        for &(files, transactions, folders) in self.sizes.postmark {
+            let mut name = format!("postmark-{files}x{transactions}");
+            let mut script = format!("set number {files}\\nset transactions {transactions}\\n");
+            if folders > 0 {
+                name += &format!("x{folders}");
+                script += &format!("set subdirectories {folders}\\n");
+            }
+            self.run(&format!(
+                "mkdir /mail; printf 'set location /mail\\n{script}run\\nquit\\n' >/tmp/script; \
+                 postmark </dev/null >/dev/null; sync"
+            ));
+            let (report, seconds) = self.timed("postmark /tmp/script && sync");
+            let count = |what: &str| {
+                let line = report.lines().find(|line| line.contains(&format!(" {what} (")));
+                number_after(&format!("@{}", line.unwrap_or_default()), "@")
+            };
+            assert!(!report.contains("Error"), "{report}");
+            assert!(
+                count("created") > files.into() && count("created") == count("deleted"),
+                "{report}"
+            );
+            // This fails if a file is left.
+            self.run("rmdir /mail");
+            let transactions = f64::from(transactions);
+            self.recorder.record(Figure::rate(name, transactions / seconds, "transactions/s"));
+            all_transactions += transactions;
+            all_seconds += seconds;
+        }
+        let figure = Figure::rate("postmark", all_transactions / all_seconds, "transactions/s");
+        self.recorder.record(figure.doing(all_transactions, "transaction"));
+    }
+
+    /// Downloads to nowhere, which checks the length, and to the disk, which checks every byte.
+    pub fn wget(&mut self) {
+        self.run(&format!("{WGET} -O /dev/null {}", self.peer.file(1).0));
+        for (index, &mib) in self.sizes.downloads.iter().enumerate() {
+            let (url, sum) = self.peer.file(mib);
+            let size = if index == 0 { String::new() } else { format!("-{mib}") };
+            for (row, target, then) in [("null", "/dev/null", ""), ("disk", "/download", "&& sync")]
+            {
+                let (log, seconds) = self.timed(&format!("{WGET} -O {target} {url} {then}"));
+                let bytes = u64::from(mib) << 20;
+                assert!(log.contains(&format!("[{bytes}/{bytes}]")), "{log}");
+                let mib = f64::from(mib);
+                let figure = Figure::rate(format!("wget-{row}{size}"), mib / seconds, "MiB/s");
+                self.recorder.record(figure.doing(mib, "MiB"));
+            }
+            let found =
+                self.run(&format!("{FORGET_CACHES}; md5sum </download; rm /download; sync"));
+            assert_eq!(found, format!("{sum}  -"), "the download differs on the disk");
+        }
+    }
+
+    /// The rate of one download to nowhere, which must not break, from a second after its start.
+    pub fn wget_for(&mut self, name: &str, window: Duration) {
+        let sample = |label| {
+            format!(
+                "read now _ </proc/uptime; echo @{label} $now; sed s/wchar/@{label}-bytes/ /proc/$!/io"
+            )
+        };
+        let report = self.run(&format!(
+            "{WGET} -O /dev/null {} & sleep 1; {}; sleep {}; {}; kill $! && {{ wait $!; [ $? = 143 ]; }}",
+            self.peer.endless(),
+            sample("began"),
+            window.as_secs_f64(),
+            sample("ended"),
+        ));
+        let grown = |what: &str| {
+            let [began, ended] =
+                ["began", "ended"].map(|at| number_after(&report, &format!("@{at}{what}")));
+            ended - began
+        };
+        assert!(grown("-bytes:") > 0.0, "nothing arrived:\n{report}");
+        self.recorder.record(Figure::rate(name, grown("-bytes:") / MIB / grown(" "), "MiB/s"));
+    }
+
+    /// Runs Apache for as long as `load` takes. It is reached through the NetBack `backend`.
+    pub fn apache(&mut self, name: &str, backend: &str, load: Load) {
+        self.start_apache(backend);
+        ab(name, &self.peer.network.web_server(backend), load, self.recorder);
+    }
+
+    /// Starts it unless it runs, and waits until it has served some pages.
+    pub fn start_apache(&mut self, backend: &str) {
+        let started = self.run(
+            "[ -e /tmp/apache2.pid ] || { apache2 -d / -f /etc/apache2.conf && \
+             timeout 300 sh -c 'until [ -e /tmp/apache2.pid ]; do sleep 0.2; done' && echo started; }",
+        );
+        if started.ends_with("started") {
+            let server = self.peer.network.web_server(backend);
+            ab("warming up", &server, Load::Requests(25), &mut Vec::new());
+        }
+    }
+
+    /// Compiles from the guest's disk, with nothing in its caches.
+    pub fn build_on_disk(&mut self) {
+        self.build("kernel-build", "/linux");
+    }
+
+    pub fn build_over_nfs(&mut self, name: &str) {
+        let (address, port) = (self.peer.nfs.ip(), self.peer.nfs.port());
+        let options =
+            format!("vers=3,tcp,nolock,noacl,port={port},mountport={port},addr={address}");
+        self.run(&format!("mount -t nfs -o {options} {address}:/ /mnt"));
+        self.build(name, "/mnt");
+        self.run("umount /mnt");
+    }
+
+    /// The objects must be those that the same compiler made on this machine.
+    fn build(&mut self, name: &str, folder: &str) {
+        let listed = std::fs::read_to_string(part("bench/linux/objects")).expect("the objects");
+        let count = listed.lines().count().min(self.sizes.objects);
+        let objects = format!("head -n {count} objects");
+        self.run(&format!("cd {folder}; {FORGET_CACHES}"));
+        let (_, seconds) = self.timed(&format!("{objects} | xargs make -j $(nproc) && sync"));
+        self.run(&format!("head -n {count} sums | md5sum -cs && {objects} | xargs rm && cd /"));
+        self.recorder.record(Figure::cost(name, seconds, "s").doing(count as f64, "object"));
+    }
+
+    pub fn read_store(&mut self) {
+        self.run(&format!("xenstore-reader 10 {GUEST}"));
+        let count = self.sizes.store_reads;
+        let (output, _) = self.timed(&format!("printf '@ '; xenstore-reader {count} {GUEST}"));
+        let each = number_after(&output, "@ ") * 1000.0 / f64::from(count);
+        self.recorder.record(Figure::cost("xenstore-read", each, "ms").doing(count.into(), "read"));
+    }
+}

@@ -1,0 +1,43 @@
+//! For benchmarks: boots another system on the lab's machine, and opens QEMU's monitor.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Child;
+
+use anyhow::{Context, Result};
+use xoar_client::state;
+use xoar_config::Host;
+
+use crate::machine::{self, Machine};
+use crate::process::Process;
+use crate::{Lab, Running, network, qemu};
+
+impl Lab {
+    /// Starts the machine of the host in `folder` from `image`, in a state folder with no lab.
+    /// The file `disk` is moved in as its first disk, and `xoar` is the program of that name.
+    /// QEMU ends when the calling thread does.
+    pub fn start_other(
+        &self,
+        folder: &Path,
+        image: &Path,
+        disk: &Path,
+        xoar: &Path,
+    ) -> Result<Child> {
+        let machine = Machine::for_host(&Host::read(folder)?.value, folder)?;
+        let first = self.folder.join(machine.disks.first().context("the host has no disk")?.file());
+        fs::create_dir_all(first.parent().unwrap_or(&first))?;
+        fs::rename(disk, first)?;
+        symlink(image, self.folder.join(machine::IMAGE))?;
+        symlink(xoar, self.folder.join(network::RELAY))?;
+        let qemu = qemu::start(&self.home, &self.folder, &machine, true)?;
+        let running = Running { host: machine.name, qemu: Process::of(&qemu)?, contexts: vec![] };
+        state::write(&self.folder.join("running.json"), &running)?;
+        Ok(qemu)
+    }
+
+    /// Runs a command of QEMU's human monitor.
+    pub fn monitor(&self, line: &str) -> Result<String> {
+        qemu::Monitor::connect(&self.folder)?.command_line(line)
+    }
+}

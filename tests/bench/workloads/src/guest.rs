@@ -59,7 +59,7 @@ impl Bench<'_> {
                 let line = report.lines().find(|line| line.contains(&format!(" {what} (")));
                 number_after(&format!("@{}", line.unwrap_or_default()), "@")
             };
-            assert!(!report.contains("Error"), "{report}");
+            assert!(!report.contains("Error") && !report.contains("out of files"), "{report}");
             assert!(
                 count("created") > files.into() && count("created") == count("deleted"),
                 "{report}"

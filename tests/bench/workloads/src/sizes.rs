@@ -33,7 +33,7 @@ impl Sizes {
 
     /// A few seconds each in the emulator.
     pub const DEFAULT: Self = Self {
-        postmark: &[(25, 1250, 0), (500, 1250, 0), (500, 2500, 0), (500, 2500, 100)],
+        postmark: &[(100, 1250, 0), (500, 1250, 0), (500, 2500, 0), (500, 2500, 100)],
         downloads: &[20],
         requests: 200,
         objects: 2,

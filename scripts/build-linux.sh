@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
-# Builds the kernel of the Linux service VMs into out/parts/linux: vmlinux and modules/.
+# Usage: build-linux.sh [drivers]
+# Builds the kernel of the Linux service VMs into out/parts/linux: vmlinux, and in modules/ the
+# drivers that the lab needs. `drivers` adds all-modules/, which has those of drivers.config too.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 INPUTS=$ROOT/service-vms/linux
+CONFIGS=("$INPUTS/kernel.config" "$INPUTS/drivers.config")
 TARBALL=/usr/src/linux-source-6.1.tar.xz
 version=$(dpkg-query --show --showformat '${Version}' linux-source-6.1)
 
@@ -30,25 +33,66 @@ update_patches() {
     done
 }
 
-build() {
-    local tree log=$1/log
+# configure LOG FILE...: makes .config from tinyconfig and the files.
+configure() {
+    local log=$1 file
+    shift
+    logged "$log" make tinyconfig
+    logged "$log" scripts/kconfig/merge_config.sh -m .config "$@"
+    logged "$log" make olddefconfig
+    for file; do check_kconfig "$file"; done
+}
+
+enter_tree() {
+    local tree
     tree=$(cached linux-tree "$(hash_inputs <<<"$version")" unpack)
     cd "$tree"
     update_patches
-    say "Building Linux $version"
     export KBUILD_BUILD_USER=xoar KBUILD_BUILD_HOST=xoar KBUILD_BUILD_VERSION=1
-    logged "$log" make tinyconfig
-    logged "$log" scripts/kconfig/merge_config.sh -m .config "$INPUTS/kernel.config"
-    logged "$log" make olddefconfig
-    check_kconfig "$INPUTS/kernel.config"
-    logged "$log" make -j "$JOBS" vmlinux modules
-    logged "$log" make modules_install INSTALL_MOD_PATH="$1/install" INSTALL_MOD_STRIP=1
-    mkdir "$1/linux"
-    strip -o "$1/linux/vmlinux" vmlinux
-    mv "$1"/install/lib/modules/* "$1/linux/modules"
-    rm -rf "$1/install" "$1"/linux/modules/{build,source}
 }
 
-key=$(hash_inputs "$0" "$INPUTS/kernel.config" "$INPUTS"/patches/*.patch <<<"$version")
-folder=$(cached linux "$key" build)
-install_part linux "$key" "$folder"
+# compile FOLDER DESTINATION [VARIABLE=...]: builds the kernel, and puts its modules in place.
+compile() {
+    local folder=$1 modules=$2
+    shift 2
+    logged "$folder/log" make -j "$JOBS" "$@" vmlinux modules
+    logged "$folder/log" make "$@" modules_install INSTALL_MOD_PATH="$folder/install" \
+        INSTALL_MOD_STRIP=1
+    mkdir -p "$(dirname "$modules")"
+    mv "$folder"/install/lib/modules/* "$modules"
+    rm -rf "$folder/install" "$modules"/{build,source}
+}
+
+exports() { awk '$3 == "vmlinux" { print $2 }' Module.symvers | sort; }
+
+build_kernel() {
+    local needed later
+    enter_tree
+    say "Building Linux $version"
+    configure "$1/log" "$INPUTS/kernel.config"
+    needed=$(grep '=m$' .config)
+    configure "$1/log" "${CONFIGS[@]}"
+    # An option that is empty on make's command line leaves its module out.
+    mapfile -t later < <(grep '=m$' .config | grep -vxF "$needed" | sed 's/m$//')
+    compile "$1" "$1/linux/modules" "${later[@]}"
+    strip -o "$1/linux/vmlinux" vmlinux
+    exports >"$1/exports"
+}
+
+build_drivers() {
+    enter_tree
+    say "Building the drivers of server hardware"
+    configure "$1/log" "${CONFIGS[@]}"
+    compile "$1" "$1/linux/all-modules"
+    exports | diff "$kernel/exports" - ||
+        die "a driver adds to vmlinux; move the option that does so to kernel.config"
+}
+
+key=$(hash_inputs "$0" "${CONFIGS[@]}" "$INPUTS"/patches/*.patch <<<"$version")
+kernel=$(cached linux "$key" build_kernel)
+install_part linux "$key" "$kernel"
+if [ "${1:-}" = drivers ]; then
+    # The same name takes the same lock, which guards the tree.
+    drivers=$(cached linux "$key-drivers" build_drivers)
+    install_part linux/all-modules "$key" "$drivers"
+fi

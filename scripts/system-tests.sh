@@ -7,10 +7,11 @@
 # These find what goes wrong between CPUs.
 ALONE='/(demo|microreboots)-[0-9a-f]+$'
 # These start first, so that no lab is left running by itself at the end.
-LONGEST='/(hvm|storage|network)-[0-9a-f]+$'
+LONGEST='/(operator|hvm|storage|network)-[0-9a-f]+$'
 # Slow variants of what other tests cover, which only `make soak` has the time for.
 export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     guests_come_and_go_while_netback_restarts
+    sata_and_scsi_disks_keep_their_data_through_a_rollback
     a_host_with_no_database_never_runs_out_of_ring
     linux_gets_its_devices_when_others_have_drained_the_common_pool'
 if [ "${XOAR_SOAK:-}" = 1 ]; then

@@ -1,6 +1,6 @@
 //! Starting and ending the lab.
 
-use system_tests::{Host, Xoar, processes_in, soak};
+use system_tests::{Host, Xoar, noise, processes_in, soak};
 
 /// Boots a host that cannot, and returns the one message that it leaves.
 fn failure(folder: &str) -> String {
@@ -26,6 +26,23 @@ fn a_device_that_cannot_be_reset_is_refused_before_its_vm_runs() {
     let error = failure("tests/hosts/no-reset");
     for part in ["netback", "00:02.0", "it cannot be reset; remove the VM's restart_policy"] {
         assert!(error.contains(part), "{error}");
+    }
+}
+
+/// It needs `make drivers`.
+#[test]
+fn sata_and_scsi_disks_keep_their_data_through_a_rollback() {
+    let host = Host::lab("tests/hosts/controllers").boot();
+    let (content, copy) = (noise(1 << 20, 1), host.file("copy", ""));
+    let file = host.file("original", &content);
+    for blkback in ["blkback", "blkback-megaraid", "blkback-scsi"] {
+        host.xoar(&["volume", "import", "data", &file, "--backend", blkback]).ok();
+        host.xoar(&["service", "restart", blkback]).ok();
+        host.xoar(&["volume", "export", "data", &copy, "--backend", blkback]).ok();
+        assert!(std::fs::read(&copy).unwrap() == content, "{blkback}");
+    }
+    for service in host.json(&["service", "status"]).as_array().unwrap() {
+        assert_eq!(service["rollbacks"]["crashes"], 0, "{service}");
     }
 }
 

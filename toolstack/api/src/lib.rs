@@ -6,6 +6,7 @@
 mod access;
 mod error;
 mod event;
+pub mod extents;
 mod guest;
 mod host;
 mod openapi;

@@ -170,7 +170,7 @@ routes! {
     ImportVolume(volume: String, query: ImportQuery) =
         PUT "volumes/{volume}/content", Admin, Bytes => Json<Volume>;
     /// Read a volume
-    ExportVolume(volume: String, query: VolumeQuery) =
+    ExportVolume(volume: String, query: ExportQuery) =
         GET "volumes/{volume}/content", Admin, Nothing => Bytes;
     /// Copy a volume on its disk
     CloneVolume(volume: String, query: VolumeQuery) =
@@ -203,6 +203,7 @@ routes! {
 
 impl Query for ConsoleQuery {}
 impl Query for EventQuery {}
+impl Query for ExportQuery {}
 impl Query for ImportQuery {}
 impl Query for InputQuery {}
 impl Query for ScreenQuery {}

@@ -36,7 +36,7 @@ pub struct CloneVolume {
     pub name: String,
 }
 
-/// An import makes a new volume that is exactly as long as the body, or leaves nothing.
+/// An import makes a new volume of the body, or leaves nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImportQuery {
@@ -44,6 +44,19 @@ pub struct ImportQuery {
     pub backend: Option<String>,
     /// The body's SHA-256 in hexadecimal. A body that differs is refused.
     pub sha256: Option<String>,
+    /// The body is a stream of extents, which leaves zeros out and ends in its own SHA-256.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub extents: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExportQuery {
+    /// Needed only where two BlkBacks hold a volume of that name.
+    pub backend: Option<String>,
+    /// The answer is a stream of extents, which leaves zeros out and ends in its own SHA-256.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub extents: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

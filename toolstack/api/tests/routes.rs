@@ -5,7 +5,6 @@ use xoar_api::*;
 #[test]
 fn each_kind_of_route_reads_back_as_itself_whatever_a_name_holds() {
     let name = || String::from("a/b?c=d&e %2F+é#");
-    let on = || VolumeQuery { backend: Some(name()) };
     let routes = [
         Route::Store(StoreQuery::default()),
         Route::Store(StoreQuery { path: Some(name()) }),
@@ -18,8 +17,11 @@ fn each_kind_of_route_reads_back_as_itself_whatever_a_name_holds() {
         ),
         Route::ReadScreen(name(), ScreenQuery { session: 1 << 33, offset: 12, wait_ms: 5 }),
         Route::DetachDisk(name(), name()),
-        Route::ImportVolume(name(), ImportQuery { backend: None, sha256: Some(name()) }),
-        Route::ExportVolume(name(), on()),
+        Route::ImportVolume(
+            name(),
+            ImportQuery { backend: None, sha256: Some(name()), extents: false },
+        ),
+        Route::ExportVolume(name(), ExportQuery { backend: Some(name()), extents: true }),
         Route::ServiceAction(name(), ServiceAction::Hold),
         Route::Events(EventQuery { after: Some(name()), follow: Some(false) }),
     ];

@@ -66,7 +66,8 @@ pub fn run(session: &Session, options: Options) -> Result<Service> {
         for (volume, content) in [(&upgrade.kernel, &kernel), (&upgrade.ramdisk, &image.initrd)] {
             let mut file = tempfile::tempfile()?;
             file.write_all(content)?;
-            imported.push(crate::volumes::import(client, volume.clone(), None, file)?.name);
+            let source = crate::volumes::Source::raw(file);
+            imported.push(crate::volumes::import(client, volume.clone(), None, &source)?.name);
         }
         Ok(client.send(&Route::UpgradeService(name.clone()), &upgrade)?)
     };

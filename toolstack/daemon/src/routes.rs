@@ -85,7 +85,10 @@ impl Toolstack {
             }
             Route::ExportVolume(name, query) => {
                 let content = self.export_volume(&name, query.backend.as_deref())?;
-                return Ok(Response::Bytes(content.size(), Box::new(content)));
+                return Ok(match query.extents {
+                    true => Response::Stream(Box::new(content.extents())),
+                    false => Response::Bytes(content.size(), Box::new(content)),
+                });
             }
             Route::CloneVolume(source, query) => {
                 let CloneVolume { name } = body.json()?;

@@ -5,15 +5,15 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 
 use ring::digest::{Context, SHA256};
-use xen_abi::{Class, Info};
+use xen_abi::{Class, Info, PAGE_SIZE};
+use xoar_api::extents::{self, Decoder, Encoder, Piece};
 use xoar_api::{CreateVolume, ImportQuery, InitDisk, Volume};
 
 use crate::builder::Source;
 use crate::devices::OwnDisk;
 use crate::error::{Result, refusal};
-use crate::{Toolstack, hex, read_fully};
+use crate::{Toolstack, hex};
 
-const CHUNK: usize = 256 << 10;
 /// How much of an import may wait in this VM's small memory.
 const MAX_DIRTY: usize = 8 << 20;
 
@@ -28,6 +28,12 @@ pub struct Content<'a> {
     pub disk: OwnDisk<'a>,
     length: u64,
     position: u64,
+}
+
+impl<'a> Content<'a> {
+    pub fn extents(self) -> impl Read + 'a {
+        Encoder::new(self.length, extents::pieces(self))
+    }
 }
 
 impl Source for Content<'_> {
@@ -170,7 +176,6 @@ impl Toolstack {
         self.read_volume(&held)
     }
 
-    /// Until it is whole, the volume is of no use to a guest and the next import replaces it.
     pub fn import_volume(
         &self,
         name: &str,
@@ -178,18 +183,48 @@ impl Toolstack {
         length: u64,
         content: &mut impl Read,
     ) -> Result<Volume> {
-        let backend = self.first_blkback(query.backend.as_deref())?;
-        let mut client = self.volume_client(&backend)?;
-        let volume = client.begin_import(name, length)?;
-        let filled = self.attach_own(backend.domid, name, true).and_then(|disk| {
-            match (fill(&disk.file, content)?, &query.sha256) {
+        let unreadable = |error| refusal!(Invalid, "{error}");
+        let backend = query.backend.as_deref();
+        if query.extents {
+            if query.sha256.is_some() {
+                return Err(refusal!(
+                    Invalid,
+                    "extents end in their own SHA-256; leave out sha256"
+                ));
+            }
+            let mut stream = Decoder::new(content).map_err(unreadable)?;
+            return self
+                .fill_volume(name, backend, stream.size(), || stream.extent().map_err(unreadable));
+        }
+        let (mut pieces, mut hash) = (extents::pieces(content), Context::new(&SHA256));
+        self.fill_volume(name, backend, length, || {
+            if let Some(piece) = pieces.next().transpose().map_err(unreadable)? {
+                hash.update(&piece.1);
+                return Ok(Some(piece));
+            }
+            match (hex(hash.clone().finish().as_ref()), &query.sha256) {
                 (found, Some(stated)) if !found.eq_ignore_ascii_case(stated) => Err(refusal!(
                     Invalid,
                     "the content's SHA-256 is {found}, not {stated}; import it again"
                 )),
-                _ => Ok(()),
+                _ => Ok(None),
             }
-        });
+        })
+    }
+
+    /// Until it is whole, the volume is of no use to a guest and the next import replaces it.
+    fn fill_volume(
+        &self,
+        name: &str,
+        backend: Option<&str>,
+        size: u64,
+        next: impl FnMut() -> Result<Option<Piece>>,
+    ) -> Result<Volume> {
+        let backend = self.first_blkback(backend)?;
+        let mut client = self.volume_client(&backend)?;
+        let volume = client.begin_import(name, size)?;
+        let filled =
+            self.attach_own(backend.domid, name, true).and_then(|disk| fill(&disk.file, next));
         if let Err(error) = filled {
             // The first failure is the one to report.
             let _ = client.delete(name);
@@ -208,25 +243,18 @@ impl Toolstack {
     }
 }
 
-/// Copies into a volume of zeros, skipping zeros. Returns the content's SHA-256.
-fn fill(volume: &std::fs::File, content: &mut impl Read) -> Result<String> {
-    let (mut buffer, mut hash) = (vec![0; CHUNK], Context::new(&SHA256));
-    let (mut position, mut dirty) = (0, 0);
-    loop {
-        let count = read_fully(content, &mut buffer).map_err(|e| refusal!(Invalid, "{e}"))?;
-        let chunk = &buffer[..count];
-        hash.update(chunk);
-        if chunk.iter().any(|byte| *byte != 0) {
-            volume.write_all_at(chunk, position)?;
-            dirty += count;
+/// Copies into a volume of zeros, skipping zeros.
+fn fill(volume: &std::fs::File, mut next: impl FnMut() -> Result<Option<Piece>>) -> Result<()> {
+    let mut dirty = 0;
+    while let Some((offset, bytes)) = next()? {
+        for (offset, data) in extents::nonzero(offset, &bytes) {
+            volume.write_all_at(data, offset)?;
+            dirty += data.len().next_multiple_of(PAGE_SIZE);
         }
-        position += count as u64;
-        if count == 0 || dirty >= MAX_DIRTY {
+        if dirty >= MAX_DIRTY {
             volume.sync_data()?;
             dirty = 0;
         }
-        if count == 0 {
-            return Ok(hex(hash.finish().as_ref()));
-        }
     }
+    Ok(volume.sync_data()?)
 }

@@ -2,9 +2,9 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
-use system_tests::{Xoar, noise, wait_until};
+use system_tests::{Output, Xoar, noise, wait_until};
 
 use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
 
@@ -30,6 +30,47 @@ fn a_volume_keeps_its_exact_bytes_through_a_clone_and_a_resize() {
     assert!(export("original", NVME) == content);
     let refusal = host().xoar(&["volume", "resize", "original", "1M"]).fails();
     assert!(refusal.contains("cut off its end"), "{refusal}");
+}
+
+#[test]
+fn a_qcow2_image_is_imported_and_exported_without_its_zeros() {
+    let content = [noise(300_000, 5), vec![0; 20 << 20], noise(4128, 6)].concat();
+    let raw = host().file("sparse.raw", &content);
+    let image = raw.replace(".raw", " disk.qcow2");
+    Output::of(Command::new("qemu-img").args(["convert", "-cO", "qcow2", &raw, &image]), b"").ok();
+    let volume = host().json(&["volume", "import", &image, "--backend", NVME]);
+    let name = volume["name"].as_str().unwrap();
+    assert!(export(name, NVME) == content);
+    let route = format!("/v1/volumes/{name}/content?extents=true");
+    let stream = host().curl("toolstack", Some("toolstack"), ("GET", &route), b"").ok();
+    // Bytes that are no text take up to three each here.
+    assert!((300_000..1_000_000).contains(&stream.len()), "{}", stream.len());
+}
+
+#[test]
+fn a_body_that_is_not_what_its_checksum_says_leaves_no_volume() {
+    let extents = [3, 3, 0, 1, 2, 3, 4].map(u64::to_be_bytes);
+    for query in ["extents=true".into(), format!("sha256={}", "0".repeat(64))] {
+        let route = format!("/v1/volumes/changed/content?{query}");
+        let answer =
+            host().curl("toolstack", Some("toolstack"), ("PUT", &route), extents.as_flattened());
+        assert!(answer.ok().contains("SHA-256") && !has(&host(), "changed"), "{query}");
+    }
+}
+
+#[test]
+fn a_path_finds_the_volume_of_its_folder_first() {
+    create("disk.img", "1M", NVME);
+    create("elm+disk.img", "1M", NVME);
+    let disks =
+        guest("elm").disk("file:/xen/elm/disk.img,xvda,w").disk("/xen/oak/disk.img,qcow2,xvdb");
+    disks.disk(",hdc:cdrom,r").create(&["-p"]).ok();
+    let list = host().json(&["block-list", "elm"]);
+    let volumes = Vec::from_iter(list.as_array().unwrap().iter().map(|disk| &disk["volume"]));
+    assert_eq!(volumes, ["elm+disk.img", "disk.img"]);
+    host().xoar(&["destroy", "elm"]).ok();
+    let refusal = guest("fir").disk("/xen/fir/swap.img,raw,xvda").create(&[]).fails();
+    assert!(refusal.contains("`swap.img` or `fir+swap.img` on blkback"), "{refusal}");
 }
 
 #[test]

@@ -11,6 +11,7 @@ use crate::error::{Error, Result, refusal};
 
 /// How much of an unwanted body is read, so that its sender gets to see the refusal.
 const MAX_DISCARDED: u64 = 1 << 30;
+const BYTES: &str = "application/octet-stream";
 const JSON: &str = "application/json";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -76,6 +77,8 @@ pub enum Response<'a> {
     Events(Box<dyn Iterator<Item = Vec<u8>> + 'a>),
     /// That many bytes.
     Bytes(u64, Box<dyn Read + 'a>),
+    /// Bytes that mark their own end. The connection ends with them.
+    Stream(Box<dyn Read + 'a>),
     /// JSON, and work that ends the Toolstack. It starts once the connection has closed.
     Last(Vec<u8>, Box<dyn FnOnce() + 'a>),
 }
@@ -126,17 +129,18 @@ pub fn serve<'a>(
                 break;
             }
             Ok(Response::Bytes(length, bytes)) => {
-                out.write_all(&response_head(
-                    200,
-                    "application/octet-stream",
-                    Some(length),
-                    close,
-                ))?;
+                out.write_all(&response_head(200, BYTES, Some(length), close))?;
                 let mut bytes = BufReader::with_capacity(256 << 10, bytes.take(length));
                 if io::copy(&mut bytes, out)? < length {
                     return Err(io::ErrorKind::UnexpectedEof.into());
                 }
                 out.flush()?;
+            }
+            Ok(Response::Stream(bytes)) => {
+                out.write_all(&response_head(200, BYTES, None, true))?;
+                io::copy(&mut BufReader::with_capacity(256 << 10, bytes), out)?;
+                out.flush()?;
+                break;
             }
             Ok(Response::Last(json, work)) => {
                 // The work is due whether or not the client still listens.

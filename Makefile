@@ -2,14 +2,35 @@
 
 NANOS_PROGRAMS := bootstrapper pciback builder xenstore-logic-vm xenstore-state-vm console-vm hello
 LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
+# The programs of a host image, as out/parts/bin names them.
+SERVICE_PROGRAMS := bootstrapper pciback builder xenstore-logic xenstore-state console \
+	netback blkback qemu toolstack
+PREFIX ?= /usr/local
 
 # Each step uses every core by itself.
 .NOTPARALLEL:
-.PHONY: all packages parts xen linux firmware nanos linux-programs guest test-parts \
+.PHONY: all iso drivers install deb test-deb packages parts xen linux firmware nanos linux-programs guest test-parts \
 	demo lint host-tests system-tests test soak fuzz bench tcb abi clean
 
-all: parts
+all: drivers iso
+
+iso: parts
 	out/bin/xoar image configs/hosts/public-cloud -o out/xoar.iso
+
+# The drivers of server hardware take long to compile, so the tests do without them.
+drivers: linux
+	@scripts/build-linux.sh drivers
+
+# Only copies, so that it can run as root.
+install:
+	@test -f out/xoar.iso -a -d out/parts/linux/all-modules || { echo "error: run make first" >&2; exit 1; }
+	packaging/install.sh "$(DESTDIR)$(PREFIX)" $(SERVICE_PROGRAMS)
+
+deb: drivers test-deb
+
+# The package, with whichever drivers have been built.
+test-deb: parts
+	packaging/deb.sh $(SERVICE_PROGRAMS)
 
 packages:
 	@scripts/packages.sh
@@ -36,8 +57,9 @@ test-parts: parts
 	@tests/xenstored/build.sh
 	@tests/guest/build-debian.sh
 	@tests/bench/guest/build.sh
+	@tests/system/tests/operator/build-image.sh
 
-demo: all
+demo: iso
 	@scripts/demo.sh
 
 lint: xen
@@ -49,18 +71,18 @@ lint: xen
 host-tests: parts
 	cargo test --locked --workspace --exclude system-tests
 
-system-tests: all test-parts
+system-tests: iso test-deb test-parts
 	@scripts/system-tests.sh
 
 test: lint host-tests system-tests
 
 soak: export XOAR_SOAK = 1
-soak: system-tests
+soak: drivers system-tests
 
 fuzz:
 	@scripts/fuzz.sh $(TARGETS)
 
-bench: all test-parts
+bench: iso test-parts
 	@tests/bench/run.sh $(TOPICS)
 
 tcb: xen

@@ -11,6 +11,8 @@ mod console;
 mod contexts;
 mod credentials;
 mod devices;
+#[cfg(test)]
+mod docs;
 mod events;
 mod graph;
 mod guests;

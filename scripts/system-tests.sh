@@ -7,10 +7,15 @@
 # These find what goes wrong between CPUs.
 ALONE='/(demo|microreboots)-[0-9a-f]+$'
 # These start first, so that no lab is left running by itself at the end.
-LONGEST='/(operator|hvm|storage|network)-[0-9a-f]+$'
+LONGEST='/(operator|toolstack|hvm|storage|network)-[0-9a-f]+$'
 # Slow variants of what other tests cover, which only `make soak` has the time for.
 export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     guests_come_and_go_while_netback_restarts
+    guests_and_disks_come_and_go_while_blkback_restarts
+    an_upgrade_and_a_failed_upgrade_keep_a_download_alive
+    debian_runs_on_emulated_devices_alone_and_shows_its_screen
+    debian_boots_from_its_own_disk_with_the_kernel_that_it_has_chosen
+    the_lab_boots_again_and_again_without_a_fault
     sata_and_scsi_disks_keep_their_data_through_a_rollback
     a_host_with_no_database_never_runs_out_of_ring
     linux_gets_its_devices_when_others_have_drained_the_common_pool'

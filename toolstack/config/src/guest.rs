@@ -301,7 +301,9 @@ impl Reader {
         let specs = self.settings.list("disk")?;
         for spec in &specs {
             let (disk, remarks) = Disk::parse(spec).map_err(|refusal| refusal.at(&spec.span))?;
-            if let Some((first, refusal)) = clash(&self.guest.disks, &disk) {
+            // A guest with more is refused anyway, and comparing them all would take long.
+            let earlier = &self.guest.disks[..self.guest.disks.len().min(MAX_DEVICES)];
+            if let Some((first, refusal)) = clash(earlier, &disk) {
                 return Err(refusal.at(&spec.span).against(&specs[first].span));
             }
             self.warn(remarks.into_iter().chain(disk.unsupported.clone()), &spec.span);

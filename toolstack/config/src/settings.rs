@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use crate::syntax::{self, Assignment, Block, Value};
 use crate::{Diagnostic, Located, Refusal, Source, spelling};
 
+/// Showing one takes a pass over the file.
+const MAX_WARNINGS: usize = 100;
+
 #[derive(Default)]
 pub struct Settings {
     values: BTreeMap<String, Assignment>,
@@ -114,6 +117,11 @@ impl Settings {
             self.warnings.push(unknown_key(key, &self.known).at(&key.span).warning());
         }
         self.warnings.sort_by_key(|warning| warning.span.as_ref().map(|span| span.range.start));
+        if let more @ 1.. = self.warnings.len().saturating_sub(MAX_WARNINGS) {
+            let rest =
+                Refusal::new(format!("{more} more warnings are not shown"), "mend these first");
+            self.warnings.splice(MAX_WARNINGS.., [Diagnostic::from(rest).warning()]);
+        }
         Ok(self.warnings)
     }
 }

@@ -1,5 +1,6 @@
 //! The audit log against a real PostgreSQL, over TLS on loopback.
 
+mod formats;
 mod history;
 mod integrity;
 mod queries;

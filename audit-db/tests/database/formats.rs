@@ -1,0 +1,57 @@
+//! What earlier releases have stored. A sample never changes: a new format gets one of its own.
+
+use std::io::Write;
+
+use audit_db::verify::{Head, verify};
+use audit_db::{Kind, Record};
+use ring::digest::{SHA256, digest};
+
+use crate::Log;
+
+/// The head that schema 3 gave the sample's first two records. Analysts keep such heads.
+const HEAD: &str = "034da936eefa822a9d516ee1316c24ef16ecef0314192a30d945df1589ad001a";
+/// A database that has had one of these never gets it again, so a change would not reach it.
+const RELEASED: [(&str, &str); 3] = [
+    (include_str!("../../migrations/0001-log.sql"), "70cf52b802235f95"),
+    (include_str!("../../migrations/0002-periods.sql"), "a85bcd0762791dfa"),
+    (include_str!("../../migrations/0003-queries.sql"), "910354fb00618e70"),
+];
+
+fn spooled() -> Vec<Record> {
+    let mut volume = tempfile::tempfile().unwrap();
+    volume.write_all(include_bytes!("../samples/spool-1")).unwrap();
+    crate::spool::open(&volume).oldest(100).unwrap()
+}
+
+#[test]
+fn a_spool_of_format_1_is_read() {
+    let records = spooled();
+    assert_eq!(Vec::from_iter(records.iter().map(|record| record.sequence)), [1, 2, 3]);
+    let Record { boot, time_ns, kind, subject, image_hash, detail, .. } = &records[1];
+    assert_eq!((*boot, *time_ns), ([1; 16], 1_740_787_200_000_000_000));
+    assert_eq!((Some(*kind), &**detail, *image_hash), (Kind::from_name("create"), "1.0", [3; 32]));
+    assert_eq!(subject.as_ref().map(|vm| (vm.serial, &*vm.name)), Some((1, "builder")));
+}
+
+#[test]
+fn a_head_that_was_kept_under_schema_3_still_holds() {
+    // The chain covers the time of each record's arrival.
+    const STOP_THE_CLOCK: &str = "
+        alter function pg_catalog.clock_timestamp rename to real_clock_timestamp;
+        create function pg_catalog.clock_timestamp() returns timestamptz
+            return timestamptz '2025-03-01 00:00:01+00'";
+    let log = Log::new();
+    log.superuser().execute(STOP_THE_CLOCK).unwrap();
+    log.host("alpha").append("alpha", &spooled(), false).unwrap();
+    let kept = [Head { host: "alpha".into(), position: 2, hash: HEAD.into() }];
+    let chain = verify(&log.analyst(), Some("alpha"), &kept).unwrap().remove(0);
+    assert_eq!((chain.head.position, chain.problems), (3, vec![]));
+}
+
+#[test]
+fn released_migrations_are_as_they_were() {
+    for (number, (text, hash)) in (1..).zip(RELEASED) {
+        let start = *digest(&SHA256, text.as_bytes()).as_ref().first_chunk().unwrap();
+        assert_eq!(format!("{:016x}", u64::from_be_bytes(start)), hash, "migration {number}");
+    }
+}

@@ -19,9 +19,11 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     sata_and_scsi_disks_keep_their_data_through_a_rollback
     a_host_with_no_database_never_runs_out_of_ring
     linux_gets_its_devices_when_others_have_drained_the_common_pool'
+SOAK_PROGRAMS='/(random|soak)-[0-9a-f]+$'
 if [ "${XOAR_SOAK:-}" = 1 ]; then
     ALONE=.
     SOAK_ONLY=
+    SOAK_PROGRAMS='^$'
 fi
 
 run() {
@@ -43,6 +45,7 @@ export LOGS=$ROOT/out/test-logs
 mkdir -p "$LOGS"
 programs=$(cargo test --locked --no-run --message-format json-render-diagnostics | executables)
 [ -n "$programs" ] || die "found no system tests"
+programs=$(grep -Ev "$SOAK_PROGRAMS" <<<"$programs")
 programs=$(grep -E "$LONGEST" <<<"$programs" && grep -Ev "$LONGEST" <<<"$programs")
 
 status=0

@@ -5,7 +5,7 @@
 //! rollback, and finds its state on the disk, on the rings and in XenStore.
 
 mod batch;
-mod blkif;
+pub mod blkif;
 mod devices;
 mod disk;
 mod queue;

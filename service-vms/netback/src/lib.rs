@@ -5,10 +5,10 @@
 
 mod control;
 mod drain;
-mod filter;
-mod frame;
-mod netif;
-mod offload;
+pub mod filter;
+pub mod frame;
+pub mod netif;
+pub mod offload;
 mod service;
 mod switch;
 mod uplink;

@@ -69,17 +69,19 @@ impl Output {
 pub struct Xoar {
     home: PathBuf,
     context: Option<String>,
+    /// It waits for a silent Toolstack as long as a test waits for anything.
+    pub(crate) patient: bool,
 }
 
 impl Xoar {
     /// The command with its state in `home`, talking to the current context there.
     pub fn new(home: &Path) -> Self {
-        Self { home: home.to_owned(), context: None }
+        Self { home: home.to_owned(), context: None, patient: false }
     }
 
     /// The same host through the Toolstack `name`, with that Toolstack's credentials.
     pub fn toolstack(&self, name: &str) -> Self {
-        Self { home: self.home.clone(), context: Some(format!("lab-{name}")) }
+        Self { context: Some(format!("lab-{name}")), ..self.clone() }
     }
 
     /// `XOAR_HOME`: the lab's state, the logs, and room for a test's own files.
@@ -99,6 +101,9 @@ impl Xoar {
         let mut command = Command::new(part("bin/xoar"));
         command.args(arguments).current_dir(crate::repository(""));
         command.env("XOAR_HOME", &self.home).env("XOAR_PARTS", part(""));
+        if self.patient {
+            command.env("XOAR_PATIENCE", DEADLINE.as_secs().to_string());
+        }
         match &self.context {
             Some(context) => command.env("XOAR_CONTEXT", context),
             None => command.env_remove("XOAR_CONTEXT"),

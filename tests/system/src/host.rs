@@ -75,6 +75,12 @@ impl HostBuilder {
         self
     }
 
+    /// Makes its commands outwait a Toolstack that hangs.
+    pub fn patient(mut self) -> Self {
+        self.xoar.patient = true;
+        self
+    }
+
     /// Adds an option of `xoar lab up`.
     pub fn option(mut self, option: &str) -> Self {
         self.options.push(option.to_owned());
@@ -153,6 +159,15 @@ impl Host {
             let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
             lines.find(|line| line.contains(text)).map(|line| line.trim_end().to_owned())
         })
+    }
+
+    /// Fails if Xen has complained of itself in this boot. A debug build does so more readily.
+    #[track_caller]
+    pub fn assert_xen_is_well(&self) {
+        let signs = ["Assertion '", "Xen BUG", "Xen WARN", "Panic on CPU", "cannot restore"];
+        let serial = self.serial();
+        let line = serial.lines().find(|line| signs.iter().any(|sign| line.contains(sign)));
+        assert_eq!(line, None, "the serial log is in {}", self.home().display());
     }
 
     /// Powers the host off in order. The result boots it again from the same disks.

@@ -52,6 +52,12 @@ pub fn soak<T>(quick: T, full: T) -> T {
     if std::env::var_os("XOAR_SOAK").is_some_and(|value| value == "1") { full } else { quick }
 }
 
+/// `XOAR_SEED`, from which the tests draw all that is random. The default is 1.
+pub fn seed() -> u32 {
+    let parse = |text: String| text.parse::<u16>().expect("XOAR_SEED is a number up to 65,535");
+    std::env::var("XOAR_SEED").map_or(1, parse).into()
+}
+
 /// Asks `probe` until it has a value, for [`DEADLINE`] at most.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {

@@ -1,0 +1,98 @@
+//! A fuzz target for each parser: a function that takes any bytes, and panics if the parser does
+//! or if what it accepted breaks a rule that its callers rely on.
+//!
+//! `scripts/fuzz.sh` drives them with libFuzzer, and `tests/quick.rs` with seeded mutations.
+// The unit tests of the files that it borrows belong to their own crates.
+#![cfg(not(test))]
+
+mod api;
+mod audit;
+mod builder;
+mod config;
+mod disk_image;
+mod gpt;
+mod net;
+mod recovery_box;
+mod rings;
+mod xenstore;
+
+// The daemon and the command are programs, so their parsers are compiled here once more.
+#[allow(dead_code, reason = "the daemon uses more of it")]
+#[path = "../../../toolstack/daemon/src/error.rs"]
+mod error;
+#[allow(dead_code, reason = "the daemon uses more of it")]
+#[path = "../../../toolstack/daemon/src/https/http.rs"]
+mod http;
+#[rustfmt::skip]
+#[path = "../../../toolstack/cli/src/volumes/qcow2.rs"]
+mod qcow2;
+#[allow(dead_code, reason = "the daemon uses more of it")]
+#[path = "../../../toolstack/daemon/src/kernel/unpack.rs"]
+mod unpack;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+pub struct Target {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    /// Inputs that the parser accepts, to start from.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+const fn target(name: &'static str, run: fn(&[u8]), seeds: fn() -> Vec<Vec<u8>>) -> Target {
+    Target { name, run, seeds }
+}
+
+pub const TARGETS: &[Target] = &[
+    target("xenstore-requests", xenstore::requests, xenstore::request_seeds),
+    target("xenstore-steps", xenstore::steps, xenstore::step_seeds),
+    target("block-ring", rings::block, rings::block_seeds),
+    target("net-ring", rings::net, rings::net_seeds),
+    target("net-frame", net::frame, net::seeds),
+    target("recovery-box", recovery_box::load, recovery_box::seeds),
+    target("build-request", builder::request, builder::request_seeds),
+    target("kernel-elf", builder::elf, builder::elf_seeds),
+    target("kernel-packing", builder::packing, builder::packing_seeds),
+    target("config", config::read, config::seeds),
+    target("http", api::connection, api::connection_seeds),
+    target("api-route", api::route, api::route_seeds),
+    target("api-body", api::body, api::body_seeds),
+    target("gpt", gpt::open, gpt::seeds),
+    target("qcow2", disk_image::clusters, disk_image::seeds),
+    target("audit-record", audit::record, audit::record_seeds),
+    target("audit-spool", audit::spool, audit::spool_seeds),
+];
+
+impl Target {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        TARGETS.iter().find(|target| target.name == name)
+    }
+
+    /// The seeds, and the inputs in `samples/NAME`: more seeds, and those that once failed.
+    pub fn inputs(&self) -> Vec<Vec<u8>> {
+        [(self.seeds)(), files(&format!("tests/fuzz/samples/{}", self.name), "")].concat()
+    }
+}
+
+/// What the files in a folder of the repository hold whose names end so, in a fixed order.
+fn files(folder: &str, ending: &str) -> Vec<Vec<u8>> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(folder);
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    paths.retain(|path| path.to_string_lossy().ends_with(ending));
+    paths.sort();
+    paths.iter().map(|path| std::fs::read(path).expect("reading a sample")).collect()
+}
+
+fn file_in_memory() -> File {
+    memfd_create("input", MemfdFlags::CLOEXEC).expect("memfd_create").into()
+}
+
+/// The first `N` bytes, with zeros for those that are missing, and the rest.
+fn split<const N: usize>(input: &[u8]) -> ([u8; N], &[u8]) {
+    let first = std::array::from_fn(|at| input.get(at).copied().unwrap_or(0));
+    (first, input.get(N..).unwrap_or_default())
+}

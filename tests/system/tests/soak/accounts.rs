@@ -1,0 +1,89 @@
+//! What guests could leave behind: Xen's memory, ports and grants, and XenStore's nodes.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use system_tests::{DEADLINE, Host, Output, wait_for, wait_until};
+
+use crate::host;
+
+/// Xen's allocator keeps a few partly used pages. One page for each lifecycle is far more.
+const SLACK_KIB: u64 = 128;
+/// Three of them move the serial line's input to Xen, and three more move it back.
+const SWITCH: &str = "\x01\x01\x01";
+
+#[derive(Debug)]
+pub struct Accounts {
+    free_kib: u64,
+    counts: BTreeMap<String, u64>,
+}
+
+impl Accounts {
+    fn now(host: &Host) -> Self {
+        let mut counts = ports_and_grants(host);
+        let store = host::json(host, &["store", "--counters"]);
+        for name in ["clients", "nodes", "watches", "transactions"] {
+            counts.insert(format!("XenStore's {name}"), store[name].as_u64().expect(name));
+        }
+        let free_kib = host::json(host, &["info"])["memory"]["free_kib"].as_u64().unwrap();
+        Self { free_kib, counts }
+    }
+
+    /// Of a host that has had a guest, and is between its service VMs' restarts.
+    pub fn settled(host: &Host) -> Self {
+        crate::crowd::come_and_go(host, 1);
+        let mut last = Self::now(host);
+        wait_for("the accounts to settle", || {
+            let before = std::mem::replace(&mut last, Self::now(host));
+            (before.counts == last.counts).then_some(before)
+        })
+    }
+
+    pub fn wait_for_all_but_memory(&self, host: &Host) -> Self {
+        self.wait(host, |_| true)
+    }
+
+    pub fn wait_for_all(&self, host: &Host) {
+        self.wait(host, |now| now.free_kib + SLACK_KIB >= self.free_kib);
+    }
+
+    fn wait(&self, host: &Host, also: impl Fn(&Self) -> bool) -> Self {
+        let started = Instant::now();
+        loop {
+            let now = Self::now(host);
+            if now.counts == self.counts && also(&now) {
+                let less = self.free_kib.cast_signed() - now.free_kib.cast_signed();
+                println!("back at {:?}, with {less} KiB less free", now.counts);
+                return now;
+            }
+            assert!(started.elapsed() < DEADLINE, "it was {self:#?}\nand stays at {now:#?}");
+        }
+    }
+}
+
+/// Each domain's open ports and its grants in use, from the dumps of Xen's debug keys.
+fn ports_and_grants(host: &Host) -> BTreeMap<String, u64> {
+    let start = host.serial().len();
+    // Xen keeps one key at a time.
+    for (keys, sign) in
+        [(SWITCH.to_owned() + "e", "Event channel"), ("g".to_owned() + SWITCH, "] done")]
+    {
+        Output::of(&mut host.command(&["lab", "serial"]), keys.as_bytes()).ok();
+        wait_until("Xen's dump", || host.serial()[start..].contains(sign));
+    }
+    let dump = host.serial().split_off(start);
+    let (mut counts, mut topic) = (BTreeMap::new(), String::new());
+    for line in dump.lines().filter_map(|line| Some(line.split_once("(XEN) ")?.1)) {
+        if let Some(domain) = line.strip_prefix("Event channel information for domain ") {
+            topic = format!("ports of domain {}", domain.trim_end_matches(':'));
+        } else if let Some(domain) = line.strip_prefix("grant-table for remote d") {
+            topic = format!("grants of domain {}", domain.split(' ').next().unwrap());
+        } else if line.contains("]: s=") || line.starts_with("[0x") {
+            *counts.entry(topic.clone()).or_default() += 1;
+        }
+    }
+    assert!(
+        ["ports", "grants"].iter().all(|kind| counts.keys().any(|topic| topic.starts_with(kind)))
+    );
+    counts
+}

@@ -1,0 +1,106 @@
+//! The soak's host, and what it takes to get an answer from it while it is being hurt.
+
+use std::path::PathBuf;
+
+use system_tests::{Host, HostBuilder, Output, Value, Xoar, part, repository, wait_for};
+
+/// Each VM that has a saboteur, with its memory and its block. A hang lasts until the timer ends it.
+const SABOTAGED: [(&str, u32, &str); 3] = [
+    (
+        "netback",
+        64,
+        "assign_pci_class(network); allow_delegation(toolstack); restart_policy [timer, '60s']",
+    ),
+    (
+        "blkback",
+        64,
+        "assign_pci_class(storage); allow_delegation(toolstack); restart_policy [timer, '60s']",
+    ),
+    ("toolstack", 128, "restart_policy [timer, '180s']"),
+];
+
+/// The default host, with the same programs but for XenStore-Logic's tricks and the saboteurs.
+fn folder() -> PathBuf {
+    let folder = Host::fresh_home();
+    let write = |file: &str, bytes: &[u8]| std::fs::write(folder.join(file), bytes).unwrap();
+    let read =
+        |name: &str| std::fs::read(part(&format!("bin/{name}"))).expect("run `make test-parts`");
+    let base = repository("configs/hosts/public-cloud");
+    write("host.cfg", format!("base = {base:?}\nname = 'soak'\n").as_bytes());
+    write("lab.json", br#"{ "disk_mib": 512 }"#);
+    write("xenstore-logic.cfg", b"image = 'rogue-logic'\n");
+    for (name, memory, block) in SABOTAGED {
+        let program = read(name);
+        write(name, &[&read("saboteur"), &program, &program.len().to_le_bytes()[..]].concat());
+        let config = format!("image = './{name}'\nmemory = {memory}\nserviceVM {{ {block} }}\n");
+        write(&format!("{name}.cfg"), config.as_bytes());
+    }
+    folder
+}
+
+pub fn lab() -> HostBuilder {
+    let lab = Host::lab(folder()).patient();
+    let zeros = |name, bytes| (name, lab.file(name, vec![0; bytes]));
+    let volumes = [zeros("shared", 4096), zeros("ledger", crate::load::LEDGER_BYTES)];
+    let lab = volumes.into_iter().fold(lab, |lab, (name, file)| lab.volume(name, file));
+    lab.volume("tiny", part("bin/ending-probe"))
+        .initrd_volume("verifier", &[part("bin/block-verifier")])
+}
+
+/// Repeats a command that a fault may cut short, and that does no harm if it is done twice.
+#[track_caller]
+pub fn insist(xoar: &Xoar, arguments: &[&str]) -> String {
+    wait_for(&format!("{arguments:?} to succeed"), || {
+        let Output { status, stdout, stderr, .. } = xoar.xoar(arguments);
+        if status != 0 {
+            println!("repeating {arguments:?}: {}", (stdout.clone() + &stderr).trim());
+        }
+        (status == 0).then_some(stdout)
+    })
+}
+
+#[track_caller]
+pub fn json(xoar: &Xoar, arguments: &[&str]) -> Value {
+    serde_json::from_str(&insist(xoar, &[&["--json"], arguments].concat())).expect("JSON")
+}
+
+#[track_caller]
+pub fn list(xoar: &Xoar, arguments: &[&str]) -> Vec<Value> {
+    serde_json::from_value(json(xoar, arguments)).expect("an array")
+}
+
+pub fn guest(xoar: &Xoar, name: &str) -> Option<Value> {
+    list(xoar, &["list"]).into_iter().find(|guest| guest["name"] == name)
+}
+
+/// Sees to it that there is no guest of that name, whatever became of the commands on it.
+#[track_caller]
+pub fn remove(xoar: &Xoar, name: &str) {
+    wait_for(&format!("{name} to go"), || {
+        let answer = xoar.xoar(&["--json", "destroy", name]);
+        (answer.status == 0 || answer.stdout.contains("not_found") && guest(xoar, name).is_none())
+            .then_some(())
+    });
+}
+
+/// How often something has happened that may fail a command. A backend's restart may not.
+pub fn upsets(xoar: &Xoar) -> u64 {
+    let count = |vm: &Value| match vm["class"].as_str() {
+        Some("toolstack") => vm["restarts"].as_u64(),
+        Some("xenstore-logic") => vm["rollbacks"]["crashes"].as_u64(),
+        _ => None,
+    };
+    list(xoar, &["list", "--services"]).iter().filter_map(count).sum()
+}
+
+/// Repeats `work` if an upset made it fail, after `undo`.
+#[track_caller]
+pub fn despite_upsets(xoar: &Xoar, mut work: impl FnMut() -> Output, mut undo: impl FnMut()) {
+    loop {
+        let (before, output) = (upsets(xoar), work());
+        if output.status == 0 || upsets(xoar) == before {
+            return drop(output.ok());
+        }
+        undo();
+    }
+}

@@ -1,0 +1,110 @@
+//! Two Linux guests that must notice nothing: one verifies a disk under many requests at once, and
+//! the other downloads without end while it writes numbered sectors and says which were flushed.
+
+use std::path::PathBuf;
+
+use system_tests::{Guest, GuestBuilder, Host, WebServer, noise, seed};
+
+use crate::host::{self, despite_upsets};
+
+const SECTOR: usize = 512;
+pub const LEDGER_BYTES: usize = 16 << 20;
+
+/// How many of the sectors of the volume `ledger` the guest has been told are on the disk.
+#[derive(Default)]
+pub struct Ledger {
+    acknowledged: usize,
+    boots: usize,
+}
+
+impl Ledger {
+    fn read_acknowledgements(&mut self, console_log: &PathBuf) {
+        let log = String::from_utf8_lossy(&std::fs::read(console_log).unwrap()).into_owned();
+        let number = |line: &str| line.split_once("flushed ")?.1.split_once('.')?.0.parse().ok();
+        let last: Option<usize> = log.lines().filter_map(number).max();
+        assert!(last >= Some(self.acknowledged), "the guest has written nothing");
+        self.acknowledged = last.unwrap() + 1;
+    }
+
+    /// Each boot's guest goes on after the last sector that was acknowledged, so none is written
+    /// again.
+    pub fn check(&self, host: &Host) {
+        let file = host.home().join("ledger.export");
+        host::insist(host, &["volume", "export", "ledger", file.to_str().unwrap()]);
+        let bytes = std::fs::read(file).unwrap();
+        for (number, sector) in bytes.chunks(SECTOR).take(self.acknowledged).enumerate() {
+            assert_eq!(String::from_utf8_lossy(sector), format!("{number:0SECTOR$}"));
+        }
+        println!("all {} acknowledged sectors are there", self.acknowledged);
+    }
+}
+
+pub struct Load {
+    verifier: Guest,
+    writer: Guest,
+    server: WebServer,
+    console_log: PathBuf,
+}
+
+fn start(host: &Host, name: &str, describe: impl Fn(GuestBuilder) -> GuestBuilder) -> Guest {
+    let guest = || describe(host.guest(name).address([10, 0, 2, 19].into()));
+    despite_upsets(host, || guest().create(&[]), || host::remove(host, name));
+    let mut guest = guest().attach();
+    guest.run("until true </dev/xvda; do sleep 0.2; done 2>/dev/null").ok();
+    guest
+}
+
+impl Load {
+    pub fn start(host: &Host, ledger: &mut Ledger) -> Self {
+        ledger.boots += 1;
+        let [verified, name] =
+            ["verified", "writer"].map(|name| format!("{name}-{}", ledger.boots));
+        let create = || host.xoar(&["volume", "create", &verified, "6M"]);
+        despite_upsets(host, create, || drop(host.xoar(&["volume", "delete", &verified])));
+        let mut verifier = start(host, &verified, |guest| {
+            guest.set("ramdisk='verifier'").disk(&format!("{verified},raw,xvda,rw"))
+        });
+        let mut writer = start(host, &name, |guest| guest.disk("ledger,raw,xvda,rw").vif(""));
+
+        verifier.begin("block-verifier /dev/xvda 10000 </dev/hvc0");
+        let server = WebServer::gentle(host, noise(1 << 20, seed().into()));
+        writer.run(&format!("wget -q -O - {} | sha256sum >/tmp/sum &", WebServer::URL)).ok();
+        let (first, end) = (ledger.acknowledged, LEDGER_BYTES / SECTOR);
+        let write =
+            "printf %0512d $n | dd of=/dev/xvda bs=512 seek=$n conv=notrunc,fsync 2>/dev/null";
+        let each =
+            format!("{write} || touch /tmp/failed; echo \"flushed $n.\"; sleep 2; n=$((n+1))");
+        writer
+            .run(&format!("n={first}; until [ -e /tmp/stop -o $n = {end} ]; do {each}; done &"))
+            .ok();
+        writer.expect(&format!("flushed {}.", first + 1));
+        Self {
+            verifier,
+            writer,
+            server,
+            console_log: host.home().join(format!("{name}.console.log")),
+        }
+    }
+
+    /// The power has failed.
+    pub fn lose(self, ledger: &mut Ledger) {
+        ledger.read_acknowledgements(&self.console_log);
+    }
+
+    pub fn finish(mut self, host: &Host, ledger: &mut Ledger) {
+        self.verifier.type_line("stop");
+        println!("{}", self.verifier.finish().ok());
+        let checksum = self.server.finish();
+        self.writer.run("touch /tmp/stop; wait; [ ! -e /tmp/failed ]").ok();
+        assert!(self.writer.run("cat /tmp/sum").ok().starts_with(&checksum));
+        println!("downloaded {} MiB", self.server.sent() >> 20);
+        for guest in [&mut self.verifier, &mut self.writer] {
+            assert_eq!(
+                guest.run("dmesg | grep -Ei 'I/O error|disabled for further use' || true").ok(),
+                ""
+            );
+            host::remove(host, guest.name());
+        }
+        ledger.read_acknowledgements(&self.console_log);
+    }
+}

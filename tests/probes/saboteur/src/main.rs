@@ -13,12 +13,11 @@ use std::process::{self, Command};
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use linux_agent::{Privcmd, log};
 use xen_abi::{DOMID_SELF, sys};
 
 const INIT: &str = "/init";
-const VCPUOP_DOWN: usize = 2;
 const NAP: Duration = Duration::from_secs(1);
 
 fn main() {
@@ -56,15 +55,23 @@ fn obey() -> Result<()> {
     for guest in xen.domains().flatten() {
         let Some(order) = guest.name().strip_suffix(&ending) else { continue };
         log!("saboteur: {}", guest.name());
+        if order == "hang" {
+            hang()?;
+        }
         let mut reason = sys::SHUTDOWN_crash;
-        // SAFETY: `sched_shutdown` is this one word, and the other call has no address.
-        unsafe {
-            match order {
-                "crash" => xen.op(sys::__HYPERVISOR_sched_op, sys::SCHEDOP_shutdown, &mut reason),
-                // Its one vCPU stops, with all that it was doing, until Xen's timer restores it.
-                _ => xen.raw(sys::__HYPERVISOR_vcpu_op, [VCPUOP_DOWN, 0, 0]),
-            }
-        }?;
+        // SAFETY: `sched_shutdown` is this one word.
+        unsafe { xen.op(sys::__HYPERVISOR_sched_op, sys::SCHEDOP_shutdown, &mut reason) }?;
     }
     Ok(())
+}
+
+/// Takes the VM's one vCPU from every other process, until Xen's timer ends it.
+fn hang() -> Result<()> {
+    fs::write("/proc/sys/kernel/sched_rt_runtime_us", "-1")?;
+    let priority = libc::sched_param { sched_priority: 99 };
+    // SAFETY: the call only reads `priority`.
+    ensure!(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &priority) } == 0);
+    loop {
+        std::hint::black_box(());
+    }
 }

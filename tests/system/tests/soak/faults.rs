@@ -69,6 +69,8 @@ fn trick_logic(host: &Host, trick: &str) {
 /// An order lapses if the VM's timer comes first.
 fn sabotage(host: &Host, how: &str, vm: &str) {
     let restarts = || service(host, vm)["restarts"].as_u64().unwrap();
+    let crashes = || service(host, vm)["rollbacks"]["crashes"].as_u64().unwrap();
+    let before = crashes();
     for _ in 0..20 {
         let life = restarts();
         let order = format!("{how}-{vm}-{life}");
@@ -80,7 +82,7 @@ fn sabotage(host: &Host, how: &str, vm: &str) {
         });
         host::remove(host, &order);
         if host.serial().contains(&format!("saboteur: {order}\n")) {
-            return;
+            return assert_eq!(crashes() - before, u64::from(how == "crash"), "{order}");
         }
     }
     panic!("{vm} never saw its order");

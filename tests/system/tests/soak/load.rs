@@ -47,7 +47,7 @@ pub struct Load {
 }
 
 fn start(host: &Host, name: &str, describe: impl Fn(GuestBuilder) -> GuestBuilder) -> Guest {
-    let guest = || describe(host.guest(name).address([10, 0, 2, 19].into()));
+    let guest = || describe(host.guest(name));
     despite_upsets(host, || guest().create(&[]), || host::remove(host, name));
     let mut guest = guest().attach();
     guest.run("until true </dev/xvda; do sleep 0.2; done 2>/dev/null").ok();

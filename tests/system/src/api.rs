@@ -42,6 +42,8 @@ impl Xoar {
         let (address, credentials) = self.lab_context(toolstack);
         let mut curl = Command::new("curl");
         curl.args(["--disable", "--silent", "--show-error", "--noproxy", "*", "--request", method]);
+        // A Toolstack that restarts forgets its connections without closing them.
+        curl.args(["--max-time", "150"]);
         curl.args(["--connect-to", &format!("toolstack.xoar:443:{address}")]);
         curl.args(["--cacert", &format!("{credentials}/ca.pem")]);
         if let Some((_, folder)) = identity.map(|identity| self.lab_context(identity)) {

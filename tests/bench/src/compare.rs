@@ -7,6 +7,7 @@ use crate::counts::Counter;
 use crate::hosts::Host;
 use crate::plan::Plan;
 use crate::results::{Results, Side, folder};
+use crate::samples::Profiler;
 
 pub const TOPICS: [&str; 10] = [
     "boot",
@@ -58,9 +59,12 @@ fn measure(host: Host, side: Side, plan: &Plan, count: bool, results: &mut Resul
         results.add(side, Figure::cost("memory", own, "MiB"));
         results.add(side, Figure::cost("memory-with-xen", with_xen, "MiB"));
     }
-    // Once for the times, and perhaps again in its short form for the counts.
+    // Once for the times or the profile, and perhaps again in its short form for the counts.
     let passes = |results: &mut Results, work: &mut dyn FnMut(&Sizes, &mut dyn Recorder)| {
-        work(plan.sizes(), &mut results.of(side));
+        match lab.as_ref().filter(|_| plan.sample) {
+            Some(lab) => work(plan.sizes(), &mut Profiler::new(&lab.home, &lab.xen, side)),
+            None => work(plan.sizes(), &mut results.of(side)),
+        }
         if let Some(lab) = lab.as_ref().filter(|_| count) {
             work(&Sizes::SHORT, &mut Counter::new(&lab.home, &lab.probes, results, side));
         }

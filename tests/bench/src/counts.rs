@@ -3,13 +3,12 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use system_tests::Output;
 use workloads::{Figure, Recorder};
 use xoar_lab::Lab;
 
 use crate::results::{Counts, Results, Side};
+use crate::symbols::Symbols;
 
 /// Each count, and a function that Xen enters once for it.
 const FUNCTIONS: [(&str, &str); 6] = [
@@ -27,14 +26,13 @@ pub struct Probes(Vec<(&'static str, String)>);
 
 impl Probes {
     /// Prepares a lab that is yet to boot, for `tests/bench/qemu.sh`.
-    pub fn set(home: &Path, symbols: &Path) -> Self {
-        let table = Output::of(Command::new("nm").arg(symbols), b"").ok();
+    pub fn set(home: &Path, xen: &Symbols) -> Self {
         let mut probes = Vec::new();
         for (count, function) in FUNCTIONS {
-            match table.lines().find(|line| line.ends_with(&format!(" {function}"))) {
-                Some(line) => probes.push((count, line[..16].to_owned())),
+            match xen.address(function) {
+                Some(address) => probes.push((count, format!("{address:016x}"))),
                 // Xoar's Xen has no PV.
-                None => assert!(function.contains("pv_"), "no {function} in {}", symbols.display()),
+                None => assert!(function.contains("pv_"), "Xen has no {function}"),
             }
         }
         let ranges = Vec::from_iter(probes.iter().map(|(_, address)| format!("0x{address}+1")));
@@ -59,7 +57,8 @@ impl<'a> Counter<'a> {
     }
 
     fn ask(&self, line: &str) {
-        assert_eq!(self.lab.monitor(line).expect("QEMU's monitor"), "", "after `{line}`");
+        let answer = self.lab.monitor().and_then(|mut monitor| monitor.command_line(line));
+        assert_eq!(answer.expect("QEMU's monitor"), "", "after `{line}`");
     }
 }
 

@@ -15,6 +15,7 @@ use crate::counts::Probes;
 use crate::plan::Real;
 use crate::results::{Side, folder};
 use crate::stock::Dom0;
+use crate::symbols::Symbols;
 
 /// Stock Xen boots on the same machine as this host.
 const HOST: &str = "configs/hosts/public-cloud";
@@ -33,6 +34,7 @@ pub struct Host {
 /// Dropping it cuts the power.
 pub struct Emulated {
     pub home: PathBuf,
+    pub xen: Symbols,
     pub probes: Probes,
     /// From Xen's first line until the host takes requests.
     pub boot_seconds: f64,
@@ -64,11 +66,12 @@ impl Host {
     fn boot_xoar() -> Self {
         let builder = xoar_lab(HOST);
         let home = builder.home().to_owned();
-        let probes = Probes::set(&home, &part("xen/xen-syms"));
+        let xen = Symbols::of(&part("xen/xen-syms"));
+        let probes = Probes::set(&home, &xen);
         let clock = time_boot(&home, "xoar: toolstack ready");
         let host = builder.boot();
         let (xoar, boot_seconds) = (host.clone(), clock.join().expect("a boot"));
-        let lab = Emulated { home, probes, boot_seconds, _xoar: Some(host) };
+        let lab = Emulated { home, xen, probes, boot_seconds, _xoar: Some(host) };
         Self {
             toolstack: Toolstack::Xoar(xoar.clone()),
             network: Network::Lab(xoar),
@@ -78,7 +81,8 @@ impl Host {
 
     fn boot_stock(kind: &str) -> Self {
         let home = system_tests::Host::fresh_home();
-        let probes = Probes::set(&home, &part("stock/xen-syms"));
+        let xen = Symbols::of(&part("stock/xen-syms"));
+        let probes = Probes::set(&home, &xen);
         let (image, disk) = (part(&format!("stock/{kind}.iso")), home.join("disk"));
         Output::of(Command::new("cp").arg(part("stock/disk")).arg(&disk), b"").ok();
         let clock = time_boot(&home, "dom0: ready");
@@ -88,7 +92,7 @@ impl Host {
         let (xoar, boot_seconds) = (Xoar::new(&home), clock.join().expect("a boot"));
         let shell = xoar.xoar(&["lab", "expose", "10.0.2.15:443"]).ok().replace(':', " ");
         let dom0 = Dom0::open(&format!("busybox nc {shell}"), &home);
-        let lab = Emulated { home, probes, boot_seconds, _xoar: None };
+        let lab = Emulated { home, xen, probes, boot_seconds, _xoar: None };
         Self { toolstack: Toolstack::Stock(dom0), network: Network::Lab(xoar), lab: Some(lab) }
     }
 

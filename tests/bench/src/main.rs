@@ -12,8 +12,10 @@ mod microreboots;
 mod plan;
 mod restarts;
 mod results;
+mod samples;
 mod stock;
 mod storage;
+mod symbols;
 
 use std::process::ExitCode;
 

@@ -16,6 +16,8 @@ const SIDES: [(&str, Side); 3] =
 pub struct Plan {
     topics: Vec<String>,
     pub paper: bool,
+    /// Profiles the workloads, which slows them, and so keeps none of their times.
+    pub sample: bool,
     pub runs: usize,
     pub sides: Vec<Side>,
     pub real: Option<Real>,
@@ -58,7 +60,12 @@ impl Plan {
                 Side::StockPv => false,
             });
         }
-        Ok(Self { topics: topics(wanted, real.is_some())?, paper, runs, sides, real })
+        let sample = match setting("SAMPLE").as_deref().map(str::trim) {
+            None => false,
+            Some("1") if real.is_none() => true,
+            Some(_) => return Err("SAMPLE must be 1 or empty, and needs the lab".into()),
+        };
+        Ok(Self { topics: topics(wanted, real.is_some())?, paper, sample, runs, sides, real })
     }
 
     pub fn has(&self, topic: &str) -> bool {
@@ -120,7 +127,9 @@ mod tests {
 
     #[test]
     fn a_bad_setting_is_named() {
-        for (name, value) in [("PROFILE", "huge"), ("RUNS", "0"), ("SIDES", "kvm")] {
+        for (name, value) in
+            [("PROFILE", "huge"), ("RUNS", "0"), ("SIDES", "kvm"), ("SAMPLE", "no")]
+        {
             assert!(plan(&[], &[(name, value)]).err().unwrap().contains(name));
         }
         assert!(plan(&["wgte"], &[]).err().unwrap().contains("`wgte`"));

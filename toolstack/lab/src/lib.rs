@@ -27,6 +27,7 @@ use xoar_image::Parts;
 
 use machine::Machine;
 use process::Process;
+pub use qemu::Monitor;
 
 /// What a power-off may take beyond the guests' grace.
 const POWER_OFF_TIME: Duration = Duration::from_secs(120);

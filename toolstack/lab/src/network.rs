@@ -40,10 +40,11 @@ impl Lab {
     pub fn expose(&self, backend: &str, target: SocketAddrV4) -> Result<SocketAddrV4> {
         let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         ensure!(!backend.is_empty() && backend.chars().all(plain), "{backend:?} is no NetBack");
-        let find = || find_forward(&self.monitor("info usernet")?, backend, target);
+        let find = || find_forward(&self.monitor()?.command_line("info usernet")?, backend, target);
         find().or_else(|_| {
             let rule = format!("tcp:{}:0-{target}", Ipv4Addr::LOCALHOST);
-            let complaint = self.monitor(&format!("hostfwd_add {backend} {rule}"))?;
+            let complaint =
+                self.monitor()?.command_line(&format!("hostfwd_add {backend} {rule}"))?;
             ensure!(
                 complaint.is_empty(),
                 "cannot reach {target} through {backend}: {}",

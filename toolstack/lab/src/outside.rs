@@ -36,8 +36,8 @@ impl Lab {
         Ok(qemu)
     }
 
-    /// Runs a command of QEMU's human monitor.
-    pub fn monitor(&self, line: &str) -> Result<String> {
-        qemu::Monitor::connect(&self.folder)?.command_line(line)
+    /// QEMU's monitor, which serves one connection at a time.
+    pub fn monitor(&self) -> Result<qemu::Monitor> {
+        qemu::Monitor::connect(&self.folder)
     }
 }

@@ -4,11 +4,10 @@ use std::cell::Cell;
 use std::fmt::Debug;
 use std::io::{self, Read, Write};
 
+use api_http::Response;
 use serde::{Serialize, de::DeserializeOwned};
 use xoar_api::{Attach, CloneVolume, CreateGuest, CreateVolume, Power, ResizeVolume, Route};
 use xoar_config::{Disk, Guest, Source, Vif};
-
-use crate::http::{self, Response};
 
 const BODY_LIMIT: u64 = 64;
 
@@ -41,7 +40,7 @@ pub fn connection(requests: &[u8]) {
     let [whole, cut] = [usize::MAX, 7].map(|step| {
         let (mut connection, served) =
             (Connection { requests, step, responses: vec![] }, Cell::new(0));
-        let _ = http::serve(&mut connection, |_, body| {
+        let _ = api_http::serve(&mut connection, |_, body| {
             let bytes = body.bytes(BODY_LIMIT)?;
             assert!(bytes.len() as u64 <= BODY_LIMIT);
             served.set(served.get() + 1);

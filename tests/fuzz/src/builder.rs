@@ -5,9 +5,8 @@ use std::ops::Range;
 
 use builder_protocol::{Answer, Content, Guest, Kind, Request};
 use domain_builder::{Blueprint, Error, Images, Part, Platform, Writer};
+use kernel_unpack::{Payload, unpack};
 use tainted::Tainted;
-
-use crate::unpack::{self, Payload};
 
 /// What is accepted is exactly what the encoder writes.
 pub fn request(input: &[u8]) {
@@ -104,7 +103,7 @@ pub fn elf_seeds() -> Vec<Vec<u8>> {
 pub fn packing(image: &[u8]) {
     let Ok(payload) = Payload::find(&crate::split(image).0, image.len() as u64) else { return };
     let packed = &image[payload.offset as usize..][..payload.length as usize];
-    if let Ok(unpacker) = unpack::unpack(packed) {
+    if let Ok(unpacker) = unpack(packed) {
         let _ = std::io::copy(&mut unpacker.take(1 << 20), &mut std::io::sink());
     }
 }

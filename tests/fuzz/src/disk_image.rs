@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::qcow2::{Clusters, MAGIC};
+use qcow2::{Clusters, MAGIC};
 
 pub fn clusters(input: &[u8]) {
     let mut file = crate::file_in_memory();

@@ -2,8 +2,6 @@
 //! or if what it accepted breaks a rule that its callers rely on.
 //!
 //! `scripts/fuzz.sh` drives them with libFuzzer, and `tests/quick.rs` with seeded mutations.
-// The unit tests of the files that it borrows belong to their own crates.
-#![cfg(not(test))]
 
 mod api;
 mod audit;
@@ -15,20 +13,6 @@ mod net;
 mod recovery_box;
 mod rings;
 mod xenstore;
-
-// The daemon and the command are programs, so their parsers are compiled here once more.
-#[allow(dead_code, reason = "the daemon uses more of it")]
-#[path = "../../../toolstack/daemon/src/error.rs"]
-mod error;
-#[allow(dead_code, reason = "the daemon uses more of it")]
-#[path = "../../../toolstack/daemon/src/https/http.rs"]
-mod http;
-#[rustfmt::skip]
-#[path = "../../../toolstack/cli/src/volumes/qcow2.rs"]
-mod qcow2;
-#[allow(dead_code, reason = "the daemon uses more of it")]
-#[path = "../../../toolstack/daemon/src/kernel/unpack.rs"]
-mod unpack;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

@@ -1,5 +1,7 @@
 //! Every target on its seeds, on the inputs that once failed, and on seeded mutations of both.
 
+use std::fs::File;
+
 use fastrand::Rng;
 use fuzz::TARGETS;
 
@@ -26,6 +28,8 @@ fn mutate(rng: &mut Rng, inputs: &[Vec<u8>]) -> Vec<u8> {
 
 #[test]
 fn every_parser_keeps_its_rules_on_damaged_input() {
+    // The parsers' own messages would swamp the log. The harness keeps a panic's by other means.
+    rustix::stdio::dup2_stderr(File::create("/dev/null").unwrap()).unwrap();
     for target in TARGETS {
         let inputs = target.inputs();
         let mutants = (0..MUTANTS).map(|seed| mutate(&mut Rng::with_seed(seed), &inputs));

@@ -37,6 +37,18 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<xoar_api::Error> for Error {
+    fn from(error: xoar_api::Error) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Error> for xoar_api::Error {
+    fn from(Error(error): Error) -> Self {
+        error
+    }
+}
+
 impl From<xen_abi::Errno> for Error {
     fn from(errno: xen_abi::Errno) -> Self {
         use xen_abi::Errno;

@@ -9,7 +9,7 @@ use xen_abi::Info;
 use xoar_api::{Caller, EVENTS_START, Event, EventKind, EventQuery, MAX_EVENTS};
 
 use crate::Toolstack;
-use crate::https::json;
+use crate::json::json;
 
 /// How often a quiet stream sends something, which finds a client that has gone.
 const HEARTBEAT: Duration = Duration::from_secs(5);

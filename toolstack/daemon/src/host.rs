@@ -5,7 +5,7 @@ use xen_abi::{Errno, Info, PAGE_SIZE, sys};
 use xoar_api::*;
 
 use crate::error::{Result, refusal};
-use crate::{Toolstack, hex, mib};
+use crate::{Toolstack, mib};
 
 const MAX_DMESG_BYTES: usize = 4 << 20;
 
@@ -40,7 +40,7 @@ impl Toolstack {
             host_controls: self.host_controls,
             xoar_version: env!("CARGO_PKG_VERSION").into(),
             xen_version: format!("{major}.{minor}{extra}"),
-            boot_id: hex(&host.boot_id),
+            boot_id: hex::encode(host.boot_id),
             uptime_ns: host.uptime_ns,
             wallclock_ns: host.wallclock_ns,
             nr_cpus: host.cpus,

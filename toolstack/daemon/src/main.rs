@@ -15,6 +15,7 @@ mod events;
 mod guests;
 mod host;
 mod https;
+mod json;
 mod kept;
 mod kernel;
 mod management;
@@ -136,7 +137,7 @@ impl Toolstack {
         let console = console.transpose().context("cannot reach the Console")?;
         let mut store = store::Store::open()?;
         let ledger = guests::Ledger::load(&mut store)?;
-        let life = format!("{}-{restarts}", hex(&xen.host()?.boot_id[..4]));
+        let life = format!("{}-{restarts}", hex::encode(&xen.host()?.boot_id[..4]));
         Ok(Self {
             xen,
             settings,
@@ -199,10 +200,6 @@ fn is_driver(info: &Info) -> bool {
 
 fn mib(pages: u64) -> u64 {
     (pages * PAGE_SIZE as u64) >> 20
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Reads until `buffer` is full or the stream ends.

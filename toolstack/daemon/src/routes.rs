@@ -1,6 +1,7 @@
 //! Takes each route of the API to the code that serves it. The caller has shown a certificate of
 //! this Toolstack's authority; its input is checked where it is used.
 
+use api_http::{Body, Response};
 use xoar_api::{
     Caller, CloneVolume, EventKind, MAX_CONSOLE_WRITE_BYTES, Rename, ResizeVolume, Role, Route,
     ServiceAction,
@@ -9,7 +10,7 @@ use xoar_api::{
 use crate::Toolstack;
 use crate::builder::Source;
 use crate::error::Result;
-use crate::https::{Body, Response, json};
+use crate::json::json;
 
 impl Toolstack {
     pub fn handle(&self, caller: &Caller, route: Route, body: &mut Body) -> Result<Response<'_>> {

@@ -8,7 +8,7 @@ use xenstore_client::path::home;
 use xoar_api::{Denial, Privileges, RestartPolicy, Rollbacks, Service, ServiceAction, ServiceLogs};
 
 use crate::error::{Error, Result, refusal};
-use crate::{PATIENCE, Toolstack, hex, is_called, is_driver, mib, store};
+use crate::{PATIENCE, Toolstack, is_called, is_driver, mib, store};
 
 /// They are gone, and what they wrote is in Xen's log.
 const BOOT_VMS: [&str; 2] = ["bootstrapper", "pciback"];
@@ -71,7 +71,7 @@ impl Toolstack {
             state: crate::host::state(info),
             cpu_ns: info.cpu_ns,
             version: info.version().into(),
-            image_hash: hex(&info.identity.image_hash),
+            image_hash: hex::encode(info.identity.image_hash),
             policy: policy(info),
             policy_ms: info.identity.policy_ms,
             has_snapshot: info.is(sys::XOAR_STATE_snapshot),

@@ -9,10 +9,10 @@ use xen_abi::{Class, Info, PAGE_SIZE};
 use xoar_api::extents::{self, Decoder, Encoder, Piece};
 use xoar_api::{CreateVolume, ImportQuery, InitDisk, Volume};
 
+use crate::Toolstack;
 use crate::builder::Source;
 use crate::devices::OwnDisk;
 use crate::error::{Result, refusal};
-use crate::{Toolstack, hex};
 
 /// How much of an import may wait in this VM's small memory.
 const MAX_DIRTY: usize = 8 << 20;
@@ -202,7 +202,7 @@ impl Toolstack {
                 hash.update(&piece.1);
                 return Ok(Some(piece));
             }
-            match (hex(hash.clone().finish().as_ref()), &query.sha256) {
+            match (hex::encode(hash.clone().finish()), &query.sha256) {
                 (found, Some(stated)) if !found.eq_ignore_ascii_case(stated) => Err(refusal!(
                     Invalid,
                     "the content's SHA-256 is {found}, not {stated}; import it again"

@@ -1,6 +1,5 @@
 //! `xoar volume`: the disks and kernels on the host.
 
-mod qcow2;
 mod source;
 mod transfer;
 

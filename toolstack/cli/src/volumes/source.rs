@@ -10,8 +10,6 @@ use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use xoar_api::extents::{self, MAX_EXTENT, Piece};
 
-use super::qcow2;
-
 /// Where each has its mark.
 const OTHER_FORMATS: [(&str, usize, &[u8]); 5] = [
     ("VMDK", 0, b"KDMV"),

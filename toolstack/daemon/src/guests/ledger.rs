@@ -152,7 +152,7 @@ impl Ledger {
         self.exits.retain(|known| known.serial != exit.serial);
         self.exits.push_back(exit);
         loop {
-            let json = crate::https::json(&self.exits);
+            let json = crate::json::json(&self.exits);
             if self.exits.len() <= MAX_EXITS && json.len() <= NODE_BYTES {
                 return json;
             }
@@ -185,7 +185,7 @@ impl Ledger {
 }
 
 pub fn save(store: &mut Store, record: &Record) -> Result<()> {
-    let (path, json) = (format!("{GUESTS}/{}", record.serial), crate::https::json(record));
+    let (path, json) = (format!("{GUESTS}/{}", record.serial), crate::json::json(record));
     // A node that is not full is the last, so parts of an earlier, longer record do no harm.
     if json.len() < NODE_BYTES {
         return Ok(store.write(&path, json)?);

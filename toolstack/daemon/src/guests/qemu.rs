@@ -119,7 +119,7 @@ impl Toolstack {
             drives: qemu.emulates.iter().filter_map(drive).collect(),
             nics: qemu.emulates.iter().filter_map(nic).collect(),
         };
-        store.write(&format!("{}/{MACHINE}", home(domid)), crate::https::json(&machine))?;
+        store.write(&format!("{}/{MACHINE}", home(domid)), crate::json::json(&machine))?;
         for device in &qemu.emulates {
             let twin = twin(device)?;
             let ends = Ends::of(domid, &twin);

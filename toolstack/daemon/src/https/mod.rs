@@ -2,7 +2,6 @@
 //!
 //! Anyone may connect. Until the handshake ends, a peer gets only a little time.
 
-mod http;
 mod seats;
 
 use std::io::{self, Read, Write};
@@ -20,7 +19,6 @@ use rustls::{RootCertStore, ServerConfig, ServerConnection};
 use xoar_api::{Caller, IDLE_SECONDS, READ_ONLY_NAME, Role};
 
 use crate::Toolstack;
-pub use http::{Body, Response, json};
 use seats::{Seat, Seats};
 
 const HANDSHAKE: Duration = Duration::from_secs(30);
@@ -86,8 +84,10 @@ fn connection(
     let caller = identify(&tls).ok_or(io::ErrorKind::InvalidData)?;
     let mut stream = rustls::Stream::new(&mut tls, &mut socket);
     let last_work = match toolstack.admit(&caller).and_then(|()| seat.take(caller.role)) {
-        Ok(()) => http::serve(&mut stream, |route, body| toolstack.handle(&caller, route, body))?,
-        Err(error) => http::refuse(&mut stream, &error, true).map(|()| None)?,
+        Ok(()) => {
+            api_http::serve(&mut stream, |route, body| Ok(toolstack.handle(&caller, route, body)?))?
+        }
+        Err(error) => api_http::refuse(&mut stream, &error.into(), true).map(|()| None)?,
     };
     tls.send_close_notify();
     let closed = tls.write_tls(&mut socket).map(drop);
@@ -103,7 +103,7 @@ fn identify(tls: &ServerConnection) -> Option<Caller> {
     let certificate = ParsedCertificate::try_from(tls.peer_certificates()?.first()?).ok()?;
     let read_only = verify_server_name(&certificate, &READ_ONLY_NAME.try_into().ok()?).is_ok();
     Some(Caller {
-        key_id: crate::hex(digest(&SHA256, &certificate.subject_public_key_info()).as_ref()),
+        key_id: hex::encode(digest(&SHA256, &certificate.subject_public_key_info())),
         role: if read_only { Role::ReadOnly } else { Role::Admin },
     })
 }

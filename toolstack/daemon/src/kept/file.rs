@@ -45,7 +45,7 @@ impl KeptFile {
     }
 
     pub fn save(&mut self, kept: &Kept) -> Result<()> {
-        let json = crate::https::json(kept);
+        let json = crate::json::json(kept);
         if json.len() > MAX_STORED_BYTES {
             let limit = MAX_STORED_BYTES >> 10;
             return Err(refusal!(Exhausted, "stored guests may take {limit} KiB; forget some"));

@@ -10,10 +10,9 @@ use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
 
+use kernel_unpack::{Payload, unpack};
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{set_thread_gid, set_thread_uid};
-
-use super::unpack::{Payload, unpack};
 
 /// The first argument that makes this program an unpacker.
 pub const ROLE: &str = "unpack";

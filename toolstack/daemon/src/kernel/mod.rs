@@ -4,16 +4,16 @@
 
 mod cache;
 pub mod confined;
-mod unpack;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
+use kernel_unpack::{HEADER_BYTES, MAGIC_BYTES, Packing, Payload};
+
 use crate::error::{Error, Result, refusal};
 pub use cache::{Form, Images};
 use confined::Unpacker;
-use unpack::{HEADER_BYTES, MAGIC_BYTES, Packing, Payload};
 
 /// The most that a kernel may unpack to.
 const MAX_ELF_BYTES: u64 = 512 << 20;
@@ -33,12 +33,12 @@ pub struct Elf<'a> {
 
 /// Looks at an image's headers. `memory` is the guest's, in bytes.
 pub fn open<'a>(name: &'a str, image: &File, length: u64, memory: u64) -> Result<Elf<'a>> {
-    let refuse = |why: unpack::Error| refusal!(Invalid, "`{name}` {why}");
+    let refuse = |why: kernel_unpack::Error| refusal!(Invalid, "`{name}` {why}");
     let mut header = [0; HEADER_BYTES];
     image.read_exact_at(&mut header[..length.min(HEADER_BYTES as u64) as usize], 0)?;
     let payload = Payload::find(&header, length).map_err(refuse)?;
     if payload.length < MAGIC_BYTES as u64 {
-        return Err(refuse(unpack::Error::NoKernel));
+        return Err(refuse(kernel_unpack::Error::NoKernel));
     }
     let mut magic = [0; MAGIC_BYTES];
     image.read_exact_at(&mut magic, payload.offset)?;

@@ -1,7 +1,7 @@
 //! Finds the ELF file in a kernel image and streams it out, in bounded memory.
 //!
-//! The image is a tenant's. This code runs in a confined process (see [`super::confined`]),
-//! and the Builder checks the ELF file itself.
+//! The image is a tenant's. The Toolstack runs [`unpack`] in a confined process, and the Builder
+//! checks the ELF file itself.
 
 use std::io::{self, BufReader, Read};
 

@@ -24,7 +24,7 @@ fn converted(options: &str) -> Vec<u8> {
     image(&format!("qemu-img convert -O qcow2 {options} disk.raw image"))
 }
 
-fn pieces(image: &[u8]) -> io::Result<(u64, Vec<Piece>)> {
+fn pieces(image: &[u8]) -> io::Result<(u64, Vec<Cluster>)> {
     let mut file = tempfile::tempfile()?;
     file.write_all(image)?;
     let clusters = Clusters::open(&file, image.len() as u64)?;

@@ -5,8 +5,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
-use xoar_api::extents::Piece;
-
 pub const MAGIC: &[u8] = b"QFI\xfb";
 /// QEMU's own limit.
 const MAX_L1_BYTES: u64 = 32 << 20;
@@ -21,6 +19,9 @@ const FEATURES: [(u64, &str); 3] = [
     (1 << 2, "an external data file"),
     (1 << 4, "extended L2 entries"),
 ];
+
+/// An offset in the disk, and the bytes there.
+pub type Cluster = (u64, Vec<u8>);
 
 /// The clusters that hold data, in order.
 pub struct Clusters<'a> {
@@ -140,7 +141,7 @@ impl<'a> Clusters<'a> {
         self.spend(stored - rest.len() as u64).map(|()| cluster)
     }
 
-    fn next_cluster(&mut self) -> io::Result<Option<Piece>> {
+    fn next_cluster(&mut self) -> io::Result<Option<Cluster>> {
         while self.position < self.size {
             let (at, span) = (self.position, self.table_span());
             if at.is_multiple_of(span) {
@@ -165,7 +166,7 @@ impl<'a> Clusters<'a> {
 }
 
 impl Iterator for Clusters<'_> {
-    type Item = io::Result<Piece>;
+    type Item = io::Result<Cluster>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.next_cluster().transpose()

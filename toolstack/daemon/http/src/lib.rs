@@ -4,10 +4,11 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 
-use serde::{Serialize, de::DeserializeOwned};
-use xoar_api::{MAX_HEAD_BYTES, MAX_JSON_BYTES, Route};
+use serde::de::DeserializeOwned;
+use xoar_api::ErrorKind::{Invalid, TooLarge};
+use xoar_api::{Error, MAX_HEAD_BYTES, MAX_JSON_BYTES, Route};
 
-use crate::error::{Error, Result, refusal};
+type Result<T> = std::result::Result<T, Error>;
 
 /// How much of an unwanted body is read, so that its sender gets to see the refusal.
 const MAX_DISCARDED: u64 = 1 << 30;
@@ -34,19 +35,17 @@ impl Body<'_, '_> {
     pub fn bytes(&mut self, limit: u64) -> Result<Vec<u8>> {
         if self.remaining > limit {
             let length = self.remaining;
-            return Err(refusal!(
-                TooLarge,
-                "the body has {length} bytes and this route takes {limit}"
-            ));
+            return Err(TooLarge
+                .because(format!("the body has {length} bytes and this route takes {limit}")));
         }
         let mut bytes = vec![0; self.remaining as usize];
-        self.read_exact(&mut bytes).map_err(|error| refusal!(Invalid, "{error}"))?;
+        self.read_exact(&mut bytes).map_err(|error| Invalid.because(error))?;
         Ok(bytes)
     }
 
     pub fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
         serde_json::from_slice(&self.bytes(MAX_JSON_BYTES)?)
-            .map_err(|error| refusal!(Invalid, "bad JSON body: {error}"))
+            .map_err(|error| Invalid.because(format!("bad JSON body: {error}")))
     }
 }
 
@@ -81,11 +80,6 @@ pub enum Response<'a> {
     Stream(Box<dyn Read + 'a>),
     /// JSON, and work that ends the Toolstack. It starts once the connection has closed.
     Last(Vec<u8>, Box<dyn FnOnce() + 'a>),
-}
-
-pub fn json(value: &impl Serialize) -> Vec<u8> {
-    // The API's types have no map with keys other than text, so this cannot fail.
-    serde_json::to_vec(value).unwrap_or_default()
 }
 
 struct Head {
@@ -165,15 +159,15 @@ fn read_head(stream: &mut impl BufRead) -> io::Result<Result<Head>> {
         if stream.limit() > 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let error =
-            refusal!(TooLarge, "the request's line and headers exceed {MAX_HEAD_BYTES} bytes");
+        let error = TooLarge
+            .because(format!("the request's line and headers exceed {MAX_HEAD_BYTES} bytes"));
         return Ok(Err(error));
     }
     Ok(parse_head(&bytes))
 }
 
 fn parse_head(bytes: &[u8]) -> Result<Head> {
-    let invalid = |why: &dyn std::fmt::Display| refusal!(Invalid, "bad HTTP request: {why}");
+    let invalid = |why: &dyn std::fmt::Display| Invalid.because(format!("bad HTTP request: {why}"));
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut request = httparse::Request::new(&mut headers);
     request.parse(bytes).map_err(|error| invalid(&error))?;
@@ -195,7 +189,7 @@ fn parse_head(bytes: &[u8]) -> Result<Head> {
         query.after = Some(id.into());
     }
     Ok(Head {
-        route: route.map_err(Error),
+        route,
         length,
         expects_continue: has("expect", "100-continue"),
         close: request.version == Some(0) || has("connection", "close"),
@@ -214,8 +208,9 @@ fn response_head(status: u16, content_type: &str, length: Option<u64>, close: bo
     .into_bytes()
 }
 
-pub fn refuse(out: &mut impl Write, Error(error): &Error, close: bool) -> io::Result<()> {
-    send(out, error.kind.status(), JSON, &json(error), close)
+/// Answers with the API's one error shape.
+pub fn refuse(out: &mut impl Write, error: &Error, close: bool) -> io::Result<()> {
+    send(out, error.kind.status(), JSON, &serde_json::to_vec(error)?, close)
 }
 
 fn send(out: &mut impl Write, status: u16, kind: &str, body: &[u8], close: bool) -> io::Result<()> {

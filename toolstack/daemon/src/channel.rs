@@ -93,4 +93,3 @@ macro_rules! transport {
 }
 
 transport!(builder_protocol);
-transport!(console_protocol);

@@ -3,31 +3,13 @@
 use core::fmt;
 use core::time::Duration;
 
+use service_channel::Transport;
 use xen_abi::DomId;
 
 use crate::{ANSWER, ANSWERED, Answer, Error, POSTED, Part, REQUEST, Request, WINDOW};
 
 /// The Builder serves one Toolstack at a time, and its watchdog bounds each build.
 const PATIENCE_SECONDS: u32 = 600;
-
-/// A mapped channel and its event port.
-///
-/// To open one, map [`crate::grant_references`] from the Builder (again later, if it has not
-/// granted them yet), wait for [`crate::OPEN`] at [`crate::MAGIC`], and bind to the port at
-/// [`crate::PORT`].
-pub trait Transport {
-    type Error;
-
-    /// Reads an aligned word in one access, with acquire ordering.
-    fn load(&self, offset: usize) -> u32;
-    /// Writes an aligned word in one access, with release ordering.
-    fn store(&mut self, offset: usize, value: u32);
-    fn read(&self, offset: usize, bytes: &mut [u8]);
-    fn write(&mut self, offset: usize, bytes: &[u8]);
-    fn notify(&mut self) -> Result<(), Self::Error>;
-    /// Returns at the next event, or one that came since the last call, or after `timeout`.
-    fn wait(&mut self, timeout: Duration) -> Result<(), Self::Error>;
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ClientError<E> {

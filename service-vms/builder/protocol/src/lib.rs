@@ -16,21 +16,17 @@
 mod client;
 mod message;
 
-pub use client::{Client, ClientError, Transport};
-pub use domain_builder::{
-    EMULATED_MIB, Error, HOLE, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS, Part,
-};
+pub use client::{Client, ClientError};
+pub use domain_builder::{EMULATED_MIB, Error, HOLE, Part};
 pub use message::{Answer, Content, Guest, Kind, Request};
+pub use service_channel::{MAGIC, PORT, Transport};
 use xen_abi::PAGE_SIZE;
 
 /// The Toolstacks that one Builder serves.
 pub const MAX_CHANNELS: usize = xen_abi::sys::XOAR_MAX_DELEGATES as usize;
 pub const CHANNEL_PAGES: usize = 1 + WINDOW_SIZE / PAGE_SIZE;
 
-/// Holds [`OPEN`] once the rest of the header is ready.
-pub const MAGIC: usize = 0;
-/// Holds the Builder's event port.
-pub const PORT: usize = 4;
+// Offsets in the channel, and the sizes of what lies there.
 pub const POSTED: usize = 8;
 pub const TAKEN: usize = 12;
 pub const ANSWERED: usize = 16;
@@ -41,11 +37,10 @@ pub const REQUEST_SIZE: usize = 2560;
 pub const WINDOW: usize = PAGE_SIZE;
 pub const WINDOW_SIZE: usize = 256 << 10;
 
-/// The last character is the protocol's version.
+/// What the Builder writes at [`MAGIC`]. The last character is the protocol's version.
 pub const OPEN: u32 = u32::from_le_bytes(*b"XBL1");
 
-/// A channel's pages, in order. `slot` is the Toolstack's rank by domain id among the Builder's.
+/// The grant references of the channel in `slot`.
 pub fn grant_references(slot: usize) -> core::ops::Range<u32> {
-    let first = 8 + slot * CHANNEL_PAGES;
-    first as u32..(first + CHANNEL_PAGES) as u32
+    service_channel::grant_references(slot, CHANNEL_PAGES)
 }

@@ -1,10 +1,11 @@
 //! The messages, as little-endian fields. Text and byte strings start with their length.
+//! Trusts no byte of a request.
 
-use domain_builder::{Reader, Writer};
+use domain_builder::{MAX_COMMAND_LINE, Reader, Writer};
 use tainted::Tainted;
 use xen_abi::{DomId, sys};
 
-use crate::{ANSWER_SIZE, Error, MAX_COMMAND_LINE, Part, REQUEST_SIZE, WINDOW_SIZE};
+use crate::{ANSWER_SIZE, Error, Part, REQUEST_SIZE, WINDOW_SIZE};
 
 /// What to build. Only the first two take any [`Content`]; the rest come from the boot image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 use core::time::Duration;
 
+use service_channel::Transport;
 use zerocopy::IntoBytes;
 
 use crate::{
@@ -12,25 +13,6 @@ use crate::{
 /// How often, and for how long each time, the client waits for one reply.
 const WAITS: u32 = 120;
 const WAIT: Duration = Duration::from_millis(500);
-
-/// The mapped pages of one channel and its event channel. Offsets lie below [`crate::SIZE`].
-///
-/// To open one, map [`crate::grant_references`] from the Console (again later, if it has not
-/// granted them yet), wait for [`crate::OPEN`] at [`crate::MAGIC`], and bind to the port at
-/// [`crate::PORT`].
-pub trait Transport {
-    type Error;
-
-    /// Reads an aligned word in one access, with acquire ordering.
-    fn load(&self, offset: usize) -> u32;
-    /// Writes an aligned word in one access, with release ordering.
-    fn store(&mut self, offset: usize, value: u32);
-    fn read(&self, offset: usize, bytes: &mut [u8]);
-    fn write(&mut self, offset: usize, bytes: &[u8]);
-    fn notify(&mut self) -> Result<(), Self::Error>;
-    /// Returns at the next event, or one that came since the last call, or after `timeout`.
-    fn wait(&mut self, timeout: Duration) -> Result<(), Self::Error>;
-}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error<E> {

@@ -10,7 +10,8 @@
 
 mod client;
 
-pub use client::{Client, Error, Output, Transport};
+pub use client::{Client, Error, Output};
+pub use service_channel::{MAGIC, PORT, Transport};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// Pages in one channel.
@@ -25,13 +26,7 @@ pub const MAX_WRITE: usize = 1024;
 pub const OPEN: u32 = u32::from_le_bytes(*b"XCN1");
 
 const PAGE_SIZE: usize = 4096;
-/// Xen reserves the references below this one.
-const FIRST_GRANT: usize = 8;
 
-/// Offset of the word that holds [`OPEN`].
-pub const MAGIC: usize = 0;
-/// Offset of the word that holds the Console's end of the event channel.
-pub const PORT: usize = 4;
 /// Offset of the word that holds the number of the latest request.
 pub const ASKED: usize = 8;
 /// Offset of the word that holds the number of the latest request that has a reply.
@@ -47,11 +42,10 @@ pub const INPUT: usize = 256;
 /// Offset of the bytes that follow a reply.
 pub const OUTPUT: usize = PAGE_SIZE;
 
-/// The grant references of a channel's pages, in order.
-///
-/// `slot` is the Toolstack's rank by domain id among the Toolstacks linked to the Console.
+/// The grant references of the channel in `slot`.
 pub fn grant_references(slot: usize) -> [u32; PAGES] {
-    core::array::from_fn(|page| (FIRST_GRANT + slot * PAGES + page) as u32)
+    let first = service_channel::grant_references(slot, PAGES).start;
+    core::array::from_fn(|page| first + page as u32)
 }
 
 /// The values of [`Request::operation`].

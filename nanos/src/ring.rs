@@ -62,6 +62,16 @@ impl<'a> Ring<'a> {
         self.state().map(|(_, used)| used)
     }
 
+    /// How many bytes can be written.
+    pub fn room(&self) -> core::result::Result<usize, Corrupt> {
+        self.used().map(|used| self.data.size() - used)
+    }
+
+    /// Drops all that waits to be read, which also mends corrupt indices.
+    pub fn discard(&self) {
+        self.indices.store(0, self.indices.load(4).opaque());
+    }
+
     /// The offset of `index`, and how many of `count` bytes lie between it and the ring's end.
     fn split(&self, index: u32, count: usize) -> (usize, usize) {
         let offset = index as usize % self.data.size();

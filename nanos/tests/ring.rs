@@ -26,6 +26,18 @@ fn indices_too_far_apart_are_refused() {
     }
 }
 
+#[test]
+fn a_reader_that_discards_follows_the_producer_again() {
+    let words = page();
+    let page = Shared::new(&words);
+    let ring = Rings::store(page).to_service;
+    page.store(PRODUCER, 5000);
+    assert_eq!(ring.room(), Err(Corrupt));
+    ring.discard();
+    assert_eq!(ring.write(b"x"), Ok(1));
+    assert_eq!((page.load(CONSUMER).opaque(), ring.room()), (5000, Ok(1023)));
+}
+
 proptest! {
     #[test]
     fn a_ring_is_a_queue_wherever_its_indices_start(

@@ -1,18 +1,19 @@
 //! Follows the VMs that have a console, from their sealing until a while after their death.
+//! Trusts Xen's list of domains.
 
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use xen_abi::{Class, Info, sys};
+use xen_abi::{Class, DomId, Info, sys};
 
 use crate::echo::Echo;
 use crate::history::History;
 use crate::{Link, Machine, access, ring};
 
 /// VMs whose rings are mapped at one time.
-pub const MAX_LIVE: usize = 448;
+const MAX_LIVE: usize = 448;
 /// Destroyed VMs whose output is kept: the latest of each Toolstack's guests, and of service VMs.
 pub const MAX_ENDED: usize = 32;
 
@@ -29,7 +30,7 @@ pub struct Consoles<L> {
     by_serial: BTreeMap<u64, Console<L>>,
     live: BTreeSet<u64>,
     /// Serial numbers in order of death, by owner.
-    ended: BTreeMap<u16, VecDeque<u64>>,
+    ended: BTreeMap<DomId, VecDeque<u64>>,
     pub history: History,
     /// The channels that have news.
     pub to_wake: BTreeSet<usize>,

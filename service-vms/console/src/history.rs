@@ -7,11 +7,11 @@
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
 
-pub const CHUNK: usize = 4096;
+const CHUNK: usize = 4096;
 /// 128 KiB for one VM.
-pub const CHUNKS_PER_VM: usize = 32;
+const CHUNKS_PER_VM: usize = 32;
 /// 4 MiB in all.
-pub const CHUNKS: usize = 1024;
+const CHUNKS: usize = 1024;
 
 #[derive(Default)]
 struct Stream {

@@ -1,4 +1,5 @@
 //! Gathers what is typed on the serial line into lines, and shows it as it is typed.
+//! Whoever types is the administrator, but the line may carry any byte.
 
 use alloc::string::String;
 

@@ -9,16 +9,16 @@
 extern crate alloc;
 
 mod access;
-mod channel;
 mod consoles;
 mod echo;
 mod history;
 mod keyboard;
 mod ring;
+mod server;
 
-pub use channel::Server;
-pub use consoles::{MAX_ENDED, MAX_LIVE};
-use tainted::Tainted;
+pub use consoles::MAX_ENDED;
+use nanos::Shared;
+pub use server::Server;
 use xen_abi::{DomId, Errno, Info};
 
 /// Pages and an event channel shared with one peer. Dropping it lets go of both.
@@ -28,12 +28,7 @@ pub trait Link {
     fn notify(&self);
     /// Whether the peer sent an event since the last call.
     fn take_event(&self) -> bool;
-    /// Reads a word with acquire ordering.
-    fn load(&self, offset: usize) -> Tainted<u32>;
-    /// Writes a word with release ordering.
-    fn store(&self, offset: usize, value: u32);
-    fn read<'a>(&self, offset: usize, to: &'a mut [u8]) -> Tainted<&'a [u8]>;
-    fn write(&self, offset: usize, bytes: &[u8]);
+    fn pages(&self) -> Shared<'_>;
 }
 
 /// What the Console needs from the machine.

@@ -19,15 +19,6 @@ struct Peer {
     port: Port,
 }
 
-impl Peer {
-    fn shared(&self) -> Shared<'_> {
-        match &self.pages {
-            Pages::Mapped(mapping) => mapping.shared(),
-            Pages::Granted(shared) => *shared,
-        }
-    }
-}
-
 impl Link for Peer {
     fn port(&self) -> u32 {
         self.port.number()
@@ -41,20 +32,11 @@ impl Link for Peer {
         self.port.take()
     }
 
-    fn load(&self, offset: usize) -> Tainted<u32> {
-        self.shared().load(offset)
-    }
-
-    fn store(&self, offset: usize, value: u32) {
-        self.shared().store(offset, value);
-    }
-
-    fn read<'a>(&self, offset: usize, to: &'a mut [u8]) -> Tainted<&'a [u8]> {
-        self.shared().read(offset, to)
-    }
-
-    fn write(&self, offset: usize, bytes: &[u8]) {
-        self.shared().write(offset, bytes);
+    fn pages(&self) -> Shared<'_> {
+        match &self.pages {
+            Pages::Mapped(mapping) => mapping.shared(),
+            Pages::Granted(shared) => *shared,
+        }
     }
 }
 

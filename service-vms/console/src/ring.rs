@@ -3,53 +3,41 @@
 //! No index is kept here, so a VM that starts its ring afresh is followed, and one that corrupts
 //! its indices loses only its own bytes.
 
+use nanos::ring::{Corrupt, Rings};
+
 use crate::Link;
 
-const IN: usize = 0;
-const IN_SIZE: usize = 1024;
-const OUT: usize = IN + IN_SIZE;
+/// The most output that a ring holds.
 pub const OUT_SIZE: usize = 2048;
-const IN_CONS: usize = OUT + OUT_SIZE;
-const IN_PROD: usize = IN_CONS + 4;
-const OUT_CONS: usize = IN_CONS + 8;
-const OUT_PROD: usize = IN_CONS + 12;
 
 /// Takes the output that is in the ring now.
-pub fn drain<'a>(ring: &impl Link, to: &'a mut [u8; OUT_SIZE]) -> &'a [u8] {
-    let consumed = ring.load(OUT_CONS).opaque();
-    let produced = ring.load(OUT_PROD);
-    let waiting = produced.map(|produced| produced.wrapping_sub(consumed) as usize);
-    if waiting.at_most(0).is_some() {
+pub fn drain<'a>(link: &impl Link, to: &'a mut [u8; OUT_SIZE]) -> &'a [u8] {
+    let ring = Rings::console(link.pages()).to_service;
+    if ring.used() == Ok(0) {
         return &[];
     }
-    let output = &mut to[..waiting.at_most(OUT_SIZE).unwrap_or(0)];
-    let start = consumed as usize % OUT_SIZE;
-    let (first, wrapped) = output.split_at_mut(output.len().min(OUT_SIZE - start));
-    ring.read(OUT + start, first).opaque();
-    ring.read(OUT, wrapped).opaque();
-    ring.store(OUT_CONS, produced.opaque());
-    ring.notify();
+    let output = match ring.read(to) {
+        Ok(output) => output.opaque(),
+        Err(Corrupt) => {
+            ring.discard();
+            &[]
+        }
+    };
+    link.notify();
     output
 }
 
 /// How much input fits now.
-pub fn room(ring: &impl Link) -> usize {
-    let produced = ring.load(IN_PROD).opaque();
-    let unread = ring.load(IN_CONS).map(|consumed| produced.wrapping_sub(consumed) as usize);
-    unread.at_most(IN_SIZE).map_or(0, |unread| IN_SIZE - unread)
+pub fn room(link: &impl Link) -> usize {
+    Rings::console(link.pages()).to_client.room().unwrap_or(0)
 }
 
 /// Adds as much input as there is room for, and says how much that was.
-pub fn feed(ring: &impl Link, input: &[u8]) -> usize {
-    let produced = ring.load(IN_PROD).opaque();
-    let input = &input[..input.len().min(room(ring))];
-    if !input.is_empty() {
-        let start = produced as usize % IN_SIZE;
-        let (first, wrapped) = input.split_at(input.len().min(IN_SIZE - start));
-        ring.write(IN + start, first);
-        ring.write(IN, wrapped);
-        ring.store(IN_PROD, produced.wrapping_add(input.len() as u32));
-        ring.notify();
+pub fn feed(link: &impl Link, input: &[u8]) -> usize {
+    if input.is_empty() || room(link) == 0 {
+        return 0;
     }
-    input.len()
+    let count = Rings::console(link.pages()).to_client.write(input).unwrap_or(0);
+    link.notify();
+    count
 }

@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use console_protocol::{self as protocol, Client, Error, Transport};
 use console_vm::{Link, MAX_ENDED, Machine, Server};
+use nanos::Shared;
 use proptest::prelude::*;
-use tainted::Tainted;
 use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, sys, text};
 
 const HOST: DomId = 1;
@@ -18,35 +19,34 @@ const IN_CONS: usize = 3072;
 const OUT_PROD: usize = 3084;
 
 #[derive(Clone)]
-struct Pages(u32, Rc<RefCell<Vec<u8>>>);
+struct Memory {
+    port: u32,
+    words: Rc<[AtomicU32]>,
+}
 
-impl Link for Pages {
+impl Memory {
+    fn new(port: u32, size: usize) -> Self {
+        Self { port, words: (0..size / 4).map(|_| AtomicU32::new(0)).collect() }
+    }
+}
+
+impl Link for Memory {
     fn port(&self) -> u32 {
-        self.0
+        self.port
     }
     fn notify(&self) {}
     fn take_event(&self) -> bool {
         true
     }
-    fn load(&self, offset: usize) -> Tainted<u32> {
-        Tainted::new(u32::from_le_bytes(self.1.borrow()[offset..][..4].try_into().unwrap()))
-    }
-    fn store(&self, offset: usize, value: u32) {
-        self.write(offset, &value.to_le_bytes());
-    }
-    fn read<'a>(&self, offset: usize, to: &'a mut [u8]) -> Tainted<&'a [u8]> {
-        to.copy_from_slice(&self.1.borrow()[offset..][..to.len()]);
-        Tainted::new(to)
-    }
-    fn write(&self, offset: usize, bytes: &[u8]) {
-        self.1.borrow_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+    fn pages(&self) -> Shared<'_> {
+        Shared::new(&self.words)
     }
 }
 
 #[derive(Default)]
 struct World {
-    vms: BTreeMap<DomId, (Info, Pages)>,
-    channels: BTreeMap<DomId, Pages>,
+    vms: BTreeMap<DomId, (Info, Memory)>,
+    channels: BTreeMap<DomId, Memory>,
     serial_line: String,
     serials: u64,
 }
@@ -55,16 +55,16 @@ struct World {
 struct Host(Rc<RefCell<World>>);
 
 impl Machine for Host {
-    type Link = Pages;
+    type Link = Memory;
 
     fn domains(&self) -> impl Iterator<Item = Result<Info, Errno>> {
         self.0.borrow().vms.values().map(|vm| Ok(vm.0)).collect::<Vec<_>>().into_iter()
     }
-    fn connect(&self, vm: &Info) -> Result<Pages, Errno> {
+    fn connect(&self, vm: &Info) -> Result<Memory, Errno> {
         Ok(self.ring(vm.domid))
     }
-    fn offer(&self, toolstack: DomId, references: &[u32]) -> Result<Pages, Errno> {
-        let pages = Pages(references[0] + 1000, Rc::new(vec![0; protocol::SIZE].into()));
+    fn offer(&self, toolstack: DomId, references: &[u32]) -> Result<Memory, Errno> {
+        let pages = Memory::new(references[0] + 1000, protocol::SIZE);
         self.0.borrow_mut().channels.insert(toolstack, pages.clone());
         Ok(pages)
     }
@@ -89,46 +89,46 @@ impl Host {
         vm.identity.owner = if class == Class::Guest { managers[0] } else { DOMID_INVALID };
         vm.nr_delegates = managers.len() as u8;
         vm.delegates[..managers.len()].copy_from_slice(managers);
-        world.vms.insert(domid, (vm, Pages(domid.into(), Rc::new(vec![0; 4096].into()))));
+        world.vms.insert(domid, (vm, Memory::new(domid.into(), 4096)));
         serial
     }
 
-    fn ring(&self, domid: DomId) -> Pages {
+    fn ring(&self, domid: DomId) -> Memory {
         self.0.borrow().vms[&domid].1.clone()
     }
 
-    fn destroy(&self, domid: DomId) -> Pages {
+    fn destroy(&self, domid: DomId) -> Memory {
         self.0.borrow_mut().vms.remove(&domid).unwrap().1
     }
 
     fn print(&self, domid: DomId, text: &str) {
         let ring = self.ring(domid);
         for byte in text.bytes() {
-            let produced = ring.load(OUT_PROD).opaque();
-            ring.write(1024 + produced as usize % 2048, &[byte]);
-            ring.store(OUT_PROD, produced.wrapping_add(1));
+            let produced = ring.pages().load(OUT_PROD).opaque();
+            ring.pages().write(1024 + produced as usize % 2048, &[byte]);
+            ring.pages().store(OUT_PROD, produced.wrapping_add(1));
         }
     }
 }
 
-type Shared = Rc<RefCell<Server<Host>>>;
+type Console = Rc<RefCell<Server<Host>>>;
 
-struct End(Pages, Shared);
+struct End(Memory, Console);
 
 impl Transport for End {
     type Error = Infallible;
 
     fn load(&self, offset: usize) -> u32 {
-        self.0.load(offset).opaque()
+        self.0.pages().load(offset).opaque()
     }
     fn store(&mut self, offset: usize, value: u32) {
-        self.0.store(offset, value);
+        self.0.pages().store(offset, value);
     }
     fn read(&self, offset: usize, bytes: &mut [u8]) {
-        self.0.read(offset, bytes).opaque();
+        self.0.pages().read(offset, bytes).opaque();
     }
     fn write(&mut self, offset: usize, bytes: &[u8]) {
-        self.0.write(offset, bytes);
+        self.0.pages().write(offset, bytes);
     }
     fn notify(&mut self) -> Result<(), Infallible> {
         self.1.borrow_mut().poll();
@@ -139,7 +139,7 @@ impl Transport for End {
     }
 }
 
-fn boot() -> (Host, Shared, [Client<End>; 2]) {
+fn boot() -> (Host, Console, [Client<End>; 2]) {
     let host = Host::default();
     host.add(HOST, "toolstack", Class::Toolstack, &[]);
     host.add(TENANT, "tenant", Class::Toolstack, &[]);
@@ -166,7 +166,7 @@ fn a_dead_guest_is_drained_and_unmapped_and_its_output_kept() {
     let second = host.add(7, "brief", Class::Guest, &[HOST]);
     server.borrow_mut().on_domains_changed();
 
-    assert_eq!(Rc::strong_count(&ring.1), 1);
+    assert_eq!(Rc::strong_count(&ring.words), 1);
     assert_eq!(read(&mut client, first), Ok(("hello and goodbye".into(), true)));
     assert_eq!(read(&mut client, second), Ok((String::new(), false)));
     assert_eq!(client.find("brief"), Ok(second));
@@ -220,14 +220,26 @@ fn output_that_wraps_the_ring_is_whole_and_wakes_its_reader() {
 }
 
 #[test]
+fn a_vm_that_starts_its_ring_afresh_is_followed() {
+    let (host, _, [mut client, _]) = boot();
+    let guest = host.add(5, "guest", Class::Guest, &[HOST]);
+    host.print(5, "first ");
+    client.attach(guest).unwrap();
+    host.ring(5).pages().store(OUT_PROD, 0);
+    client.attach(guest).unwrap();
+    host.print(5, "again");
+    assert_eq!(read(&mut client, guest), Ok(("first again".into(), false)));
+}
+
+#[test]
 fn input_that_a_guest_does_not_read_is_handed_back() {
     let (host, _, [mut client, _]) = boot();
     let guest = host.add(5, "deaf", Class::Guest, &[HOST]);
     assert_eq!(client.write(guest, &[b'a'; 1000]), Ok(1000));
-    host.ring(5).store(IN_CONS, 2);
+    host.ring(5).pages().store(IN_CONS, 2);
     assert_eq!(client.write(guest, &[b'b'; 1000]), Ok(26));
     assert_eq!(client.write(guest, b"c"), Ok(0));
-    assert_eq!(&host.ring(5).1.borrow()[..3], b"bba");
+    assert_eq!(host.ring(5).pages().read(0, &mut [0; 3]).opaque(), b"bba");
 }
 
 #[test]
@@ -259,14 +271,14 @@ proptest! {
         let good = host.add(5, "good", Class::Guest, &[HOST]);
         let serial = host.add(6, "bad", Class::Guest, &[TENANT]);
         host.print(5, "unharmed");
-        host.ring(6).write(IN_CONS, zerocopy::IntoBytes::as_bytes(&indices));
+        host.ring(6).pages().write(IN_CONS, zerocopy::IntoBytes::as_bytes(&indices));
         let channel = host.0.borrow().channels[&TENANT].clone();
         let request = protocol::Request { operation, length, serial, position };
-        channel.write(protocol::REQUEST, zerocopy::IntoBytes::as_bytes(&request));
-        channel.store(protocol::ASKED, 9);
+        channel.pages().write(protocol::REQUEST, zerocopy::IntoBytes::as_bytes(&request));
+        channel.pages().store(protocol::ASKED, 9);
         server.borrow_mut().poll();
 
-        prop_assert_eq!(channel.load(protocol::ANSWERED).opaque(), 9);
+        prop_assert_eq!(channel.pages().load(protocol::ANSWERED).opaque(), 9);
         prop_assert_eq!(read(&mut client, good), Ok(("unharmed".into(), false)));
     }
 }
@@ -274,7 +286,7 @@ proptest! {
 #[test]
 fn a_typed_line_reaches_the_hosts_toolstack_whole_or_not_at_all() {
     let (host, server, _) = boot();
-    let typed = |domid| host.ring(domid).load(IN_CONS + 4).opaque();
+    let typed = |domid| host.ring(domid).pages().load(IN_CONS + 4).opaque();
     server.borrow_mut().on_serial_input(b"list\rhalf");
     assert_eq!((typed(HOST), typed(TENANT)), (5, 0));
     for _ in 0..10 {

@@ -1,4 +1,5 @@
-//! Answers the Toolstacks. Which one asks follows from the channel, never from the request.
+//! Takes the Console's events, and answers the Toolstacks. Trusts none of them: which one asks
+//! follows from the channel, never from the request.
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -35,8 +36,8 @@ impl<M: Machine> Server<M> {
             if toolstack.class() == Class::Toolstack {
                 let references = protocol::grant_references(channels.len());
                 let link = machine.offer(toolstack.domid, &references)?;
-                link.store(protocol::PORT, link.port());
-                link.store(protocol::MAGIC, protocol::OPEN);
+                link.pages().store(protocol::PORT, link.port());
+                link.pages().store(protocol::MAGIC, protocol::OPEN);
                 channels.push(Channel { toolstack, link, answered: 0, activity: 0 });
             }
         }
@@ -80,7 +81,7 @@ impl<M: Machine> Server<M> {
         while let Some(slot) = self.consoles.to_wake.pop_first() {
             let channel = &mut self.channels[slot];
             channel.activity = channel.activity.wrapping_add(1);
-            channel.link.store(protocol::ACTIVITY, channel.activity);
+            channel.link.pages().store(protocol::ACTIVITY, channel.activity);
             channel.link.notify();
         }
     }
@@ -90,20 +91,21 @@ impl<M: Machine> Server<M> {
         if !channel.link.take_event() {
             return;
         }
-        let asked = channel.link.load(protocol::ASKED).opaque();
+        let asked = channel.link.pages().load(protocol::ASKED).opaque();
         if asked == channel.answered {
             return;
         }
         channel.answered = asked;
         let mut bytes = [0; size_of::<Request>()];
-        let request = channel.link.read(protocol::REQUEST, &mut bytes).validate(well_formed);
+        let request =
+            channel.link.pages().read(protocol::REQUEST, &mut bytes).validate(well_formed);
         let reply = request
             .and_then(|request| self.answer(slot, request).ok_or(status::UNKNOWN))
             .unwrap_or_else(|status| Reply { status, ..Reply::default() });
 
         let link = &self.channels[slot].link;
-        link.write(protocol::REPLY, reply.as_bytes());
-        link.store(protocol::ANSWERED, asked);
+        link.pages().write(protocol::REPLY, reply.as_bytes());
+        link.pages().store(protocol::ANSWERED, asked);
         link.notify();
     }
 
@@ -113,7 +115,7 @@ impl<M: Machine> Server<M> {
         let mut input = [0; protocol::MAX_WRITE];
         let input = match request.operation {
             operation::READ => &[],
-            _ => link.read(protocol::INPUT, &mut input[..request.length as usize]).opaque(),
+            _ => link.pages().read(protocol::INPUT, &mut input[..request.length as usize]).opaque(),
         };
         // A request can overtake Xen's word of a new VM.
         if consoles.open(toolstack, request.serial).is_none() {
@@ -133,7 +135,7 @@ impl<M: Machine> Server<M> {
                 consoles.history.read(serial, request.position, request.length as usize);
             reply.position = position;
             for piece in pieces {
-                link.write(protocol::OUTPUT + reply.length as usize, piece);
+                link.pages().write(protocol::OUTPUT + reply.length as usize, piece);
                 reply.length += piece.len() as u32;
             }
         }

@@ -7,10 +7,11 @@ mod compile;
 mod generate;
 mod promise;
 mod tables;
+mod vm;
 
 pub use compile::{Error, compile};
-pub use generate::{GUEST_CONTEXT, Vm, context};
 pub use tables::{Right, operations, permissions, rights};
+pub use vm::{GUEST_CONTEXT, Vm, context};
 
 /// Something that a VM may do beyond what any guest may.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Builds one VM of the plan.
+//! Builds one VM of the plan. Trusts the plan and the archive.
 
 use alloc::format;
 use core::ops::Range;

@@ -1,4 +1,4 @@
-//! Chooses a device for each request.
+//! Chooses a device for each request. Trusts the requests and Xen's list.
 
 use alloc::string::String;
 use alloc::vec::Vec;

@@ -1,4 +1,4 @@
-//! QEMU's command line for a machine.
+//! QEMU's command line for a machine. Trusts the Toolstack, which described it.
 
 use std::os::fd::RawFd;
 

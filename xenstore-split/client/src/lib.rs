@@ -128,12 +128,6 @@ impl<T: Transport> Client<T> {
         Err(Error::Refused { kind: Kind::Directory, subject: path.into(), errno: Errno::Conflict })
     }
 
-    pub fn permissions(&mut self, path: &str) -> Result<Vec<Permission>, Error> {
-        let reply = self.call(Kind::GetPerms, &[path])?;
-        let entries = strings(&reply).ok_or(Error::BadReply)?;
-        entries.into_iter().map(|entry| entry.parse().map_err(|_| Error::BadReply)).collect()
-    }
-
     /// Replaces one node's list. Nodes that are created below it afterwards copy the list.
     pub fn set_permissions(&mut self, path: &str, list: &[Permission]) -> Result<(), Error> {
         let arguments = [path.to_string()].into_iter().chain(list.iter().map(ToString::to_string));

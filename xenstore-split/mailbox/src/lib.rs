@@ -11,7 +11,7 @@ use alloc::{string::String, vec::Vec};
 use serde::{Deserialize, Serialize};
 use xenstore_wire::{DomId, Errno, Permission};
 
-/// State grants these many pages to Logic, at consecutive references.
+/// State grants this many pages to Logic, at consecutive references.
 pub const PAGES: usize = 3;
 pub const FIRST_REFERENCE: u32 = 8;
 

@@ -5,21 +5,16 @@ use crate::{Reason, Role, Store};
 use alloc::{format, string::String, string::ToString};
 use xenstore_wire::{DomId, PAYLOAD_MAX};
 
-/// The folder of [`TOTALS`] and [`REFUSALS`].
-pub const COUNTERS: &str = "/tool/xenstored";
-/// For the host's Toolstack: the requests handed to Logic so far, and what all clients hold now.
-pub const TOTALS: [&str; 5] = ["requests", "clients", "nodes", "watches", "transactions"];
-/// A line `DOMID COUNT QUOTA` for each quota that has stopped one of the reader's guests, or for
-/// the host's Toolstack a service VM. Lines that do not fit one reply are left out.
-pub const REFUSALS: &str = "refusals";
+const COUNTERS: &str = "/tool/xenstored";
 
 impl Store {
-    /// The value at `path`, if that is a counter which `reader` may see.
+    /// The value at `path`, if that is a counter which `reader` may see. The totals are the
+    /// host's Toolstack's: the requests handed to Logic so far, and what all clients hold now.
     pub(crate) fn counter(&self, reader: DomId, path: &str) -> Option<String> {
         let name = path.strip_prefix(COUNTERS)?.strip_prefix('/')?;
         let Role::Toolstack { host } = self.clients.get(&reader)?.domain.role else { return None };
         let total = match name {
-            REFUSALS => return Some(self.refusals(&Viewer::new(&self.clients, reader)?, host)),
+            "refusals" => return Some(self.refusals(&Viewer::new(&self.clients, reader)?, host)),
             _ if !host => return None,
             "requests" => return Some(self.requests.to_string()),
             "clients" => self.clients.len(),
@@ -31,6 +26,8 @@ impl Store {
         Some(total.to_string())
     }
 
+    /// A line `DOMID COUNT QUOTA` for each quota that has stopped one of the viewer's guests, or
+    /// for the host's Toolstack a service VM. Lines that do not fit one reply are left out.
     fn refusals(&self, viewer: &Viewer, is_host: bool) -> String {
         let mut lines = String::new();
         for (&id, client) in &self.clients {

@@ -1,9 +1,10 @@
 //! What the store does when a domain arrives, shuts down or goes. Trusts Xen's word on each.
 
 use crate::connection::Connection;
-use crate::draft::{Draft, Node, View};
+use crate::draft::{Draft, View};
 use crate::quota::Refusal;
 use crate::rights::backend_client;
+use crate::tree::Node;
 use crate::watches::Reach;
 use crate::{Client, Full, STORE, Store};
 use alloc::{string::String, string::ToString, vec, vec::Vec};

@@ -1,4 +1,4 @@
-//! The tree, and drafts of changes to it. Trusts its callers to have checked rights.
+//! Drafts of changes to the tree, and their commit. Trusts its callers to have checked rights.
 //!
 //! Every request works on a draft: its transaction's, or one that is committed at once. A draft
 //! copies a node when it first uses it, and conflicts if any such node has changed by the commit:
@@ -10,75 +10,17 @@
 //! | misses `/x/n`   | `/x/n` created   | conflicts                         |
 //! | creates `/x/1`  | `/x/2` created   | conflicts: both change `/x`'s list |
 
-use crate::quota::{Quota, Refusal, Usage};
+use crate::Store;
+use crate::ledger::Usage;
+use crate::quota::{Quota, Refusal};
 use crate::rights::Viewer;
+use crate::tree::{NODE_OVERHEAD, Node, Tree};
 use crate::watches::Reach;
-use crate::{STORE, Store};
-use alloc::{collections::BTreeMap, string::String, vec, vec::Vec};
-use xenstore_wire::{DomId, Errno, Permission, path};
+use alloc::{collections::BTreeMap, string::String};
+use xenstore_wire::{DomId, Errno, path};
 
-/// A slot in a half-empty B-tree, the longest permission list, and four allocations' headers.
-const NODE_OVERHEAD: usize = 352;
 /// A draft's record and the first B-tree node of its entries.
 pub(crate) const DRAFT_OVERHEAD: usize = 2048;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Node {
-    pub value: Vec<u8>,
-    /// Never empty.
-    pub permissions: Vec<Permission>,
-    /// NUL-terminated names, in order of creation. Each child pays for its own.
-    pub children: String,
-    pub generation: u64,
-    /// Whose quota the node counts toward.
-    pub payer: DomId,
-}
-
-impl Node {
-    pub fn new(permissions: Vec<Permission>, payer: DomId) -> Self {
-        Self { value: Vec::new(), permissions, children: String::new(), generation: 0, payer }
-    }
-
-    pub fn owner(&self) -> DomId {
-        self.permissions[0].domain
-    }
-
-    pub fn children(&self) -> impl Iterator<Item = &str> {
-        self.children.split_terminator('\0')
-    }
-
-    pub fn mentions(&self, domain: DomId) -> bool {
-        self.payer == domain || self.permissions.iter().any(|entry| entry.domain == domain)
-    }
-
-    fn usage(&self, path: &str) -> Usage {
-        let name = path::split(path).map_or(0, |(_, name)| name.len());
-        Usage { nodes: 1, ..Usage::bytes(NODE_OVERHEAD + path.len() + name + self.value.len()) }
-    }
-}
-
-pub(crate) struct Tree {
-    pub nodes: BTreeMap<String, Node>,
-    generation: u64,
-}
-
-impl Tree {
-    pub fn new() -> Self {
-        let skeleton = [("/", "local\0"), ("/local", "domain\0"), (path::HOMES, "")];
-        let node = |children: &str| Node {
-            children: children.into(),
-            ..Node::new(vec![Permission::owner(STORE)], STORE)
-        };
-        Self {
-            nodes: skeleton.map(|(path, names)| (path.into(), node(names))).into(),
-            generation: 0,
-        }
-    }
-
-    fn generation_of(&self, path: &str) -> Option<u64> {
-        self.nodes.get(path).map(|node| node.generation)
-    }
-}
 
 struct Entry {
     /// The node's generation when the draft first used it; `None` if it was absent.
@@ -190,12 +132,7 @@ impl Store {
         self.pay_for(actor, &draft)?;
         self.announce(&draft);
         for (path, entry) in draft.entries.into_iter().filter(|(_, entry)| entry.changed) {
-            self.tree.generation += 1;
-            let generation = self.tree.generation;
-            match entry.node {
-                Some(node) => self.tree.nodes.insert(path, Node { generation, ..node }),
-                None => self.tree.nodes.remove(&path),
-            };
+            self.tree.put(path, entry.node);
         }
         Ok(())
     }

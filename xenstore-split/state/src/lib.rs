@@ -12,24 +12,27 @@ mod connection;
 mod counters;
 mod domains;
 mod draft;
+mod ledger;
 mod nodes;
 mod quota;
 mod requests;
 mod rights;
+mod tree;
+mod turns;
 mod watches;
 
 use alloc::{collections::BTreeMap, string::String, vec::Vec};
 use connection::Connection;
 use core::time::Duration;
-use draft::{Draft, Tree};
-use quota::Ledger;
+use draft::Draft;
+use ledger::Ledger;
+use tree::Tree;
 use watches::Watches;
 use xenstore_wire::DomId;
 
 pub use connection::RingFault;
-pub use counters::{COUNTERS, REFUSALS, TOTALS};
 pub use domains::{Domain, Role};
-pub use quota::{Limits, Quota};
+pub use quota::Quota;
 
 /// Owns the nodes that the store makes for itself. No client has this id.
 const STORE: DomId = 0;

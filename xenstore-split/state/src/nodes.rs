@@ -1,9 +1,10 @@
 //! The operations on nodes, each checked against one client's rights and limits.
 //! Trusts none of their arguments.
 
-use crate::draft::{Node, View};
+use crate::draft::View;
 use crate::quota::{Quota, Refusal};
 use crate::rights::{Rights, Viewer};
+use crate::tree::Node;
 use crate::watches::Reach;
 use alloc::{string::String, vec, vec::Vec};
 use xenstore_mailbox::Answer;

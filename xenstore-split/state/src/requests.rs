@@ -1,24 +1,16 @@
-//! Gives clients their turns, and carries out what Logic makes of a request, always as the client
-//! that sent it. Trusts nothing that Logic says.
+//! Carries out what Logic makes of a request, always as the client that sent it.
+//! Trusts nothing that Logic says.
 
 use crate::draft::{Bounds, DRAFT_OVERHEAD, Draft, View};
+use crate::ledger::Usage;
 use crate::nodes::Actor;
-use crate::quota::{Quota, Refusal, Usage};
+use crate::quota::{Quota, Refusal};
 use crate::rights::Viewer;
-use crate::{Client, Reason, Store};
+use crate::{Client, Store};
 use alloc::{string::ToString, vec::Vec};
-use core::time::Duration;
 use tainted::Tainted;
 use xenstore_mailbox::{Command, Job, Query, Step, decode};
 use xenstore_wire::{DomId, Errno, Message, terminated};
-
-/// A guest whose request hangs Logic holds everyone up until the watchdog fires. It then waits
-/// this long, counted from the start of that request, before it can do so again.
-const REST: Duration = Duration::from_secs(8);
-
-/// Turns are fair only if they are short. A guest waits a microsecond for each byte of nodes that
-/// its request went through beyond these.
-const FREE_WORK: usize = 32 * 1024;
 
 type Outcome<T = Vec<u8>> = Result<T, Refusal>;
 
@@ -31,52 +23,8 @@ struct Caller {
 }
 
 impl Store {
-    /// Serves one request, of the next client in turn that has one, and says whether there was
-    /// any. `logic` carries a job to Logic and returns its step, or `None` if it failed.
-    /// After `true`, Logic must be rolled back before the next call.
-    pub fn serve_next(
-        &mut self,
-        now: Duration,
-        mut logic: impl FnMut(&Job) -> Option<Tainted<Vec<u8>>>,
-    ) -> bool {
-        let Some((id, request, position)) = self.take_turn(now) else { return false };
-        self.requests += 1;
-        self.work = 0;
-        let outcome = self.serve(id, &request, &mut logic);
-        match outcome {
-            None => self.report(id, Reason::LogicFailed),
-            Some(Err(Refusal::Over(payer, quota))) => self.report(payer, Reason::Over(quota)),
-            Some(_) => {}
-        }
-        if let Some(client) = self.clients.get_mut(&id) {
-            if client.domain.is_guest() {
-                let excess = Duration::from_micros(self.work.saturating_sub(FREE_WORK) as u64);
-                client.rests_until = now + if outcome.is_none() { REST } else { excess };
-            }
-            let result = outcome.map_or(Err(Errno::Io), |result| result.map_err(Refusal::errno));
-            client.connection.queue_reply(position, request.header, result);
-        }
-        true
-    }
-
-    /// When [`Self::serve_next`] will have work even if no client sends anything.
-    pub fn next_turn(&self) -> Option<Duration> {
-        let waiting = self.clients.values().filter(|client| client.connection.request.is_some());
-        waiting.map(|client| client.rests_until).min()
-    }
-
-    fn take_turn(&mut self, now: Duration) -> Option<(DomId, Message, usize)> {
-        let later = self.clients.range(self.last_served.saturating_add(1)..);
-        let (&id, _) = later
-            .chain(&self.clients)
-            .find(|(_, client)| client.connection.request.is_some() && client.rests_until <= now)?;
-        self.last_served = id;
-        let connection = &mut self.clients.get_mut(&id)?.connection;
-        Some((id, connection.request.take()?, connection.position()))
-    }
-
     /// `None` if Logic failed, in which case nothing has changed.
-    fn serve(
+    pub(crate) fn serve(
         &mut self,
         id: DomId,
         request: &Message,
@@ -215,6 +163,7 @@ impl Store {
         Ok(draft)
     }
 
+    /// Drops a client's watches and, as `RESET_WATCHES` demands, its transactions.
     pub(crate) fn reset_watches(&mut self, id: DomId) {
         self.unwatch_all(id);
         let Ok(client) = self.client(id) else { return };

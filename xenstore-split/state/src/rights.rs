@@ -4,7 +4,7 @@
 //! A node's permission list works as in any XenStore. Where dom0 would be above the lists
 //! everywhere, here a service VM is above them only where it has authority.
 
-use crate::draft::Node;
+use crate::tree::Node;
 use crate::{Clients, Domain, Role};
 use xenstore_wire::{DomId, path};
 

@@ -3,7 +3,8 @@
 //! No event is simply lost. When a client's queue is full, the watch is marked instead, and
 //! fires once with its own path as soon as there is room.
 
-use crate::quota::{Quota, Refusal, Usage};
+use crate::ledger::Usage;
+use crate::quota::{Quota, Refusal};
 use crate::{Reason, Store};
 use alloc::{collections::BTreeMap, collections::BTreeSet, string::String, vec::Vec};
 use xenstore_wire::{DomId, Errno, path, terminated};

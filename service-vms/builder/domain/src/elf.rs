@@ -1,4 +1,5 @@
 //! Checks a kernel's ELF headers, 32-bit or 64-bit, and finds its PVH entry point.
+//! Trusts no byte of the file.
 
 use crate::{Error, Images, Platform, Reader};
 

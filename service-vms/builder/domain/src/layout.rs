@@ -1,4 +1,5 @@
 //! Where everything lies in a new domain's physical memory.
+//! Trusts no size but the kernel's, which has been checked.
 //!
 //! ```text
 //! PVH: 0 | kernel | start info | modules | ... | ACPI | store | console | hole | RAM from 4 GiB

@@ -4,16 +4,22 @@
 #![no_std]
 
 mod acpi;
-mod build;
+mod blueprint;
 mod elf;
 mod error;
+mod fields;
 mod hvm;
+mod images;
 mod layout;
+mod machine;
 
-pub use build::{Blueprint, Images, Machine, Part, Rings, create};
+pub use blueprint::{Blueprint, Rings};
 pub use elf::{Kernel, Segment};
 pub use error::Error;
+pub use fields::{Reader, Writer};
+pub use images::{Images, Part};
 pub use layout::{EMULATED_MIB, HOLE, Layout};
+pub use machine::{Machine, create};
 
 /// What a domain's kernel expects to start in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,40 +41,3 @@ pub const PAGES_PER_MIB: u32 = 256;
 
 const PAGE: u64 = xen_abi::PAGE_SIZE as u64;
 const MIB: u64 = 1 << 20;
-
-/// Writes little-endian fields one after the other.
-pub struct Writer<'a>(pub &'a mut [u8]);
-
-impl Writer<'_> {
-    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        let (field, rest) = core::mem::take(&mut self.0).split_at_mut(bytes.len());
-        field.copy_from_slice(bytes);
-        self.0 = rest;
-        self
-    }
-
-    pub fn u32(&mut self, value: u32) -> &mut Self {
-        self.bytes(&value.to_le_bytes())
-    }
-
-    pub fn u64(&mut self, value: u64) -> &mut Self {
-        self.bytes(&value.to_le_bytes())
-    }
-}
-
-/// Reads little-endian fields one after the other. Each gives `None` past the end.
-pub struct Reader<'a>(pub &'a [u8]);
-
-impl<'a> Reader<'a> {
-    pub fn bytes(&mut self, count: usize) -> Option<&'a [u8]> {
-        self.0.split_off(..count)
-    }
-
-    pub fn number(&mut self, size: usize) -> Option<u64> {
-        Some(self.bytes(size)?.iter().rfold(0, |number, byte| number << 8 | u64::from(*byte)))
-    }
-
-    pub fn u32(&mut self) -> Option<u32> {
-        self.number(4).map(|number| number as u32)
-    }
-}

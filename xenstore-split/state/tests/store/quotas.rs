@@ -1,6 +1,6 @@
 //! Each limit stops the client that reaches it, is logged once, and leaves the others alone.
 
-use crate::common::{HEAP, Host, Raw, domain, honest, offer, request};
+use crate::common::{Host, Raw, domain, honest, offer, request};
 use crate::one_guest;
 use std::time::Duration;
 use xenstore_client::{Errno::*, Kind::*};
@@ -100,12 +100,13 @@ fn guests_that_drain_the_pool_leave_every_other_its_reservation() {
 }
 
 #[test]
-fn the_default_host_has_room_for_eighty_guests() {
-    let host = Host::new(HEAP);
+fn the_default_host_has_room_for_a_hundred_guests() {
+    // What the program and the first mebibyte leave of 20 MiB.
+    let host = Host::new(18 << 20);
     host.admit(1, Role::Toolstack { host: true }, &[]);
     host.admit(2, Role::Service, &[1]);
     host.admit(3, Role::Service, &[1]);
-    (10..90).for_each(|id| host.guest(id, 1).write("fine", "1").unwrap());
+    (10..110).for_each(|id| host.guest(id, 1).write("fine", "1").unwrap());
 }
 
 #[test]

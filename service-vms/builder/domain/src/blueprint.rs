@@ -1,118 +1,23 @@
-//! The hypercalls that make a domain: create it, give it memory, load it, seal it.
+//! Gives a domain its memory and its content, and seals it. Trusts a checked [`Kernel`].
 
 use core::ops::Range;
 
-use tainted::Tainted;
-use xen_abi::{Class, DomId, DomainConfig, Errno, Hypercall, Identity, Seal, Xen, sys};
+use xen_abi::{DomId, Errno, Hypercall, Seal, Xen};
 
-use crate::{Error, Kernel, Layout, MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform, acpi, hvm};
+use crate::machine::host_memory;
+use crate::{Error, Images, Kernel, Layout, MAX_VCPUS, PAGE, Part, Platform, acpi, hvm};
 
 /// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
 const LARGE_ORDER: u32 = 9;
 /// Xen does not clear the memory that it hands out.
 static ZEROES: [u8; 0x1_0000] = [0; _];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Kernel,
-    Module,
-    /// Only beside a first.
-    SecondModule,
-}
-
 const MODULES: [Part; 2] = [Part::Module, Part::SecondModule];
-
-/// Where a kernel and its modules come from. No call reaches past the end of one.
-pub trait Images {
-    fn size(&self, part: Part) -> u64;
-    /// Fills `to`, which has at most 8 KiB.
-    fn read_kernel<'a>(
-        &mut self,
-        offset: u64,
-        to: &'a mut [u8],
-    ) -> Result<Tainted<&'a [u8]>, Error>;
-    /// Copies the bytes in `range` to `address` in the domain.
-    fn copy_in(
-        &mut self,
-        part: Part,
-        range: Range<u64>,
-        domid: DomId,
-        address: u64,
-    ) -> Result<(), Error>;
-}
-
-/// What a domain is created as.
-pub struct Machine {
-    /// The id that it must have, or 0 for any.
-    pub domid: DomId,
-    /// Its FLASK security id.
-    pub sid: u32,
-    pub identity: Identity,
-    pub vcpus: u32,
-    pub platform: Platform,
-    /// Whether PCI devices will be assigned to it.
-    pub devices: bool,
-}
 
 #[derive(Clone, Copy)]
 pub struct Rings {
     pub store: bool,
     pub console: bool,
-}
-
-/// Creates and describes a paused domain with no memory. On failure nothing is left.
-pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Error> {
-    let Machine { identity, vcpus, platform, devices, .. } = *machine;
-    if !(1..=MAX_VCPUS).contains(&vcpus) {
-        return Err(Error::Vcpus);
-    }
-    let is = |class: Class| identity.vm_class == class as u8;
-    // Enough to map every page singly, twice over, and the grants in its holes. A QemuVM also maps
-    // its guest, which is up to 64 times its size.
-    let pages_per_table = if is(Class::Qemu) { 7 } else { 256 };
-    let pool = 256 + 16 * u64::from(vcpus) + u64::from(identity.memory_pages) / pages_per_table;
-    let free = xen.host().map_err(Error::Create)?.free_pages;
-    if free < u64::from(identity.memory_pages) + pool {
-        return Err(host_memory(free));
-    }
-    let guest = is(Class::Guest) || is(Class::Qemu);
-    let if_devices = |flag| if devices { flag } else { 0 };
-    let emulation_flags = match platform {
-        Platform::Hvm => sys::XEN_X86_EMU_ALL & !sys::XEN_X86_EMU_VPCI,
-        _ => sys::XEN_X86_EMU_LAPIC | if_devices(sys::XEN_X86_EMU_VPCI),
-    };
-    let config = DomainConfig {
-        ssidref: machine.sid,
-        flags: sys::XEN_DOMCTL_CDF_hvm
-            | sys::XEN_DOMCTL_CDF_hap
-            | if_devices(sys::XEN_DOMCTL_CDF_iommu),
-        max_vcpus: vcpus,
-        max_evtchn_port: if guest { 1023 } else { 4095 },
-        max_grant_frames: 64,
-        max_maptrack_frames: if guest { 1 } else { 1024 },
-        grant_opts: 1, // The highest version of the grant table.
-        arch: sys::xen_arch_domainconfig { emulation_flags, misc_flags: 0 },
-        ..Default::default()
-    };
-    let refusal = |errno| match errno {
-        Errno::ENOMEM => host_memory(free),
-        Errno::EEXIST => Error::NameTaken,
-        Errno::EDQUOT => Error::OverLimit,
-        Errno::ENOBUFS => Error::AuditFull,
-        _ => Error::Create(errno),
-    };
-    let domid = xen.create_domain(machine.domid, config).map_err(refusal)?;
-    xen.describe(domid, &identity)
-        .and_then(|()| xen.set_paging_mempool_size(domid, pool * PAGE))
-        .and_then(|()| xen.max_vcpus(domid, vcpus))
-        .inspect_err(|_| _ = xen.destroy(domid))
-        .map_err(refusal)?;
-    Ok(domid)
-}
-
-fn host_memory(free_pages: u64) -> Error {
-    let usable = (free_pages - free_pages / 256).saturating_sub(512);
-    Error::HostMemory((usable / u64::from(PAGES_PER_MIB)) as u32)
 }
 
 /// A domain's content, checked before any domain exists.

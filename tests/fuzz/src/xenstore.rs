@@ -1,11 +1,8 @@
 //! XenStore, against a guest that sends any bytes and against a Logic that answers with any.
 //! Neither may read or change another guest's node, or leave anything behind.
 
-#[path = "../../../xenstore-split/state/tests/common/mod.rs"]
-mod common;
-
-use common::{HEAP, Host, Peer, honest, offer, request};
 use tainted::Tainted;
+use xenstore_harness::{HEAP, Host, Peer, honest, offer, request};
 use xenstore_mailbox::{Command, Job, Query, Step, encode};
 use xenstore_state::Role;
 use xenstore_wire::{Framer, Kind, Message, Permission};

@@ -1,17 +1,14 @@
 //! The handshake against the real XenStore-State and XenStore-Logic, with a driver that only keeps
 //! count. A rollback drops the bus and the driver, and keeps the store and the recovery box.
 
-#[path = "../../../../xenstore-split/state/tests/common/mod.rs"]
-mod store;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use backend::{Bus, Cache, DeviceId, Driver, Nodes, Start};
 use linux_agent::SharedPages;
-use store::{HEAP, Host, Peer};
 use xenstore_client::{Kind, Permission};
+use xenstore_harness::{HEAP, Host, Peer};
 use xenstore_state::Role;
 
 const BACKEND: u16 = 1;

@@ -1,8 +1,5 @@
 //! Seeded games of random requests give the same replies and events as on Debian's C xenstored.
 
-#[path = "../../../../xenstore-split/state/tests/common/mod.rs"]
-mod library;
-
 use system_tests::soak;
 use xenstore_client::{Client, Transport};
 use xenstore_probes::{Game, PLAYERS};
@@ -67,7 +64,7 @@ fn guests_see_the_same_as_on_the_c_daemon() {
 /// Many more games than the emulator has time for.
 #[test]
 fn the_libraries_answer_the_same_as_the_c_daemon() {
-    let host = library::Host::new(library::HEAP);
+    let host = xenstore_harness::Host::new(xenstore_harness::HEAP);
     let mut clients = IDS.map(|id| host.guest(id, 1));
     compare(soak(6, 120), 100, |game| play(&mut clients, game));
 }

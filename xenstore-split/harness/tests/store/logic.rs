@@ -1,11 +1,11 @@
 //! What State makes of a Logic that lies or fails, and of any bytes at all.
 
-use crate::common::{Host, Raw, honest, offer, request};
 use crate::{NONE, one_guest};
 use proptest::prelude::*;
 use std::time::Duration;
 use tainted::Tainted;
 use xenstore_client::{Kind, Permission};
+use xenstore_harness::{Host, Raw, honest, offer, request};
 use xenstore_mailbox::{Command, Query, Step, encode};
 use xenstore_wire::{HEADER_SIZE, Header, Message};
 

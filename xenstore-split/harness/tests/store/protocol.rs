@@ -1,9 +1,9 @@
 //! What Linux and libxenstore rely on.
 
-use crate::common::{Raw, honest, offer, request};
 use crate::{NONE, one_guest};
 use std::time::Duration;
 use xenstore_client::{Errno::*, Error, Kind::*};
+use xenstore_harness::{Raw, honest, offer, request};
 use xenstore_wire::{Framer, Header, Message};
 
 #[test]

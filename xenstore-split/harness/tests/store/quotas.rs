@@ -1,9 +1,9 @@
 //! Each limit stops the client that reaches it, is logged once, and leaves the others alone.
 
-use crate::common::{Host, Raw, domain, honest, offer, request};
 use crate::one_guest;
 use std::time::Duration;
 use xenstore_client::{Errno::*, Kind::*};
+use xenstore_harness::{Host, Raw, domain, honest, offer, request};
 use xenstore_state::{Full, RingFault, Role};
 use xenstore_wire::Header;
 

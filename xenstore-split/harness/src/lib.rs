@@ -1,5 +1,5 @@
 //! State and Logic in one process, with function calls in place of rings and the mailbox.
-#![allow(dead_code, reason = "each test program uses a part")]
+//! It is for tests, so it panics on any slip.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;

@@ -1,13 +1,11 @@
 //! The store as its clients see it, through the shipped Logic and client.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod logic;
 mod protocol;
 mod quotas;
 mod rights;
 
-use common::{HEAP, Host, Peer};
+use xenstore_harness::{HEAP, Host, Peer};
 use xenstore_state::Role;
 
 /// A Toolstack (1) and its guest (10).

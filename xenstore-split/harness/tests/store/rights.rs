@@ -1,8 +1,8 @@
 //! Who may do what, on a host with two tenants.
 
 use crate::NONE;
-use crate::common::{HEAP, Host, Peer, Raw};
 use xenstore_client::{Errno::*, Kind::*, Permission};
+use xenstore_harness::{HEAP, Host, Peer, Raw};
 use xenstore_state::Role;
 
 /// Toolstack `a` (1, the host's) has guest 10 and `b` (2) has guest 20. Backend 3 is delegated to

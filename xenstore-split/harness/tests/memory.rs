@@ -1,11 +1,9 @@
 //! The store stays within its heap, counted by the allocator, whatever its clients fill it with.
 
-mod common;
-
 use cap::Cap;
-use common::{Host, Peer, Raw, domain, honest, offer, request};
 use std::{alloc::System, time::Duration};
 use xenstore_client::Kind::*;
+use xenstore_harness::{Host, Peer, Raw, domain, honest, offer, request};
 use xenstore_state::Role;
 
 const HEAP: usize = 4 << 20;

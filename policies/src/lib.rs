@@ -13,6 +13,9 @@ pub use compile::{Error, compile};
 pub use tables::{Right, operations, permissions, rights};
 pub use vm::{GUEST_CONTEXT, Vm, context};
 
+/// Is in the reason of each privilege that a `permit_hypercall` line gives.
+pub const PERMITTED: &str = "its serviceVM block";
+
 /// Something that a VM may do beyond what any guest may.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Privilege {
@@ -24,7 +27,7 @@ pub struct Privilege {
 /// What the policy gives a VM: its column of the paper's Table 2.
 pub fn privileges(vm: &Vm) -> Vec<Privilege> {
     let of_class = vm.own_rights().map(|right| (right.permission, right.reason));
-    let permitted = vm.permitted().map(|(_, gate)| (gate.permission, "its serviceVM block"));
+    let permitted = vm.permitted().map(|(_, gate)| (gate.permission, PERMITTED));
     let mut privileges: Vec<Privilege> = Vec::new();
     for (permission, reason) in of_class.chain(permitted) {
         let hypercall = tables::gate(permission).and_then(|gate| gate.name()).unwrap_or(permission);

@@ -43,6 +43,34 @@ fn the_default_host_gives_its_service_vms_at_most_256_mib() {
     assert!(host.services.iter().map(|vm| *vm.memory_mib).sum::<u32>() <= 256);
 }
 
+/// Each folder is whole by itself, so that it can be copied.
+#[test]
+fn the_ready_hosts_give_each_class_the_same_memory() {
+    let [cloud, partitioned] = ["public-cloud", "partitioned"].map(|name| Host::read(ready(name)));
+    let (cloud, partitioned) = (cloud.unwrap().value, partitioned.unwrap().value);
+    for vm in partitioned.services.iter().chain(&partitioned.qemu) {
+        let twin = cloud.services.iter().chain(&cloud.qemu).find(|other| other.class == vm.class);
+        assert_eq!(*vm.memory_mib, *twin.unwrap().memory_mib, "{}", *vm.name);
+    }
+}
+
+#[test]
+fn a_fifth_device_and_a_ninth_toolstack_are_refused() {
+    let devices = |count| own_vm(&"assign_pci_class('network')\n".repeat(count));
+    devices(4).unwrap();
+    refused(devices(5), "own.cfg:7", "at most 4 devices");
+
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text| std::fs::write(folder.path().join(name), text).unwrap();
+    write("host.cfg", format!("base = {:?}", ready("public-cloud")));
+    for total in 2..=9 {
+        let file = format!("name='t{total}'; image='toolstack'; memory=112; serviceVM {{}}");
+        write(&format!("t{total}.cfg"), file);
+        let error = Host::read(folder.path()).err().map(|error| error.message);
+        assert_eq!(error.as_deref(), (total == 9).then_some("a host has at most 8 Toolstacks"));
+    }
+}
+
 #[test]
 fn an_unknown_hypercall_is_an_error() {
     refused(own_vm("permit_hypercall('sysctl.physinf')"), "own.cfg:3", "\"sysctl.physinfo\"");

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use crate::network::{self, required};
+use crate::service::pick;
 use crate::settings::{self, Settings};
-use crate::{
-    Checked, Class, Diagnostic, Located, Refusal, Service, Source, spec, spelling, wiring,
-};
+use crate::spec::required;
+use crate::{Checked, Class, Diagnostic, Located, Refusal, Service, Source, network, spec, wiring};
 
 pub const HOST_FILE: &str = "host.cfg";
 const MAX_BASES: usize = 8;
@@ -146,29 +145,11 @@ fn gather(folder: &Path, depth: usize, files: &mut Files) -> Result<(), Diagnost
     Ok(())
 }
 
-/// The index of the VM of `class` that `key` names. The only one needs no naming.
-pub(crate) fn pick(
-    services: &[Service],
-    class: Class,
-    key: &str,
-    name: Option<&str>,
-) -> Result<usize, Refusal> {
-    let of_class = services.iter().enumerate().filter(|(_, vm)| vm.class == class);
-    let mut matching = of_class.clone().filter(|(_, vm)| name.is_none_or(|name| *vm.name == name));
-    let message = match (matching.next(), matching.next(), name) {
-        (Some((index, _)), None, _) => return Ok(index),
-        (.., Some(name)) => format!("the host has no {class} named `{name}`"),
-        _ => format!("`{key}` must say which {class} is meant"),
-    };
-    let names = of_class.map(|(_, vm)| vm.name.as_str());
-    Err(Refusal::new(message, spelling::one_of(name.unwrap_or_default(), names)))
-}
-
 fn read_audit(text: &Located<String>) -> Result<Located<Audit>, Diagnostic> {
     let read = || {
         let keys = ["address", "server_name", "database", "user", "ca", "certificate", "key"];
         let [address, server_name, database, user, ca, certificate, key] =
-            network::values(text, keys)?;
+            spec::values(text, keys)?;
         let address: SocketAddr =
             spec::parse("address", required("address", address)?, "192.0.2.5:5432")?;
         let file = |key, path| required(key, path).map(|path| text.span.folder().join(path));

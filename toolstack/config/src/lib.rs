@@ -1,17 +1,15 @@
 //! The config language: guest files in `xl.cfg` syntax, service VM files and host folders.
 //!
-//! Files come from the user who runs `xoar`. A [`Guest`] also travels over the API, so a
-//! Toolstack calls [`Guest::runnable`] on what it receives and relies on no earlier check.
+//! Files come from the user who runs `xoar`. A guest's file also travels over the API, and the
+//! Toolstack reads it again and relies on no earlier check.
 
 mod block;
-mod boot;
 mod check;
 mod diagnostic;
 mod disk;
 mod guest;
 mod host;
 mod network;
-mod pc;
 mod service;
 mod settings;
 mod source;
@@ -19,15 +17,15 @@ mod spec;
 mod spelling;
 mod syntax;
 mod unsupported;
+mod vdev;
 mod vif;
 mod wiring;
 
 pub use block::{Device, DeviceClass, Restart};
 pub use check::{Report, check};
 pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
-use disk::file_name;
 pub use disk::{Disk, Format};
-pub use guest::{Action, Guest, GuestType, QEMU_PREFIX, check_name};
+pub use guest::{Action, Guest, GuestType, MAX_DEVICES, QEMU_PREFIX, check_name};
 pub use host::{Audit, HOST_FILE, Host};
 pub use service::Service;
 pub use source::{Located, Source, Span};

@@ -5,27 +5,12 @@ use std::net::Ipv4Addr;
 
 use vm_settings::{Address, Bridge, Management};
 
-use crate::host::pick;
+use crate::service::pick;
 use crate::settings::choose;
+use crate::spec::{required, values};
 use crate::{Class, Mac, Refusal, Service, spec, spelling};
 
 const DEFAULT_PORT: u16 = 443;
-
-/// The values of `keys` in a spec that has no other key.
-pub fn values<'a, const N: usize>(
-    text: &'a str,
-    keys: [&str; N],
-) -> Result<[Option<&'a str>; N], Refusal> {
-    let pairs = spec::pairs(text)?;
-    if let Some((key, _)) = pairs.iter().find(|(key, _)| !keys.contains(key)) {
-        return Err(Refusal::new(format!("unknown key `{key}`"), spelling::one_of(key, keys)));
-    }
-    Ok(keys.map(|wanted| pairs.iter().find(|(key, _)| *key == wanted).map(|&(_, value)| value)))
-}
-
-pub fn required<'a>(key: &str, value: Option<&'a str>) -> Result<&'a str, Refusal> {
-    value.ok_or_else(|| Refusal::new(format!("`{key}` is missing"), format!("add {key}=")))
-}
 
 /// Gives a bridge to its NetBack.
 pub fn add_bridge(services: &mut [Service], text: &str) -> Result<(), Refusal> {

@@ -1,11 +1,12 @@
 //! One service VM's file.
 
 use vm_settings::{Bridge, Management};
-use xen_abi::sys::XOAR_NAME_SIZE;
 
 use crate::block::Privileges;
 use crate::settings::{self, Settings};
-use crate::{Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, spec};
+use crate::{
+    Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, spec, spelling,
+};
 
 /// The classes that a file may have, in the order of the host plan.
 pub const CLASSES: [Class; 9] = [
@@ -54,20 +55,6 @@ pub struct Service {
     pub management: Option<Management>,
 }
 
-/// Checks a service VM's name, which also names its FLASK type and its credentials' folder.
-pub fn check_name(name: &str) -> Result<(), Refusal> {
-    let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
-    let longest = XOAR_NAME_SIZE as usize / 2;
-    let help = if !plain || !name.starts_with(char::is_alphabetic) || name.len() > longest {
-        format!("use up to {longest} lower-case letters, digits and hyphens, a letter first")
-    } else if [Class::Bootstrapper, Class::PciBack].map(Class::name).contains(&name) {
-        "every host has that VM already; choose another name".into()
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::new(format!("`{name}` cannot be a service VM's name"), help))
-}
-
 impl Service {
     pub(crate) fn read(mut file: Settings, source: &Source) -> Result<Checked<Self>, Diagnostic> {
         let (name, image, memory) =
@@ -97,7 +84,7 @@ impl Service {
         let Privileges { devices, permits, delegations, clients, restart } =
             Privileges::read(block)?;
         let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
-        check_name(&name).map_err(|refusal| refusal.at(&name.span))?;
+        spec::check_service_name(&name).map_err(|refusal| refusal.at(&name.span))?;
         let image = image.ok_or_else(|| settings::missing("image", "\"./FILE\"", source))?;
         let memory_mib = memory.ok_or_else(|| settings::missing("memory", "MIB", source))?;
         if *memory_mib > MAX_MEMORY_MIB {
@@ -153,4 +140,22 @@ impl Service {
         let stock = [&*self.name, &*self.image].iter().any(|name| *name == self.class.name());
         (class, serves_all && !stock, self.name.value.clone())
     }
+}
+
+/// The index of the VM of `class` that `key` names. The only one needs no naming.
+pub(crate) fn pick(
+    services: &[Service],
+    class: Class,
+    key: &str,
+    name: Option<&str>,
+) -> Result<usize, Refusal> {
+    let of_class = services.iter().enumerate().filter(|(_, vm)| vm.class == class);
+    let mut matching = of_class.clone().filter(|(_, vm)| name.is_none_or(|name| *vm.name == name));
+    let message = match (matching.next(), matching.next(), name) {
+        (Some((index, _)), None, _) => return Ok(index),
+        (.., Some(name)) => format!("the host has no {class} named `{name}`"),
+        _ => format!("`{key}` must say which {class} is meant"),
+    };
+    let names = of_class.map(|(_, vm)| vm.name.as_str());
+    Err(Refusal::new(message, spelling::one_of(name.unwrap_or_default(), names)))
 }

@@ -1,26 +1,43 @@
 //! What the `key=value,...` strings of disks, vifs and bridges have in common.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
-use xen_abi::sys::XOAR_TAG_SIZE;
+use xen_abi::sys::{XOAR_NAME_SIZE, XOAR_TAG_SIZE};
 
-use crate::{Refusal, spelling};
+use crate::{Class, Refusal, spelling};
 
 /// The trimmed pairs of a spec.
 pub fn pairs(spec: &str) -> Result<Vec<(&str, &str)>, Refusal> {
-    let mut pairs: Vec<(&str, &str)> = Vec::new();
+    let (mut pairs, mut keys) = (Vec::new(), BTreeSet::new());
     for part in spec.split(',').map(str::trim).filter(|part| !part.is_empty()) {
         let Some((key, value)) = part.split_once('=') else {
             spelling::refuse_protection(part)?;
             return Err(Refusal::new(format!("`{part}` has no value"), "write key=value"));
         };
         let key = key.trim();
-        if pairs.iter().any(|&(earlier, _)| earlier == key) {
+        if !keys.insert(key) {
             return Err(twice(key));
         }
         pairs.push((key, value.trim()));
     }
     Ok(pairs)
+}
+
+/// The values of `keys` in a spec that has no other key.
+pub fn values<'a, const N: usize>(
+    text: &'a str,
+    keys: [&str; N],
+) -> Result<[Option<&'a str>; N], Refusal> {
+    let pairs = pairs(text)?;
+    if let Some((key, _)) = pairs.iter().find(|(key, _)| !keys.contains(key)) {
+        return Err(Refusal::new(format!("unknown key `{key}`"), spelling::one_of(key, keys)));
+    }
+    Ok(keys.map(|wanted| pairs.iter().find(|(key, _)| *key == wanted).map(|&(_, value)| value)))
+}
+
+pub fn required<'a>(key: &str, value: Option<&'a str>) -> Result<&'a str, Refusal> {
+    value.ok_or_else(|| Refusal::new(format!("`{key}` is missing"), format!("add {key}=")))
 }
 
 pub fn twice(key: &str) -> Refusal {
@@ -53,8 +70,27 @@ pub fn check_bridge(name: &str) -> Result<(), Refusal> {
     check_word("a bridge's name", name, 15)
 }
 
+/// Checks a service VM's name, which also names its FLASK type and its credentials' folder.
+pub fn check_service_name(name: &str) -> Result<(), Refusal> {
+    let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
+    let longest = XOAR_NAME_SIZE as usize / 2;
+    let help = if !plain || !name.starts_with(char::is_alphabetic) || name.len() > longest {
+        format!("use up to {longest} lower-case letters, digits and hyphens, a letter first")
+    } else if [Class::Bootstrapper, Class::PciBack].map(Class::name).contains(&name) {
+        "every host has that VM already; choose another name".into()
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(format!("`{name}` cannot be a service VM's name"), help))
+}
+
 /// Checks what a disk and a vif say about the service VM that serves them.
 pub fn check_placement(backend: Option<&str>, group: Option<&str>) -> Result<(), Refusal> {
-    backend.map_or(Ok(()), crate::service::check_name)?;
+    backend.map_or(Ok(()), check_service_name)?;
     group.map_or(Ok(()), |tag| check_tag("a constraint group", tag))
+}
+
+/// A path's last component.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }

@@ -149,7 +149,7 @@ pub enum Verdict {
 
 impl Verdict {
     pub fn refused(setting: &str, help: &str) -> Self {
-        Self::Refused(refusal(setting, help))
+        Self::Refused(Refusal::new(format!("`{setting}` is not supported"), help))
     }
 
     pub fn passed_over(setting: &str, help: &str) -> Self {
@@ -157,7 +157,7 @@ impl Verdict {
     }
 
     /// Adds it to the one list or the other.
-    pub fn file(self, refused: &mut Vec<Refusal>, remarks: &mut Vec<Refusal>) {
+    pub fn add_to(self, refused: &mut Vec<Refusal>, remarks: &mut Vec<Refusal>) {
         match self {
             Self::Refused(refusal) => refused.push(refusal),
             Self::PassedOver(remark) => remarks.push(remark),
@@ -189,10 +189,6 @@ pub fn all(table: &'static [Unsupported]) -> impl Iterator<Item = Setting> {
 
 pub fn find(table: &'static [Unsupported], key: &str) -> Option<Setting> {
     all(table).find(|setting| setting.key == key)
-}
-
-pub fn refusal(setting: &str, help: &str) -> Refusal {
-    Refusal::new(format!("`{setting}` is not supported"), help)
 }
 
 /// Every key that is not carried out, in a guest's file or in a disk or vif spec, and whether it

@@ -75,7 +75,7 @@ pub struct Vif {
 
 impl Vif {
     /// Reads a spec. The second result has a remark for each setting that is passed over.
-    pub fn parse(text: &str) -> Result<(Self, Vec<Refusal>), Refusal> {
+    pub(crate) fn parse(text: &str) -> Result<(Self, Vec<Refusal>), Refusal> {
         let (mut vif, mut remarks) = (Self::default(), Vec::new());
         for (key, value) in spec::pairs(text)? {
             match key {
@@ -93,7 +93,7 @@ impl Vif {
                 "type" | "model" => {
                     let help = "use model=rtl8139, model=e1000, or type=vif for no emulated NIC";
                     Verdict::passed_over(&format!("{key}={value}"), help)
-                        .file(&mut vif.unsupported, &mut remarks);
+                        .add_to(&mut vif.unsupported, &mut remarks);
                 }
                 // With no address at all, the guest could use any.
                 "ip" if value.is_empty() => return Err(Refusal::new("ip= is empty", "remove it")),
@@ -104,7 +104,7 @@ impl Vif {
                 _ => match unsupported::find(VIF, key) {
                     Some(setting) => {
                         if let Some(verdict) = setting.judge(value) {
-                            verdict.file(&mut vif.unsupported, &mut remarks);
+                            verdict.add_to(&mut vif.unsupported, &mut remarks);
                         }
                     }
                     None => {

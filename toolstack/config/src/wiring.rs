@@ -3,7 +3,7 @@
 use xen_abi::Policy;
 use xen_abi::sys::XOAR_MAX_DELEGATES;
 
-use crate::host::pick;
+use crate::service::pick;
 use crate::{Class, Device, Diagnostic, Service, Span, spelling};
 
 /// `services` are in plan order. `host` stands for the host as a whole.

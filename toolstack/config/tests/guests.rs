@@ -284,12 +284,6 @@ fn a_quoted_line_cannot_steer_the_terminal() {
     assert!(!error.contains(|c: char| c.is_control() && c != '\n'), "{error:?}");
 }
 
-#[test]
-fn limits_are_refused_without_reading_on() {
-    assert!(read(&format!("x={}", "[".repeat(100_000))).unwrap_err().message.contains("nested"));
-    assert!(Source::read("/dev/zero").unwrap_err().message.contains("larger than"));
-}
-
 proptest! {
     #[test]
     fn no_damage_to_a_file_causes_a_panic(

@@ -1,4 +1,4 @@
-//! The limits of `docs/limits.md` on a config, and that a file at them costs little.
+//! The limits of `docs/limits.md` on a config.
 
 use xoar_config::{Guest, Source, check};
 
@@ -25,6 +25,17 @@ fn disks_beyond_the_limit_are_refused_for_their_number_alone() {
     let disks = String::from_iter((0..20).chain([19]).map(|n| format!("'v,raw,d{n}p0,r',")));
     let guest = Guest::parse(&with(&format!("disk = [{disks}]")), &[]).unwrap().value;
     assert_eq!(guest.runnable().unwrap_err().message, "too many devices");
+}
+
+#[test]
+fn a_guest_has_sixteen_vifs_and_a_command_line_that_fits() {
+    let runs = |line: String| Guest::parse(&with(&line), &[]).unwrap().value.runnable().is_ok();
+    let vifs = |count| runs(format!("vif = [{}]", "'',".repeat(count)));
+    assert_eq!([16, 17].map(vifs), [true, false]);
+    for (kind, longest) in [("pvh", 2047), ("pv", 1023)] {
+        let line = |bytes| runs(format!("type = '{kind}'; extra = '{}'", "x".repeat(bytes)));
+        assert_eq!([longest, longest + 1].map(line), [true, false], "{kind}");
+    }
 }
 
 #[test]

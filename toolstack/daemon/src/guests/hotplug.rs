@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use xen_abi::sys;
 use xoar_api::{Attach, Connection, Disk, Vif};
+use xoar_config::MAX_DEVICES;
 
 use super::ledger::Record;
 use crate::devices::{Device, Ends, Kind, Readiness, Wanted};
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
 use crate::{PATIENCE, Toolstack};
-
-/// Of each kind, as in a config.
-const MAX_DEVICES: usize = 16;
 
 fn bad_spec(refused: xoar_config::Refusal) -> Error {
     refusal!(Invalid, "{refused}")

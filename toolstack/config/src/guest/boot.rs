@@ -1,8 +1,9 @@
 //! What a guest starts: a kernel from a volume, GRUB, or an HVM guest's BIOS.
 
-use crate::guest::Reader;
+use super::reader::Reader;
+use crate::spec::file_name;
 use crate::unsupported::Verdict;
-use crate::{Diagnostic, GuestType, Located, Refusal, file_name};
+use crate::{Diagnostic, GuestType, Located, Refusal};
 
 /// Each of these reads a boot menu on the guest's own disk, as Xoar's GRUB does.
 const GRUBS: [&str; 6] = [
@@ -19,7 +20,7 @@ impl Reader {
         Ok(self.settings.text(key)?.filter(|path| !path.is_empty()))
     }
 
-    pub(crate) fn boot(&mut self) -> Result<(), Diagnostic> {
+    pub(super) fn boot(&mut self) -> Result<(), Diagnostic> {
         let hvm = self.guest.kind == GuestType::Hvm;
         let is_grub = |path: &str| !hvm && GRUBS.contains(&file_name(path));
         for key in ["bootloader", "firmware"] {

@@ -2,14 +2,14 @@
 
 use vm_settings::qemu::{BootDevice, Pc, Vga};
 
-use crate::guest::Reader;
+use super::reader::Reader;
 use crate::syntax::Value;
 use crate::unsupported::Verdict;
 use crate::{Diagnostic, GuestType, Located, settings};
 
 impl Reader {
     /// Another type of guest may name these keys only to turn them off.
-    pub(crate) fn pc(&mut self) -> Result<(), Diagnostic> {
+    pub(super) fn pc(&mut self) -> Result<(), Diagnostic> {
         let mut pc = Pc::default();
         for key in
             ["boot", "stdvga", "vga", "vnc", "serial", "usb", "usbdevice", "xen_platform_pci"]

@@ -4,12 +4,15 @@
 //! nobody and checks only syntax. `docs/api.md` is the manual.
 
 mod access;
+mod console;
+mod device;
 mod error;
 mod event;
 pub mod extents;
 mod guest;
 mod host;
 mod openapi;
+mod operation;
 mod route;
 mod service;
 mod stored;
@@ -17,6 +20,8 @@ mod target;
 mod volume;
 
 pub use access::*;
+pub use console::*;
+pub use device::*;
 pub use error::*;
 pub use event::*;
 pub use guest::*;
@@ -25,6 +30,7 @@ pub use openapi::openapi;
 pub use route::*;
 pub use service::*;
 pub use stored::*;
+pub use target::Word;
 pub use volume::*;
 
 /// The word that JSON uses for a value of an enum.
@@ -38,7 +44,7 @@ pub const SERVER_NAME: &str = "toolstack.xoar";
 pub const MAX_HEAD_BYTES: usize = 8 << 10;
 /// The most bytes in a JSON body.
 pub const MAX_JSON_BYTES: u64 = 256 << 10;
-/// The most bytes in one write to a console.
+/// The most bytes in one write to a console or a screen.
 pub const MAX_CONSOLE_WRITE_BYTES: u64 = 4 << 10;
 /// The longest that one request waits for an event. Longer waits are cut to this.
 pub const MAX_WAIT_MS: u64 = 60_000;

@@ -3,7 +3,7 @@
 
 use schemars::SchemaGenerator;
 
-use crate::openapi::{Bytes, Content, EventStream, Json, Metrics, Nothing, Operation};
+use crate::operation::{Bytes, Content, EventStream, Json, Metrics, Nothing, Operation};
 use crate::target::{Field, Query, Target};
 use crate::*;
 

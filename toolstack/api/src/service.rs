@@ -72,7 +72,7 @@ pub enum ServiceAction {
     Release,
 }
 
-impl crate::target::Word for ServiceAction {
+impl crate::Word for ServiceAction {
     const ALL: &[(&str, Self)] =
         &[("restart", Self::Restart), ("hold", Self::Hold), ("release", Self::Release)];
 }

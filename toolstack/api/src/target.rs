@@ -72,8 +72,12 @@ pub(crate) trait Field<Kind>: Sized {
 }
 
 /// A choice that is one segment of the path.
-pub(crate) trait Word: Copy + PartialEq + 'static {
+pub trait Word: Copy + PartialEq + 'static {
     const ALL: &[(&str, Self)];
+
+    fn named(word: &str) -> Option<Self> {
+        Self::ALL.iter().find(|(own, _)| *own == word).map(|(_, choice)| *choice)
+    }
 }
 
 /// A structure that is the query.
@@ -104,8 +108,7 @@ impl<T: Word> Field<AsWord> for T {
     }
 
     fn read(target: &mut Target) -> Result<Option<Self>, Error> {
-        let given = target.blanks.pop_front().unwrap_or_default();
-        Ok(T::ALL.iter().find(|(word, _)| *word == given).map(|(_, choice)| *choice))
+        Ok(target.blanks.pop_front().and_then(|word| T::named(&word)))
     }
 
     fn shape(_: &mut SchemaGenerator) -> Shape {

@@ -1,11 +1,10 @@
-//! Requests over HTTPS with a client certificate. Only the context's own authority is trusted.
+//! Requests over HTTPS with a client certificate.
 //!
 //! A service VM may restart under any request. A request that only reads is repeated until the
 //! client's patience runs out. One that changes something is sent once.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,14 +12,13 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Request, Response, Uri};
-use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{Connector, DefaultConnector, NextTimeout};
 use ureq::{Agent, AsSendBody, Body, SendBody};
 use xoar_api::{ErrorKind, HostInfo, Route, SERVER_NAME};
 
-use crate::Context;
 use crate::watch::Watch;
+use crate::{Context, Error};
 
 /// How long a read may be silent, beyond the wait that it asks for, before it is sent again.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
@@ -28,25 +26,6 @@ const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const PROOF_LASTS: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(250);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The Toolstack refused.
-    #[error("{0}")]
-    Refused(xoar_api::Error),
-    #[error("cannot use {0}: {1}; `xoar image` writes a Toolstack's credentials")]
-    Credentials(PathBuf, String),
-    #[error("'{0}' is not an address: {1}; write HOST:PORT")]
-    Address(String, io::Error),
-    #[error("cannot reach the Toolstack at {0}: {1}; is the host running?")]
-    Unreachable(SocketAddr, ureq::Error),
-    #[error("no secure connection to {0}: {1}; are these credentials that Toolstack's?")]
-    Tls(SocketAddr, ureq::Error),
-    #[error("lost the Toolstack at {0}: {1}; check whether the request took effect")]
-    Interrupted(SocketAddr, ureq::Error),
-    #[error("cannot read the Toolstack's answer: {0}; are xoar and the host of one release?")]
-    Answer(#[from] serde_json::Error),
-}
 
 pub struct Client {
     agent: Agent,
@@ -69,29 +48,8 @@ impl Client {
         let address = (context.address.to_socket_addrs())
             .and_then(|mut found| found.next().ok_or(io::ErrorKind::NotFound.into()))
             .map_err(|error| Error::Address(context.address.clone(), error))?;
-        let folder = &context.credentials;
-        let authority = read_pem(folder, "ca.pem", |pem| Certificate::from_pem(pem))?;
-        let own = if folder.join("client.pem").exists() { "client" } else { "admin" };
-        let [certificate_file, key_file] = ["pem", "key"].map(|kind| format!("{own}.{kind}"));
-        let certificate = read_pem(folder, &certificate_file, |pem| Certificate::from_pem(pem))?;
-        let key = read_pem(folder, &key_file, |pem| PrivateKey::from_pem(pem))?;
-        #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        // ureq panics on a key that does not go with its certificate.
-        rustls::pki_types::PrivateKeyDer::try_from(key.der().to_vec())
-            .map_err(|why| rustls::Error::General(why.into()))
-            .and_then(|key| {
-                let chain = vec![certificate.der().to_vec().into()];
-                rustls::sign::CertifiedKey::from_der(chain, key, &provider)
-            })
-            .map_err(|error| Error::Credentials(folder.join(key_file), error.to_string()))?;
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider)
-            .root_certs(RootCerts::new_with_certs(&[authority]))
-            .client_cert(Some(ClientCert::new_with_certs(&[certificate], key)))
-            .build();
         let config = Agent::config_builder()
-            .tls_config(tls)
+            .tls_config(crate::tls::config(&context.credentials)?)
             .proxy(None)
             .max_redirects(0)
             .http_status_as_error(false)
@@ -105,10 +63,17 @@ impl Client {
             has_answered: false.into(),
             proof: proof.clone(),
         };
-        let witness =
-            client(Agent::with_parts(config.clone(), DefaultConnector::new(), Fixed(address)));
+        let witness = client(Agent::with_parts(
+            config.clone(),
+            DefaultConnector::new(),
+            FixedAddress(address),
+        ));
         let watch = Watch(Arc::new(move || witness.check_same_life()));
-        Ok(client(Agent::with_parts(config, DefaultConnector::new().chain(watch), Fixed(address))))
+        Ok(client(Agent::with_parts(
+            config,
+            DefaultConnector::new().chain(watch),
+            FixedAddress(address),
+        )))
     }
 
     /// Sends a request that has no body.
@@ -169,6 +134,10 @@ impl Client {
 
     /// Opens an answer that is plain bytes. Reading it fails if it is cut short.
     pub fn download(&self, route: &Route) -> Result<impl Read + use<>, Error> {
+        self.within_rate(|| self.open(route))
+    }
+
+    fn open(&self, route: &Route) -> Result<impl Read + use<>, Error> {
         self.prove_connection()?;
         let interrupted = |error| Error::Interrupted(self.address, error);
         let mut response = self.exchange(route, (), None, None).map_err(interrupted)?;
@@ -285,22 +254,11 @@ impl Client {
     }
 }
 
-fn read_pem<T>(
-    folder: &Path,
-    name: &str,
-    parse: impl FnOnce(&[u8]) -> Result<T, ureq::Error>,
-) -> Result<T, Error> {
-    let path = folder.join(name);
-    let bad = |why: &dyn std::fmt::Display| Error::Credentials(path.clone(), why.to_string());
-    let text = std::fs::read_to_string(&path).map_err(|error| bad(&error))?;
-    parse(text.trim_start_matches('\u{feff}').as_bytes()).map_err(|error| bad(&error))
-}
-
 /// Sends every request to the context's address, whatever name the certificate must carry.
 #[derive(Debug)]
-struct Fixed(SocketAddr);
+struct FixedAddress(SocketAddr);
 
-impl Resolver for Fixed {
+impl Resolver for FixedAddress {
     fn resolve(
         &self,
         _: &Uri,

@@ -2,8 +2,11 @@
 
 mod client;
 mod context;
+mod error;
 pub mod state;
+mod tls;
 mod watch;
 
-pub use client::{Client, Error};
+pub use client::Client;
 pub use context::{Context, Contexts};
+pub use error::Error;

@@ -1,0 +1,47 @@
+//! What the API says about a guest's disks and vifs.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Attach {
+    /// One entry of a config's `disk` or `vif` list.
+    pub spec: String,
+    /// How long both ends have to connect. The default, and the most, is 2 minutes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Disk {
+    /// Such as `xvda`.
+    pub vdev: String,
+    pub volume: String,
+    pub writable: bool,
+    #[serde(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Vif {
+    pub mac: String,
+    pub bridge: String,
+    pub ip: Option<String>,
+    #[serde(flatten)]
+    pub connection: Connection,
+}
+
+/// The two ends of a device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Connection {
+    /// The device's number in XenStore.
+    pub devid: u32,
+    pub backend: String,
+    pub backend_domid: u16,
+    pub backend_path: String,
+    pub constraint_group: Option<String>,
+    /// Xenbus states: 4 is connected, 0 is unknown.
+    pub frontend_state: u8,
+    pub backend_state: u8,
+}

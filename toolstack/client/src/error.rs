@@ -1,0 +1,31 @@
+//! Why a request has failed, and what the user can do about it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The Toolstack refused.
+    #[error("{0}")]
+    Refused(xoar_api::Error),
+    #[error("cannot use {0}: {1}; `xoar image` writes a Toolstack's credentials")]
+    Credentials(PathBuf, String),
+    #[error("'{0}' is not an address: {1}; write HOST:PORT")]
+    Address(String, io::Error),
+    #[error("cannot reach the Toolstack at {0}: {1}; is the host running?")]
+    Unreachable(SocketAddr, ureq::Error),
+    #[error("no secure connection to {0}: {1}; are these credentials that Toolstack's?")]
+    Tls(SocketAddr, ureq::Error),
+    #[error("lost the Toolstack at {0}: {1}; check whether the request took effect")]
+    Interrupted(SocketAddr, ureq::Error),
+    #[error("cannot read the Toolstack's answer: {0}; are xoar and the host of one release?")]
+    Answer(#[from] serde_json::Error),
+}
+
+impl Error {
+    /// Whether the Toolstack has said that there is no such thing.
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.kind == xoar_api::ErrorKind::NotFound)
+    }
+}

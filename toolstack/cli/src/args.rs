@@ -6,8 +6,8 @@ use clap::{Parser, Subcommand};
 
 use crate::session::Session;
 use crate::{
-    audit, configs, console, contexts, credentials, devices, events, graph, guests, host, lab,
-    screen, services, stored, top, volumes,
+    audit, console, contexts, credentials, devices, events, graph, guests, host, image, inspect,
+    lab, screen, services, stored, top, volumes,
 };
 
 /// Builds and manages Xen hosts that have no dom0.
@@ -28,9 +28,9 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a guest from an xl.cfg file
-    Create(guests::Create),
+    Create(guests::create::Options),
     /// List guests, or service VMs
-    List(guests::List),
+    List(guests::list::Options),
     /// Attach to a guest's console; Ctrl-] leaves it
     Console(console::Options),
     /// Print a guest's console output without its escape sequences, also shortly after its end
@@ -43,9 +43,9 @@ pub enum Command {
     /// Show an HVM guest's screen in a VNC viewer
     Vncviewer(screen::Options),
     /// Ask a guest to power off
-    Shutdown(guests::Stop),
+    Shutdown(guests::ending::Stop),
     /// Ask a guest to reboot
-    Reboot(guests::Stop),
+    Reboot(guests::ending::Stop),
     /// End a guest at once
     Destroy {
         guest: String,
@@ -61,7 +61,7 @@ pub enum Command {
     ///
     /// The exit status is 0 for a power-off, 3 for a crash, 4 if the guest was destroyed, and 124
     /// if the time ran out.
-    Wait(guests::Wait),
+    Wait(guests::ending::Wait),
     /// Print a guest's domain id
     Domid { guest: String },
     /// Print a guest's name
@@ -85,7 +85,7 @@ pub enum Command {
     /// Print Xen's log
     Dmesg,
     /// Print XenStore's nodes or counters
-    Store(host::Store),
+    Store(inspect::Store),
     /// Power the host off, reboot it, wait for it, or set its clock
     #[command(subcommand)]
     Host(host::Command),
@@ -104,7 +104,7 @@ pub enum Command {
     /// Check a guest's or service VM's file, or a host folder, with no host
     Check { file: PathBuf },
     /// Build a host's boot image
-    Image(configs::Image),
+    Image(image::Options),
     /// Run a host in QEMU
     #[command(subcommand)]
     Lab(lab::Command),

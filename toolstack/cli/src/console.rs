@@ -2,24 +2,18 @@
 //!
 //! Output is read by its offset, so none is lost or repeated when a service VM restarts.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, Read};
 use std::sync::mpsc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use xoar_api::{
-    ConsoleChunk, ConsoleQuery, ConsoleType, ErrorKind, InputQuery, MAX_CONSOLE_WRITE_BYTES, Route,
+    ConsoleChunk, ConsoleQuery, ConsoleType, InputQuery, MAX_CONSOLE_WRITE_BYTES, Route,
 };
-use xoar_client::{Client, Error};
+use xoar_client::Client;
 
-use crate::guests::Deadline;
 use crate::session::Session;
-
-/// How long one request waits for an event. A restarted Toolstack is noticed soon after.
-pub const POLL: Duration = Duration::from_secs(10);
-/// Ctrl-].
-pub const ESCAPE: u8 = 0x1d;
+use crate::terminal::{ESCAPE, RawTerminal};
+use crate::time::{Deadline, POLL_MS};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -67,7 +61,7 @@ pub fn attach(
 pub fn logs(session: &Session, guest: &str, follow: bool) -> Result<()> {
     const LONGEST_LINE: usize = 64 << 10;
     let (client, mut output) = (session.client()?, Output::new(guest, None, None));
-    let (mut text, wait_ms) = (Vec::new(), if follow { POLL.as_millis() as u64 } else { 0 });
+    let (mut text, wait_ms) = (Vec::new(), if follow { POLL_MS } else { 0 });
     loop {
         let chunk = output.next(&client, wait_ms)?;
         let is_last = chunk.ended || !follow && chunk.data.is_empty();
@@ -133,7 +127,7 @@ fn copy_output(client: &Client, mut output: Output, mut chunk: ConsoleChunk) -> 
         if chunk.ended {
             return Ok(());
         }
-        chunk = output.next(client, POLL.as_millis() as u64)?;
+        chunk = output.next(client, POLL_MS)?;
     }
 }
 
@@ -157,31 +151,8 @@ fn send_keys(client: &Client, guest: &str, query: InputQuery, typed: &mpsc::Rece
         match client.send_bytes(&route, &bytes) {
             Ok(()) => {}
             // The guest has ended, and the output is about to.
-            Err(Error::Refused(refusal)) if refusal.kind == ErrorKind::NotFound => {}
+            Err(error) if error.is_not_found() => {}
             Err(error) => note!("warning: some input may not have reached {guest}: {error}"),
         }
-    }
-}
-
-/// Keeps the terminal raw while it lives.
-pub struct RawTerminal(Termios);
-
-impl RawTerminal {
-    pub fn enter() -> io::Result<Option<Self>> {
-        if !io::stdin().is_terminal() {
-            return Ok(None);
-        }
-        let before = tcgetattr(io::stdin())?;
-        let mut raw = before.clone();
-        raw.make_raw();
-        raw.output_modes = before.output_modes;
-        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        Ok(Some(Self(before)))
-    }
-}
-
-impl Drop for RawTerminal {
-    fn drop(&mut self) {
-        let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
     }
 }

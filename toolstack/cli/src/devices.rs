@@ -6,7 +6,8 @@ use anyhow::Result;
 use xoar_api::{Attach, Disk, Route, Vif};
 
 use crate::output::table;
-use crate::session::{Session, seconds};
+use crate::session::Session;
+use crate::time::seconds;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,4 +1,4 @@
-//! `xoar events` and `xoar metrics`.
+//! `xoar events`: follows the stream of events, also across restarts.
 
 use std::io::{BufRead, BufReader};
 use std::time::Duration;
@@ -48,9 +48,4 @@ fn print(session: &Session, event: &Event) -> Result<()> {
     let line = format!("{} {} {subject} {detail}", Clock { wallclock_ns }, word(kind));
     say!("{}", line.replace('\n', " ").trim_end());
     Ok(())
-}
-
-pub fn metrics(session: &Session) -> Result<()> {
-    let text = std::io::read_to_string(session.client()?.download(&Route::Metrics)?)?;
-    session.show(&text, |text| output::text(text))
 }

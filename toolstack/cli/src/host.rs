@@ -1,16 +1,12 @@
-//! The host as a whole: its description, its log, its store and its power.
+//! `xoar host`: the host's power and its clock.
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use serde_json::json;
-use xoar_api::{
-    Clock, Dmesg, HostInfo, Power, PowerAction, Route, StoreCounters, StoreNode, StoreQuery,
-};
+use xoar_api::{Clock, HostInfo, Power, PowerAction, Route};
 
-use crate::guests::Deadline;
-use crate::output::{self, field};
-use crate::session::{Session, seconds};
+use crate::session::Session;
+use crate::time::{Deadline, seconds};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -42,15 +38,6 @@ pub enum Command {
         #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "600")]
         timeout: Duration,
     },
-}
-
-#[derive(clap::Args)]
-pub struct Store {
-    /// The subtree to print; the default is all that this Toolstack may read
-    path: Option<String>,
-    /// Print XenStore's counters instead
-    #[arg(long, conflicts_with = "path")]
-    counters: bool,
 }
 
 pub fn run(session: &Session, command: &Command) -> Result<()> {
@@ -91,58 +78,4 @@ fn await_boot(session: &Session, old_boot: Option<&str>, timeout: Duration) -> R
         deadline.check().context("the host is not ready")?;
         std::thread::sleep(Duration::from_secs(1));
     }
-}
-
-pub fn info(session: &Session) -> Result<()> {
-    let host: HostInfo = session.client()?.call(&Route::Host)?;
-    let mib = |kib: u64| json!(kib >> 10);
-    let fields = [
-        ("host", json!(host.host)),
-        ("machine", json!("x86_64")),
-        ("nr_cpus", json!(host.nr_cpus)),
-        ("virt_caps", json!(host.virt_caps.join(" "))),
-        ("total_memory", mib(host.memory.total_kib)),
-        ("free_memory", mib(host.memory.free_kib)),
-        ("service_memory", mib(host.memory.service_kib)),
-        ("snapshot_memory", mib(host.memory.snapshot_kib)),
-        ("image_memory", mib(host.memory.image_kib)),
-        ("xen_version", json!(host.xen_version)),
-        ("xoar_version", json!(host.xoar_version)),
-        ("toolstack", json!(host.toolstack)),
-        ("host_controls", json!(host.host_controls)),
-        ("max_guests", json!(host.max_guests)),
-        ("max_guest_memory", json!(host.max_guest_memory_mib)),
-        ("boot_id", json!(host.boot_id)),
-        ("uptime", json!(host.uptime_ns / 1_000_000_000)),
-        ("time", json!(Clock { wallclock_ns: host.wallclock_ns }.to_string())),
-    ];
-    let mut object = json!(host);
-    for (key, value) in &fields {
-        if object.get(key).is_none() {
-            object[key] = value.clone();
-        }
-    }
-    session.show(&object, |_| {
-        for (key, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
-            field(key, value.as_str().map_or_else(|| value.to_string(), String::from));
-        }
-    })
-}
-
-pub fn dmesg(session: &Session) -> Result<()> {
-    let log: Dmesg = session.client()?.call(&Route::Dmesg)?;
-    session.show(&log, |log| output::text(&log.text))
-}
-
-pub fn store(session: &Session, Store { path, counters }: Store) -> Result<()> {
-    let client = session.client()?;
-    if counters {
-        let counters: StoreCounters = client.call(&Route::StoreCounters)?;
-        return session
-            .show(&counters, |all| all.iter().for_each(|(key, count)| field(key, count)));
-    }
-    let nodes: Vec<StoreNode> = client.call(&Route::Store(StoreQuery { path }))?;
-    session.show(&nodes, |nodes| {
-        nodes.iter().for_each(|node| say!("{} = {:?}", node.path, node.value))
-    })
 }

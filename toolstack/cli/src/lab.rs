@@ -12,9 +12,10 @@ use anyhow::{Context, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use xoar_lab::{Boot, Lab, Options, ReadyImage};
 
-use crate::console::{ESCAPE, RawTerminal};
 use crate::output::{Failure, field};
-use crate::session::{Session, seconds};
+use crate::session::Session;
+use crate::terminal::{ESCAPE, RawTerminal};
+use crate::time::seconds;
 
 const DEFAULT_HOST: &str = "configs/hosts/public-cloud";
 
@@ -155,8 +156,8 @@ fn serial(lab: &Lab) -> Result<()> {
 fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
     let Up { host, volumes, uefi, cd, image, credentials, attached, no_audit, timeout } = up;
     let host_folder = &host.unwrap_or_else(default_host);
-    let host = crate::configs::read_host(host_folder)?;
-    let credentials = crate::configs::credentials(session, &host, credentials)?;
+    let host = crate::image::read_host(host_folder)?;
+    let credentials = crate::image::credentials(session, &host, credentials)?;
     let start = Instant::now();
     // The database is no child of this process, so an interrupt has to leave time to stop it.
     let interrupted = Arc::new(AtomicBool::new(false));

@@ -6,24 +6,27 @@ mod output;
 
 mod args;
 mod audit;
-mod configs;
+mod check;
 mod console;
 mod contexts;
 mod credentials;
 mod devices;
-#[cfg(test)]
-mod docs;
 mod events;
 mod graph;
 mod guests;
 mod host;
+mod image;
+mod inspect;
 mod lab;
 mod screen;
 mod services;
 mod session;
 mod stored;
+mod terminal;
+mod time;
 mod top;
 mod upgrade;
+mod vcpus;
 mod volumes;
 mod xl;
 
@@ -34,6 +37,7 @@ use clap::CommandFactory;
 use xoar_api::GuestAction;
 
 use args::{Arguments, Command};
+use guests::ending;
 use output::Failure;
 use session::Session;
 
@@ -48,36 +52,36 @@ fn main() -> ExitCode {
 
 fn run(session: &Session, command: Command) -> Result<()> {
     match command {
-        Command::Create(options) => guests::create(session, &options),
-        Command::List(options) => guests::list(session, &options),
+        Command::Create(options) => guests::create::run(session, &options),
+        Command::List(options) => guests::list::run(session, &options),
         Command::Console(options) => console::run(session, &options),
         Command::Logs { guest, follow } => console::logs(session, &guest, follow),
         Command::Vncviewer(options) => screen::view(session, &options),
-        Command::Shutdown(options) => guests::stop(session, &options, GuestAction::Shutdown),
-        Command::Reboot(options) => guests::stop(session, &options, GuestAction::Reboot),
+        Command::Shutdown(options) => ending::stop(session, &options, GuestAction::Shutdown),
+        Command::Reboot(options) => ending::stop(session, &options, GuestAction::Reboot),
         Command::Destroy { guest, .. } => guests::destroy(session, guest),
         Command::Pause { guest } => guests::act(session, guest, GuestAction::Pause),
         Command::Unpause { guest } => guests::act(session, guest, GuestAction::Unpause),
-        Command::Wait(options) => guests::wait(session, &options),
+        Command::Wait(options) => ending::wait(session, &options),
         Command::Domid { guest } => guests::identify(session, guest, |guest| guest.domid),
         Command::Domname { guest } => guests::identify(session, guest, |guest| guest.name),
         Command::Device(command) => devices::run(session, command),
         Command::Stored(command) => stored::run(session, command),
         Command::Rename { guest, name } => guests::rename(session, guest, name),
-        Command::VcpuList { guests } => top::vcpu_list(session, &guests),
-        Command::Top(options) => top::top(session, &options),
+        Command::VcpuList { guests } => vcpus::list(session, &guests),
+        Command::Top(options) => top::run(session, &options),
         Command::Events(options) => events::follow(session, &options),
-        Command::Metrics => events::metrics(session),
-        Command::Info => host::info(session),
-        Command::Dmesg => host::dmesg(session),
-        Command::Store(options) => host::store(session, options),
+        Command::Metrics => inspect::metrics(session),
+        Command::Info => inspect::info(session),
+        Command::Dmesg => inspect::dmesg(session),
+        Command::Store(options) => inspect::store(session, options),
         Command::Host(command) => host::run(session, &command),
         Command::Volume(options) => volumes::run(session, options),
         Command::Service(command) => services::run(session, command),
         Command::Audit(options) => audit::run(session, *options),
         Command::Graph { format } => graph::show(session, format),
-        Command::Check { file } => configs::check(session, &file),
-        Command::Image(options) => configs::image(session, &options),
+        Command::Check { file } => check::run(session, &file),
+        Command::Image(options) => image::run(session, &options),
         Command::Lab(command) => lab::run(session, command),
         Command::Context(command) => contexts::run(session, command),
         Command::Credential(command) => credentials::run(session, command),

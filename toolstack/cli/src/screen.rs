@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use xoar_api::{MAX_CONSOLE_WRITE_BYTES, Route, ScreenChunk, ScreenQuery, Viewer};
-use xoar_client::Client;
+use xoar_client::{Client, Error};
 
-use crate::console::POLL;
 use crate::session::Session;
+use crate::time::POLL_MS;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,7 +49,16 @@ pub fn view(session: &Session, Options { guest, listen }: &Options) -> Result<()
     let outcome = outcome.recv()?;
     // The viewer may have hung up first.
     let _ = socket.shutdown(Shutdown::Both);
-    outcome
+    match outcome {
+        Err(error) if is_over(&error) => note!("{error}"),
+        outcome => outcome?,
+    }
+    Ok(())
+}
+
+/// The Toolstack forgets a session when its guest ends or another viewer comes, which is no failure.
+fn is_over(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(Error::is_not_found)
 }
 
 fn accept_from(listener: &TcpListener, mut viewer: Child) -> Result<TcpStream> {
@@ -67,8 +76,7 @@ fn accept_from(listener: &TcpListener, mut viewer: Child) -> Result<TcpStream> {
 }
 
 fn copy_screen(client: &Client, guest: &str, viewer: Viewer, mut to: &TcpStream) -> Result<()> {
-    let wait_ms = POLL.as_millis() as u64;
-    let mut query = ScreenQuery { session: viewer.session, offset: 0, wait_ms };
+    let mut query = ScreenQuery { session: viewer.session, offset: 0, wait_ms: POLL_MS };
     loop {
         let ScreenChunk { data, ended } = client.call(&Route::ReadScreen(guest.into(), query))?;
         query.offset += data.len() as u64;
@@ -82,7 +90,20 @@ fn send_input(client: &Client, guest: &str, viewer: Viewer, mut from: &TcpStream
     let (route, mut buffer) =
         (Route::WriteScreen(guest.into(), viewer), [0; MAX_CONSOLE_WRITE_BYTES as usize]);
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        client.upload::<()>(&route, &mut &buffer[..length], length as u64)?;
+        client.send_bytes::<()>(&route, &buffer[..length])?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use xoar_api::ErrorKind::{Forbidden, NotFound, Timeout};
+
+    use super::*;
+
+    #[test]
+    fn a_session_that_is_gone_is_over_and_any_other_refusal_is_a_failure() {
+        let over = |kind: xoar_api::ErrorKind| is_over(&Error::Refused(kind.because("")).into());
+        assert_eq!([NotFound, Forbidden, Timeout].map(over), [true, false, false]);
+    }
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use xoar_api::{HostInfo, Privileges, RestartPolicy, Route, Service, ServiceAction, ServiceLogs};
 use xoar_client::Client;
 
-use crate::guests::Deadline;
 use crate::output::{self, field, table, word};
 use crate::session::Session;
+use crate::time::Deadline;
 use crate::upgrade;
 
 #[derive(clap::Subcommand)]

@@ -7,6 +7,8 @@ use anyhow::Result;
 use serde::Serialize;
 use xoar_client::{Client, Context, Contexts};
 
+use crate::time::seconds;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Session {
@@ -53,34 +55,5 @@ impl Session {
     /// Reports success, which as in `xl` is silent unless JSON was asked for.
     pub fn done(&self) -> Result<()> {
         self.show(&serde_json::json!({ "ok": true }), |_| ())
-    }
-}
-
-/// Reads a time such as `90`, `0.5s`, `5m` or `1h`.
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const YEAR: f64 = 365.0 * 86400.0;
-    let text = text.trim();
-    let mut units = [('s', 1.0), ('m', 60.0), ('h', 3600.0)].into_iter();
-    let (number, unit) = units
-        .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)))
-        .unwrap_or((text, 1.0));
-    match number.trim_end().parse::<f64>().map(|number| number * unit) {
-        Ok(seconds @ 0.0..=YEAR) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("write a time of at most a year, such as 90, 0.5s, 5m or 1h"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_are_read_with_or_without_a_unit() {
-        assert_eq!(seconds("90"), Ok(Duration::from_secs(90)));
-        assert_eq!(seconds("0.5s"), Ok(Duration::from_millis(500)));
-        assert_eq!(seconds(" 5 m"), Ok(Duration::from_secs(300)));
-        for bad in ["", "-1", "nan", "inf", "1e30", "5ms", "soon"] {
-            assert!(seconds(bad).is_err(), "{bad}");
-        }
     }
 }

@@ -1,11 +1,10 @@
 //! Guests whose configs are kept on the host's disk.
 
 use anyhow::Result;
-use xoar_api::{Autostart, DefineGuest, ErrorKind, Route, StartQuery, StoredGuest};
+use xoar_api::{Autostart, DefineGuest, Route, StartQuery, StoredGuest};
 use xoar_client::{Client, Error};
 
-use crate::guests::{self, Config, Launch};
-use crate::output::table;
+use crate::guests::create::{self, Config, Launch};
 use crate::session::Session;
 
 #[derive(clap::Subcommand)]
@@ -55,7 +54,7 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Start { name, launch } => {
             let route = Route::StartGuest(name, StartQuery { paused: launch.paused });
-            return guests::follow(session, &launch, session.client()?.call(&route)?, &[]);
+            return create::follow(session, &launch, session.client()?.call(&route)?, &[]);
         }
         Command::Autostart { guest, off, order } => {
             let client = session.client()?;
@@ -72,31 +71,16 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
 
 /// Returns the name under which the guest is stored.
 fn ensure_stored(client: &Client, guest: String) -> Result<String, Error> {
-    let is_missing =
-        |error: &Error| matches!(error, Error::Refused(it) if it.kind == ErrorKind::NotFound);
     let name = match client.call::<xoar_api::Guest>(&Route::Guest(guest.clone())) {
-        Err(error) if is_missing(&error) => return Ok(guest),
+        Err(error) if error.is_not_found() => return Ok(guest),
         running => running?.name,
     };
     match client.call::<StoredGuest>(&Route::StoredGuest(name.clone())) {
-        Err(error) if is_missing(&error) => {
+        Err(error) if error.is_not_found() => {
             let config: DefineGuest = client.call(&Route::GuestConfig(name))?;
             client.send(&Route::DefineGuest, &config)
         }
         stored => stored,
     }
     .map(|stored| stored.name)
-}
-
-pub fn print(guests: &[StoredGuest]) {
-    let rows = guests.iter().map(|guest| {
-        [
-            guest.name.clone(),
-            guest.domid.map(|domid| domid.to_string()).unwrap_or_default(),
-            if guest.autostart { "yes" } else { "no" }.into(),
-            guest.order.to_string(),
-            guest.error.clone().unwrap_or_default(),
-        ]
-    });
-    table(["Name", "ID", "Autostart", "Order", "Error"], rows);
 }

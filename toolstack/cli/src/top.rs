@@ -1,4 +1,4 @@
-//! `xoar top` and `xoar vcpu-list`: what the VMs use.
+//! `xoar top`: what the VMs use.
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
-use serde_json::json;
-use xoar_api::{Guest, HostInfo, Route, Service, Vcpu};
+use xoar_api::{Guest, HostInfo, Route, Service};
 use xoar_client::Client;
 
-use crate::guests::{fetch, flags};
+use crate::guests::list::flags;
 use crate::output::{self, table};
-use crate::session::{Session, seconds};
+use crate::session::Session;
+use crate::time::seconds;
 
 /// Moves the cursor home and clears the screen.
 const CLEAR: &[u8] = b"\x1b[H\x1b[2J";
@@ -60,7 +60,7 @@ fn sample(client: &Client, services: bool) -> Result<Vec<Guest>> {
     Ok(vms)
 }
 
-pub fn top(session: &Session, options: &Options) -> Result<()> {
+pub fn run(session: &Session, options: &Options) -> Result<()> {
     let client = session.client()?;
     let updates = options.iterations.unwrap_or(if session.json { 1 } else { usize::MAX });
     let redraws = !options.batch && !session.json && std::io::stdout().is_terminal();
@@ -132,32 +132,4 @@ fn print(host: &HostInfo, rows: &[Row], with_summary: bool) {
         "VBDS",
     ];
     table(header, rows);
-}
-
-pub fn vcpu_list(session: &Session, names: &[String]) -> Result<()> {
-    let (client, mut all) = (session.client()?, Vec::new());
-    for guest in fetch::<Guest>(&client, names, Route::Guests, Route::Guest)? {
-        match client.call::<Vec<Vcpu>>(&Route::Vcpus(guest.name.clone())) {
-            // It is still being built, or has just ended.
-            Err(xoar_client::Error::Refused(_)) if names.is_empty() => {}
-            vcpus => all.extend(vcpus?.into_iter().map(|vcpu| (guest.clone(), vcpu))),
-        }
-    }
-    let objects = all.iter().map(|(guest, vcpu)| {
-        let mut object = json!(vcpu);
-        (object["name"], object["domid"]) = (json!(guest.name), json!(guest.domid));
-        object
-    });
-    session.show(&Vec::from_iter(objects), |_| {
-        say!("Name                                ID  VCPU   CPU State   Time(s) Affinity (Hard / Soft)");
-        for (Guest { name, domid, .. }, vcpu) in &all {
-            let mark = |on, letter| if on { letter } else { '-' };
-            let (cpu, state) = match vcpu.cpu {
-                Some(cpu) => (cpu.to_string(), format!("{}{}-", mark(vcpu.running, 'r'), mark(vcpu.blocked, 'b'))),
-                None => ("-".into(), "--p".into()),
-            };
-            let time = vcpu.cpu_ns as f64 / 1e9;
-            say!("{name:<32} {domid:>5} {:>5} {cpu:>5} {state:>5} {time:>9.1}  all / all", vcpu.id);
-        }
-    })
 }

@@ -10,7 +10,8 @@ use xoar_api::{Route, Service, Upgrade, VolumeQuery};
 use xoar_config::Class;
 use xoar_image::Parts;
 
-use crate::session::{Session, seconds};
+use crate::session::Session;
+use crate::time::seconds;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,7 +48,7 @@ pub fn run(session: &Session, options: Options) -> Result<Service> {
         image.kernel =
             std::fs::read(kernel).with_context(|| format!("cannot read {}", kernel.display()))?;
     }
-    let hash = || image.hash()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash = || hex::encode(&image.hash()[..6]);
     let stamp = SystemTime::UNIX_EPOCH.elapsed()?.as_millis();
     let upgrade = Upgrade {
         kernel: format!("upgrade-{stamp}.kernel"),

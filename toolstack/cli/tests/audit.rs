@@ -1,18 +1,27 @@
 //! `xoar audit` on an operator's own database, which is a real PostgreSQL on loopback.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use audit_db::{Database, Kind, Login, Party, Record};
-use lab_postgres::{Cluster, SUPERUSER, Temporary};
+use lab_postgres::{Cluster, DATABASE, SUPERUSER, Temporary};
+use manual::Runner;
 
+const XOAR: &str = env!("CARGO_BIN_EXE_xoar");
 const HOSTILE: &str = "\x1b]0;web\x07\nweb";
 
-fn history() -> Vec<Record> {
+/// Two backends, and a guest that is linked to both.
+fn history(guest: &str) -> Vec<Record> {
     let vm = |serial, class, name: &str| Some(Party { serial, domid: 1, class, name: name.into() });
-    let (netback, guest) = (vm(1, 7, "netback"), vm(2, 0, HOSTILE));
-    let events =
-        [("create", &netback, &None), ("create", &guest, &None), ("link", &guest, &netback)];
+    let (netback, guest, blkback) = (vm(1, 7, "netback"), vm(2, 0, guest), vm(3, 8, "blkback"));
+    let events = [
+        ("create", &netback, &None),
+        ("create", &guest, &None),
+        ("link", &guest, &netback),
+        ("create", &blkback, &None),
+        ("link", &guest, &blkback),
+    ];
     let record = |(sequence, (kind, subject, object)): (u64, (_, &Option<_>, &Option<_>))| Record {
         boot: [1; 16],
         sequence,
@@ -23,35 +32,74 @@ fn history() -> Vec<Record> {
         subject: subject.clone(),
         object: object.clone(),
         image_hash: [0; 32],
-        detail: String::new(),
+        detail: "0.1.0".into(),
     };
     (1..).zip(events).map(record).collect()
+}
+
+/// Runs `command` with psql's variables and no others. Returns its success, and all that it said.
+fn run_as(cluster: &Cluster, role: &str, database: &str, command: &mut Command) -> (bool, String) {
+    let (port, files) = (cluster.port().unwrap().to_string(), cluster.credentials(role).unwrap());
+    let programs = Path::new(XOAR).parent().unwrap().display();
+    command.env_clear().env("PATH", format!("{programs}:/usr/bin:/bin"));
+    command.envs([("PGHOST", "127.0.0.1"), ("PGPORT", &port), ("PGDATABASE", database)]);
+    command.envs([("PGUSER", role), ("TZ", "Asia/Tokyo")]);
+    command.envs(["PGSSLROOTCERT", "PGSSLCERT", "PGSSLKEY"].into_iter().zip(files));
+    let output = command.output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn the_manuals_examples_set_a_database_up_and_ask_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = Temporary(Cluster::new(&folder.path().join("own")));
+    cluster.0.start().unwrap();
+    let run = |role, line: &str| {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", line]).current_dir(folder.path());
+        let (succeeded, said) = run_as(&cluster.0, role, DATABASE, &mut shell);
+        assert!(succeeded, "{line}: {said}");
+        said
+    };
+    let [set_up, questions] = &Runner::Database.examples()[..] else { panic!("two examples") };
+
+    // This server has no socket, and knows its superuser by a certificate.
+    run(SUPERUSER, "dropdb --force audit");
+    for line in set_up.commands() {
+        let line = line.replace("sudo -u postgres ", "").replace(" --db-host /run/postgresql", "");
+        assert!(
+            !line.contains("sudo") && !line.contains("host /"),
+            "{line} leaves the test's server"
+        );
+        run(SUPERUSER, &line);
+    }
+    cluster.0.connect("host-cloud1").unwrap().append("cloud1", &history("web"), false).unwrap();
+
+    for line in questions.commands() {
+        let said = run("alice", &line);
+        let answer = match line.split_once('>') {
+            Some((_, file)) => fs::read_to_string(folder.path().join(file.trim())).unwrap(),
+            None => said,
+        };
+        let expected = if line.contains(" verify") { "5 records is intact" } else { "web" };
+        assert!(answer.contains(expected) && answer.contains("cloud1"), "{line}: {answer}");
+    }
 }
 
 #[test]
 fn an_operator_sets_up_asks_and_verifies_their_own_database() {
     let folder = tempfile::tempdir().unwrap();
     let cluster = Temporary(Cluster::new(&folder.path().join("own")));
-    let port = cluster.0.start().unwrap().to_string();
+    cluster.0.start().unwrap();
     cluster.0.connect(SUPERUSER).unwrap().execute("create database forensics").unwrap();
     let connect = |role| {
         Database::connect(&Login { database: "forensics".into(), ..cluster.0.login(role).unwrap() })
             .unwrap()
     };
     let xoar = |role: &str, line: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_xoar"));
-        command.arg("audit").args(line.split(' ')).current_dir(folder.path()).env_clear();
-        command.envs([("PGHOST", "127.0.0.1"), ("PGPORT", &port), ("PGDATABASE", "forensics")]);
-        command.envs([("PGUSER", role), ("TZ", "Asia/Tokyo")]);
-        let files = cluster.0.credentials(role).unwrap();
-        let output = command
-            .envs(["PGSSLROOTCERT", "PGSSLCERT", "PGSSLKEY"].into_iter().zip(files))
-            .output()
-            .unwrap();
-        (
-            output.status.success(),
-            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-        )
+        let mut command = Command::new(XOAR);
+        command.arg("audit").args(line.split(' ')).current_dir(folder.path());
+        run_as(&cluster.0, role, "forensics", &mut command)
     };
     let expect = |role, line, success, text: &str| {
         let (succeeded, said) = xoar(role, line);
@@ -61,7 +109,7 @@ fn an_operator_sets_up_asks_and_verifies_their_own_database() {
 
     expect(SUPERUSER, "log", false, "run `xoar audit init`");
     expect(SUPERUSER, "init --host rack4 --analyst alice", true, "rack4 writes as host-rack4");
-    connect("host-rack4").append("rack4", &history(), false).unwrap();
+    connect("host-rack4").append("rack4", &history(HOSTILE)[..3], false).unwrap();
 
     let table = expect("alice", "exposed netback --from 2025-03-01", true, "(times in Asia/Tokyo)");
     assert!(table.contains(r"\u{1b}]0;web\u{7}\nweb") && !table.contains('\x1b'), "{table}");

@@ -2,13 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::Command;
 
+use manual::Runner;
 use serde_json::Value;
 use tempfile::TempDir;
-
-const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// A working folder that is also the state folder, and has no QEMU until a test writes one.
 struct Desk(TempDir);
@@ -16,11 +14,8 @@ struct Desk(TempDir);
 impl Desk {
     fn new() -> Self {
         let desk = Self(tempfile::tempdir().unwrap());
-        std::os::unix::fs::symlink(
-            Path::new(REPOSITORY).join("configs"),
-            desk.0.path().join("configs"),
-        )
-        .unwrap();
+        std::os::unix::fs::symlink(manual::repository("configs"), desk.0.path().join("configs"))
+            .unwrap();
         desk
     }
 
@@ -117,6 +112,38 @@ fn a_mistake_in_the_lab_file_is_named() {
     ] {
         desk.write("host/lab.json", file);
         desk.fails("lab up host", expected);
+    }
+}
+
+#[test]
+fn the_manuals_lab_file_is_read() {
+    let desk = Desk::new();
+    desk.write("host/host.cfg", "base = '../configs/hosts/public-cloud'\n");
+    for example in Runner::LabFile.examples() {
+        desk.write("host/lab.json", &example.text);
+        // QEMU is looked for once the file has been accepted.
+        desk.fails("lab up host", "install QEMU 7.2");
+    }
+}
+
+#[test]
+fn the_manuals_configs_pass_the_check() {
+    let desk = Desk::new();
+    for example in Runner::Check.examples() {
+        let is_whole = example.text.starts_with("name ");
+        let parts =
+            if is_whole { vec![&*example.text] } else { example.text.split("\n\n").collect() };
+        for text in parts {
+            let sets = |key| text.lines().any(|line| line.split(' ').next() == Some(key));
+            let (file, start) = if ["bridge", "management", "audit"].into_iter().any(sets) {
+                ("host/host.cfg", "base = '../configs/hosts/public-cloud'")
+            } else {
+                ("example.cfg", if is_whole { "" } else { "name = 'web'; kernel = 'vmlinuz'" })
+            };
+            desk.write(file, &format!("{start}\n{text}"));
+            let report = desk.json(&format!("check {file} --json"));
+            assert_eq!(report["warnings"], Value::Array(vec![]), "{}: {report}", example.page);
+        }
     }
 }
 

@@ -20,7 +20,7 @@ use x509_parser::extensions::GeneralName;
 use xoar_api::{READ_ONLY_NAME, Role, SERVER_NAME};
 
 use crate::Error;
-use crate::error::read_text;
+use crate::file::read_text;
 
 const ISSUED: &str = "issued";
 const REVOKED: &str = "revoked";
@@ -51,7 +51,7 @@ impl Authority {
             let draft =
                 private_folder(credentials).and_then(|()| tempfile::tempdir_in(credentials));
             let draft = draft.map_err(Error::file(credentials))?;
-            Self { folder: draft.path().into() }.found(&format!("{toolstack} on {host}"))?;
+            Self { folder: draft.path().into() }.establish(&format!("{toolstack} on {host}"))?;
             // All or nothing. When two builds race, both use the winner's.
             if let Err(cause) = fs::rename(draft.path(), &folder)
                 && !folder.exists()
@@ -72,7 +72,7 @@ impl Authority {
         Ok(Self { folder: folder.into() })
     }
 
-    fn found(&self, whose: &str) -> Result<(), Error> {
+    fn establish(&self, whose: &str) -> Result<(), Error> {
         let mut params = named(&format!("Xoar authority of {whose}"), None)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -149,8 +149,8 @@ impl Authority {
             let why = format!("a certificate called {name} exists; rotate or revoke it");
             return Err(Error::Credentials(why));
         }
-        let pair = self.hand_out(name, role, to)?;
-        self.register(name, &pair)
+        let pem = self.hand_out(name, role, to)?;
+        self.register(name, &pem)
     }
 
     fn hand_out(&self, name: &str, role: Role, to: &Path) -> Result<String, Error> {
@@ -218,7 +218,7 @@ impl Certificate {
         Ok(Self {
             name: name.ok_or_else(bad)?.into(),
             role: if read_only { Role::ReadOnly } else { Role::Admin },
-            key_id: hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect(),
+            key_id: hex::encode(hash),
             revoked: file.parent().is_some_and(|folder| folder.ends_with(REVOKED)),
             file,
         })

@@ -6,7 +6,7 @@ use std::io::Write;
 use cpio::NewcBuilder;
 use xen_abi::Class;
 
-use crate::error::read_text;
+use crate::file::read_text;
 use crate::{Error, Parts};
 
 const FOLDER: u32 = 0o040_755;

@@ -67,7 +67,7 @@ impl Boot<'_> {
             ("xen.gz", &self.parts.read("xen/xen.gz")?[..]),
             ("bootstrapper", &self.parts.read("bin/bootstrapper")?),
             ("archive", self.archive),
-            ("policy", &crate::error::read(self.policy)?),
+            ("policy", &crate::file::read(self.policy)?),
             ("grub/grub.cfg", self.menu().as_bytes()),
         ] {
             let path = boot.join(name);

@@ -5,6 +5,7 @@
 
 mod credentials;
 mod error;
+mod file;
 mod initrd;
 mod iso;
 mod parts;

@@ -56,6 +56,6 @@ impl Parts {
     }
 
     pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
-        crate::error::read(&self.path(name)?)
+        crate::file::read(&self.path(name)?)
     }
 }

@@ -10,7 +10,7 @@ use ring::digest::{Context, SHA256};
 use xen_abi::Class;
 use xoar_config::{Located, Service};
 
-use crate::error::read;
+use crate::file::read;
 use crate::{Error, Parts, initrd};
 
 const LINUX: &str = "linux/vmlinux";

@@ -5,7 +5,7 @@ use vm_settings::{AuditTarget, BlkBack, NetBack, Privilege, Settings, Tls, Tools
 use xen_abi::Class;
 use xoar_config::{Host, Service};
 
-use crate::error::read_text;
+use crate::file::read_text;
 use crate::{Authority, Error, Image, Options, initrd, policy};
 
 /// A host, and each of its service VMs' images in the same order.
@@ -21,6 +21,7 @@ impl Context<'_> {
         Ok(match vm.class {
             Class::NetBack => self.wrap(vm, NetBack { bridges: vm.bridges.clone() }),
             Class::Toolstack => self.wrap(vm, self.toolstack(vm)?),
+            // No other class has settings of its own.
             _ => self.wrap(vm, BlkBack {}),
         })
     }

@@ -1,17 +1,16 @@
-//! `xoar check` and `xoar image`, which need no host.
+//! `xoar image`: makes a boot image of a host's folder.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
-use xoar_config::{HOST_FILE, Host, Report, Source};
+use xoar_config::Host;
 use xoar_image::Parts;
 
-use crate::output::Failure;
 use crate::session::Session;
 
 #[derive(clap::Args)]
-pub struct Image {
+pub struct Options {
     #[arg(value_name = "HOSTDIR")]
     host: PathBuf,
     #[arg(short, long, value_name = "FILE.iso")]
@@ -20,18 +19,6 @@ pub struct Image {
     /// state folder
     #[arg(long, value_name = "FOLDER")]
     credentials: Option<PathBuf>,
-}
-
-pub fn check(session: &Session, path: &Path) -> Result<()> {
-    let file = if path.is_dir() { path.join(HOST_FILE) } else { path.into() };
-    let report = Source::read(file).map_or_else(Report::from, |source| xoar_config::check(&source));
-    session.show(&report.json(), |_| {
-        report.diagnostics.iter().for_each(|diagnostic| note!("{diagnostic}"));
-        if report.ok() {
-            say!("{}: ok", path.display());
-        }
-    })?;
-    if report.ok() { Ok(()) } else { Err(Failure { status: 1, message: None }.into()) }
 }
 
 /// Reads a host's folder, and shows its warnings.
@@ -46,7 +33,7 @@ pub fn credentials(session: &Session, host: &Host, chosen: Option<PathBuf>) -> R
     chosen.map_or_else(|| Ok(session.home()?.join("credentials").join(&host.name)), Ok)
 }
 
-pub fn image(session: &Session, options: &Image) -> Result<()> {
+pub fn run(session: &Session, options: &Options) -> Result<()> {
     let (host, parts) = (read_host(&options.host)?, Parts::find()?);
     let credentials = credentials(session, &host, options.credentials.clone())?;
     let settings = xoar_image::Options { lab: false, credentials, audit: None };

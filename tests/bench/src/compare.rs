@@ -1,10 +1,12 @@
-//! Xoar against stock Xen. The sides take turns, and each run has a boot of its own.
+//! Xoar against stock Xen. Each run boots every side anew, and they take turns at each workload:
+//! a shared machine's speed drifts from one minute to the next.
 
+use system_tests::Shell;
 use workloads::control::{self, Control, GUEST};
-use workloads::{Bench, Figure, Load, Peer, Recorder, Sizes};
+use workloads::{Bench, Figure, Load, Network, Peer, Recorder, Sizes};
 
 use crate::counts::Counter;
-use crate::hosts::Host;
+use crate::hosts::{Emulated, Host, Toolstack};
 use crate::plan::Plan;
 use crate::results::{Results, Side, folder};
 use crate::samples::Profiler;
@@ -24,14 +26,12 @@ pub const TOPICS: [&str; 10] = [
 
 type Workload = (&'static str, fn(&mut Bench));
 
-const IN_GUEST: [Workload; 5] = [
+const IN_GUEST: [Workload; 6] = [
     ("xenstore", |bench| bench.read_store()),
     ("postmark", |bench| bench.postmark()),
     ("wget", |bench| bench.wget()),
-    ("kernel-build", |bench| {
-        bench.build_on_disk();
-        bench.build_over_nfs("kernel-build-nfs");
-    }),
+    ("kernel-build", |bench| bench.build_on_disk()),
+    ("kernel-build", |bench| bench.build_over_nfs("kernel-build-nfs")),
     ("ab", |bench| bench.apache("ab", "netback", Load::Requests(bench.sizes.requests))),
 ];
 
@@ -39,28 +39,95 @@ pub fn run(plan: &Plan, results: &mut Results) {
     if !TOPICS.iter().any(|topic| plan.has(topic)) {
         return;
     }
+    let mut sides = plan.sides.clone();
+    // Real hosts' guests have the same address.
+    let together = if plan.real.is_some() { 1 } else { sides.len().max(1) };
     for run in 1..=plan.runs {
-        for &side in &plan.sides {
-            println!("==> {side:?}, run {run} of {}", plan.runs);
-            let host =
-                plan.real.as_ref().map_or_else(|| Host::boot(side), |real| Host::real(real, side));
-            measure(host, side, plan, plan.has("counts") && run == plan.runs, results);
+        println!("==> run {run} of {}", plan.runs);
+        for sides in sides.chunks(together) {
+            let count = plan.has("counts") && run == plan.runs;
+            let start = |side: &Side| Contender::start(*side, plan, count, results);
+            measure(sides.iter().map(start).collect(), plan, results);
         }
+        let turn = sides.len().min(1);
+        sides.rotate_left(turn);
     }
 }
 
-fn measure(host: Host, side: Side, plan: &Plan, count: bool, results: &mut Results) {
-    let Host { mut toolstack, network, lab } = host;
-    if let Some(lab) = lab.as_ref().filter(|_| plan.has("boot")) {
-        results.add(side, Figure::cost("host-boot", lab.boot_seconds, "s"));
+fn measure(mut all: Vec<Contender>, plan: &Plan, results: &mut Results) {
+    for Contender { toolstack, meter, .. } in all.iter_mut().filter(|_| plan.has("create")) {
+        let host = toolstack.control();
+        control::first_create(host, &mut results.of(meter.side));
+        meter.passes(plan, results, &mut |sizes, recorder| control::create(host, sizes, recorder));
     }
-    if plan.has("memory") {
-        let [own, with_xen] = toolstack.memory();
-        results.add(side, Figure::cost("memory", own, "MiB"));
-        results.add(side, Figure::cost("memory-with-xen", with_xen, "MiB"));
+    let wanted = Vec::from_iter(IN_GUEST.into_iter().filter(|(topic, _)| plan.has(topic)));
+    if !wanted.is_empty() {
+        let mut guests = Vec::from_iter(all.iter_mut().map(|it| it.start_guest(plan.sizes())));
+        for (_, workload) in wanted {
+            for (Contender { meter, .. }, (peer, guest)) in all.iter().zip(&mut guests) {
+                meter.passes(plan, results, &mut |sizes, recorder| {
+                    workload(&mut Bench { guest, peer, sizes, recorder });
+                });
+            }
+        }
+        for (contender, (_, mut guest)) in all.iter_mut().zip(guests) {
+            guest.run("sync").ok();
+            contender.toolstack.control().destroy(GUEST);
+        }
     }
-    // Once for the times or the profile, and perhaps again in its short form for the counts.
-    let passes = |results: &mut Results, work: &mut dyn FnMut(&Sizes, &mut dyn Recorder)| {
+    all.retain(|it| it.meter.side == Side::Xoar && plan.has("crowd"));
+    for xoar in &mut all {
+        crowd(xoar.toolstack.control(), plan.sizes(), results);
+    }
+}
+
+/// One side's host during a run.
+struct Contender {
+    toolstack: Toolstack,
+    network: Network,
+    meter: Meter,
+}
+
+impl Contender {
+    fn start(side: Side, plan: &Plan, count: bool, results: &mut Results) -> Self {
+        let Host { mut toolstack, network, lab } =
+            plan.real.as_ref().map_or_else(|| Host::boot(side), |real| Host::real(real, side));
+        if let Some(lab) = lab.as_ref().filter(|_| plan.has("boot")) {
+            results.add(side, Figure::cost("host-boot", lab.boot_seconds, "s"));
+        }
+        if plan.has("memory") {
+            let [own, with_xen] = toolstack.memory();
+            results.add(side, Figure::cost("memory", own, "MiB"));
+            results.add(side, Figure::cost("memory-with-xen", with_xen, "MiB"));
+        }
+        // A PV dom0 takes no exits, so its counts would compare with nothing.
+        let count = count && side != Side::StockPv;
+        Self { toolstack, network, meter: Meter { side, lab, count } }
+    }
+
+    fn start_guest(&mut self, sizes: &Sizes) -> (Peer, Shell) {
+        let peer = Peer::start(self.network.clone(), &folder().join("www"));
+        let guest = control::start_guest(self.toolstack.control(), &peer.network, sizes);
+        (peer, guest)
+    }
+}
+
+/// How a side's workloads are measured.
+struct Meter {
+    side: Side,
+    lab: Option<Emulated>,
+    count: bool,
+}
+
+impl Meter {
+    /// Once for the times or the profile, and perhaps again in its short form for the counts.
+    fn passes(
+        &self,
+        plan: &Plan,
+        results: &mut Results,
+        work: &mut dyn FnMut(&Sizes, &mut dyn Recorder),
+    ) {
+        let Self { side, ref lab, count } = *self;
         match lab.as_ref().filter(|_| plan.sample) {
             Some(lab) => work(plan.sizes(), &mut Profiler::new(&lab.home, &lab.xen, side)),
             None => work(plan.sizes(), &mut results.of(side)),
@@ -68,26 +135,6 @@ fn measure(host: Host, side: Side, plan: &Plan, count: bool, results: &mut Resul
         if let Some(lab) = lab.as_ref().filter(|_| count) {
             work(&Sizes::SHORT, &mut Counter::new(&lab.home, &lab.probes, results, side));
         }
-    };
-    let host = toolstack.control();
-    if plan.has("create") {
-        control::first_create(host, &mut results.of(side));
-        passes(results, &mut |sizes, recorder| control::create(host, sizes, recorder));
-    }
-    let wanted = Vec::from_iter(IN_GUEST.into_iter().filter(|(topic, _)| plan.has(topic)));
-    if !wanted.is_empty() {
-        let peer = Peer::start(network, &folder().join("www"));
-        let mut guest = control::start_guest(host, &peer.network, plan.sizes());
-        for (_, workload) in wanted {
-            passes(results, &mut |sizes, recorder| {
-                workload(&mut Bench { guest: &mut guest, peer: &peer, sizes, recorder });
-            });
-        }
-        guest.run("sync").ok();
-        host.destroy(GUEST);
-    }
-    if plan.has("crowd") && side == Side::Xoar {
-        crowd(host, plan.sizes(), results);
     }
 }
 

@@ -67,7 +67,7 @@ impl Results {
 
     /// Prints and saves one more run.
     pub fn add(&mut self, side: Side, Figure { name, unit, better, value, .. }: Figure) {
-        println!("{name}: {value:.2} {unit}");
+        println!("{name} ({side:?}): {value:.2} {unit}");
         let first = self.renewed.insert((name.clone(), side));
         self.edit(&name, unit, better, |row| {
             let runs = match side {
@@ -83,7 +83,7 @@ impl Results {
     }
 
     pub fn add_counts(&mut self, side: Side, figure: &Figure, per: &str, counts: Counts) {
-        println!("{} for each {per}: {counts:.1?}", figure.name);
+        println!("{} ({side:?}), for each {per}: {counts:.1?}", figure.name);
         self.edit(&figure.name, figure.unit, figure.better, |row| {
             row.counts_per = per.into();
             row.counts.insert(side, counts);

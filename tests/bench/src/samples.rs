@@ -98,9 +98,10 @@ impl Recorder for Profiler<'_> {
         }
         let samples = std::mem::take(&mut self.samples);
         let report = self.report(&samples);
-        println!("{name}: {value:.2} {unit}, in percent of {} samples:\n{report}", samples.len());
+        let (side, count) = (self.side, samples.len());
+        println!("{name} ({side:?}): {value:.2} {unit}, in percent of {count} samples:\n{report}");
         let lines = samples.iter().map(|it| format!("{} {:x}\n", it.domain, it.address));
-        let file = folder().join(format!("{name}-{:?}.samples", self.side).to_lowercase());
+        let file = folder().join(format!("{name}-{side:?}.samples").to_lowercase());
         std::fs::write(file, String::from_iter(lines)).expect("writing the samples");
     }
 }

@@ -27,15 +27,18 @@ impl Bench<'_> {
         self.guest.finish_within(PATIENCE).ok()
     }
 
-    /// Returns the command's output and its seconds.
+    /// Returns the command's output and its seconds. The console is quiet meanwhile, since
+    /// carrying its text to this machine would be timed too.
     #[track_caller]
     fn timed(&mut self, command: &str) -> (String, f64) {
-        self.recorder.measuring(true);
-        let output = self.run(&format!(
-            "read began _ </proc/uptime; {command} && read ended _ </proc/uptime && \
-             echo @began $began @ended $ended"
+        self.run(&format!(
+            "job() {{ read began _ </proc/uptime; {command} && read ended _ </proc/uptime && \
+             echo @began $began @ended $ended; }}"
         ));
+        self.recorder.measuring(true);
+        self.run("sleep 0.2; job >/tmp/output 2>&1 || ! cat /tmp/output");
         self.recorder.measuring(false);
+        let output = self.run("cat /tmp/output");
         let seconds = number_after(&output, "@ended") - number_after(&output, "@began");
         (output, seconds)
     }

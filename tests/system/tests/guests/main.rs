@@ -33,6 +33,7 @@ fn the_example_unikernel_boots() {
 fn a_guest_has_several_vcpus_and_more_than_4_gib() {
     let mut guest = HOST.guest("large").set("memory=4352").set("vcpus=2").start();
     assert_eq!(guest.run("nproc").ok(), "2");
+    assert_eq!(guest.run("dmesg | grep -c 'MTRRs disabled'").stdout.trim(), "0");
     let kib = guest.run("awk '/^MemTotal/ { print $2 }' /proc/meminfo").ok();
     assert!(kib.parse::<u64>().unwrap() > 4 << 20, "{kib}");
     // Linux takes a file's pages from above 4 GiB first.

@@ -316,6 +316,8 @@ pub const XOAR_MAX_IMAGES: u32 = 16;
 pub const XOAR_IMAGE_MAX: u32 = 268435456;
 pub const XOAR_set_clock: u32 = 26;
 pub const XOAR_rename: u32 = 27;
+pub const XOAR_changed: u32 = 28;
+pub const XOAR_MAX_CHANGED: u32 = 31;
 pub const TRC_SCHED_SHUTDOWN_CODE: u32 = 163856;
 pub const HVMOP_get_param: u32 = 1;
 pub const HVM_PARAM_STORE_PFN: u32 = 1;
@@ -3955,6 +3957,12 @@ impl Default for xen_xoar_rename {
             s.assume_init()
         }
     }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_changed {
+    pub nr: u16,
+    pub domids: [domid_t; 31usize],
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

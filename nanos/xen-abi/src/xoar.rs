@@ -126,6 +126,23 @@ impl<H: Hypercall> Xen<H> {
         })
     }
 
+    /// The domains that `VIRQ_DOM_EXC` was raised for since the last call. Ends after an error.
+    pub fn take_changed(&self) -> impl Iterator<Item = Result<DomId>> {
+        let (mut batch, mut given, mut more) = (sys::xen_xoar_changed::default(), 0, true);
+        core::iter::from_fn(move || {
+            if given == batch.nr && core::mem::take(&mut more) {
+                batch = match self.ask(sys::XOAR_changed, batch) {
+                    Ok(batch) => batch,
+                    Err(errno) => return Some(Err(errno)),
+                };
+                (given, more) = (0, usize::from(batch.nr) == batch.domids.len());
+            }
+            let domid = *batch.domids[..batch.nr.into()].get(usize::from(given))?;
+            given += 1;
+            Some(Ok(domid))
+        })
+    }
+
     /// Whether one of two clients of a backend is the other's QemuVM.
     pub fn are_one_machine(&self, a: DomId, b: DomId) -> bool {
         let uses = |guest, qemu| self.info(guest).is_ok_and(|info| info.links().contains(&qemu));

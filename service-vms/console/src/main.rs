@@ -2,12 +2,18 @@
 
 #![cfg_attr(nanos, no_std, no_main)]
 
+extern crate alloc;
+
+use alloc::vec::Vec;
+use core::cell::RefCell;
+
 use console_vm::{Link, Machine, Server};
 use nanos::abi::{Info, sys};
 use nanos::event::{self, Port};
 use nanos::grant::{self, Mapping};
 use nanos::{Boot, DomId, Result, Shared, Tainted, XEN};
 use nanos_heap as _;
+use roster::Roster;
 
 enum Pages {
     Mapped(Mapping),
@@ -40,13 +46,18 @@ impl Link for Peer {
     }
 }
 
-struct Domain;
+#[derive(Default)]
+struct Domain(RefCell<Roster>);
 
 impl Machine for Domain {
     type Link = Peer;
 
     fn domains(&self) -> impl Iterator<Item = Result<Info>> {
-        XEN.domains()
+        let listed = match self.0.borrow_mut().refresh(&XEN) {
+            Ok(domains) => Vec::from_iter(domains.values().copied().map(Ok)),
+            Err(errno) => Vec::from([Err(errno)]),
+        };
+        listed.into_iter()
     }
 
     fn connect(&self, vm: &Info) -> Result<Peer> {
@@ -81,7 +92,7 @@ fn read_serial(mut take: impl FnMut(&[u8])) {
 fn run(_: Boot) -> Result<()> {
     let domains_changed = Port::virq(sys::VIRQ_DOM_EXC)?;
     let typed = Port::virq(sys::VIRQ_CONSOLE)?;
-    let mut server = Server::start(Domain)?;
+    let mut server = Server::start(Domain::default())?;
     // What was typed during the boot was meant for the firmware or GRUB.
     read_serial(|_| ());
     loop {

@@ -2,10 +2,11 @@
 //! Trusts Xen, and nothing in a ring.
 
 use crate::{Error, failed};
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::collections::BTreeMap;
 use nanos::abi::{Class, Info, sys};
 use nanos::ring::{Corrupt, Rings};
 use nanos::{DomId, XEN, event::Port, grant::Mapping, log};
+use roster::Roster;
 use xenstore_state::{Domain, RingFault, Role, Store};
 
 /// The words of `struct xenstore_domain_interface` that follow the data.
@@ -21,6 +22,8 @@ struct Channel {
     page: Mapping,
     port: Port,
     broken: bool,
+    /// The client has sent an event, and its ring has not been found empty since.
+    called: bool,
     /// An index has moved, and the client has not been told.
     moved: bool,
 }
@@ -31,15 +34,16 @@ impl Channel {
             let page = Mapping::new(info.domid, [sys::GNTTAB_RESERVED_XENSTORE])?;
             page.shared().store(FEATURES, OFFERED);
             let port = Port::bind(info.domid, info.store_port)?;
-            Ok(Self { page, port, broken: false, moved: true })
+            Ok(Self { page, port, broken: false, called: true, moved: true })
         };
         let report = |errno: &nanos::Errno| log!("{}: cannot open its ring: {errno}", info.name());
         open().inspect_err(report).ok()
     }
 
     fn exchange(&mut self, id: DomId, store: &mut Store) -> Result<(), RingFault> {
+        self.called |= self.port.take();
         // Firmware asks for this before it hands the ring to a kernel.
-        if self.page.shared().load(CONNECTION).opaque() == RECONNECT {
+        if self.called && self.page.shared().load(CONNECTION).opaque() == RECONNECT {
             store.reset(id);
             self.page.shared().part(INDICES, FEATURES - INDICES).zero();
             self.page.shared().store(CONNECTION, 0);
@@ -52,11 +56,14 @@ impl Channel {
             Ok(count)
         })?;
         let replied = self.moved;
-        store.receive(id, |buffer| {
-            let bytes = rings.to_service.read(buffer).map_err(|Corrupt| RingFault::Indices)?;
-            self.moved |= !bytes.is_empty();
-            Ok(bytes)
-        })?;
+        if self.called {
+            store.receive(id, |buffer| {
+                let bytes = rings.to_service.read(buffer).map_err(|Corrupt| RingFault::Indices)?;
+                self.called = !bytes.is_empty();
+                self.moved |= self.called;
+                Ok(bytes)
+            })?;
+        }
         // The event for a reply also says that its request was taken, which saves an exit.
         if self.moved && (replied || !store.has_request(id)) {
             self.port.notify();
@@ -87,18 +94,18 @@ fn describe(info: &Info) -> Domain {
 }
 
 impl Clients {
-    pub fn follow_xen(&mut self, store: &mut Store) -> Result<(), Error> {
-        let mut domains: Vec<Info> =
-            XEN.domains().collect::<Result<_, _>>().map_err(failed("list its clients"))?;
-        domains.retain(|info| !info.is(sys::XOAR_STATE_dying));
+    pub fn follow_xen(&mut self, roster: &mut Roster, store: &mut Store) -> Result<(), Error> {
+        let domains = roster.refresh(&XEN).map_err(failed("list its clients"))?;
+        let is_live = |info: &&Info| !info.is(sys::XOAR_STATE_dying);
         self.0.retain(|&id, client| {
-            let lives = domains.iter().any(|info| info.serial == client.serial);
+            let lives =
+                domains.get(&id).filter(is_live).is_some_and(|it| it.serial == client.serial);
             if !lives {
                 store.remove(id);
             }
             lives
         });
-        for info in domains.iter().filter(|info| info.store_port != 0) {
+        for info in domains.values().filter(is_live).filter(|info| info.store_port != 0) {
             self.follow(info, store);
         }
         Ok(())
@@ -125,7 +132,7 @@ impl Clients {
             if let Some(channel) = &mut client.channel {
                 channel.page.shared().part(INDICES, ERROR + 4 - INDICES).zero();
                 channel.page.shared().store(FEATURES, OFFERED);
-                channel.broken = false;
+                (channel.broken, channel.called) = (false, true);
             }
             if let Err(errno) = XEN.store_ack(id) {
                 log!("{}: cannot let it go on after its rollback: {errno}", info.name());
@@ -137,10 +144,9 @@ impl Clients {
     pub fn exchange(&mut self, store: &mut Store) {
         for (&id, client) in &mut self.0 {
             let Some(channel) = &mut client.channel else { continue };
-            channel.port.take();
-            if !channel.broken
-                && let Err(fault) = channel.exchange(id, store)
-            {
+            if channel.broken {
+                channel.port.take();
+            } else if let Err(fault) = channel.exchange(id, store) {
                 channel.broken = true;
                 channel.page.shared().store(ERROR, fault as u32);
                 channel.port.notify();

@@ -14,6 +14,7 @@ use nanos::abi::sys;
 use nanos::event::{self, Port};
 use nanos::{Errno, PAGE_SIZE, log, memory, time};
 use nanos_heap as _;
+use roster::Roster;
 use xenstore_state::Store;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,14 +35,14 @@ fn run(_: nanos::Boot) -> Result<Infallible, Error> {
     let logic = Logic::start()?;
     let changes = Port::virq(sys::VIRQ_DOM_EXC).map_err(failed("bind VIRQ_DOM_EXC"))?;
     let mut store = Store::new(memory::free_pages() * PAGE_SIZE);
-    let mut clients = Clients::default();
-    clients.follow_xen(&mut store)?;
+    let (mut clients, mut roster) = (Clients::default(), Roster::default());
+    clients.follow_xen(&mut roster, &mut store)?;
     loop {
         clients.exchange(&mut store);
         // After the rings: a guest that a request mentions was sealed before it was sent.
         let changed = changes.take();
         if changed {
-            clients.follow_xen(&mut store)?;
+            clients.follow_xen(&mut roster, &mut store)?;
         }
         let served = store.serve_next(time::now(), |job| logic.ask(job));
         for notice in store.take_notices() {

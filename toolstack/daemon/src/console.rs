@@ -10,8 +10,7 @@ use xoar_api::{ConsoleChunk, ConsoleQuery, ConsoleType, InputQuery};
 use crate::Toolstack;
 use crate::channel::{Channel, Shared};
 use crate::error::{Error, Result, refusal};
-use crate::guests::poll_deadline;
-use crate::sync::Monitor;
+use crate::sync::{Monitor, poll_deadline};
 
 /// How long a guest may leave its input unread.
 const INPUT_PATIENCE: Duration = Duration::from_secs(30);

@@ -9,24 +9,6 @@ use crate::{Toolstack, mib};
 
 const MAX_DMESG_BYTES: usize = 4 << 20;
 
-pub fn state(info: &Info) -> DomainState {
-    let crashed = info.shutdown_reason == sys::SHUTDOWN_crash;
-    let states = [
-        (sys::XOAR_STATE_dying, DomainState::Dying),
-        (sys::XOAR_STATE_held, DomainState::Held),
-        (sys::XOAR_STATE_upgrading, DomainState::Upgrading),
-        (sys::XOAR_STATE_restarting, DomainState::Restarting),
-        (
-            sys::XOAR_STATE_shutdown,
-            if crashed { DomainState::Crashed } else { DomainState::Shutdown },
-        ),
-        (sys::XOAR_STATE_paused, DomainState::Paused),
-        (sys::XOAR_STATE_blocked, DomainState::Blocked),
-    ];
-    let found = states.into_iter().find(|(flag, _)| info.is(*flag));
-    found.map_or(DomainState::Running, |(_, state)| state)
-}
-
 impl Toolstack {
     pub fn host_info(&self) -> Result<HostInfo> {
         let (host, limits) = (self.xen.host()?, self.xen.info(self.domid)?.identity);

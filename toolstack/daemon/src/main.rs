@@ -10,6 +10,7 @@ mod builder;
 mod channel;
 mod console;
 mod devices;
+mod domain;
 mod error;
 mod events;
 mod guests;
@@ -28,59 +29,22 @@ mod services;
 mod storage;
 mod store;
 mod sync;
+mod toolstack;
 mod upgrade;
 
 use std::convert::Infallible;
-use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
-use linux_agent::{Privcmd, log};
-use xen_abi::{Class, DOMID_SELF, DomId, Info, PAGE_SIZE, Xen};
+use linux_agent::log;
 
-use builder::Builder;
-use console::Console;
-use error::{Result, refusal};
-use sync::{Claims, Monitor};
+use domain::{is_called, is_driver, mib};
+use toolstack::{Settings, Toolstack, spawn_vital};
 
 /// How long another domain gets for one step. It only bounds a failure, so it is generous.
 const PATIENCE: Duration = Duration::from_secs(120);
-
-type Settings = vm_settings::Settings<vm_settings::Toolstack>;
-
-/// One life of a Toolstack. Each module adds its own methods.
-///
-/// Locks are taken in the order of the fields.
-pub struct Toolstack {
-    xen: Xen<Privcmd>,
-    settings: Settings,
-    domid: DomId,
-    host_controls: bool,
-    /// How often this VM has been rolled back.
-    restarts: u64,
-    /// The host is being powered off.
-    closing: AtomicBool,
-    /// On guests' names.
-    claims: Claims,
-    keeper: kept::Keeper,
-    builder: Monitor<Builder>,
-    /// Held from choosing a device's backend until it is in the ledger.
-    placing: Monitor<()>,
-    /// Held while the list of exits is saved.
-    noting: Monitor<()>,
-    ledger: Monitor<guests::Ledger>,
-    images: Monitor<kernel::Images>,
-    own_disks: devices::OwnDisks,
-    screens: screen::Screens,
-    console: Option<Console>,
-    access: access::Access,
-    journal: Monitor<events::Journal>,
-    /// Of the management interface.
-    address: Monitor<Option<vm_settings::Address>>,
-}
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -119,97 +83,4 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
     log!("xoar: {} ready", toolstack.settings.name);
     https::serve(&listener, &tls, toolstack)
-}
-
-impl Toolstack {
-    fn open(settings: Settings, restarts: u64) -> anyhow::Result<Self> {
-        let xen = Privcmd::open()?;
-        let this = xen.info(DOMID_SELF).context("Xen does not let this VM inspect itself")?;
-        let linked = |class| {
-            let is_one = |domid: &DomId| xen.info(*domid).is_ok_and(|info| info.class() == class);
-            this.links().iter().copied().find(is_one)
-        };
-        let slot = settings.service.slot;
-        let builder = linked(Class::Builder).context("this Toolstack is linked to no Builder")?;
-        let builder =
-            Builder::open(builder, slot, restarts > 0).context("cannot reach the Builder")?;
-        let console = linked(Class::Console).map(|console| Console::open(console, slot));
-        let console = console.transpose().context("cannot reach the Console")?;
-        let mut store = store::Store::open()?;
-        let ledger = guests::Ledger::load(&mut store)?;
-        let life = format!("{}-{restarts}", hex::encode(&xen.host()?.boot_id[..4]));
-        Ok(Self {
-            xen,
-            settings,
-            domid: this.domid,
-            host_controls: this.is_host(),
-            restarts,
-            closing: false.into(),
-            claims: Claims::default(),
-            keeper: kept::Keeper::default(),
-            builder: Monitor::new(builder),
-            placing: Monitor::default(),
-            noting: Monitor::default(),
-            ledger: Monitor::new(ledger),
-            images: Monitor::default(),
-            own_disks: Monitor::default(),
-            screens: Monitor::default(),
-            console,
-            access: access::Access::recall(&mut store)?,
-            journal: Monitor::new(events::Journal::new(life)),
-            address: Monitor::default(),
-        })
-    }
-
-    /// Every domain that Xen shows to this Toolstack.
-    fn domains(&self) -> Result<Vec<Info>> {
-        Ok(self.xen.domains().collect::<xen_abi::Result<_>>()?)
-    }
-
-    fn require_host_controls(&self, deed: &str) -> Result<()> {
-        if self.host_controls {
-            return Ok(());
-        }
-        Err(refusal!(Forbidden, "only the host's Toolstack may {deed}"))
-    }
-
-    fn require_open(&self) -> Result<()> {
-        if self.closing.load(Ordering::SeqCst) {
-            return Err(refusal!(Conflict, "the host is shutting down"));
-        }
-        Ok(())
-    }
-}
-
-/// Starts a thread that the Toolstack cannot do without. If it fails, the VM crashes.
-fn spawn_vital(work: impl FnOnce() -> Result<Infallible> + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().spawn(|| {
-        let Err(error) = work();
-        linux_agent::crash(&error.into())
-    })?;
-    Ok(())
-}
-
-fn is_called(info: &Info, name_or_id: &str) -> bool {
-    info.name() == name_or_id || name_or_id.parse() == Ok(info.domid)
-}
-
-fn is_driver(info: &Info) -> bool {
-    matches!(info.class(), Class::NetBack | Class::BlkBack)
-}
-
-fn mib(pages: u64) -> u64 {
-    (pages * PAGE_SIZE as u64) >> 20
-}
-
-/// Reads until `buffer` is full or the stream ends.
-fn read_fully(stream: &mut impl Read, buffer: &mut [u8]) -> std::io::Result<usize> {
-    let mut filled = 0;
-    while filled < buffer.len() {
-        match stream.read(&mut buffer[filled..])? {
-            0 => break,
-            count => filled += count,
-        }
-    }
-    Ok(filled)
 }

@@ -11,9 +11,9 @@ use xoar_api::{ScreenChunk, ScreenQuery, Viewer};
 
 use crate::Toolstack;
 use crate::error::{Result, refusal};
-use crate::guests::{Domain, poll_deadline};
+use crate::guests::Domain;
 use crate::store::{Store, read_foreign};
-use crate::sync::Monitor;
+use crate::sync::{Monitor, poll_deadline};
 
 const ANSWER_TIME: Duration = Duration::from_secs(30);
 /// Threads share a port, so each also looks this often.

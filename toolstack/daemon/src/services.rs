@@ -68,7 +68,7 @@ impl Toolstack {
             class: info.class().name().into(),
             memory_mib: mib(info.identity.memory_pages.into()),
             vcpus: info.vcpus,
-            state: crate::host::state(info),
+            state: crate::domain::state(info),
             cpu_ns: info.cpu_ns,
             version: info.version().into(),
             image_hash: hex::encode(info.identity.image_hash),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// A value, and a way to wait for it to change.
 #[derive(Default)]
@@ -44,6 +44,11 @@ impl<T> Monitor<T> {
             value = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
+}
+
+/// When a long poll ends.
+pub fn poll_deadline(wait_ms: u64) -> Instant {
+    Instant::now() + Duration::from_millis(wait_ms.min(xoar_api::MAX_WAIT_MS))
 }
 
 /// One lock for each name.

@@ -1,5 +1,6 @@
 //! Disks and network interfaces: what they are, where they may go, and how they are plugged.
 
+mod link;
 mod own;
 mod placement;
 mod plan;

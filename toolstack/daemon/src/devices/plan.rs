@@ -1,19 +1,13 @@
-//! From a config's device to a link: finds the delegated backends that have its volume or its
-//! bridge, and asks Xen for one of them.
-
-use std::time::{Duration, Instant};
+//! Finds the delegated backends that have a device's volume or its bridge.
 
 use ring::rand::{SystemRandom, generate};
-use xen_abi::{Class, DomId, Errno, Info};
+use xen_abi::{Class, DomId, Info};
 use xenstore_client::path::home;
 use xoar_config::Mac;
 
-use super::placement::{self, Backend};
 use super::{Device, Kind};
 use crate::error::{Result, refusal};
 use crate::{PATIENCE, Toolstack, store};
-
-const RETRY: Duration = Duration::from_millis(50);
 
 /// A device that has no link yet.
 #[derive(Clone, Debug)]
@@ -33,7 +27,7 @@ impl Toolstack {
     /// The backends of a class that are delegated to this Toolstack, or the one called `name`.
     /// The result is never empty.
     pub fn backends(&self, class: Class, name: Option<&str>) -> Result<Vec<Info>> {
-        let mut all = self.domains()?;
+        let mut all = self.roster()?;
         all.retain(|info| info.class() == class && info.delegates().contains(&self.domid));
         let (names, toolstack) = (list(all.iter().map(Info::name)), &self.settings.name);
         all.retain(|info| name.is_none_or(|name| crate::is_called(info, name)));
@@ -83,60 +77,6 @@ impl Toolstack {
         let kind = Kind::Vif { mac, bridge, ip: vif.ip.clone(), model: vif.model };
         let group = vif.constraint_group.clone().unwrap_or_default();
         Ok(Wanted { device: Device { kind, devid, backend, group }, backends })
-    }
-
-    fn candidates(&self, wanted: &Wanted) -> Result<Vec<Backend>> {
-        wanted.backends.iter().map(|&domid| Ok(Backend::from(&self.xen.info(domid)?))).collect()
-    }
-
-    /// Where the device would go now.
-    pub fn predict(&self, wanted: &Wanted) -> Result<Device> {
-        let candidates = self.candidates(wanted)?;
-        let first = placement::rank(&candidates, &wanted.device.group).next();
-        let first = first.ok_or_else(|| placement::refuse(&wanted.device, &candidates))?;
-        Ok(Device { backend: first.domid, ..wanted.device.clone() })
-    }
-
-    /// Links `client` to the first backend that Xen accepts.
-    pub fn link(&self, client: DomId, wanted: &Wanted) -> Result<Device> {
-        let group = &wanted.device.group;
-        for backend in placement::rank(&self.candidates(wanted)?, group) {
-            match retry_while(Errno::EAGAIN, || self.xen.link(client, backend.domid, 0, group)) {
-                Ok(()) => return Ok(Device { backend: backend.domid, ..wanted.device.clone() }),
-                Err(Errno::EXDEV) => {}
-                Err(Errno::EAGAIN) => {
-                    return Err(refusal!(
-                        Timeout,
-                        "{} must be rolled back before it changes group, and was not; \
-                         see `xoar service status`",
-                        backend.name
-                    ));
-                }
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Err(placement::refuse(&wanted.device, &self.candidates(wanted)?))
-    }
-
-    /// Returns once the backend has let go of the client's grants and the link is gone.
-    pub fn unlink(&self, client: DomId, backend: DomId) -> Result<()> {
-        match retry_while(Errno::EBUSY, || self.xen.unlink(client, backend)) {
-            Ok(()) | Err(Errno::ENOENT | Errno::ESRCH) => Ok(()),
-            Err(Errno::EBUSY) => {
-                Err(refusal!(Timeout, "domain {backend} still maps the guest; restart it"))
-            }
-            Err(errno) => Err(errno.into()),
-        }
-    }
-}
-
-fn retry_while(errno: Errno, call: impl Fn() -> xen_abi::Result<()>) -> xen_abi::Result<()> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match call() {
-            Err(found) if found == errno && Instant::now() < deadline => std::thread::sleep(RETRY),
-            other => return other,
-        }
     }
 }
 

@@ -2,20 +2,20 @@
 
 use builder_protocol::Kind;
 use linux_agent::log;
-use xen_abi::{Class, DomId, PAGE_SIZE};
+use xen_abi::DomId;
 use xenstore_client::path::home;
 use xoar_api::{CreateGuest, Created};
 use xoar_config::{GuestType, Source};
 
 use super::ledger::{Domain, Phase, Record};
 use super::qemu::guest_name;
+use crate::Toolstack;
 use crate::builder::{Builder, Image};
 use crate::devices::{Ends, Readiness, Wanted};
-use crate::error::{Result, refusal};
+use crate::error::Result;
 use crate::kernel::Form;
-use crate::storage::Held;
+use crate::storage::Located;
 use crate::store::Store;
-use crate::{Toolstack, mib};
 
 /// A guest that is to be started.
 pub(super) struct Launch {
@@ -36,8 +36,7 @@ impl Toolstack {
 
         let _claim = self.claims.claim(&config.name);
         if self.ledger.lock().find(&config.name).is_some() {
-            let name = config.name;
-            return Err(refusal!(Conflict, "a guest called `{name}` exists; choose another name"));
+            return Err(super::name_taken(&config.name));
         }
         self.check_room(&config)?;
         let mut devices = Vec::new();
@@ -75,8 +74,8 @@ impl Toolstack {
     fn build_and_link(
         &self,
         launch: &Launch,
-        kernel: Option<&Held>,
-        ramdisk: Option<&Held>,
+        kernel: Option<&Located>,
+        ramdisk: Option<&Located>,
     ) -> Result<Record> {
         let Launch { config, devices, replaces, .. } = launch;
         // Creates take turns from here, so that each one's checks see the guests before it.
@@ -110,8 +109,8 @@ impl Toolstack {
         &self,
         builder: &mut Builder,
         config: &xoar_config::Guest,
-        kernel: Option<&Held>,
-        ramdisk: Option<&Held>,
+        kernel: Option<&Located>,
+        ramdisk: Option<&Located>,
     ) -> Result<DomId> {
         let kind = match (config.kind, kernel) {
             (GuestType::Hvm, _) => Kind::Hvm,
@@ -129,7 +128,7 @@ impl Toolstack {
         let form = if kind == Kind::Pv { Form::Raw } else { Form::Unpacked };
         let mut elf = self.open_image(kernel, form, memory)?;
         let mut ramdisk =
-            ramdisk.map(|held| self.open_image(held, Form::Raw, memory)).transpose()?;
+            ramdisk.map(|located| self.open_image(located, Form::Raw, memory)).transpose()?;
         let image = Image {
             kernel_name: &kernel.volume.name,
             elf: &mut elf,
@@ -196,85 +195,5 @@ impl Toolstack {
         }
         unfinished.iter().try_for_each(|domain| self.forget(domain.serial))?;
         self.destroy_domains(&unfinished)
-    }
-
-    /// Xen enforces all of this. Asking first gives a better message, and no domain is made.
-    pub fn check_room(&self, config: &xoar_config::Guest) -> Result<()> {
-        self.require_open()?;
-        let (toolstack, host) = (self.xen.info(self.domid)?, self.xen.host()?);
-        let owned = |domid: Option<DomId>| domid == Some(self.domid);
-        // Listing takes a hypercall for each guest, and only the limits need it.
-        let limited = toolstack.identity.max_guests != 0 || toolstack.identity.max_guest_pages != 0;
-        let domains = if limited { self.domains()? } else { Vec::new() };
-        let guests = domains.iter().filter(|info| owned(info.owner()));
-        let room = Room {
-            free_mib: mib(host.free_pages),
-            service_mib: mib(host.service_pages + host.snapshot_pages),
-            guests: guests.clone().filter(|info| info.class() == Class::Guest).count() as u32,
-            guest_mib: mib(guests.map(|info| u64::from(info.identity.memory_pages)).sum()),
-            max_guests: toolstack.identity.max_guests,
-            max_guest_mib: mib(toolstack.identity.max_guest_pages.into()),
-        };
-        let asked = u64::from(config.memory()) + u64::from(self.qemu_memory(config)?);
-        room.check(&self.settings.name, &config.name, asked, config.vcpu_count())
-    }
-}
-
-/// What there is for one more guest. A limit of 0 is none.
-#[derive(Default)]
-struct Room {
-    free_mib: u64,
-    service_mib: u64,
-    guests: u32,
-    guest_mib: u64,
-    max_guests: u32,
-    max_guest_mib: u64,
-}
-
-impl Room {
-    fn check(&self, toolstack: &str, guest: &str, asked: u64, vcpus: u32) -> Result<()> {
-        let Self { free_mib, service_mib, guests, guest_mib, max_guests, max_guest_mib } = *self;
-        if max_guests != 0 && guests >= max_guests {
-            return Err(refusal!(
-                Exhausted,
-                "{toolstack} has reached its limit of {max_guests} guests; \
-                 stop one, or raise max_guests"
-            ));
-        }
-        if max_guest_mib != 0 && guest_mib + asked > max_guest_mib {
-            return Err(refusal!(
-                Exhausted,
-                "{guest} asks for {asked} MiB, and {toolstack}'s guests have {guest_mib} of its \
-                 limit of {max_guest_mib} MiB; stop one, or raise max_guest_memory"
-            ));
-        }
-        // libxl's estimate of what Xen needs beside a guest's own memory.
-        let overhead = u64::from(vcpus) + (asked * PAGE_SIZE as u64).div_ceil(1 << 20);
-        if asked + overhead > free_mib {
-            return Err(refusal!(
-                Exhausted,
-                "not enough memory: {guest} asks for {asked} MiB and Xen needs {overhead} more \
-                 for it, but {free_mib} MiB are free; service VMs hold {service_mib} MiB"
-            ));
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_limit_refuses_just_past_its_edge_and_says_which_it_is() {
-        let host = Room { free_mib: 258, service_mib: 200, ..Room::default() };
-        let refusal = |room: &Room, mib| room.check("t", "g", mib, 1).unwrap_err().to_string();
-        assert!(host.check("t", "g", 256, 1).is_ok());
-        assert!(refusal(&host, 257).contains("258 MiB are free; service VMs hold 200 MiB"));
-
-        let tenant = Room { guests: 1, guest_mib: 64, max_guests: 2, max_guest_mib: 96, ..host };
-        assert!(tenant.check("t", "g", 32, 1).is_ok());
-        assert!(refusal(&tenant, 33).contains("64 of its limit of 96 MiB"));
-        assert!(refusal(&Room { guests: 2, ..tenant }, 1).contains("limit of 2 guests"));
     }
 }

@@ -4,7 +4,7 @@
 //! It acts on the states that it finds and never on their changes, so a restart of the Toolstack
 //! is no special case. Xen is trusted for why a guest stopped.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use linux_agent::{EventChannel, log};
@@ -61,8 +61,7 @@ fn shutdown_reason(info: &Info) -> Option<u32> {
 }
 
 /// Why a run has stopped, if it has. A guest that loses its QemuVM has crashed.
-fn stop_reason(record: &Record, domains: &[Info]) -> Option<u32> {
-    let find = |serial| domains.iter().find(|info| info.serial == serial);
+fn stop_reason<'a>(record: &Record, find: impl Fn(u64) -> Option<&'a Info>) -> Option<u32> {
     let runs = |info: &Info| !info.is(sys::XOAR_STATE_shutdown | sys::XOAR_STATE_dying);
     let lost = record.qemu.as_ref().is_some_and(|qemu| !find(qemu.domain.serial).is_some_and(runs));
     shutdown_reason(find(record.serial)?).or(lost.then_some(sys::SHUTDOWN_crash))
@@ -79,7 +78,7 @@ impl Toolstack {
         let events = EventChannel::virq(sys::VIRQ_DOM_EXC)?;
         self.finish_renames();
         loop {
-            let domains = self.domains()?;
+            let domains = self.roster()?;
             self.announce_crashes(&domains);
             let names = self.unsettled_guests(&domains);
             let patience = if names.is_empty() { IDLE } else { BUSY };
@@ -99,14 +98,17 @@ impl Toolstack {
 
     fn unsettled_guests(&self, domains: &[Info]) -> BTreeSet<String> {
         let ledger = self.ledger.lock();
+        let by_serial = BTreeMap::from_iter(domains.iter().map(|info| (info.serial, info)));
+        let recorded = ledger.records.values().flat_map(Record::domains);
+        let recorded = BTreeSet::from_iter(recorded.map(|domain| domain.serial));
         let strays = domains.iter().filter(|info| {
             info.owner() == Some(self.domid)
                 && info.is(sys::XOAR_STATE_sealed)
-                && ledger.run_with(info.serial).is_none()
+                && !recorded.contains(&info.serial)
         });
         let due = ledger.records.values().filter(|record| {
-            let info = domains.iter().find(|info| info.serial == record.serial);
-            let next = next_phase(record, info.is_some(), stop_reason(record, domains));
+            let find = |serial| by_serial.get(&serial).copied();
+            let next = next_phase(record, find(record.serial).is_some(), stop_reason(record, find));
             next != record.phase
                 || matches!(next, Phase::Ending { .. } | Phase::Building)
                 || record.unsettled.is_some()
@@ -120,7 +122,9 @@ impl Toolstack {
         let records = self.ledger.lock().records.clone();
         for mut record in records.into_values().filter(|record| record.config.name == name) {
             let info = self.domain_of(&record)?;
-            let shutdown = stop_reason(&record, &self.domains()?);
+            let domains = self.roster()?;
+            let find = |serial| domains.iter().find(|info| info.serial == serial);
+            let shutdown = stop_reason(&record, find);
             let next = next_phase(&record, info.is_some(), shutdown);
             if next == Phase::Running && record.phase == Phase::Starting {
                 info.filter(|info| info.is(sys::XOAR_STATE_paused))
@@ -178,7 +182,7 @@ impl Toolstack {
 
     fn note_exit(&self, exit: Exit) -> Result<()> {
         // One at a time, so that the newest list is the one that stays in XenStore.
-        let _turn = self.noting.lock();
+        let _turn = self.saving_exits.lock();
         if self.ledger.lock().exits.iter().all(|known| known.serial != exit.serial) {
             self.announce(EventKind::GuestEnded, &exit.name, xoar_api::word(exit.reason));
         }
@@ -223,7 +227,7 @@ impl Toolstack {
     /// Also takes a QemuVM, whose guest then counts as crashed.
     pub fn destroy_guest(&self, guest: &str) -> Result<()> {
         let named = |info: &&Info| info.class() == Class::Qemu && crate::is_called(info, guest);
-        if let Some(qemu) = self.domains()?.iter().find(named) {
+        if let Some(qemu) = self.roster()?.iter().find(named) {
             return Ok(self.xen.destroy(qemu.domid)?);
         }
         let (_claim, mut record) = self.claim_guest(guest)?;

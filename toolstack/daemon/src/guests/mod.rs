@@ -7,17 +7,16 @@ mod hotplug;
 mod ledger;
 mod qemu;
 mod rename;
-
-use std::time::{Duration, Instant};
+mod room;
 
 use xen_abi::{Class, Errno, Info, sys};
 use xenstore_client::path::home;
-use xoar_api::{EventKind, Exit, Guest, GuestAction, MAX_WAIT_MS, Vcpu, WaitQuery};
+use xoar_api::{EventKind, Exit, Guest, GuestAction, Vcpu, WaitQuery};
 
 use crate::Toolstack;
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
-use crate::sync::Claim;
+use crate::sync::{Claim, poll_deadline};
 pub use config_text::quoted;
 pub use ledger::{Domain, Ledger};
 use ledger::{Phase, Record};
@@ -26,9 +25,8 @@ fn no_such_guest(guest: &str) -> Error {
     refusal!(NotFound, "there is no guest `{guest}`; `xoar list` shows those that exist")
 }
 
-/// When a long poll ends.
-pub fn poll_deadline(wait_ms: u64) -> Instant {
-    Instant::now() + Duration::from_millis(wait_ms.min(MAX_WAIT_MS))
+fn name_taken(name: &str) -> Error {
+    refusal!(Conflict, "a guest called `{name}` exists; choose another name")
 }
 
 impl Toolstack {
@@ -42,7 +40,7 @@ impl Toolstack {
             serial: info.serial,
             memory_mib: crate::mib(info.identity.memory_pages.into()),
             vcpus: info.vcpus,
-            state: crate::host::state(info),
+            state: crate::domain::state(info),
             cpu_ns: info.cpu_ns,
             disks: count("vbd"),
             vifs: count("vif"),

@@ -12,7 +12,7 @@ impl Toolstack {
     pub fn rename_guest(&self, guest: &str, name: &str) -> Result<()> {
         let invalid = |refusal| refusal!(Invalid, "{refusal}");
         xoar_config::check_name(name).map_err(invalid)?;
-        let taken = || refusal!(Conflict, "a guest called `{name}` exists; choose another name");
+        let taken = || super::name_taken(name);
         let running = self.record(guest).is_ok().then(|| self.claim_guest(guest)).transpose()?;
         // Waiting for a second claim could meet a rename in the other direction.
         let _new = self.claims.try_claim(name).ok_or_else(taken)?;

@@ -38,10 +38,12 @@ pub fn tls_config(tls: &vm_settings::Tls) -> anyhow::Result<Arc<ServerConfig>> {
     #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let clients = WebPkiClientVerifier::builder_with_provider(authorities.into(), provider.clone());
-    let config = ServerConfig::builder_with_provider(provider)
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(clients.build()?)
         .with_single_cert(chain, key)?;
+    // Clients keep their connection or their process ends, so none would resume a session.
+    config.send_tls13_tickets = 0;
     Ok(config.into())
 }
 

@@ -13,7 +13,7 @@ use super::Elf;
 use crate::Toolstack;
 use crate::builder::Source;
 use crate::error::Result;
-use crate::storage::{Content, Held};
+use crate::storage::{Content, Located};
 
 const CHUNK: usize = 256 << 10;
 /// Of one image. More would only push its own start out of this VM's memory.
@@ -38,21 +38,21 @@ struct Key {
 }
 
 #[derive(Default)]
-struct Kept {
+struct Chunks {
     size: u64,
     chunks: BTreeMap<u64, Purgeable>,
 }
 
 /// Oldest first. An image that a build is using has only its key here.
 #[derive(Default)]
-pub struct Images(Vec<(Key, Option<Kept>)>);
+pub struct Images(Vec<(Key, Option<Chunks>)>);
 
 impl Images {
     pub fn forget(&mut self, backend: DomId, name: &str) {
         self.0.retain(|(key, _)| key.backend != backend || key.name != name);
     }
 
-    fn lend(&mut self, key: Key) -> Option<Kept> {
+    fn lend(&mut self, key: Key) -> Option<Chunks> {
         let found = self.0.iter().position(|(known, _)| *known == key);
         let kept = found.and_then(|index| self.0.remove(index).1);
         if self.0.len() == MAX_IMAGES {
@@ -63,7 +63,7 @@ impl Images {
     }
 
     /// Drops it if its volume was forgotten in the meantime.
-    fn give_back(&mut self, key: &Key, kept: Kept) {
+    fn give_back(&mut self, key: &Key, kept: Chunks) {
         if let Some((_, place)) = self.0.iter_mut().find(|(known, _)| known == key) {
             *place = Some(kept);
         }
@@ -73,32 +73,37 @@ impl Images {
 /// A volume as the Builder reads it. It is attached only if something is missing.
 pub struct Cached<'a> {
     toolstack: &'a Toolstack,
-    held: &'a Held,
+    located: &'a Located,
     form: Form,
     /// The guest's, in bytes.
     memory: u64,
-    kept: Kept,
+    kept: Chunks,
     volume: Option<(Elf<'a>, Content<'a>)>,
 }
 
-fn key(Held { backend, volume }: &Held, form: Form) -> Key {
+fn key(Located { backend, volume }: &Located, form: Form) -> Key {
     let (name, id, bytes) = (volume.name.clone(), volume.id, volume.bytes);
     Key { backend: backend.domid, name, id, bytes, form }
 }
 
 impl Toolstack {
     /// The caller holds the Builder, so no other build has the image.
-    pub fn open_image<'a>(&'a self, held: &'a Held, form: Form, memory: u64) -> Result<Cached<'a>> {
+    pub fn open_image<'a>(
+        &'a self,
+        located: &'a Located,
+        form: Form,
+        memory: u64,
+    ) -> Result<Cached<'a>> {
         let kept = {
             // A writer is put in the ledger first, and then the volume is forgotten.
             let ledger = self.ledger.lock();
-            let users = ledger.users(held.backend.domid, &held.volume.name);
+            let users = ledger.users(located.backend.domid, &located.volume.name);
             let quiet = users.iter().all(|(_, writes)| !writes);
-            quiet.then(|| self.images.lock().lend(key(held, form))).flatten()
+            quiet.then(|| self.images.lock().lend(key(located, form))).flatten()
         };
         let known = kept.is_some();
         let kept = kept.unwrap_or_default();
-        let mut image = Cached { toolstack: self, held, form, memory, kept, volume: None };
+        let mut image = Cached { toolstack: self, located, form, memory, kept, volume: None };
         if !known {
             image.kept.size = image.attach()?.size;
         }
@@ -111,8 +116,8 @@ impl<'a> Cached<'a> {
         let volume = match self.volume.take() {
             Some(volume) => volume,
             None => {
-                let content = self.toolstack.read_volume(self.held)?;
-                let (name, bytes) = (&self.held.volume.name, self.held.volume.bytes);
+                let content = self.toolstack.read_volume(self.located)?;
+                let (name, bytes) = (&self.located.volume.name, self.located.volume.bytes);
                 let elf = match self.form {
                     Form::Raw => Elf::raw(name, &content.disk.file, bytes)?,
                     Form::Unpacked => super::open(name, &content.disk.file, bytes, self.memory)?,
@@ -173,7 +178,7 @@ impl Source for Cached<'_> {
             }
         }
         let kept = std::mem::take(&mut self.kept);
-        self.toolstack.images.lock().give_back(&key(self.held, self.form), kept);
+        self.toolstack.images.lock().give_back(&key(self.located, self.form), kept);
         Ok(())
     }
 }
@@ -189,7 +194,7 @@ mod tests {
     fn holding(id: u64) -> Images {
         let mut images = Images::default();
         assert!(images.lend(key(id)).is_none());
-        images.give_back(&key(id), Kept::default());
+        images.give_back(&key(id), Chunks::default());
         images
     }
 

@@ -16,7 +16,7 @@ use rustix::thread::{set_thread_gid, set_thread_uid};
 
 /// The first argument that makes this program an unpacker.
 pub const ROLE: &str = "unpack";
-pub const MAX_SECONDS: u64 = 240;
+const MAX_SECONDS: u64 = 240;
 const MAX_ADDRESS_SPACE: u64 = 192 << 20;
 const NOBODY: u32 = 65534;
 /// Every turn between the two processes is costly in a VM, so make them few.
@@ -109,7 +109,7 @@ fn confine_and_unpack(length: u64) -> io::Result<()> {
     let mut elf = unpack(io::stdin().lock().take(length))?;
     let mut buffer = vec![0; PIPE_BYTES];
     loop {
-        match crate::read_fully(&mut elf, &mut buffer)? {
+        match super::read_fully(&mut elf, &mut buffer)? {
             0 => return Ok(()),
             count => output.write_all(&buffer[..count])?,
         }

@@ -77,6 +77,7 @@ impl<'a> Elf<'a> {
             self.read(0, &mut bytes)?;
         }
         match bytes.len() as u64 {
+            0 if self.packed => Err(self.cut_short()),
             size if (1..=limit).contains(&size) => Ok(bytes),
             _ => Err(refusal!(TooLarge, "`{}` unpacks to more than {limit} bytes", self.name)),
         }
@@ -118,7 +119,7 @@ impl<'a> Elf<'a> {
             Some(stream) => stream,
             none => none.insert((Unpacker::start(&self.image, self.payload)?, 0)),
         };
-        let count = crate::read_fully(unpacker, buffer)?;
+        let count = read_fully(unpacker, buffer)?;
         *position += count as u64;
         Ok(count)
     }
@@ -141,4 +142,16 @@ impl<'a> Elf<'a> {
 /// Returns how many bytes there were, up to `count`.
 fn skip(stream: &mut impl Read, count: u64) -> io::Result<u64> {
     io::copy(&mut io::BufReader::with_capacity(1 << 20, stream.take(count)), &mut io::sink())
+}
+
+/// Reads until `buffer` is full or the stream ends.
+fn read_fully(stream: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match stream.read(&mut buffer[filled..])? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    Ok(filled)
 }

@@ -4,17 +4,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use builder_protocol::{MAGIC, PORT, Transport};
 use linux_agent::{EventChannel, SharedPages};
 use xen_abi::DomId;
 
 use crate::PATIENCE;
 use crate::error::{Error, Result, refusal};
 use crate::sync::Monitor;
-
-/// Both protocols start with a word that says that the channel is open, and then the port.
-const MAGIC: usize = builder_protocol::MAGIC;
-const PORT: usize = builder_protocol::PORT;
-const _: () = assert!(MAGIC == console_protocol::MAGIC && PORT == console_protocol::PORT);
 
 /// What the threads that use one channel share.
 pub struct Shared {
@@ -56,40 +52,33 @@ impl Channel {
     }
 }
 
-/// The two protocols ask the same of a transport.
-macro_rules! transport {
-    ($protocol:ident) => {
-        impl $protocol::Transport for Channel {
-            type Error = Error;
+impl Transport for Channel {
+    type Error = Error;
 
-            fn load(&self, offset: usize) -> u32 {
-                self.shared.pages.load_u32(offset).opaque()
-            }
+    fn load(&self, offset: usize) -> u32 {
+        self.shared.pages.load_u32(offset).opaque()
+    }
 
-            fn store(&mut self, offset: usize, value: u32) {
-                self.shared.pages.store_u32(offset, value);
-            }
+    fn store(&mut self, offset: usize, value: u32) {
+        self.shared.pages.store_u32(offset, value);
+    }
 
-            fn read(&self, offset: usize, bytes: &mut [u8]) {
-                self.shared.pages.read_into(offset, bytes).opaque();
-            }
+    fn read(&self, offset: usize, bytes: &mut [u8]) {
+        self.shared.pages.read_into(offset, bytes).opaque();
+    }
 
-            fn write(&mut self, offset: usize, bytes: &[u8]) {
-                self.shared.pages.write(offset, bytes);
-            }
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.shared.pages.write(offset, bytes);
+    }
 
-            fn notify(&mut self) -> Result<()> {
-                Ok(self.shared.port.notify()?)
-            }
+    fn notify(&mut self) -> Result<()> {
+        Ok(self.shared.port.notify()?)
+    }
 
-            fn wait(&mut self, timeout: Duration) -> Result<()> {
-                let newer = |events: &u64| Some(*events).filter(|n| *n != self.events_seen);
-                let events = self.shared.events.wait_for(Instant::now() + timeout, newer);
-                self.events_seen = events.unwrap_or(self.events_seen);
-                Ok(())
-            }
-        }
-    };
+    fn wait(&mut self, timeout: Duration) -> Result<()> {
+        let newer = |events: &u64| Some(*events).filter(|n| *n != self.events_seen);
+        let events = self.shared.events.wait_for(Instant::now() + timeout, newer);
+        self.events_seen = events.unwrap_or(self.events_seen);
+        Ok(())
+    }
 }
-
-transport!(builder_protocol);

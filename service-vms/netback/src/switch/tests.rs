@@ -294,3 +294,11 @@ fn while_draining_frames_are_delivered_and_none_are_taken() {
     host.settle();
     assert_eq!(host.cable.sent.len(), 1);
 }
+
+#[test]
+fn a_vif_beyond_the_limit_is_refused() {
+    let mut host = Host::new();
+    let mut add = |number| host.switch.add(id(number), None, identity(number), &Numbered);
+    (1..=128).for_each(|number| add(number).unwrap());
+    assert_eq!(add(129).unwrap_err().to_string(), "a NetBack serves at most 128 vifs");
+}

@@ -155,3 +155,16 @@ fn read_fully(stream: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
     }
     Ok(filled)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packed_kernel_may_fill_its_guests_memory_and_at_most_512_mib() {
+        let image = tempfile::tempfile().unwrap();
+        image.write_all_at(b"\x1f\x8b gzip", 0).unwrap();
+        let limit = |memory| open("vmlinuz", &image, 7, memory).unwrap().size;
+        assert_eq!([64 << 20, 1 << 40].map(limit), [64 << 20, 512 << 20]);
+    }
+}

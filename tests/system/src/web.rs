@@ -66,7 +66,12 @@ impl WebServer {
     /// The same at 256 KiB/s, which leaves the lab's CPU to the rest of a test.
     #[track_caller]
     pub fn gentle(host: &Xoar, body: Vec<u8>) -> Self {
-        let pause = Duration::from_millis(250);
+        Self::paced(host, body, Duration::from_millis(250))
+    }
+
+    /// The same with `pause` after each 64 KiB.
+    #[track_caller]
+    pub fn paced(host: &Xoar, body: Vec<u8>, pause: Duration) -> Self {
         Self::start(host, State { body, repeat: true.into(), pause, ..State::default() })
     }
 

@@ -1,7 +1,8 @@
 //! Crashes or hangs a Linux service VM on order, and otherwise leaves it to its real program.
 //!
 //! That program is appended to this one, followed by its length in eight bytes. An order is a guest
-//! that the VM can see, named `crash-VM-N` or `hang-VM-N`; it holds while the restart count is N.
+//! that the VM can see, named `crash-VM-N` or `hangS-VM-N`; it holds while the restart count is N.
+//! A hang begins S seconds before the VM's timer ends it.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
@@ -11,7 +12,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use linux_agent::{Privcmd, log};
@@ -54,8 +55,13 @@ fn obey() -> Result<()> {
     let ending = format!("-{}-{}", own.name(), own.restarts.count);
     for guest in xen.domains().flatten() {
         let Some(order) = guest.name().strip_suffix(&ending) else { continue };
+        let hang_seconds = order.strip_prefix("hang").map(str::parse).transpose()?;
+        if let Some(seconds) = hang_seconds {
+            let end = linux_agent::next_rollback()?.context("a hang needs a timer")?;
+            sleep(end.duration_since(Instant::now() + Duration::from_secs(seconds)));
+        }
         log!("saboteur: {}", guest.name());
-        if order == "hang" {
+        if hang_seconds.is_some() {
             hang()?;
         }
         let mut reason = sys::SHUTDOWN_crash;

@@ -1,18 +1,19 @@
 //! What guests could leave behind: Xen's memory, ports and grants, and XenStore's nodes.
 
-use std::collections::BTreeMap;
-use std::time::Instant;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use system_tests::{DEADLINE, Host, Output, wait_for, wait_until};
 
-use crate::host;
+use crate::{host, verdict};
 
 /// Xen's allocator keeps a few partly used pages. One page for each lifecycle is far more.
 const SLACK_KIB: u64 = 128;
+const SETTLING: Duration = Duration::from_secs(2);
 /// Three of them move the serial line's input to Xen, and three more move it back.
 const SWITCH: &str = "\x01\x01\x01";
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Accounts {
     free_kib: u64,
     counts: BTreeMap<String, u64>,
@@ -29,35 +30,54 @@ impl Accounts {
         Self { free_kib, counts }
     }
 
-    /// Of a host that has had a guest, and is between its service VMs' restarts.
+    /// Of a host that is between its service VMs' restarts.
     pub fn settled(host: &Host) -> Self {
-        crate::crowd::come_and_go(host, 1);
         let mut last = Self::now(host);
-        wait_for("the accounts to settle", || {
+        let settled = wait_for("the accounts to settle", || {
+            std::thread::sleep(SETTLING);
             let before = std::mem::replace(&mut last, Self::now(host));
-            (before.counts == last.counts).then_some(before)
-        })
+            (before == last).then_some(before)
+        });
+        verdict::save_state(host, "baseline");
+        println!("the baseline is {settled:?}");
+        settled
     }
 
-    pub fn wait_for_all_but_memory(&self, host: &Host) -> Self {
-        self.wait(host, |_| true)
+    pub fn wait_for_all_but_memory(&self, host: &Host) {
+        self.wait(host, u64::MAX);
     }
 
     pub fn wait_for_all(&self, host: &Host) {
-        self.wait(host, |now| now.free_kib + SLACK_KIB >= self.free_kib);
+        self.wait(host, SLACK_KIB);
     }
 
-    fn wait(&self, host: &Host, also: impl Fn(&Self) -> bool) -> Self {
-        let started = Instant::now();
+    fn wait(&self, host: &Host, slack_kib: u64) {
+        let (started, mut shown) = (Instant::now(), Vec::new());
         loop {
             let now = Self::now(host);
-            if now.counts == self.counts && also(&now) {
+            let differences = self.differences(&now, slack_kib);
+            if differences.is_empty() {
                 let less = self.free_kib.cast_signed() - now.free_kib.cast_signed();
-                println!("back at {:?}, with {less} KiB less free", now.counts);
-                return now;
+                return println!("back at the baseline, with {less} KiB less free");
             }
-            assert!(started.elapsed() < DEADLINE, "it was {self:#?}\nand stays at {now:#?}");
+            assert!(started.elapsed() < DEADLINE, "not at the baseline: {differences:#?}");
+            if differences != shown {
+                println!("waiting for the baseline: {differences:?}");
+                shown = differences;
+            }
+            std::thread::sleep(SETTLING);
         }
+    }
+
+    fn differences(&self, now: &Self, slack_kib: u64) -> Vec<String> {
+        let topics = BTreeSet::from_iter(self.counts.keys().chain(now.counts.keys()));
+        let count = |topic: &String| {
+            let [was, is] = [self, now].map(|it| it.counts.get(topic).copied().unwrap_or(0));
+            (was != is).then(|| format!("{topic}: {was}, now {is}"))
+        };
+        let memory = (self.free_kib.abs_diff(now.free_kib) > slack_kib)
+            .then(|| format!("free KiB: {}, now {}", self.free_kib, now.free_kib));
+        topics.into_iter().filter_map(count).chain(memory).collect()
     }
 }
 

@@ -2,23 +2,25 @@
 
 use std::time::Instant;
 
-use system_tests::Host;
+use system_tests::{Host, wait_until};
+use xoar_api::{ConsoleChunk, ConsoleQuery, HostInfo, Route};
 
-use crate::host::{self, despite_upsets};
+use crate::api::{Api, small_guest};
+use crate::host;
 
 pub fn come_and_go(host: &Host, count: usize) {
+    let api = Api::new(host);
     let names = Vec::from_iter((0..count).map(|number| format!("crowd-{number}")));
     for (tens, names) in names.chunks(10).enumerate() {
         let started = Instant::now();
         for name in names {
-            let create = || host.tiny_guest(name).vif("").disk("shared,raw,xvda,r").create(&[]);
-            despite_upsets(host, create, || host::remove(host, name));
+            api.despite_upsets(|| api.create(&small_guest(name, true, true)), || api.remove(name));
         }
-        let free = &host::json(host, &["info"])["memory"]["free_kib"];
         println!(
-            "{} guests: the last ten took {:.1?}; {free} KiB free",
+            "{} guests: the last ten took {:.1?}; {} KiB free",
             tens * 10 + names.len(),
-            started.elapsed()
+            started.elapsed(),
+            api.read::<HostInfo>(&Route::Host).memory.free_kib
         );
     }
     // Each backend takes all of their devices up again.
@@ -26,8 +28,12 @@ pub fn come_and_go(host: &Host, count: usize) {
         host::insist(host, &["service", "restart", backend]);
     }
     for name in &names {
-        host::insist(host, &["wait", name, "--for", "waiting for a key"]);
+        let console = Route::ReadConsole(name.clone(), ConsoleQuery::default());
+        wait_until(&format!("{name} to run"), || {
+            let ConsoleChunk { data, .. } = api.read(&console);
+            String::from_utf8_lossy(&data).contains("waiting for a key")
+        });
     }
-    assert_eq!(host::list(host, &["list"]).len(), count);
-    names.iter().for_each(|name| host::remove(host, name));
+    assert_eq!(api.guests().len(), count);
+    names.iter().for_each(|name| api.remove(name));
 }

@@ -4,8 +4,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use system_tests::{Host, Value, wait_until};
+use system_tests::{Host, wait_until};
+use xoar_api::CreateGuest;
 
+use crate::api::{Api, small_guest};
 use crate::host::{self, insist};
 
 #[derive(Clone, Copy, Debug)]
@@ -17,10 +19,6 @@ pub enum Fault {
 }
 
 const RESTARTABLE: [&str; 5] = ["builder", "xenstore-logic", "netback", "blkback", "toolstack"];
-
-fn service(host: &Host, name: &str) -> Value {
-    host::list(host, &["list", "--services"]).into_iter().find(|vm| vm["name"] == name).unwrap()
-}
 
 impl Fault {
     /// One of each.
@@ -45,8 +43,8 @@ impl Fault {
             }
             Self::Crash("xenstore-logic") => trick_logic(host, "crash"),
             Self::Hang("xenstore-logic") => trick_logic(host, "hang"),
-            Self::Crash(vm) => sabotage(host, "crash", vm),
-            Self::Hang(vm) => sabotage(host, "hang", vm),
+            Self::Crash(vm) => sabotage(host, vm, None),
+            Self::Hang(vm) => sabotage(host, vm, Some(rng.u64(5..25))),
             Self::DatabaseStop => {
                 host.xoar(&["lab", "database", "stop"]).ok();
                 sleep(2 * a_while);
@@ -58,7 +56,8 @@ impl Fault {
 }
 
 fn trick_logic(host: &Host, trick: &str) {
-    let crashes = || service(host, "xenstore-logic")["rollbacks"]["crashes"].as_u64();
+    let api = Api::new(host);
+    let crashes = || api.service("xenstore-logic").rollbacks.crashes;
     let before = crashes();
     wait_until("XenStore-Logic to fail", || {
         host.xoar(&["store", &format!("/rogue/{trick}/x")]).fails();
@@ -66,26 +65,44 @@ fn trick_logic(host: &Host, trick: &str) {
     });
 }
 
-/// An order lapses if the VM's timer comes first.
-fn sabotage(host: &Host, how: &str, vm: &str) {
-    let restarts = || service(host, vm)["restarts"].as_u64().unwrap();
-    let crashes = || service(host, vm)["rollbacks"]["crashes"].as_u64().unwrap();
-    let before = crashes();
+/// Crashes a VM, or hangs it for the last seconds of a life. An order lapses with that life.
+fn sabotage(host: &Host, vm: &str, hang_seconds: Option<u64>) {
+    let api = Api::new(host);
+    let how = hang_seconds.map_or("crash".into(), |seconds| format!("hang{seconds}"));
     for _ in 0..20 {
-        let life = restarts();
-        let order = format!("{how}-{vm}-{life}");
+        let before = api.service(vm);
+        let order = format!("{how}-{vm}-{}", before.restarts);
         // The order may take effect before the Toolstack has answered.
-        let _ = host.tiny_guest(&order).vif("").disk("shared,raw,xvda,r").create(&["--paused"]);
+        let _ = api.create(&CreateGuest { paused: true, ..small_guest(&order, true, true) });
         wait_until(&format!("{vm} to be rolled back"), || {
-            sleep(Duration::from_secs(1));
-            restarts() > life
+            sleep(Duration::from_millis(750));
+            api.service(vm).restarts > before.restarts
         });
-        host::remove(host, &order);
-        if host.serial().contains(&format!("saboteur: {order}\n")) {
-            return assert_eq!(crashes() - before, u64::from(how == "crash"), "{order}");
+        api.remove(&order);
+        let has_crashed = api.service(vm).rollbacks.crashes > before.rollbacks.crashes;
+        if host.serial().contains(&format!("saboteur: {order}\n"))
+            && has_crashed == hang_seconds.is_none()
+        {
+            return;
         }
     }
     panic!("{vm} never saw its order");
+}
+
+/// No service VM has crashed in this boot but by one of `faults`.
+pub fn check_crashes(host: &Host, faults: &[Fault]) {
+    let services = Api::new(host).services();
+    let counts = services.iter().map(|vm| (&vm.name, vm.restarts, vm.rollbacks.crashes));
+    println!("restarts and crashes: {:?}", Vec::from_iter(counts));
+    for vm in services {
+        let crashes = |fault: &&Fault| match **fault {
+            Fault::Crash("builder") => false,
+            Fault::Crash(name) | Fault::Hang(name @ "xenstore-logic") => name == vm.name,
+            _ => false,
+        };
+        let ordered = faults.iter().filter(crashes).count() as u64;
+        assert_eq!(vm.rollbacks.crashes, ordered, "the crashes of {}", vm.name);
+    }
 }
 
 /// Takes every free extent, sees that more is refused with the reason, and gives them back.

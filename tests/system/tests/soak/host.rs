@@ -14,9 +14,9 @@ const SABOTAGED: [(&str, u32, &str); 3] = [
     (
         "blkback",
         64,
-        "assign_pci_class(storage); allow_delegation(toolstack); restart_policy [timer, '60s']",
+        "assign_pci_class(storage); allow_delegation(toolstack); restart_policy [timer, '70s']",
     ),
-    ("toolstack", 128, "restart_policy [timer, '180s']"),
+    ("toolstack", 128, "restart_policy [timer, '170s']"),
 ];
 
 /// The default host, with the same programs but for XenStore-Logic's tricks and the saboteurs.
@@ -67,40 +67,4 @@ pub fn json(xoar: &Xoar, arguments: &[&str]) -> Value {
 #[track_caller]
 pub fn list(xoar: &Xoar, arguments: &[&str]) -> Vec<Value> {
     serde_json::from_value(json(xoar, arguments)).expect("an array")
-}
-
-pub fn guest(xoar: &Xoar, name: &str) -> Option<Value> {
-    list(xoar, &["list"]).into_iter().find(|guest| guest["name"] == name)
-}
-
-/// Sees to it that there is no guest of that name, whatever became of the commands on it.
-#[track_caller]
-pub fn remove(xoar: &Xoar, name: &str) {
-    wait_for(&format!("{name} to go"), || {
-        let answer = xoar.xoar(&["--json", "destroy", name]);
-        (answer.status == 0 || answer.stdout.contains("not_found") && guest(xoar, name).is_none())
-            .then_some(())
-    });
-}
-
-/// How often something has happened that may fail a command. A backend's restart may not.
-pub fn upsets(xoar: &Xoar) -> u64 {
-    let count = |vm: &Value| match vm["class"].as_str() {
-        Some("toolstack") => vm["restarts"].as_u64(),
-        Some("xenstore-logic") => vm["rollbacks"]["crashes"].as_u64(),
-        _ => None,
-    };
-    list(xoar, &["list", "--services"]).iter().filter_map(count).sum()
-}
-
-/// Repeats `work` if an upset made it fail, after `undo`.
-#[track_caller]
-pub fn despite_upsets(xoar: &Xoar, mut work: impl FnMut() -> Output, mut undo: impl FnMut()) {
-    loop {
-        let (before, output) = (upsets(xoar), work());
-        if output.status == 0 || upsets(xoar) == before {
-            return drop(output.ok());
-        }
-        undo();
-    }
 }

@@ -3,17 +3,21 @@
 //! what is checked. `XOAR_SEED` picks the work and the faults; how they interleave is left open.
 
 mod accounts;
+mod api;
 mod audit;
 mod churn;
 mod crowd;
 mod faults;
 mod host;
+mod life;
 mod load;
+mod verdict;
 
+use std::fs::read;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use accounts::Accounts;
-use churn::Churn;
 use fastrand::Rng;
 use faults::Fault;
 use load::{Ledger, Load};
@@ -29,45 +33,57 @@ fn the_host_survives_and_its_accounts_add_up() {
     let (cuts, started) = (soak(1, 2), Instant::now());
     let (rng, mut ledger) = (&mut Rng::with_seed(seed().into()), Ledger::default());
     let mut lab = host::lab();
-    let mut attempts = Vec::new();
+    verdict::watch(&lab);
+    let mut histories = Vec::new();
     for boot in 0..cuts {
         let host = lab.with_audit().boot();
-        let load = Load::start(&host, &mut ledger);
-        let churn = Churn::new(&host, boot, rng.u64(..));
-        churn.run(lifecycles / CUT_SHARE / cuts, &Fault::shuffled(rng)[..2]);
-        attempts.extend(churn.finish().attempts);
+        let mut load = Load::start(&host, &mut ledger);
+        let (count, faults) = (lifecycles / CUT_SHARE / cuts, &Fault::shuffled(rng)[..2]);
+        histories.push(churn::run(&host, boot, rng.u64(..), count, faults));
+        load.check();
+        check_services(&host, faults);
         lab = cut_power(host, rng);
+        lab.file(&format!("serial-{boot}.log"), read(lab.home().join("lab/serial.log")).unwrap());
         load.lose(&mut ledger);
     }
 
     let host = lab.with_audit().boot();
+    // The first guest leaves the folders that later ones share.
+    crowd::come_and_go(&host, 1);
     let baseline = Accounts::settled(&host);
     crowd::come_and_go(&host, soak(10, 100));
     // Xen keeps the tables of ports and mappings that the crowd has made the service VMs grow.
-    let baseline = baseline.wait_for_all_but_memory(&host);
+    verdict::check(|| baseline.wait_for_all_but_memory(&host));
+    let baseline = Accounts::settled(&host);
 
-    let load = Load::start(&host, &mut ledger);
-    let churn = Churn::new(&host, cuts, rng.u64(..));
-    let rounds = (0..lifecycles.div_ceil(400)).flat_map(|_| Fault::shuffled(rng));
-    churn.run(lifecycles - lifecycles / CUT_SHARE / cuts * cuts, &Vec::from_iter(rounds));
-    let history = churn.finish();
+    let mut load = Load::start(&host, &mut ledger);
+    let faults = Vec::from_iter((0..lifecycles.div_ceil(400)).flat_map(|_| Fault::shuffled(rng)));
+    let count = lifecycles - lifecycles / CUT_SHARE / cuts * cuts;
+    histories.push(churn::run(&host, cuts, rng.u64(..), count, &faults));
+    load.check();
     load.finish(&host, &mut ledger);
-    ledger.check(&host);
-    baseline.wait_for_all(&host);
-    host.assert_xen_is_well();
+    verdict::check(|| ledger.check(&host));
+    verdict::check(|| baseline.wait_for_all(&host));
+    check_services(&host, &faults);
 
     let xoar = host.power_off();
-    audit::check(&xoar, cuts, &attempts, &history);
-    println!("seed {}: {lifecycles} lifecycles in {:.0?}", seed(), started.elapsed());
+    audit::check(&xoar, &histories);
+    verdict::conclude();
+    println!("seed {} passed in {:.0?}", seed(), started.elapsed());
+}
+
+fn check_services(host: &Host, faults: &[Fault]) {
+    verdict::check(|| faults::check_crashes(host, faults));
+    verdict::check(|| host.assert_xen_is_well());
 }
 
 /// At some point of a create, with the load still running.
 fn cut_power(host: Host, rng: &mut Rng) -> HostBuilder {
-    host.assert_xen_is_well();
     let config =
         host.file("last.cfg", "name='last'\ntype='pvh'\nkernel='tiny'\nmemory=8\nvif=['']");
-    let mut create = host.command(&["create", "--quiet", &config]).spawn().unwrap();
-    std::thread::sleep(Duration::from_millis(rng.u64(..2000)));
+    let mut create =
+        host.command(&["create", "--quiet", &config]).stderr(Stdio::null()).spawn().unwrap();
+    std::thread::sleep(Duration::from_millis(rng.u64(..500)));
     let lab = host.cut_power();
     let _ = create.kill();
     create.wait().unwrap();

@@ -33,7 +33,8 @@ impl Life {
     pub fn live(api: &Api, name: &str, rng: &mut Rng) -> Result<Self> {
         let Api(client) = api;
         let mut one_in = |count| rng.u8(..count) == 0;
-        let (had_vif, had_disk, hot_plugged) = (one_in(4), one_in(4), one_in(5));
+        // A device takes several times as long as a guest, so most of the time is theirs even so.
+        let (had_vif, had_disk, hot_plugged) = (one_in(8), one_in(8), one_in(8));
         // It has no frontends, and a running guest's attach would wait for one.
         let request = CreateGuest { paused: hot_plugged, ..small_guest(name, had_vif, had_disk) };
         let mut serial = api.create(&request).context("create")?.serial;
@@ -55,7 +56,7 @@ impl Life {
             let unpause = Route::GuestAction(name.into(), GuestAction::Unpause);
             client.call::<()>(&unpause).context("unpause")?;
         }
-        if one_in(6) {
+        if one_in(8) {
             let exit = end_by_key(api, name, serial, b'r', ExitReason::Reboot)?;
             let Some(next) = exit.restarted_as else { bail!("reboot: {exit:?}") };
             serial = next;

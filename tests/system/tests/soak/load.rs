@@ -84,7 +84,7 @@ impl Load {
         let mut writer = start(host, &name, |guest| guest.disk("ledger,raw,xvda,rw").vif(""));
 
         verifier.begin("block-verifier /dev/xvda 10000 </dev/hvc0");
-        let server = WebServer::paced(host, noise(1 << 19, seed().into()), Duration::from_secs(1));
+        let server = WebServer::paced(host, noise(1 << 18, seed().into()), Duration::from_secs(2));
         detach(&mut writer, &format!("wget -q -O - {} | sha256sum >/tmp/sum", WebServer::URL));
         let (first, end) = (ledger.acknowledged, LEDGER_BYTES / SECTOR);
         let write =

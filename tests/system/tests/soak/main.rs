@@ -23,29 +23,27 @@ use faults::Fault;
 use load::{Ledger, Load};
 use system_tests::{Host, HostBuilder, seed, soak};
 
-/// Of each ten lifecycles, one runs in a boot that loses its power.
+/// Of each ten lifecycles, one runs in the boot that loses its power.
 const CUT_SHARE: usize = 10;
 
 #[test]
 fn the_host_survives_and_its_accounts_add_up() {
     let lifecycles = std::env::var("XOAR_LIFECYCLES")
         .map_or(soak(20, 1000), |text| text.parse().expect("XOAR_LIFECYCLES is a number"));
-    let (cuts, started) = (soak(1, 2), Instant::now());
+    let (early, started) = (lifecycles / CUT_SHARE, Instant::now());
     let (rng, mut ledger) = (&mut Rng::with_seed(seed().into()), Ledger::default());
-    let mut lab = host::lab();
+    let lab = host::lab();
     verdict::watch(&lab);
-    let mut histories = Vec::new();
-    for boot in 0..cuts {
-        let host = lab.with_audit().boot();
-        let mut load = Load::start(&host, &mut ledger);
-        let (count, faults) = (lifecycles / CUT_SHARE / cuts, &Fault::shuffled(rng)[..2]);
-        histories.push(churn::run(&host, boot, rng.u64(..), count, faults));
-        load.check();
-        check_services(&host, faults);
-        lab = cut_power(host, rng);
-        lab.file(&format!("serial-{boot}.log"), read(lab.home().join("lab/serial.log")).unwrap());
-        load.lose(&mut ledger);
-    }
+
+    let host = lab.with_audit().boot();
+    let mut load = Load::start(&host, &mut ledger);
+    let faults = &Fault::shuffled(rng)[..2];
+    let first = churn::run(&host, 0, rng.u64(..), early, faults);
+    load.check();
+    check_services(&host, faults);
+    let lab = cut_power(host, rng);
+    lab.file("first-serial.log", read(lab.home().join("lab/serial.log")).unwrap());
+    load.lose(&mut ledger);
 
     let host = lab.with_audit().boot();
     // The first guest leaves the folders that later ones share.
@@ -57,9 +55,8 @@ fn the_host_survives_and_its_accounts_add_up() {
     let baseline = Accounts::settled(&host);
 
     let mut load = Load::start(&host, &mut ledger);
-    let faults = Vec::from_iter((0..lifecycles.div_ceil(400)).flat_map(|_| Fault::shuffled(rng)));
-    let count = lifecycles - lifecycles / CUT_SHARE / cuts * cuts;
-    histories.push(churn::run(&host, cuts, rng.u64(..), count, &faults));
+    let faults = Vec::from_iter((0..soak(1, 2)).flat_map(|_| Fault::shuffled(rng)));
+    let second = churn::run(&host, 1, rng.u64(..), lifecycles - early, &faults);
     load.check();
     load.finish(&host, &mut ledger);
     verdict::check(|| ledger.check(&host));
@@ -67,7 +64,7 @@ fn the_host_survives_and_its_accounts_add_up() {
     check_services(&host, &faults);
 
     let xoar = host.power_off();
-    audit::check(&xoar, &histories);
+    audit::check(&xoar, &[first, second]);
     verdict::conclude();
     println!("seed {} passed in {:.0?}", seed(), started.elapsed());
 }

@@ -26,7 +26,8 @@ const DATABASE_RETRY: Duration = Duration::from_secs(3);
 const SPOOL_RETRY: Duration = Duration::from_secs(15);
 const RESTART_SUMMARIES: Duration = Duration::from_secs(60);
 /// How long a power-off waits for the database, and then for the spool.
-const CLOSING: [Duration; 2] = [Duration::from_secs(15), Duration::from_secs(60)];
+const DATABASE_PATIENCE: Duration = Duration::from_secs(15);
+const SPOOL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// When the shipper's latest finished round began, and what it left.
 static PROGRESS: Monitor<Option<(Instant, Backlog)>> = Monitor::new(None);
@@ -151,8 +152,8 @@ impl Toolstack {
             };
             PROGRESS.wait_for(closed + limit, look).is_some()
         };
-        if !reaches(Backlog::None, CLOSING[0]) {
-            match reaches(Backlog::Spooled, CLOSING[1]) {
+        if !reaches(Backlog::None, DATABASE_PATIENCE) {
+            match reaches(Backlog::Spooled, SPOOL_PATIENCE) {
                 true => log!("audit: the last records are in the spool, for the next boot to send"),
                 false => log!("audit: the last records reached neither the database nor the spool"),
             }

@@ -1,9 +1,9 @@
-//! Attaches, detaches and lists the devices of a guest that exists.
+//! Attaches and detaches the devices of a guest that exists.
 
 use std::time::Duration;
 
 use xen_abi::sys;
-use xoar_api::{Attach, Connection, Disk, Vif};
+use xoar_api::{Attach, Disk, Vif};
 use xoar_config::MAX_DEVICES;
 
 use super::ledger::Record;
@@ -21,22 +21,22 @@ fn patience(request: &Attach) -> Duration {
 }
 
 impl Toolstack {
-    pub fn attach_disk(&self, guest: &str, request: &Attach) -> Result<Option<Disk>> {
+    pub fn attach_disk(&self, guest: &str, request: &Attach) -> Result<Disk> {
         let disk: xoar_config::Disk = request.spec.parse().map_err(bad_spec)?;
         disk.runnable()?;
         let (_claim, mut record) = self.claim_guest(guest)?;
         self.attach(&mut record, &self.plan_disk(&disk)?, patience(request))?;
-        Ok(self.disks_of(&record)?.pop())
+        Ok(self.disks_of(&record)?.pop().expect("the new device is the last"))
     }
 
-    pub fn attach_vif(&self, guest: &str, request: &Attach) -> Result<Option<Vif>> {
+    pub fn attach_vif(&self, guest: &str, request: &Attach) -> Result<Vif> {
         let vif: xoar_config::Vif = request.spec.parse().map_err(bad_spec)?;
         vif.runnable()?;
         let (_claim, mut record) = self.claim_guest(guest)?;
         let vifs = record.devices.iter().filter(|device| device.bus() == "vif");
         let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
         self.attach(&mut record, &self.plan_vif(&vif, devid)?, patience(request))?;
-        Ok(self.vifs_of(&record)?.pop())
+        Ok(self.vifs_of(&record)?.pop().expect("the new device is the last"))
     }
 
     fn attach(&self, record: &mut Record, wanted: &Wanted, patience: Duration) -> Result<()> {
@@ -122,54 +122,5 @@ impl Toolstack {
             }
         }
         self.save(record)
-    }
-
-    pub fn disks(&self, guest: &str) -> Result<Vec<Disk>> {
-        self.disks_of(&self.record(guest)?)
-    }
-
-    pub fn vifs(&self, guest: &str) -> Result<Vec<Vif>> {
-        self.vifs_of(&self.record(guest)?)
-    }
-
-    fn disks_of(&self, record: &Record) -> Result<Vec<Disk>> {
-        let mut disks = Vec::new();
-        for device in &record.devices {
-            if let Kind::Disk { vdev, volume, writable, .. } = device.kind.clone() {
-                disks.push(Disk {
-                    vdev,
-                    volume,
-                    writable,
-                    connection: self.connection(record, device)?,
-                });
-            }
-        }
-        Ok(disks)
-    }
-
-    fn vifs_of(&self, record: &Record) -> Result<Vec<Vif>> {
-        let mut vifs = Vec::new();
-        for device in &record.devices {
-            if let Kind::Vif { mac, bridge, ip, .. } = device.kind.clone() {
-                let ip = ip.iter().map(ToString::to_string).reduce(|all, next| all + " " + &next);
-                let connection = self.connection(record, device)?;
-                vifs.push(Vif { mac: mac.to_string(), bridge, ip, connection });
-            }
-        }
-        Ok(vifs)
-    }
-
-    fn connection(&self, record: &Record, device: &Device) -> Result<Connection> {
-        let ends = Ends::of(record.domid, device);
-        let (frontend_state, backend_state) = ends.states(&mut Store::open()?)?;
-        Ok(Connection {
-            devid: device.devid,
-            backend: self.xen.info(device.backend)?.name().into(),
-            backend_domid: device.backend,
-            backend_path: ends.backend,
-            constraint_group: Some(device.group.clone()).filter(|group| !group.is_empty()),
-            frontend_state,
-            backend_state,
-        })
     }
 }

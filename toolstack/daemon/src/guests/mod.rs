@@ -5,6 +5,7 @@ mod create;
 mod ending;
 mod hotplug;
 mod ledger;
+mod listing;
 mod qemu;
 mod rename;
 mod room;

@@ -56,9 +56,4 @@ impl Xoar {
         }
         Output::of(curl.arg(format!("https://toolstack.xoar{path}")), body)
     }
-
-    /// Describes a guest of 8 MiB that runs `bin/ending-probe`, which is the volume `tiny`.
-    pub fn tiny_guest(&self, name: &str) -> crate::GuestBuilder {
-        self.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=8")
-    }
 }

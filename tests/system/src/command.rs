@@ -150,4 +150,9 @@ impl Xoar {
     pub fn guest(&self, name: &str) -> GuestBuilder {
         GuestBuilder::new(self.clone(), name)
     }
+
+    /// Describes a guest of 8 MiB that runs `bin/ending-probe`, which is the volume `tiny`.
+    pub fn tiny_guest(&self, name: &str) -> GuestBuilder {
+        self.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=8")
+    }
 }

@@ -43,6 +43,10 @@ pub struct HostBuilder {
 }
 
 impl HostBuilder {
+    fn new(xoar: Xoar, folder: PathBuf) -> Self {
+        Self { xoar, folder, options: vec![NO_AUDIT.into()] }
+    }
+
     /// Puts a file on the host's disks as a volume, which is quicker than an import.
     pub fn volume(mut self, name: &str, file: impl AsRef<Path>) -> Self {
         self.options.push(format!("--volume={name}={}", file.as_ref().display()));
@@ -78,12 +82,6 @@ impl HostBuilder {
     /// Makes its commands outwait a Toolstack that hangs.
     pub fn patient(mut self) -> Self {
         self.xoar.patient = true;
-        self
-    }
-
-    /// Adds an option of `xoar lab up`.
-    pub fn option(mut self, option: &str) -> Self {
-        self.options.push(option.to_owned());
         self
     }
 
@@ -123,11 +121,7 @@ pub struct Host {
 impl Host {
     /// Prepares to boot the host that `folder` describes, which is relative to the repository.
     pub fn lab(folder: impl AsRef<Path>) -> HostBuilder {
-        HostBuilder {
-            xoar: Xoar::new(&Self::fresh_home()),
-            folder: repository(folder),
-            options: vec![NO_AUDIT.into()],
-        }
+        HostBuilder::new(Xoar::new(&Self::fresh_home()), repository(folder))
     }
 
     /// An empty folder in `out/test-logs`, named after this test program.
@@ -185,11 +179,7 @@ impl Host {
     #[track_caller]
     fn end(self, arguments: &[&str]) -> HostBuilder {
         self.xoar(arguments).ok();
-        HostBuilder {
-            xoar: self.xoar.clone(),
-            folder: self.folder.clone(),
-            options: vec![NO_AUDIT.into()],
-        }
+        HostBuilder::new(self.xoar.clone(), self.folder.clone())
     }
 }
 

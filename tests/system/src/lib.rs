@@ -18,6 +18,7 @@
 
 mod api;
 mod command;
+mod data;
 mod guest;
 mod host;
 mod shell;
@@ -28,11 +29,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use command::{Output, Xoar};
+pub use data::{noise, sha256};
 pub use guest::{COMMAND_LINE, Guest, GuestBuilder};
 pub use host::{Host, HostBuilder, Shared};
 pub use serde_json::Value;
 pub use shell::Shell;
-pub use web::{WebServer, noise, sha256};
+pub use web::WebServer;
 
 /// How long any one event may take. It only bounds a failing test, so it is generous.
 pub const DEADLINE: Duration = Duration::from_secs(300);

@@ -1,4 +1,4 @@
-//! A web server on loopback for guests to download from, and data to fill it with.
+//! A web server on loopback for guests to download from.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -9,29 +9,6 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 
 use crate::Xoar;
-
-/// Bytes that do not compress, and that depend only on `seed`.
-pub fn noise(length: usize, seed: u64) -> Vec<u8> {
-    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
-    let mut bytes = Vec::with_capacity(length + 8);
-    while bytes.len() < length {
-        state ^= state << 13;
-        state ^= state >> 7;
-        state ^= state << 17;
-        bytes.extend_from_slice(&state.to_le_bytes());
-    }
-    bytes.truncate(length);
-    bytes
-}
-
-/// A checksum as `sha256sum` prints it.
-pub fn sha256(bytes: &[u8]) -> String {
-    hex(&Sha256::digest(bytes))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
 
 #[derive(Default)]
 struct State {
@@ -125,7 +102,7 @@ fn answer(mut stream: TcpStream, state: &State) -> io::Result<()> {
             std::thread::sleep(state.pause);
         }
         if !state.repeat.load(SeqCst) {
-            *state.checksum.lock().unwrap() = Some(hex(&checksum.finalize()));
+            *state.checksum.lock().unwrap() = Some(format!("{:x}", checksum.finalize()));
             return Ok(());
         }
     }

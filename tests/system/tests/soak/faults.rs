@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use system_tests::{Host, wait_until};
-use xoar_api::CreateGuest;
+use xoar_api::{CreateGuest, Route, Service, ServiceAction};
 
 use crate::api::{Api, small_guest};
 use crate::host::{self, insist};
@@ -33,14 +33,8 @@ impl Fault {
     pub fn inflict(self, host: &Host, rng: &mut Rng) {
         let a_while = Duration::from_millis(rng.u64(1_000..15_000));
         match self {
-            // Nothing outside the Builder can make it fail, so Xen stops it wherever it is.
-            Self::Crash("builder") => drop(insist(host, &["service", "restart", "builder"])),
-            Self::Hang("builder") => {
-                insist(host, &["service", "hold", "builder"]);
-                sleep(a_while);
-                insist(host, &["service", "release", "builder"]);
-                insist(host, &["service", "restart", "builder"]);
-            }
+            Self::Crash("builder") => cut_build(host, None),
+            Self::Hang("builder") => cut_build(host, Some(a_while)),
             Self::Crash("xenstore-logic") => trick_logic(host, "crash"),
             Self::Hang("xenstore-logic") => trick_logic(host, "hang"),
             Self::Crash(vm) => sabotage(host, vm, None),
@@ -53,6 +47,36 @@ impl Fault {
             Self::FullDisk => fill_disk(host, a_while),
         }
     }
+}
+
+/// Nothing outside the Builder can make it fail, so Xen stops it in the middle of a long build.
+fn cut_build(host: &Host, mut standstill: Option<Duration>) {
+    const NAME: &str = "half-built";
+    let api = Api::new(host);
+    let act = |action| drop(insist(host, &["service", action, "builder"]));
+    for _ in 0..20 {
+        let outcome = std::thread::scope(|scope| {
+            let create = scope.spawn(|| host.guest(NAME).create(&["--paused"]));
+            wait_until("the build to begin", || {
+                create.is_finished() || api.guests().iter().any(|guest| guest.name == NAME)
+            });
+            if let Some(time) = standstill.take() {
+                act("hold");
+                sleep(time);
+                act("release");
+            }
+            // A command's handshake would give the build the time to end.
+            let restart = Route::ServiceAction("builder".into(), ServiceAction::Restart);
+            let _ = api.0.call::<Service>(&restart);
+            create.join().unwrap()
+        });
+        api.remove(NAME);
+        if outcome.stderr.contains("Builder was restarted") {
+            return;
+        }
+        println!("the build was not cut off: {}", outcome.stderr.trim());
+    }
+    panic!("no build was cut off");
 }
 
 fn trick_logic(host: &Host, trick: &str) {

@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use xenstore_client::{DomId, Xenbus};
+use xenstore_client::{DomId, Xenbus, path::home};
 
 use crate::protocol::{Answer, DIRECTORY, PAGE, REPLY, REQUEST, Reply, Request};
-use crate::{Error, MAX_VOLUMES, Space, Volume, check_name, random_id};
+use crate::{Error, MAX_VOLUMES, Volume, check_name, random_id};
 
 /// How long BlkBack may show no sign of work.
 const SILENCE: Duration = Duration::from_secs(120);
@@ -21,7 +21,7 @@ pub struct Client {
 
 impl Client {
     pub fn open(blkback: DomId, toolstack: DomId) -> Result<Self, Error> {
-        let directory = format!("/local/domain/{blkback}/{DIRECTORY}/{toolstack}");
+        let directory = format!("{}/{DIRECTORY}/{toolstack}", home(blkback));
         Ok(Self { store: xenstore_client::Client::open()?, directory })
     }
 
@@ -34,13 +34,6 @@ impl Client {
     /// A disk that has a table keeps it, with its volumes.
     pub fn init(&mut self, erase: bool) -> Result<(), Error> {
         self.ask(&Request::Init { erase }).map(drop)
-    }
-
-    pub fn space(&mut self) -> Result<Space, Error> {
-        match self.ask(&Request::Space)? {
-            Answer::Space(space) => Ok(space),
-            _ => Err(Error::Protocol),
-        }
     }
 
     pub fn list(&mut self) -> Result<Vec<Volume>, Error> {
@@ -85,9 +78,9 @@ impl Client {
         self.ask_about(name, |name| Request::Clone { source: source.into(), name })
     }
 
-    /// Changes the length of a volume that is not attached. It gets shorter only with `shrink`.
-    pub fn resize(&mut self, name: &str, bytes: u64, shrink: bool) -> Result<Volume, Error> {
-        self.ask_about(name, |name| Request::Resize { name, bytes, shrink })
+    /// Grows a volume that is not attached.
+    pub fn resize(&mut self, name: &str, bytes: u64) -> Result<Volume, Error> {
+        self.ask_about(name, |name| Request::Resize { name, bytes })
     }
 
     pub fn delete(&mut self, name: &str) -> Result<(), Error> {

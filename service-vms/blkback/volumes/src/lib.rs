@@ -8,6 +8,7 @@ mod error;
 mod gpt;
 mod medium;
 mod names;
+mod offline;
 pub mod protocol;
 mod requests;
 mod table;
@@ -16,9 +17,9 @@ pub use client::Client;
 pub use error::Error;
 pub use medium::{Image, Medium};
 pub use names::{check_name, names_for};
-pub use protocol::{Space, Volume};
+pub use protocol::Volume;
 pub use requests::{Host, Progress, Use};
-pub use table::{Extent, Owner, Table};
+pub use table::{Extent, Owner, Space, Table};
 
 /// The longest name, which is what a GPT entry holds.
 pub const MAX_NAME: usize = 36;

@@ -29,21 +29,11 @@ pub struct Volume {
     pub attached: bool,
 }
 
-/// A disk's room for volumes, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Space {
-    pub total: u64,
-    pub free: u64,
-    /// The largest volume that would fit.
-    pub largest: u64,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     Init {
         erase: bool,
     },
-    Space,
     /// The next [`PAGE`] volumes in the order of their names.
     List {
         after: String,
@@ -67,7 +57,6 @@ pub enum Request {
     Resize {
         name: String,
         bytes: u64,
-        shrink: bool,
     },
     Delete {
         id: u64,
@@ -84,7 +73,6 @@ impl Request {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     Done,
-    Space(Space),
     Volume(Volume),
     Volumes(Vec<Volume>),
 }

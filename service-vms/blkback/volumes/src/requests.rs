@@ -5,12 +5,10 @@
 //! record of progress that a rollback needs. A new volume, or one that moves to find room, grows
 //! as the table's one scratch entry, which takes its final place in a single update.
 
-use std::io::{Read, Write};
-
-use crate::medium::{CHUNK, chunks, is_zero};
+use crate::medium::{CHUNK, is_zero};
 use crate::protocol::{Answer, PAGE, Request};
 use crate::table::State;
-use crate::{Error, Extent, MAX_VOLUMES, Medium, Owner, Table, Volume, check_name, random_id};
+use crate::{Error, Extent, MAX_VOLUMES, Medium, Owner, Table, Volume, check_name};
 
 /// How much is zeroed between looks at the clock.
 const ZERO_CHUNK: u64 = 16 << 20;
@@ -27,19 +25,6 @@ pub trait Host {
     fn use_of(&self, volume: &Extent) -> Use;
     /// Whether a long request should save its progress and give way.
     fn should_pause(&self) -> bool;
-}
-
-/// A disk file that nothing else uses.
-struct Offline;
-
-impl Host for Offline {
-    fn use_of(&self, _: &Extent) -> Use {
-        Use::Unused
-    }
-
-    fn should_pause(&self) -> bool {
-        false
-    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -83,7 +68,6 @@ impl<M: Medium> Table<M> {
         };
         match request {
             Request::Init { .. } => Ok(Progress::Done(Answer::Done)),
-            Request::Space => Ok(Progress::Done(Answer::Space(self.space()))),
             Request::List { after } => {
                 let mut own: Vec<_> =
                     self.extents().filter(|e| e.owner == owner && e.name > *after).collect();
@@ -112,12 +96,12 @@ impl<M: Medium> Table<M> {
                 self.replace(Some(&old), Some(&new))?;
                 done(&new, host)
             }
-            Request::Resize { name, bytes, shrink } => {
+            Request::Resize { name, bytes } => {
                 let old = self.find(owner, name)?.clone();
-                if *bytes < old.bytes && !shrink {
+                if *bytes < old.bytes {
                     return Err(Error::WouldShrink { name: old.name, bytes: old.bytes });
                 }
-                self.resize(&old, *bytes, id, host)
+                self.grow(&old, *bytes, id, host)
             }
             Request::Delete { id } => {
                 if let Some(old) = self.with_id(owner, *id).cloned() {
@@ -162,7 +146,7 @@ impl<M: Medium> Table<M> {
         self.build(new.id, new, source, None, host)
     }
 
-    fn resize(
+    fn grow(
         &mut self,
         old: &Extent,
         bytes: u64,
@@ -174,15 +158,13 @@ impl<M: Medium> Table<M> {
         }
         allow(Use::Unused, old, host)?;
         let mut new = Extent { bytes, ..old.clone() };
-        if bytes > old.bytes {
-            let later = self.extents().map(|other| other.offset).filter(|&at| at > old.offset);
-            if bytes > later.min().unwrap_or(self.gpt.usable().end) - old.offset {
-                return self.build(request, new, Some(old), Some(old), host);
-            }
-            // The scratch may lie in the way, and must not outlive its content.
-            self.drop_scratch()?;
-            new.bytes = self.fill(old.offset, old.bytes..bytes, None, host)?;
+        let later = self.extents().map(|other| other.offset).filter(|&at| at > old.offset);
+        if bytes > later.min().unwrap_or(self.gpt.usable().end) - old.offset {
+            return self.build(request, new, Some(old), Some(old), host);
         }
+        // The scratch may lie in the way, and must not outlive its content.
+        self.drop_scratch()?;
+        new.bytes = self.fill(old.offset, old.bytes..bytes, None, host)?;
         self.replace(Some(old), Some(&new))?;
         if new.bytes == bytes { done(&new, host) } else { Ok(Progress::Unfinished) }
     }
@@ -259,59 +241,5 @@ impl<M: Medium> Table<M> {
             }
         }
         Ok(at.min(range.end))
-    }
-}
-
-/// For a disk file that no BlkBack has open.
-impl<M: Medium> Table<M> {
-    /// Carries out a whole request.
-    pub fn run(&mut self, owner: Owner, request: &Request) -> Result<Answer, Error> {
-        let id = random_id()?;
-        loop {
-            if let Progress::Done(answer) = self.apply(owner, id, request, &Offline)? {
-                return Ok(answer);
-            }
-        }
-    }
-
-    /// Makes a volume of zeros.
-    pub fn create(&mut self, owner: Owner, name: &str, bytes: u64) -> Result<(), Error> {
-        self.run(owner, &Request::Create { name: name.into(), bytes, complete: true }).map(drop)
-    }
-
-    pub fn delete(&mut self, owner: Owner, name: &str) -> Result<(), Error> {
-        self.run(owner, &Request::Delete { id: self.find(owner, name)?.id }).map(drop)
-    }
-
-    /// Makes a volume of the next `bytes` bytes of `content`.
-    pub fn import(
-        &mut self,
-        owner: Owner,
-        name: &str,
-        bytes: u64,
-        mut content: impl Read,
-    ) -> Result<(), Error> {
-        self.run(owner, &Request::Create { name: name.into(), bytes, complete: false })?;
-        let Extent { id, offset, .. } = *self.find(owner, name)?;
-        let medium = &mut self.gpt.medium;
-        for (offset, length) in chunks(offset, bytes) {
-            let mut buffer = vec![0; length.next_multiple_of(medium.sector_size() as usize)];
-            content.read_exact(&mut buffer[..length])?;
-            if !is_zero(&buffer) {
-                medium.write_at(offset, &buffer)?;
-            }
-        }
-        self.run(owner, &Request::Finish { name: name.into(), id }).map(drop)
-    }
-
-    pub fn export(&mut self, owner: Owner, name: &str, mut sink: impl Write) -> Result<(), Error> {
-        let Extent { offset, bytes, .. } = *self.find_complete(owner, name)?;
-        let medium = &mut self.gpt.medium;
-        for (offset, length) in chunks(offset, bytes) {
-            let mut buffer = vec![0; length.next_multiple_of(medium.sector_size() as usize)];
-            medium.read_at(offset, &mut buffer)?;
-            sink.write_all(&buffer[..length])?;
-        }
-        Ok(())
     }
 }

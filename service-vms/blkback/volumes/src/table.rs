@@ -9,7 +9,7 @@ use gpt_disk_types::{
 use sha2::{Digest, Sha256};
 
 use crate::gpt::{ALIGNMENT, ENTRIES, Gpt};
-use crate::{Error, MAX_NAME, Medium, Space, check_name};
+use crate::{Error, MAX_NAME, Medium, check_name};
 
 const VOLUME_TYPE: GptPartitionType =
     GptPartitionType(guid!("b1c7a9e4-6f52-4d0b-9a38-786f61720001"));
@@ -97,6 +97,13 @@ impl Extent {
     }
 }
 
+/// A disk's room for volumes, in bytes.
+pub struct Space {
+    pub free: u64,
+    /// The largest volume that would fit.
+    pub largest: u64,
+}
+
 /// The volumes on one disk.
 pub struct Table<M> {
     pub(crate) gpt: Gpt<M>,
@@ -151,9 +158,7 @@ impl<M: Medium> Table<M> {
 
     pub fn space(&self) -> Space {
         let sizes = || self.gaps().into_iter().map(|gap| gap.end - gap.start);
-        let usable = self.gpt.usable();
-        let largest = sizes().max().unwrap_or(0);
-        Space { total: usable.end - usable.start, free: sizes().sum(), largest }
+        Space { free: sizes().sum(), largest: sizes().max().unwrap_or(0) }
     }
 
     /// The id of the long request that was under way, if any.

@@ -154,7 +154,7 @@ impl Toolstack {
 
     pub fn resize_volume(&self, name: &str, backend: Option<&str>, bytes: u64) -> Result<Volume> {
         let Located { backend, .. } = self.sole_holder(name, backend)?;
-        let volume = self.change_volumes(&backend)?.resize(name, bytes, false)?;
+        let volume = self.change_volumes(&backend)?.resize(name, bytes)?;
         Ok(self.describe_volume(&backend, volume))
     }
 

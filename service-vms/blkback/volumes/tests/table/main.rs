@@ -1,0 +1,174 @@
+//! Requests to the volume table, on a disk in memory.
+
+mod disk;
+mod format;
+mod power_cuts;
+
+use disk::Disk;
+use volumes::protocol::{Answer, Request};
+use volumes::{Error, Extent, Host, MAX_VOLUMES, Medium, Owner, Progress, Table, Use};
+
+const MIB: u64 = 1 << 20;
+
+/// Pauses as often as it can, with every volume in the given use.
+struct Busy(Use);
+
+impl Host for Busy {
+    fn use_of(&self, _: &Extent) -> Use {
+        self.0
+    }
+
+    fn should_pause(&self) -> bool {
+        true
+    }
+}
+
+fn alice() -> Owner {
+    Owner::named("alice")
+}
+
+fn create(name: &str, bytes: u64, complete: bool) -> Request {
+    Request::Create { name: name.into(), bytes, complete }
+}
+
+fn resize(name: &str, bytes: u64) -> Request {
+    Request::Resize { name: name.into(), bytes }
+}
+
+fn pattern(bytes: usize) -> Vec<u8> {
+    (1..=251).collect::<Vec<u8>>().repeat(bytes / 251 + 1)[..bytes].to_vec()
+}
+
+fn create_zeros(table: &mut Table<impl Medium>, name: &str, bytes: u64) -> Result<(), Error> {
+    table.run(alice(), &create(name, bytes, true)).map(drop)
+}
+
+fn import(table: &mut Table<impl Medium>, name: &str, bytes: usize) {
+    table.import(alice(), name, bytes as u64, &pattern(bytes)[..]).unwrap();
+}
+
+fn read(table: &mut Table<impl Medium>, name: &str) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    table.export(alice(), name, &mut bytes).unwrap();
+    bytes
+}
+
+fn finish(table: &mut Table<Disk>, request: &Request) {
+    while table.apply(alice(), 7, request, &Busy(Use::Unused)).unwrap() == Progress::Unfinished {}
+}
+
+#[test]
+fn a_new_or_grown_volume_never_shows_earlier_bytes() {
+    for sector in [512, 4096] {
+        let mut table = Table::format(Disk { sector, ..Disk::used(12) }, false).unwrap();
+        import(&mut table, "old", 3_000_000);
+        table.delete(alice(), "old").unwrap();
+        create_zeros(&mut table, "new", 700).unwrap();
+        for (bytes, neighbour) in [(700, "a"), (MIB, "b"), (5 * MIB + 1, "c")] {
+            finish(&mut table, &resize("new", bytes));
+            assert!(read(&mut table, "new") == vec![0; bytes as usize]);
+            import(&mut table, neighbour, 1);
+        }
+    }
+}
+
+#[test]
+fn a_volume_keeps_its_exact_length_and_its_bytes_when_it_moves() {
+    let disk = Disk::used(8);
+    let mut table = Table::format(disk.clone(), false).unwrap();
+    import(&mut table, "kernel", 600_001);
+    import(&mut table, "neighbour", 1);
+    assert!(read(&mut Table::open(disk).unwrap(), "kernel") == pattern(600_001));
+    finish(&mut table, &resize("kernel", 2 * MIB));
+    let mut expected = pattern(600_001);
+    expected.resize(2 * MIB as usize, 0);
+    assert!(read(&mut table, "kernel") == expected);
+    assert_eq!(table.space().free, 3 * MIB);
+    let refused = table.run(alice(), &resize("kernel", 5));
+    assert!(matches!(refused, Err(Error::WouldShrink { .. })));
+}
+
+#[test]
+fn an_interrupted_import_is_not_usable_and_can_be_made_again() {
+    let disk = Disk::blank(4);
+    let mut table = Table::format(disk.clone(), false).unwrap();
+    assert!(table.import(alice(), "image", 2 * MIB, &pattern(400_000)[..]).is_err());
+    let mut table = Table::open(disk).unwrap();
+    assert_eq!(table.find_complete(alice(), "image"), Err(Error::Incomplete("image".into())));
+    let clone = Request::Clone { source: "image".into(), name: "copy".into() };
+    assert_eq!(table.run(alice(), &clone), Err(Error::Incomplete("image".into())));
+    import(&mut table, "image", 2 * MIB as usize);
+    assert_eq!(create_zeros(&mut table, "image", 1), Err(Error::Exists("image".into())));
+}
+
+#[test]
+fn another_owner_can_neither_see_nor_touch_a_volume() {
+    let (mut table, bob) = (Table::format(Disk::blank(6), false).unwrap(), Owner::named("bob"));
+    import(&mut table, "secret", 100);
+    let (name, id) = (String::from("secret"), table.find(alice(), "secret").unwrap().id);
+    assert_eq!(table.run(bob, &Request::List { after: "".into() }), Ok(Answer::Volumes(vec![])));
+    for request in [
+        Request::Find { name: name.clone() },
+        Request::Clone { source: name.clone(), name: "copy".into() },
+        Request::Finish { name: name.clone(), id },
+        resize(&name, 200),
+    ] {
+        assert_eq!(table.run(bob, &request), Err(Error::NotFound(name.clone())));
+    }
+    table.run(bob, &Request::Delete { id }).unwrap();
+    table.apply(bob, id, &create(&name, 1, true), &Busy(Use::Unused)).unwrap();
+    assert_eq!(table.extents().count(), 2);
+    assert_eq!(read(&mut table, "secret"), pattern(100));
+}
+
+#[test]
+fn a_volume_in_use_stays_as_it_is() {
+    let mut table = Table::format(Disk::blank(6), false).unwrap();
+    import(&mut table, "a", 100);
+    let clone = Request::Clone { source: "a".into(), name: "b".into() };
+    let delete = Request::Delete { id: table.find(alice(), "a").unwrap().id };
+    for (request, used) in
+        [(&delete, Use::Read), (&resize("a", 200), Use::Read), (&clone, Use::Write)]
+    {
+        assert_eq!(table.apply(alice(), 1, request, &Busy(used)), Err(Error::InUse("a".into())));
+    }
+    assert!(table.apply(alice(), 1, &clone, &Busy(Use::Read)).is_ok());
+}
+
+#[test]
+fn limits_are_refused() {
+    let mut table = Table::format(Disk::blank(MAX_VOLUMES as u64 + 3), false).unwrap();
+    for name in ["", "a/b", "-a", "..", "a b", "é", &"x".repeat(37)] {
+        assert!(matches!(create_zeros(&mut table, name, 1), Err(Error::BadName(_))), "{name}");
+    }
+    assert_eq!(create_zeros(&mut table, "a", 0), Err(Error::Empty));
+    assert!(matches!(create_zeros(&mut table, "a", u64::MAX), Err(Error::NoSpace { .. })));
+    for number in 0..MAX_VOLUMES {
+        create_zeros(&mut table, &format!("{number:036}"), 1).unwrap();
+    }
+    assert_eq!(create_zeros(&mut table, "a", 1), Err(Error::TooMany));
+    let refused = table.run(alice(), &resize(&"0".repeat(36), u64::MAX));
+    assert!(matches!(refused, Err(Error::NoSpace { .. })));
+    let page = table.run(alice(), &Request::List { after: "".into() });
+    assert!(serde_json::to_vec(&page).unwrap().len() < 2048, "a page must fit a XenStore node");
+}
+
+#[test]
+fn a_disk_is_written_only_on_request_and_other_data_is_refused() {
+    let blank = Disk::blank(4);
+    assert_eq!(Table::open(blank.clone()).err(), Some(Error::Blank));
+    assert!(blank.steps.borrow().is_empty());
+
+    // The last has a backup of our table, as after mkfs on the whole disk.
+    Table::format(blank.clone(), false).unwrap();
+    blank.bytes.borrow_mut()[..1024].fill(0);
+    for (offset, disk) in [(1080, Disk::blank(4)), (4 * MIB - 1, Disk::blank(4)), (1080, blank)] {
+        disk.steps.take();
+        disk.bytes.borrow_mut()[offset as usize] = 0x53;
+        assert_eq!(Table::open(disk.clone()).err(), Some(Error::Foreign));
+        assert_eq!(Table::format(disk.clone(), false).err(), Some(Error::Foreign));
+        assert!(disk.steps.borrow().is_empty());
+        import(&mut Table::format(disk.clone(), true).unwrap(), "kept", 1);
+        assert!(Table::format(disk, true).unwrap().find(alice(), "kept").is_ok());
+    }
+}

@@ -64,6 +64,13 @@ impl Access {
         self.revoked.update(|revoked| *revoked = Revoked::Unknown(why));
     }
 
+    /// Also beyond what the disk holds. Keys that are not known yet come with XenStore's copy.
+    fn shut_out(&self, key: String) {
+        if let Revoked::Known(keys) = &mut *self.revoked.lock() {
+            keys.insert(key);
+        }
+    }
+
     fn admit(&self, key: &String, image: &vm_settings::Clients) -> Result<()> {
         let revoked = self.revoked.lock_when(|revoked| !matches!(revoked, Revoked::Pending));
         let on_disk = matches!(&*revoked, Revoked::Known(keys) if keys.contains(key));
@@ -136,11 +143,7 @@ impl Toolstack {
             Ok(())
         });
         // A key that has leaked is shut out also while the disk is blank or full.
-        if let Revoked::Known(keys) = &mut *self.access.revoked.lock()
-            && keys.len() < MAX_REVOCATIONS
-        {
-            keys.insert(key);
-        }
+        self.access.shut_out(key);
         Store::open()?.mkdir(&copy)?;
         saved.map_err(|error| error.about("the key is revoked only until the host boots again"))
     }
@@ -163,6 +166,17 @@ mod tests {
             [served("a", 0), served("b", 0), served("a", 1), served("a", 99)],
             [30, 30, 10, 30]
         );
+    }
+
+    #[test]
+    fn a_key_is_shut_out_also_when_the_disk_has_no_room_for_it() {
+        let image = vm_settings::Clients { admin: None, revoked: vec![] };
+        let access = Access::default();
+        let full = (0..MAX_REVOCATIONS).map(|number| number.to_string());
+        *access.revoked.lock() = Revoked::Known(full.collect());
+        access.shut_out("leaked".into());
+        let refusal = access.admit(&"leaked".into(), &image).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Forbidden);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 use xen_abi::{Errno, Info, PAGE_SIZE, sys};
-use xoar_api::*;
+use xoar_api::{Clock, Dmesg, EdgeKind, Graph, GraphEdge, GraphNode, HostInfo, HostMemory};
 
 use crate::error::{Result, refusal};
 use crate::{Toolstack, mib};
@@ -11,14 +11,15 @@ const MAX_DMESG_BYTES: usize = 4 << 20;
 
 impl Toolstack {
     pub fn host_info(&self) -> Result<HostInfo> {
-        let (host, limits) = (self.xen.host()?, self.xen.info(self.domid)?.identity);
+        let (host, own) = (self.xen.host()?, self.xen.info(self.domid)?);
+        let limits = own.identity;
         let (major, minor) = self.xen.version()?;
         let extra = self.xen.version_text(sys::XENVER_extraversion, &mut [0; _])?.to_owned();
         let kib = |pages: u64| pages * PAGE_SIZE as u64 / 1024;
         Ok(HostInfo {
             host: self.settings.host.clone(),
             toolstack: self.settings.name.clone(),
-            toolstack_restarts: self.xen.info(self.domid)?.restarts.count,
+            toolstack_restarts: own.restarts.count,
             host_controls: self.host_controls,
             xoar_version: env!("CARGO_PKG_VERSION").into(),
             xen_version: format!("{major}.{minor}{extra}"),

@@ -30,7 +30,6 @@ mod storage;
 mod store;
 mod sync;
 mod toolstack;
-mod upgrade;
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, TcpListener};

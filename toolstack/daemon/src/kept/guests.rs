@@ -1,18 +1,13 @@
 //! Stored guests: configs as their users wrote them, which are read again at each start.
 
-use linux_agent::log;
 use serde::{Deserialize, Serialize};
-use xoar_api::{Autostart, CreateGuest, Created, DefineGuest, EventKind, StoredGuest};
+use xoar_api::{Autostart, CreateGuest, Created, DefineGuest, StoredGuest};
 use xoar_config::Source;
 
 use crate::Toolstack;
 use crate::error::{Error, Result, refusal};
-use crate::store::Store;
 
 const DEFAULT_ORDER: u32 = 100;
-/// How many guests autostart has dealt with in this boot, or [`FINISHED`].
-const PROGRESS: &str = "toolstack/autostart";
-const FINISHED: usize = usize::MAX;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Definition {
@@ -99,29 +94,5 @@ impl Toolstack {
     pub fn start_stored(&self, name: &str, paused: bool) -> Result<Created> {
         let StoredGuest { config, overrides, .. } = self.stored_guest(name)?;
         self.create_guest(&CreateGuest { config, overrides, paused })
-    }
-
-    /// Tries each guest once in a boot, however often the Toolstack restarts.
-    pub(super) fn autostart(&self) -> Result<()> {
-        let mut store = Store::open()?;
-        let done = store.read_as(PROGRESS)?.unwrap_or(0);
-        if done == FINISHED {
-            return Ok(());
-        }
-        let due = self.stored_guests()?.into_iter().filter(|guest| guest.autostart);
-        for (count, StoredGuest { name, .. }) in (1usize..).zip(due).skip(done) {
-            match self.start_stored(&name, false) {
-                Ok(_) => log!("autostart: {name} runs"),
-                // Somebody was quicker, or the last life had started it.
-                Err(_) if self.ledger.lock().find(&name).is_some() => {}
-                Err(error) => {
-                    log!("autostart: {name}: {error}");
-                    self.keeper.failures.lock().insert(name.clone(), error.to_string());
-                    self.announce(EventKind::AutostartFailed, &name, &error);
-                }
-            }
-            store.write(PROGRESS, count.to_string())?;
-        }
-        Ok(store.write(PROGRESS, FINISHED.to_string())?)
     }
 }

@@ -1,6 +1,7 @@
 //! What a Toolstack keeps across boots of the host, in a volume on its first BlkBack. The volume
 //! is made when there is first something to keep.
 
+mod autostart;
 mod file;
 mod guests;
 
@@ -62,9 +63,7 @@ impl Toolstack {
         if self.keeper.content.lock().is_none() {
             let mut file = self.keeper.file.lock();
             if self.keeper.content.lock().is_none() {
-                let found = self.has_kept_volume()?.then(|| self.open_kept()).transpose()?;
-                let (opened, kept) = found.unzip();
-                (*file, *self.keeper.content.lock()) = (opened, Some(kept.unwrap_or_default()));
+                self.load_kept(&mut file)?;
             }
         }
         Ok(look(self.keeper.content.lock().get_or_insert_default()))
@@ -72,14 +71,10 @@ impl Toolstack {
 
     /// A change takes effect only once it is on the disk.
     pub fn change_kept<R>(&self, change: impl FnOnce(&mut Kept) -> Result<R>) -> Result<R> {
-        self.with_kept(|_| ())?;
         let mut slot = self.keeper.file.lock();
         // The volume may have been imported since the boot.
-        if slot.is_none() && self.has_kept_volume()? {
-            let (file, kept) = self.open_kept()?;
-            (*slot, *self.keeper.content.lock()) = (Some(file), Some(kept));
-        }
-        let mut kept = self.with_kept(Kept::clone)?;
+        self.load_kept(&mut slot)?;
+        let mut kept = self.keeper.content.lock().get_or_insert_default().clone();
         let result = change(&mut kept)?;
         let file = match &mut *slot {
             Some(file) => file,
@@ -88,6 +83,16 @@ impl Toolstack {
         file.save(&kept)?;
         *self.keeper.content.lock() = Some(kept);
         Ok(result)
+    }
+
+    /// Reads the volume, if there is one and it is not open yet. The content is known afterwards.
+    fn load_kept(&self, slot: &mut Option<KeptFile>) -> Result<()> {
+        if slot.is_none() && self.has_kept_volume()? {
+            let (file, kept) = self.open_kept()?;
+            (*slot, *self.keeper.content.lock()) = (Some(file), Some(kept));
+        }
+        self.keeper.content.lock().get_or_insert_default();
+        Ok(())
     }
 
     fn has_kept_volume(&self) -> Result<bool> {

@@ -2,7 +2,6 @@
 //! server for as long as they take; the serial line works meanwhile.
 
 mod dhcp;
-mod message;
 
 use std::convert::Infallible;
 

@@ -10,9 +10,9 @@ use xen_abi::{Info, sys, text};
 use xenstore_client::path::home;
 use xoar_api::{Service, Upgrade};
 
+use super::explain;
 use crate::builder::{Image, Source};
 use crate::error::{Result, refusal};
-use crate::services::explain;
 use crate::store::Store;
 use crate::{Toolstack, kernel};
 
@@ -47,7 +47,7 @@ impl Toolstack {
         let mut builder = self.builder.lock();
         self.require_open()?;
         let mut kernel = self.load_kernel(&request.kernel)?;
-        let mut ramdisk = self.load(&request.ramdisk, MAX_IMAGE_BYTES - kernel.size())?;
+        let mut ramdisk = self.load_ramdisk(&request.ramdisk, MAX_IMAGE_BYTES - kernel.size())?;
         let mut hash = Context::new(&SHA256);
         hash.update(&kernel);
         hash.update(&ramdisk);
@@ -91,7 +91,7 @@ impl Toolstack {
             .into_bytes(MAX_IMAGE_BYTES)
     }
 
-    fn load(&self, volume: &str, limit: u64) -> Result<Vec<u8>> {
+    fn load_ramdisk(&self, volume: &str, limit: u64) -> Result<Vec<u8>> {
         let held = self.holders(volume, None)?.remove(0);
         if held.volume.bytes > limit {
             let mib = MAX_IMAGE_BYTES >> 20;

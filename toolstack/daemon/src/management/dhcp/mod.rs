@@ -2,6 +2,8 @@
 //! client that is rebinding. A false server can make the API unreachable, and no more: TLS does not
 //! rest on addresses.
 
+mod message;
+
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
@@ -10,7 +12,7 @@ use ring::rand::{SystemRandom, generate};
 use socket2::{Domain, Socket, Type};
 use vm_settings::Address;
 
-use super::message::{ACK, DISCOVER, NAK, OFFER, REQUEST, Reply, SERVER, Sender, WANTED_ADDRESS};
+use message::{ACK, DISCOVER, NAK, OFFER, REQUEST, Reply, SERVER, Sender, WANTED_ADDRESS};
 
 const SERVER_PORT: u16 = 67;
 const CLIENT_PORT: u16 = 68;
@@ -133,7 +135,7 @@ impl<'a> Client<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::message::tests::{answer, kind_of};
+    use super::message::tests::{answer, kind_of};
     use super::*;
 
     /// Gives each request the next of its answers, and none once they are used up.

@@ -1,67 +1,18 @@
-//! A blocking connection to PostgreSQL. Over the network it is always TLS, and the server is
-//! trusted only once its certificate has been checked against the given authority and name.
+//! A blocking connection to PostgreSQL. Over the network it is always TLS.
 
-use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixStream;
 use tokio::runtime::Runtime;
-use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Config, NoTls, Row};
 use vm_settings::{AuditTarget, Tls};
 
+use crate::Error;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// PostgreSQL's SSLRequest message.
-const START_TLS: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot reach the audit database at {0}: {1}")]
-    Connect(String, io::Error),
-    #[error("the audit database's {0} cannot be used: {1}")]
-    Credential(&'static str, String),
-    #[error("the audit database did not answer in {} s", .0.as_secs())]
-    Timeout(Duration),
-    #[error("lost the audit database: {0}")]
-    Lost(String),
-    /// The server's message and hint.
-    #[error("{0}")]
-    Refused(String),
-    #[error("{0}")]
-    Gap(String),
-    #[error("the database holds no audit log that this role may read; run `xoar audit init`")]
-    NoSchema,
-    #[error("the audit database has schema {0} and this xoar needs {1}; run `xoar audit init`")]
-    OlderSchema(usize, usize),
-    #[error("the audit database has schema {0} and this xoar knows {1}; use a newer xoar")]
-    NewerSchema(usize, usize),
-    #[error("{0}")]
-    Question(String),
-}
-
-impl From<tokio_postgres::Error> for Error {
-    fn from(error: tokio_postgres::Error) -> Self {
-        let Some(refusal) = error.as_db_error() else {
-            let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
-            return Self::Lost(format!("{error}{}", cause.unwrap_or_default()));
-        };
-        let hint = refusal.hint().map(|hint| format!(". {hint}")).unwrap_or_default();
-        let message = format!("{}{hint}", refusal.message());
-        if *refusal.code() == SqlState::ADMIN_SHUTDOWN {
-            return Self::Lost(message);
-        }
-        if *refusal.code() == SqlState::CHECK_VIOLATION && refusal.constraint().is_none() {
-            return Self::Gap(message);
-        }
-        Self::Refused(message)
-    }
-}
 
 /// The way to a server.
 #[derive(Clone, Debug)]
@@ -109,11 +60,7 @@ impl Database {
                     log_in(UnixStream::connect(path).await.map_err(unreachable)?, login).await
                 }
                 Route::Tls { address, server_name, tls } => {
-                    let name = ServerName::try_from(server_name.clone())
-                        .map_err(|error| Error::Credential("name", error.to_string()))?;
-                    let connector = tokio_rustls::TlsConnector::from(Arc::new(tls_config(tls)?));
-                    let stream = ask_for_tls(address).await.map_err(unreachable)?;
-                    log_in(connector.connect(name, stream).await.map_err(unreachable)?, login).await
+                    log_in(crate::tls::connect(address, server_name, tls).await?, login).await
                 }
             }
         };
@@ -170,16 +117,6 @@ impl Database {
     }
 }
 
-async fn ask_for_tls(address: &str) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
-    stream.write_all(&START_TLS).await?;
-    match stream.read_u8().await? {
-        b'S' => Ok(stream),
-        _ => Err(io::Error::other("it offers no TLS; set `ssl = on` in postgresql.conf")),
-    }
-}
-
 async fn log_in(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     login: &Login,
@@ -193,32 +130,4 @@ async fn log_in(
     let (client, connection) = config.connect_raw(stream, NoTls).await?;
     tokio::spawn(connection);
     Ok(client)
-}
-
-fn tls_config(tls: &Tls) -> Result<rustls::ClientConfig, Error> {
-    fn bad<E: ToString>(what: &'static str) -> impl Fn(E) -> Error {
-        move |error| Error::Credential(what, error.to_string())
-    }
-    fn pem(text: &str) -> &[u8] {
-        text.trim_start_matches('\u{feff}').as_bytes()
-    }
-    let mut roots = rustls::RootCertStore::empty();
-    for certificate in CertificateDer::pem_slice_iter(pem(&tls.ca)) {
-        roots.add(certificate.map_err(bad("authority"))?).map_err(bad("authority"))?;
-    }
-    if roots.is_empty() {
-        return Err(bad("authority")("it holds no PEM certificate"));
-    }
-    #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config =
-        rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let config = config.map_err(bad("TLS version"))?.with_root_certificates(roots);
-    if tls.certificate.is_empty() {
-        return Ok(config.with_no_client_auth());
-    }
-    let chain: Result<_, _> = CertificateDer::pem_slice_iter(pem(&tls.certificate)).collect();
-    let key = PrivateKeyDer::from_pem_slice(pem(&tls.key)).map_err(bad("client key"))?;
-    let chain = chain.map_err(bad("client certificate"))?;
-    config.with_client_auth_cert(chain, key).map_err(bad("client certificate"))
 }

@@ -4,7 +4,9 @@
 //! database is away. There the SQL in `migrations/` chains it and keeps the periods that it
 //! implies. Off the host, [`query`] and [`verify`] read them, and [`report`] prints the result.
 
+mod append;
 mod database;
+mod error;
 pub mod query;
 mod record;
 pub mod report;
@@ -12,12 +14,9 @@ pub mod schema;
 pub mod shipper;
 pub mod spool;
 mod timeline;
+mod tls;
 pub mod verify;
 
-pub use database::{Database, Error, Login, Route};
+pub use database::{Database, Login, Route};
+pub use error::Error;
 pub use record::{Kind, Party, Record};
-
-/// Bytes as lower-case hexadecimal digits.
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}

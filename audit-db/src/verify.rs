@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 
 use ring::digest;
 use serde::{Deserialize, Serialize};
+use tokio_postgres::Row;
 
-use crate::{Database, Error, hex, schema};
+use crate::{Database, Error, schema};
 
 /// The fields that `audit.append` hashes, in its order.
 const RECORDS: &str = "
@@ -134,6 +135,27 @@ fn check_host(database: &Database, host: &str, heads: &[Head]) -> Result<Chain, 
     Ok(chain)
 }
 
+/// A row of [`RECORDS`], without the fields that are hashed.
+struct Stored<'a> {
+    position: i64,
+    boot: &'a str,
+    sequence: i64,
+    kind: &'a str,
+    hash: &'a [u8],
+}
+
+impl<'a> Stored<'a> {
+    fn read(row: &'a Row) -> Result<Self, Error> {
+        Ok(Self {
+            position: row.try_get(0)?,
+            boot: row.try_get(1)?,
+            sequence: row.try_get(2)?,
+            kind: row.try_get(3)?,
+            hash: row.try_get(4)?,
+        })
+    }
+}
+
 /// Advances `chain` over the open cursor, up to the first sign of tampering.
 fn follow(
     database: &Database,
@@ -145,17 +167,7 @@ fn follow(
         let rows = database.query("fetch 5000 from records", &[])?;
         for row in &rows {
             let position = chain.head.position + 1;
-            let read = || {
-                Ok::<_, Error>((
-                    row.try_get(0)?,
-                    row.try_get(1)?,
-                    row.try_get(2)?,
-                    row.try_get(3)?,
-                    row.try_get(4)?,
-                ))
-            };
-            let Ok::<(i64, &str, i64, &str, &[u8]), _>((found, boot, sequence, kind, hash)) =
-                read()
+            let Ok(Stored { position: found, boot, sequence, kind, hash }) = Stored::read(row)
             else {
                 return Ok(Some(Problem::Changed { position }));
             };
@@ -173,7 +185,7 @@ fn follow(
                     Problem::Reordered { position }
                 }));
             }
-            let text = hex(hash);
+            let text = hex::encode(hash);
             if heads
                 .iter()
                 .any(|head| head.position == position && !head.hash.eq_ignore_ascii_case(&text))

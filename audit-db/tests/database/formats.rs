@@ -1,9 +1,9 @@
-//! What earlier releases have stored. A sample never changes: a new format gets one of its own.
+//! Stored formats: an earlier one is read, and a newer one refused. A sample never changes.
 
 use std::io::Write;
 
 use audit_db::verify::{Head, verify};
-use audit_db::{Kind, Record};
+use audit_db::{Error, Kind, Record, schema};
 use ring::digest::{SHA256, digest};
 
 use crate::Log;
@@ -54,4 +54,22 @@ fn released_migrations_are_as_they_were() {
         let start = *digest(&SHA256, text.as_bytes()).as_ref().first_chunk().unwrap();
         assert_eq!(format!("{:016x}", u64::from_be_bytes(start)), hash, "migration {number}");
     }
+}
+
+#[test]
+fn migrating_again_changes_nothing_and_other_schemas_are_refused() {
+    let log = Log::blank();
+    let owner = log.superuser();
+    assert!(matches!(schema::check(&owner), Err(Error::NoSchema)));
+    assert_eq!(schema::migrate(&owner).unwrap(), schema::VERSION);
+    assert_eq!(schema::migrate(&owner).unwrap(), 0);
+    schema::check(&log.analyst()).unwrap();
+
+    owner
+        .execute(&format!("delete from audit.migrations where version = {}", schema::VERSION))
+        .unwrap();
+    assert!(matches!(schema::check(&owner), Err(Error::OlderSchema(..))));
+    owner.execute("insert into audit.migrations values (1000), (1001)").unwrap();
+    assert!(matches!(schema::check(&owner), Err(Error::NewerSchema(..))));
+    assert!(matches!(schema::migrate(&owner), Err(Error::NewerSchema(..))));
 }

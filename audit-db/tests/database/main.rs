@@ -15,7 +15,17 @@ use audit_db::{Database, Login, schema};
 use lab_postgres::{ANALYST, Cluster, SUPERUSER, Temporary};
 use tempfile::TempDir;
 
-struct Server(Temporary, #[expect(dead_code, reason = "removed on drop")] TempDir);
+struct Server {
+    running: Temporary,
+    /// Comes last, so that it is removed once the server has stopped.
+    _folder: TempDir,
+}
+
+impl Server {
+    fn cluster(&self) -> &Cluster {
+        &self.running.0
+    }
+}
 
 /// A database of one test's own. Tests that overlap share a server, and the last one stops it.
 struct Log {
@@ -41,22 +51,30 @@ impl Log {
         let mut shared = SHARED.lock().unwrap();
         let server = shared.upgrade().unwrap_or_else(|| {
             let folder = tempfile::Builder::new().prefix("it's a \"test\" ").tempdir().unwrap();
-            let server = Server(Temporary(Cluster::new(&folder.path().join("audit"))), folder);
-            server.0.0.start().unwrap();
+            let server = Server {
+                running: Temporary(Cluster::new(&folder.path().join("audit"))),
+                _folder: folder,
+            };
+            server.cluster().start().unwrap();
             for host in ["alpha", "beta"] {
-                server.0.0.tls(&server.0.0.add_host(host).unwrap()).unwrap();
+                server.cluster().tls(&server.cluster().add_host(host).unwrap()).unwrap();
             }
-            server.0.0.tls(ANALYST).unwrap();
+            server.cluster().tls(ANALYST).unwrap();
             Arc::new(server)
         });
         *shared = Arc::downgrade(&server);
         let name = format!("test{}", DATABASES.fetch_add(1, Ordering::Relaxed));
-        server.0.0.connect(SUPERUSER).unwrap().execute(&format!("create database {name}")).unwrap();
+        server
+            .cluster()
+            .connect(SUPERUSER)
+            .unwrap()
+            .execute(&format!("create database {name}"))
+            .unwrap();
         Self { server, name }
     }
 
     fn login(&self, role: &str) -> Login {
-        Login { database: self.name.clone(), ..self.server.0.0.login(role).unwrap() }
+        Login { database: self.name.clone(), ..self.server.cluster().login(role).unwrap() }
     }
 
     fn connect(&self, role: &str) -> Database {
@@ -78,18 +96,4 @@ impl Log {
     fn ship(&self, host: &str, boot: &history::Boot) {
         self.host(host).append(host, &boot.records, false).unwrap();
     }
-}
-
-#[test]
-fn migrating_again_changes_nothing_and_other_schemas_are_refused() {
-    let log = Log::blank();
-    let owner = log.superuser();
-    assert!(matches!(schema::check(&owner), Err(audit_db::Error::NoSchema)));
-    assert_eq!(schema::migrate(&owner).unwrap(), schema::VERSION);
-    assert_eq!(schema::migrate(&owner).unwrap(), 0);
-    schema::check(&log.analyst()).unwrap();
-
-    owner.execute("insert into audit.migrations values (1000)").unwrap();
-    assert!(matches!(schema::check(&owner), Err(audit_db::Error::NewerSchema(..))));
-    assert!(matches!(schema::migrate(&owner), Err(audit_db::Error::NewerSchema(..))));
 }

@@ -1,15 +1,12 @@
 //! The lab's private PostgreSQL, which takes the host's audit log. Its data outlives the host.
 
-use std::net::Ipv4Addr;
-
 use anyhow::{Context, Result};
 use lab_postgres::{Cluster, DATABASE, SERVER_NAME};
 use vm_settings::AuditTarget;
 use xoar_config::Host;
 
 use crate::Lab;
-
-const PORT: u16 = 5432;
+use crate::network::{self, DATABASE_PORT};
 
 impl Lab {
     pub fn database(&self) -> Cluster {
@@ -20,7 +17,7 @@ impl Lab {
     pub fn start_database(&self) -> Result<()> {
         let database = self.database();
         let _lock = database.lock()?;
-        self.forward(PORT, database.start().context("cannot start the lab's PostgreSQL")?)
+        self.forward(DATABASE_PORT, database.start().context("cannot start the lab's PostgreSQL")?)
     }
 
     /// Does nothing if it does not run.
@@ -39,11 +36,10 @@ impl Lab {
 pub fn start(lab: &Lab, host: &Host) -> Result<Option<AuditTarget>> {
     let management = host.services.iter().find(|vm| vm.host).and_then(|vm| vm.management.as_ref());
     let Some(management) = management else { return Ok(None) };
-    let [a, b, c, _] = crate::network::address_of(management).octets();
     lab.start_database()?;
     let user = lab.database().add_host(&host.name)?;
     Ok(Some(AuditTarget {
-        address: (Ipv4Addr::new(a, b, c, 2), PORT).into(),
+        address: (network::way_out(network::address_of(management)), DATABASE_PORT).into(),
         server_name: SERVER_NAME.into(),
         database: DATABASE.into(),
         tls: lab.database().tls(&user)?,

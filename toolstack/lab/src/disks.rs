@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use volumes::{Image, Owner, Table};
 
 use crate::machine::Disk;
@@ -20,17 +20,12 @@ pub fn prepare(
     let table = Table::format(Image(open(folder, disk)?), false);
     let mut table = table.with_context(|| path.display().to_string())?;
     for owner in disk.toolstacks.iter().map(|name| Owner::named(name)) {
-        let mut put = |name: &str, source: &Path, replace: bool| -> Result<()> {
-            let cannot = || format!("cannot put {} on {}", source.display(), path.display());
-            let exists = table.find(owner, name).map(|extent| extent.is_complete());
-            if exists == Ok(true) && !replace {
+        let mut put = |name: &str, source: &Path, replace: bool| {
+            if !replace && table.find_complete(owner, name).is_ok() {
                 return Ok(());
             }
-            let file = File::open(source).with_context(cannot)?;
-            if exists.is_ok() {
-                table.delete(owner, name).with_context(cannot)?;
-            }
-            table.import(owner, name, file.metadata()?.len(), file).with_context(cannot)
+            import(&mut table, owner, name, source)
+                .with_context(|| format!("cannot put {} on {}", source.display(), path.display()))
         };
         // An installed Xoar has no example guest.
         if guest.exists() {
@@ -45,6 +40,18 @@ pub fn prepare(
     Ok(())
 }
 
+/// Replaces any volume of that name, once `source` is known to have content.
+fn import(table: &mut Table<Image<File>>, owner: Owner, name: &str, source: &Path) -> Result<()> {
+    let found = fs::metadata(source)?;
+    ensure!(found.is_file(), "it is no regular file");
+    ensure!(found.len() > 0, volumes::Error::Empty);
+    let file = File::open(source)?;
+    if table.find(owner, name).is_ok() {
+        table.delete(owner, name)?;
+    }
+    Ok(table.import(owner, name, found.len(), file)?)
+}
+
 /// Opens the disk's file, which is blank if it is new.
 pub fn open(folder: &Path, disk: &Disk) -> Result<File> {
     let path = folder.join(disk.file());
@@ -55,4 +62,29 @@ pub fn open(folder: &Path, disk: &Disk) -> Result<File> {
         file.set_len(disk.bytes)?;
     }
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_that_cannot_be_a_volume_leaves_the_old_one_whole() {
+        let (folder, disk) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
+        disk.set_len(8 << 20).unwrap();
+        let (mut table, owner) = (Table::format(Image(disk), false).unwrap(), Owner::named("a"));
+        let [full, empty, absent] =
+            ["full", "empty", "absent"].map(|name| folder.path().join(name));
+        fs::write(&empty, "").unwrap();
+        for content in ["old", "new"] {
+            fs::write(&full, content).unwrap();
+            import(&mut table, owner, "data", &full).unwrap();
+        }
+        for source in [folder.path(), &empty, &absent] {
+            assert!(import(&mut table, owner, "data", source).is_err());
+            let mut left = Vec::new();
+            table.export(owner, "data", &mut left).unwrap();
+            assert_eq!(left, b"new");
+        }
+    }
 }

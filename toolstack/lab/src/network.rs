@@ -1,9 +1,9 @@
 //! The lab's networks: one of QEMU's user-mode networks for each NIC.
 //!
 //! They are restricted, so QEMU itself passes nothing on, not even to loopback. The way in is a
-//! loopback port for each Toolstack's API, and those of [`Lab::expose`]. The way out is [`PORTS`] at the network's address `.2`:
-//! QEMU hands each connection to [`relay`], which joins it to the loopback port that the user has
-//! chosen with [`Lab::forward`], and otherwise closes it.
+//! loopback port for each Toolstack's API, and those of [`Lab::expose`]. The way out is [`PORTS`]
+//! at the network's address `.2`: QEMU hands each connection to [`relay`], which joins it to the
+//! loopback port that the user has chosen with [`Lab::forward`], and otherwise closes it.
 
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpStream};
@@ -17,8 +17,9 @@ use xoar_client::state;
 use crate::Lab;
 use crate::machine::Nic;
 
+pub(crate) const DATABASE_PORT: u16 = 5432;
 /// The TCP ports that the host and its guests can connect to.
-pub const PORTS: [u16; 10] = [80, 5432, 8000, 8001, 8002, 8003, 8004, 8005, 8006, 8007];
+pub const PORTS: [u16; 10] = [80, DATABASE_PORT, 8000, 8001, 8002, 8003, 8004, 8005, 8006, 8007];
 /// A link to the `xoar` program.
 pub(crate) const RELAY: &str = "xoar";
 pub(crate) const FORWARDS: &str = "forwards";
@@ -81,6 +82,12 @@ pub(crate) fn address_of(management: &vm_settings::Management) -> Ipv4Addr {
     management.address.map_or(Ipv4Addr::new(10, 0, 2, FIRST_LEASE), |address| address.ip)
 }
 
+/// Where [`PORTS`] are, for the network that has the address `member`.
+pub(crate) fn way_out(member: Ipv4Addr) -> Ipv4Addr {
+    let [a, b, c, _] = member.octets();
+    Ipv4Addr::new(a, b, c, 2)
+}
+
 /// The value of a NIC's `-netdev`.
 pub(crate) fn netdev(nic: &Nic) -> String {
     let [a, b, c, _] = nic.network.octets();
@@ -98,7 +105,10 @@ pub(crate) fn netdev(nic: &Nic) -> String {
         netdev += &format!(",hostfwd=tcp:{}:0-{}", Ipv4Addr::LOCALHOST, api.address);
     }
     for port in PORTS {
-        netdev += &format!(",guestfwd=tcp:{}:{port}-cmd:./{RELAY} lab relay {port}", at(2));
+        netdev += &format!(
+            ",guestfwd=tcp:{}:{port}-cmd:./{RELAY} lab relay {port}",
+            way_out(nic.network)
+        );
     }
     netdev
 }

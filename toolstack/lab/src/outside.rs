@@ -11,7 +11,7 @@ use xoar_config::Host;
 
 use crate::machine::{self, Machine};
 use crate::process::Process;
-use crate::{Lab, Running, network, qemu};
+use crate::{Lab, RUNNING, Running, network, qemu};
 
 impl Lab {
     /// Starts the machine of the host in `folder` from `image`, in a state folder with no lab.
@@ -32,7 +32,7 @@ impl Lab {
         symlink(xoar, self.folder.join(network::RELAY))?;
         let qemu = qemu::start(&self.home, &self.folder, &machine, true)?;
         let running = Running { host: machine.name, qemu: Process::of(&qemu)?, contexts: vec![] };
-        state::write(&self.folder.join("running.json"), &running)?;
+        state::write(&self.folder.join(RUNNING), &running)?;
         Ok(qemu)
     }
 

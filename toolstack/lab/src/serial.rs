@@ -19,7 +19,7 @@ pub fn await_ready(
     options: &Options,
 ) -> Result<()> {
     let mut log = BufReader::new(File::open(lab.serial_log())?);
-    let mut boot = Boot { waiting: toolstacks, panicked: false };
+    let mut watcher = Watcher { waiting: toolstacks, panicked: false };
     let (start, mut reported) = (Instant::now(), Instant::now());
     let (mut line, mut last) = (Vec::new(), String::new());
     let see = format!("the serial log is {}", lab.serial_log().display());
@@ -27,15 +27,15 @@ pub fn await_ready(
         let exit = qemu.try_wait()?;
         while log.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             last = String::from_utf8_lossy(&std::mem::take(&mut line)).trim().to_owned();
-            if let Some(step) = boot.read(&last).map_err(|error| anyhow!("{error} ({see})"))? {
+            if let Some(step) = watcher.read(&last).map_err(|error| anyhow!("{error} ({see})"))? {
                 (options.progress)(&step);
                 reported = Instant::now();
             }
-            if boot.waiting.is_empty() {
+            if watcher.waiting.is_empty() {
                 return Ok(());
             }
         }
-        let waiting = boot.waiting.join(", ");
+        let waiting = watcher.waiting.join(", ");
         if let Some(status) = exit {
             match fs::read_to_string(lab.folder.join(qemu::LOG))?.trim() {
                 said if !status.success() => bail!("QEMU ended with {status} {said}"),
@@ -57,16 +57,17 @@ pub fn await_ready(
 pub fn check_end(lab: &Lab, skipped: u64) -> Result<()> {
     let log = fs::read(lab.serial_log())?;
     let end = String::from_utf8_lossy(log.get(skipped as usize..).unwrap_or_default());
-    let mut boot = Boot { waiting: Vec::new(), panicked: false };
-    end.lines().try_for_each(|line| boot.read(line).map(drop))
+    let mut watcher = Watcher { waiting: Vec::new(), panicked: false };
+    end.lines().try_for_each(|line| watcher.read(line).map(drop))
 }
 
-struct Boot<'a> {
+/// What the lines so far have shown.
+struct Watcher<'a> {
     waiting: Vec<&'a str>,
     panicked: bool,
 }
 
-impl Boot<'_> {
+impl Watcher<'_> {
     /// Takes one line, and returns the step of the boot that it shows.
     fn read(&mut self, line: &str) -> Result<Option<String>> {
         let text = line.trim_start_matches("(XEN)").trim();
@@ -94,9 +95,12 @@ mod tests {
     use super::*;
 
     fn follow(lines: &[&str]) -> Result<Vec<&'static str>, String> {
-        let mut boot = Boot { waiting: vec!["a", "a-b"], panicked: false };
-        lines.iter().try_for_each(|line| boot.read(line).map(drop)).map_err(|e| e.to_string())?;
-        Ok(boot.waiting)
+        let mut watcher = Watcher { waiting: vec!["a", "a-b"], panicked: false };
+        lines
+            .iter()
+            .try_for_each(|line| watcher.read(line).map(drop))
+            .map_err(|e| e.to_string())?;
+        Ok(watcher.waiting)
     }
 
     #[test]

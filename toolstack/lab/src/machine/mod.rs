@@ -1,80 +1,22 @@
 //! The emulated machine for a host: a controller for each driver VM, and what `lab.json` changes.
 
-use std::collections::BTreeMap;
+mod arguments;
+mod lab_file;
+
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
-use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use xoar_config::{Class, Host, Service};
 
 use crate::{Boot, network};
+use lab_file::{LabFile, Model};
 
 pub const IMAGE: &str = "host.iso";
 pub const OVMF: &str = "/usr/share/ovmf/OVMF.fd";
 const LAB_FILE: &str = "lab.json";
 /// Root ports take the slots of bus 0 from this one up to the chipset's.
 const PORT_SLOTS: std::ops::Range<usize> = 2..0x1f;
-
-/// With other settings the emulator corrupts guests at random, or is several times slower.
-/// `docs/lab.md` has the reason for each.
-const SETTINGS: &str = "-accel tcg -M q35,sata=off -m 6144 \
-    -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
-    -nodefaults -no-user-config -display none";
-
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct LabFile {
-    iommu: bool,
-    /// By driver VM.
-    devices: BTreeMap<String, Model>,
-    extra_devices: Vec<Model>,
-    /// The driver VMs whose devices have no root port.
-    root_bus: Vec<String>,
-    /// For disks that do not exist yet.
-    disk_mib: u32,
-}
-
-impl Default for LabFile {
-    fn default() -> Self {
-        Self {
-            iommu: true,
-            devices: BTreeMap::new(),
-            extra_devices: Vec::new(),
-            root_bus: Vec::new(),
-            disk_mib: 16 << 10,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum Model {
-    VirtioNet,
-    E1000e,
-    Nvme,
-    VirtioBlk,
-    VirtioScsi,
-    Ahci,
-    Megaraid,
-    /// QEMU's teaching device, which does DMA to any address that it is given.
-    Edu,
-    /// An empty slot.
-    None,
-}
-
-impl Model {
-    fn driver(self) -> Option<Class> {
-        match self {
-            Self::VirtioNet | Self::E1000e => Some(Class::NetBack),
-            Self::Nvme | Self::VirtioBlk | Self::VirtioScsi | Self::Ahci | Self::Megaraid => {
-                Some(Class::BlkBack)
-            }
-            Self::Edu | Self::None => None,
-        }
-    }
-}
 
 pub struct Machine {
     pub name: String,
@@ -128,13 +70,7 @@ impl Machine {
     pub fn for_host(host: &Host, folder: &Path) -> Result<Self> {
         let path = folder.join(LAB_FILE);
         let in_file = || path.display().to_string();
-        let mut file = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => LabFile::default(),
-            text => {
-                serde_json::from_str(text.with_context(in_file)?.trim_start_matches('\u{feff}'))
-                    .with_context(in_file)?
-            }
-        };
+        let mut file = LabFile::read(&path).with_context(in_file)?;
         let (name, iommu, cpus) = (host.name.clone(), file.iommu, cpus()?);
         let (boot, root_bus) = (Boot::default(), file.root_bus.clone());
         let mut machine =
@@ -192,65 +128,6 @@ impl Machine {
         apis.sort_by_key(|(_, api)| !api.host_controls);
         apis
     }
-
-    /// QEMU's arguments. Paths are relative to the lab's folder.
-    pub fn arguments(&self) -> Vec<String> {
-        let mut arguments: Vec<String> = SETTINGS.split_whitespace().map(String::from).collect();
-        let mut option = |name: &str, value: String| arguments.extend([name.into(), value]);
-        option("-smp", self.cpus.to_string());
-        if self.iommu {
-            option("-device", "intel-iommu,intremap=on".into());
-        }
-        option("-smbios", format!("type=1,product={}", xoar_image::LAB_PRODUCT));
-        if self.boot.uefi {
-            option("-bios", OVMF.into());
-        }
-        // On USB the image needs no disk controller, which a BlkBack could be given.
-        let media = if self.boot.cd { "cdrom" } else { "disk" };
-        option(
-            "-drive",
-            format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on,media={media}"),
-        );
-        option("-device", "qemu-xhci,addr=1".into());
-        option("-device", "usb-storage,drive=boot_image,bootindex=0".into());
-        for nic in &self.nics {
-            option("-netdev", network::netdev(nic));
-        }
-        for disk in &self.disks {
-            option("-drive", format!("if=none,id={},file={},format=raw", disk.id, disk.file()));
-        }
-        for (slot, (model, id)) in PORT_SLOTS.zip(&self.slots) {
-            const BEHIND_IOMMU: &str = "iommu_platform=on,disable-legacy=on";
-            let place = if self.root_bus.contains(id) {
-                format!("addr={slot:x}")
-            } else {
-                option(
-                    "-device",
-                    format!("pcie-root-port,id=port_{slot},chassis={slot},addr={slot:x}"),
-                );
-                format!("bus=port_{slot}")
-            };
-            let device = match model {
-                Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
-                Model::E1000e => format!("e1000e,netdev={id},romfile="),
-                Model::Nvme => format!("nvme,drive={id},serial=lab{slot}"),
-                Model::VirtioBlk => format!("virtio-blk-pci,drive={id},{BEHIND_IOMMU}"),
-                Model::VirtioScsi => format!("virtio-scsi-pci,{BEHIND_IOMMU}"),
-                Model::Ahci => "ich9-ahci".into(),
-                Model::Megaraid => "megasas-gen2".into(),
-                Model::Edu => "edu,dma_mask=0xffffffffffffffff".into(),
-                Model::None => continue,
-            };
-            option("-device", format!("{device},id=device_{slot},{place}"));
-            let disk = match model {
-                Model::VirtioScsi | Model::Megaraid => "scsi-hd",
-                Model::Ahci => "ide-hd",
-                _ => continue,
-            };
-            option("-device", format!("{disk},drive={id},bus=device_{slot}.0"));
-        }
-        arguments
-    }
 }
 
 /// The APIs that are reached through the NIC of `netback`.
@@ -266,7 +143,7 @@ fn apis(host: &Host, netback: &Service) -> Result<Vec<Api>> {
         let bridge = netback.bridges.iter().find(|bridge| bridge.name == management.bridge);
         let plain = bridge.is_some_and(|bridge| bridge.uplink && bridge.vlan.is_none());
         ensure!(plain, cannot("manage it on a bridge with an uplink and no VLAN"));
-        let ip = crate::network::address_of(management);
+        let ip = network::address_of(management);
         let beside = |other: &Api| other.address.ip().octets()[..3] == ip.octets()[..3];
         ensure!(apis.iter().all(beside), cannot("put the Toolstacks of one NIC in one /24"));
         let is_free = (4..100).contains(&ip.octets()[3]) || management.address.is_none();

@@ -1,0 +1,72 @@
+//! The machine as QEMU's command line.
+
+use super::lab_file::Model;
+use super::{IMAGE, Machine, OVMF, PORT_SLOTS};
+use crate::network;
+
+/// With other settings the emulator corrupts guests at random, or is several times slower.
+/// `docs/lab.md` has the reason for each.
+const SETTINGS: &str = "-accel tcg -M q35,sata=off -m 6144 \
+    -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
+    -nodefaults -no-user-config -display none";
+
+impl Machine {
+    /// QEMU's arguments. Paths are relative to the lab's folder.
+    pub fn arguments(&self) -> Vec<String> {
+        let mut arguments: Vec<String> = SETTINGS.split_whitespace().map(String::from).collect();
+        let mut option = |name: &str, value: String| arguments.extend([name.into(), value]);
+        option("-smp", self.cpus.to_string());
+        if self.iommu {
+            option("-device", "intel-iommu,intremap=on".into());
+        }
+        option("-smbios", format!("type=1,product={}", xoar_image::LAB_PRODUCT));
+        if self.boot.uefi {
+            option("-bios", OVMF.into());
+        }
+        // On USB the image needs no disk controller, which a BlkBack could be given.
+        let media = if self.boot.cd { "cdrom" } else { "disk" };
+        option(
+            "-drive",
+            format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on,media={media}"),
+        );
+        option("-device", "qemu-xhci,addr=1".into());
+        option("-device", "usb-storage,drive=boot_image,bootindex=0".into());
+        for nic in &self.nics {
+            option("-netdev", network::netdev(nic));
+        }
+        for disk in &self.disks {
+            option("-drive", format!("if=none,id={},file={},format=raw", disk.id, disk.file()));
+        }
+        for (slot, (model, id)) in PORT_SLOTS.zip(&self.slots) {
+            const BEHIND_IOMMU: &str = "iommu_platform=on,disable-legacy=on";
+            let place = if self.root_bus.contains(id) {
+                format!("addr={slot:x}")
+            } else {
+                option(
+                    "-device",
+                    format!("pcie-root-port,id=port_{slot},chassis={slot},addr={slot:x}"),
+                );
+                format!("bus=port_{slot}")
+            };
+            let device = match model {
+                Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
+                Model::E1000e => format!("e1000e,netdev={id},romfile="),
+                Model::Nvme => format!("nvme,drive={id},serial=lab{slot}"),
+                Model::VirtioBlk => format!("virtio-blk-pci,drive={id},{BEHIND_IOMMU}"),
+                Model::VirtioScsi => format!("virtio-scsi-pci,{BEHIND_IOMMU}"),
+                Model::Ahci => "ich9-ahci".into(),
+                Model::Megaraid => "megasas-gen2".into(),
+                Model::Edu => "edu,dma_mask=0xffffffffffffffff".into(),
+                Model::None => continue,
+            };
+            option("-device", format!("{device},id=device_{slot},{place}"));
+            let disk = match model {
+                Model::VirtioScsi | Model::Megaraid => "scsi-hd",
+                Model::Ahci => "ide-hd",
+                _ => continue,
+            };
+            option("-device", format!("{disk},drive={id},bus=device_{slot}.0"));
+        }
+        arguments
+    }
+}

@@ -1,0 +1,73 @@
+//! `lab.json`, in which a host's folder asks for other devices than the usual ones.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::Result;
+use serde::Deserialize;
+use xoar_config::Class;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LabFile {
+    pub iommu: bool,
+    /// By driver VM.
+    pub devices: BTreeMap<String, Model>,
+    pub extra_devices: Vec<Model>,
+    /// The driver VMs whose devices have no root port.
+    pub root_bus: Vec<String>,
+    /// For disks that do not exist yet.
+    pub disk_mib: u32,
+}
+
+impl LabFile {
+    /// A host needs none.
+    pub fn read(path: &Path) -> Result<Self> {
+        match fs::read_to_string(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            text => Ok(serde_json::from_str(text?.trim_start_matches('\u{feff}'))?),
+        }
+    }
+}
+
+impl Default for LabFile {
+    fn default() -> Self {
+        Self {
+            iommu: true,
+            devices: BTreeMap::new(),
+            extra_devices: Vec::new(),
+            root_bus: Vec::new(),
+            disk_mib: 16 << 10,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Model {
+    VirtioNet,
+    E1000e,
+    Nvme,
+    VirtioBlk,
+    VirtioScsi,
+    Ahci,
+    Megaraid,
+    /// QEMU's teaching device, which does DMA to any address that it is given.
+    Edu,
+    /// An empty slot.
+    None,
+}
+
+impl Model {
+    /// The class of VM that has a driver for it.
+    pub fn driver(self) -> Option<Class> {
+        match self {
+            Self::VirtioNet | Self::E1000e => Some(Class::NetBack),
+            Self::Nvme | Self::VirtioBlk | Self::VirtioScsi | Self::Ahci | Self::Megaraid => {
+                Some(Class::BlkBack)
+            }
+            Self::Edu | Self::None => None,
+        }
+    }
+}

@@ -5,10 +5,12 @@
 
 mod api;
 mod audit;
-mod builder;
+mod build_request;
 mod config;
 mod disk_image;
 mod gpt;
+mod http;
+mod kernel;
 mod net;
 mod recovery_box;
 mod rings;
@@ -37,11 +39,11 @@ pub const TARGETS: &[Target] = &[
     target("net-ring", rings::net, rings::net_seeds),
     target("net-frame", net::frame, net::seeds),
     target("recovery-box", recovery_box::load, recovery_box::seeds),
-    target("build-request", builder::request, builder::request_seeds),
-    target("kernel-elf", builder::elf, builder::elf_seeds),
-    target("kernel-packing", builder::packing, builder::packing_seeds),
+    target("build-request", build_request::decode, build_request::seeds),
+    target("kernel-elf", kernel::elf, kernel::elf_seeds),
+    target("kernel-packing", kernel::packing, kernel::packing_seeds),
     target("config", config::read, config::seeds),
-    target("http", api::connection, api::connection_seeds),
+    target("http", http::connection, http::seeds),
     target("api-route", api::route, api::route_seeds),
     target("api-body", api::body, api::body_seeds),
     target("gpt", gpt::open, gpt::seeds),

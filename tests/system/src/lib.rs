@@ -19,9 +19,11 @@
 mod api;
 mod command;
 mod data;
+mod figures;
 mod guest;
 mod host;
 mod shell;
+mod store_probe;
 mod stream;
 mod web;
 
@@ -34,6 +36,7 @@ pub use guest::{COMMAND_LINE, Guest, GuestBuilder};
 pub use host::{Host, HostBuilder, Shared};
 pub use serde_json::Value;
 pub use shell::Shell;
+pub use store_probe::StoreProbe;
 pub use web::WebServer;
 
 /// How long any one event may take. It only bounds a failing test, so it is generous.

@@ -52,7 +52,7 @@ fn boot(lab: HostBuilder) -> Host {
 
 /// A guest that never runs is quick to make, and has the same dependencies.
 pub fn paused(host: &Host, name: &str) -> system_tests::GuestBuilder {
-    host.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=16")
+    host.tiny_guest(name).set("memory=16")
 }
 
 fn create_paused(host: &Host, name: &str, online: bool) -> Value {

@@ -155,7 +155,6 @@ fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
 
 #[test]
 fn hvm_guests_leave_no_memory_behind() {
-    let free = || HOST.json(&["info"])["memory"]["free_kib"].as_u64().unwrap();
     let cycle = || {
         small_pc("brief", &["vif=['']"]);
         HOST.xoar(&["wait", "brief", "--for", "from cd"]).ok();
@@ -164,8 +163,8 @@ fn hvm_guests_leave_no_memory_behind() {
     };
     // Xen's own heap and page tables grow for the first.
     cycle();
-    let before = free();
+    let before = HOST.free_kib();
     (0..soak(1, 20)).for_each(|_| cycle());
-    wait_until(&format!("{before} KiB to be free again"), || free() >= before);
+    wait_until(&format!("{before} KiB to be free again"), || HOST.free_kib() >= before);
     assert!(!HOST.xoar(&["list", "--services"]).ok().contains("qemu/"));
 }

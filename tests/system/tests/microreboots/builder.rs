@@ -2,7 +2,7 @@
 
 use system_tests::{wait_for, wait_until};
 
-use crate::{HOST, free_kib, unikernel};
+use crate::{HOST, unikernel};
 
 #[test]
 fn the_builder_rolls_back_after_each_build_and_each_refusal() {
@@ -31,14 +31,14 @@ fn too_little_memory_is_refused_with_the_figure() {
 #[test]
 fn a_fresh_builder_destroys_a_half_built_domain() {
     const MIB: u64 = 256;
-    let before = free_kib();
+    let before = HOST.free_kib();
     let guest = unikernel("half", "hello").set("ramdisk='slow'").set(&format!("memory={MIB}"));
     let message = std::thread::scope(|scope| {
         let create = scope.spawn(|| guest.create(&[]).fails());
         // The Builder runs only between a release and the next hold, so it cannot get far.
         wait_for("the domain to get its memory", || {
             HOST.xoar(&["service", "hold", "builder"]).ok();
-            let begun = free_kib() + MIB * 512 < before;
+            let begun = HOST.free_kib() + MIB * 512 < before;
             HOST.xoar(&["service", "release", "builder"]).ok();
             begun.then_some(())
         });
@@ -47,7 +47,7 @@ fn a_fresh_builder_destroys_a_half_built_domain() {
     });
     assert!(message.contains("Builder was restarted"), "{message}");
     HOST.wait_for_serial("(builder) destroyed the half-built domain");
-    wait_until("its memory to be free", || free_kib() + 1024 > before);
+    wait_until("its memory to be free", || HOST.free_kib() + 1024 > before);
     assert_eq!(HOST.guest_names(), [""; 0]);
 
     unikernel("half", "hello").create(&[]).ok();

@@ -18,7 +18,3 @@ static HOST: Shared = Shared::new(|| {
 fn unikernel(name: &str, kernel: &str) -> GuestBuilder {
     HOST.guest(name).set(&format!("kernel='{kernel}'")).set("ramdisk=''").set("memory=4")
 }
-
-fn free_kib() -> u64 {
-    HOST.json(&["info"])["memory"]["free_kib"].as_u64().expect("a number")
-}

@@ -2,7 +2,7 @@
 
 use system_tests::{soak, wait_for, wait_until};
 
-use crate::{HOST, free_kib};
+use crate::HOST;
 
 /// The `name=value` words of the subject's lines on `topic`.
 #[track_caller]
@@ -125,9 +125,9 @@ fn many_rollbacks_leave_free_memory_unchanged() {
     batch();
     let mut last = 0;
     let before = wait_for("earlier guests' memory to return", || {
-        Some(free_kib()).filter(|now| std::mem::replace(&mut last, *now) == *now)
+        Some(HOST.free_kib()).filter(|now| std::mem::replace(&mut last, *now) == *now)
     });
     (0..soak(3, 100)).for_each(|_| batch());
-    assert_eq!(free_kib(), before);
-    assert_eq!(HOST.service("churn")["rollbacks"]["crashes"], 0);
+    assert_eq!(HOST.free_kib(), before);
+    assert_eq!(HOST.crashes("churn"), 0);
 }

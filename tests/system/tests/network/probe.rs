@@ -61,10 +61,6 @@ fn line(probe: &mut BufReader<TcpStream>) -> Option<String> {
     probe.lines().next()?.ok()
 }
 
-fn crashes() -> u64 {
-    HOST.json(&["service", "status", NAME])["rollbacks"]["crashes"].as_u64().unwrap()
-}
-
 #[test]
 fn markers_planted_by_the_cpu_and_by_dma_are_gone_after_a_rollback() {
     let probe = Probe::listen();
@@ -81,11 +77,11 @@ fn a_download_survives_a_crash_a_hang_and_a_scrambled_recovery_box() {
     let probe = Probe::listen();
     let mut download = Download::start("probed");
 
-    let before = crashes();
+    let before = HOST.crashes(NAME);
     // The timer may end a life while its kernel is still printing the panic.
     wait_until("a crash that Xen counts", || {
         probe.make_it("crash", "crashing on request");
-        crashes() > before
+        HOST.crashes(NAME) > before
     });
     download.advances();
 

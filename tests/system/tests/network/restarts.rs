@@ -26,10 +26,10 @@ pub struct Download {
 
 impl Download {
     pub fn start(bridge: &str) -> Self {
-        Self::from(bridge, WebServer::endless)
+        Self::served_by(bridge, WebServer::endless)
     }
 
-    fn from(bridge: &str, serve: fn(&Xoar, Vec<u8>) -> WebServer) -> Self {
+    fn served_by(bridge: &str, serve: fn(&Xoar, Vec<u8>) -> WebServer) -> Self {
         let mut guest = GUEST.lock().unwrap_or_else(PoisonError::into_inner);
         let (vif, address) =
             (BRIDGES.iter().position(|name| *name == bridge).unwrap(), guest.address());
@@ -135,7 +135,7 @@ fn guests_come_and_go_while_netback_restarts() {
 
 #[test]
 fn an_upgrade_and_a_failed_upgrade_keep_a_download_alive() {
-    let mut download = Download::from("intel", WebServer::gentle);
+    let mut download = Download::served_by("intel", WebServer::gentle);
     let upgrade = |program: &str| {
         HOST.xoar(&["service", "upgrade", "netback-intel", part(program).to_str().unwrap()])
     };

@@ -1,32 +1,26 @@
 //! On a host with two tenants, XenStore-Logic misbehaves whenever a client asks it to
 //! (`tests/probes/xenstore`). Whoever asks gains nothing, because State checks each access.
 
-#[path = "../xenstore/probe.rs"]
-mod probe;
-
 use std::{path::Path, process::Command};
 
-use probe::Probe;
-use system_tests::{Host, Shared, part, repository};
+use system_tests::{Host, Shared, StoreProbe, part, repository};
 
 static HOST: Shared = Shared::new(|| {
-    Host::lab("tests/hosts/rogue-logic").volume(probe::VOLUME, part("bin/xenstore-probe")).boot()
+    Host::lab("tests/hosts/rogue-logic")
+        .volume(StoreProbe::VOLUME, part("bin/xenstore-probe"))
+        .boot()
 });
 
 /// A guest of tenant B, with a NIC and a node `secret`.
-fn victim() -> Probe {
+fn victim() -> StoreProbe {
     let mut victim =
-        Probe::start(HOST.toolstack("toolstack-b").guest("victim").vif("bridge=xenbr0"));
+        StoreProbe::start(HOST.toolstack("toolstack-b").guest("victim").vif("bridge=xenbr0"));
     assert_eq!(victim.run("ask Write secret|classified"), "OK|");
     victim
 }
 
-fn attacker() -> Probe {
-    Probe::start(HOST.toolstack("toolstack-a").guest("attacker"))
-}
-
-fn failures() -> u64 {
-    HOST.json(&["service", "status", "xenstore-logic"])["rollbacks"]["crashes"].as_u64().unwrap()
+fn attacker() -> StoreProbe {
+    StoreProbe::start(HOST.toolstack("toolstack-a").guest("attacker"))
 }
 
 #[test]
@@ -66,10 +60,10 @@ fn logic_keeps_no_secret_for_the_next_request() {
 fn a_logic_that_hangs_crashes_or_babbles_costs_one_request() {
     let mut victim = victim();
     for (trick, stopped_by_xen) in [("hang", 1), ("crash", 1), ("babble", 0)] {
-        let (mut attacker, before) = (attacker(), failures());
+        let (mut attacker, before) = (attacker(), HOST.crashes("xenstore-logic"));
         assert_eq!(attacker.run(&format!("ask Read rogue/{trick}/|")), "EIO");
         assert_eq!(victim.run("ask Read secret|"), "classified");
-        assert!(failures() >= before + stopped_by_xen, "{trick}");
+        assert!(HOST.crashes("xenstore-logic") >= before + stopped_by_xen, "{trick}");
         HOST.wait_for_serial(&format!("attacker (domain {}): XenStore-Logic failed", attacker.id));
         if trick == "hang" {
             // A second answer to the lost request would be taken for this one's.

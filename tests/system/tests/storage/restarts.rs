@@ -78,13 +78,9 @@ fn restart(blkback: &str) {
     host().xoar(&["service", "restart", blkback]).ok();
 }
 
-fn crashes(blkback: &str) -> u64 {
-    host().service(blkback)["rollbacks"]["crashes"].as_u64().unwrap()
-}
-
 /// Rollbacks by Xen's timer take turns with rollbacks that are forced at random moments.
 fn survive_rollbacks(blkback: &str) {
-    let crashed = crashes(blkback);
+    let crashed = host().crashes(blkback);
     let mut postmark = Postmark::boot(&format!("postmark-{blkback}"), blkback);
     let mut verifier = Verifier::start(&format!("verify-{blkback}"), blkback);
     postmark.start();
@@ -98,7 +94,7 @@ fn survive_rollbacks(blkback: &str) {
     }
     verifier.finish();
     postmark.finish(blkback);
-    assert_eq!(crashes(blkback), crashed);
+    assert_eq!(host().crashes(blkback), crashed);
 }
 
 #[test]
@@ -125,7 +121,7 @@ fn a_recovery_box_of_random_bytes_is_discarded_and_reported() {
     }
     verifier.finish();
     assert!(reports() > before);
-    assert_eq!(crashes(SCRAMBLED), 0);
+    assert_eq!(host().crashes(SCRAMBLED), 0);
 }
 
 #[test]

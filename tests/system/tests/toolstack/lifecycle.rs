@@ -2,7 +2,9 @@
 
 use system_tests::{soak, wait_until};
 
-use crate::{HOST, PACKERS, Traces, json, listed, press, serial, wait_for_next_run, xoar};
+use crate::kernels::PACKERS;
+use crate::traces::Traces;
+use crate::{HOST, json, listed, press, serial_number, wait_for_next_run, xoar};
 
 #[test]
 fn kernels_of_each_packing_are_created_at_the_same_time_and_leave_nothing() {
@@ -39,7 +41,7 @@ fn of_two_creates_with_one_name_one_succeeds() {
 fn a_reboot_keeps_the_devices_and_a_crash_is_preserved_on_request() {
     HOST.tiny_guest("phoenix").vif("bridge=spare").set("on_crash='preserve'").create(&[]).ok();
     let mac = || json("network-list phoenix")[0]["mac"].as_str().unwrap().to_owned();
-    let (first_run, first_mac) = (serial("phoenix"), mac());
+    let (first_run, first_mac) = (serial_number("phoenix"), mac());
     press("phoenix", "r");
     wait_for_next_run("phoenix", first_run);
     assert_eq!(mac(), first_mac);
@@ -65,7 +67,7 @@ fn one_unpause_undoes_any_number_of_pauses() {
 fn a_renamed_guest_has_its_new_name_everywhere_and_after_its_reboot() {
     HOST.tiny_guest("larva").create(&[]).ok();
     HOST.tiny_guest("other").create(&["-p"]).ok();
-    let (domid, run) = (xoar("domid larva").ok(), serial("larva"));
+    let (domid, run) = (xoar("domid larva").ok(), serial_number("larva"));
     assert!(xoar("rename larva other").fails().contains("`other` exists"));
     assert!(xoar("rename larva 7").fails().contains("cannot be a guest's name"));
     let mut attached = HOST.guest("larva").connect();

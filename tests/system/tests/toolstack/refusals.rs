@@ -2,12 +2,13 @@
 
 use system_tests::{Value, noise, sha256};
 
-use crate::{HOST, Traces, json, serial, xoar};
+use crate::traces::Traces;
+use crate::{HOST, json, serial_number, xoar};
 
-/// The serial number that Xen gives to the next domain but one.
+/// Makes a domain, and returns the serial number that it used up.
 fn spend_a_serial() -> u64 {
     HOST.tiny_guest("counter").create(&["-p"]).ok();
-    let serial = serial("counter");
+    let serial = serial_number("counter");
     xoar("destroy counter").ok();
     serial
 }

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use system_tests::{soak, wait_for, wait_until};
 
-use crate::{HOST, Traces, json, listed, press, serial, wait_for_next_run, xoar};
+use crate::traces::Traces;
+use crate::{HOST, json, listed, press, serial_number, wait_for_next_run, xoar};
 
 fn restart_toolstack() {
     let before = HOST.restarts("toolstack");
@@ -19,14 +20,14 @@ fn a_restarted_toolstack_finds_its_guests_and_carries_out_their_actions() {
         HOST.tiny_guest(name).vif("bridge=spare").set("on_crash='restart'").create(&[]).ok();
     }
     let (runs, vifs) =
-        (["rebooter", "crasher", "midway"].map(serial), json("network-list crasher"));
+        (["rebooter", "crasher", "midway"].map(serial_number), json("network-list crasher"));
     // With the Builder held, this guest's reboot stops between its two domains.
     xoar("service hold builder").ok();
     press("midway", "r");
     wait_until("the old domain to go", || listed("midway").is_none());
 
     restart_toolstack();
-    assert_eq!(["rebooter", "crasher"].map(serial), runs[..2]);
+    assert_eq!(["rebooter", "crasher"].map(serial_number), runs[..2]);
     assert_eq!(json("network-list crasher"), vifs);
     xoar("service release builder").ok();
     press("rebooter", "r");

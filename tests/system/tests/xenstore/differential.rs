@@ -1,12 +1,11 @@
 //! Seeded games of random requests give the same replies and events as on Debian's C xenstored.
 
-use system_tests::soak;
+use system_tests::{StoreProbe, soak};
 use xenstore_client::{Client, Transport};
 use xenstore_probes::{Game, PLAYERS};
 
 use crate::HOST;
 use crate::oracle::Oracle;
-use crate::probe::Probe;
 
 const IDS: [u16; PLAYERS] = [11, 12, 13];
 
@@ -51,7 +50,7 @@ fn compare(seeds: u64, turns: u32, mut ours: impl FnMut(Game) -> Transcripts) {
 
 #[test]
 fn guests_see_the_same_as_on_the_c_daemon() {
-    let mut probes = ["x", "y", "z"].map(|name| Probe::start(HOST.guest(name)));
+    let mut probes = ["x", "y", "z"].map(|name| StoreProbe::start(HOST.guest(name)));
     let [x, y, z] = probes.each_ref().map(|probe| probe.id);
     compare(soak(3, 30), 60, |Game { seed, turns, .. }| {
         for probe in &mut probes {

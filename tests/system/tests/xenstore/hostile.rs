@@ -1,11 +1,12 @@
 //! A guest that abuses its ring or its quotas harms only itself, and is named in the log.
 
+use system_tests::StoreProbe;
+
 use crate::HOST;
-use crate::probe::Probe;
 
 /// Waits for State's line about `name`, as the administrator reads it.
 #[track_caller]
-fn assert_logged(name: &str, probe: &Probe, reason: &str) {
+fn assert_logged(name: &str, probe: &StoreProbe, reason: &str) {
     let line = format!("{name} (domain {}): {reason}", probe.id);
     HOST.wait_for_serial(&line);
     assert_eq!(HOST.xoar(&["service", "logs", "xenstore-state"]).ok().matches(&line).count(), 1);
@@ -14,14 +15,14 @@ fn assert_logged(name: &str, probe: &Probe, reason: &str) {
 /// A guest can be created, can fill a fair part of the store, and can be destroyed.
 #[track_caller]
 fn assert_others_go_on() {
-    let mut bystander = Probe::start(HOST.guest("bystander"));
+    let mut bystander = StoreProbe::start(HOST.guest("bystander"));
     assert_eq!(bystander.run("repeat 50 Write data/#|v"), "50");
     assert_eq!(bystander.run("ask Read data/49|"), "v");
 }
 
 #[test]
 fn others_go_on_while_a_guest_floods() {
-    let mut flooder = Probe::start(HOST.guest("flooder"));
+    let mut flooder = StoreProbe::start(HOST.guest("flooder"));
     flooder.begin("flood");
     assert_others_go_on();
     let served: u32 = flooder.run("").parse().expect("a count");
@@ -30,7 +31,7 @@ fn others_go_on_while_a_guest_floods() {
 
 #[test]
 fn a_guest_that_never_reads_is_no_longer_heard() {
-    let mut deaf = Probe::start(HOST.guest("deaf"));
+    let mut deaf = StoreProbe::start(HOST.guest("deaf"));
     deaf.begin("deaf");
     assert_logged("deaf", &deaf, "refused, over its quota \"unread replies\"");
     assert_others_go_on();
@@ -44,7 +45,7 @@ fn a_guest_that_breaks_its_ring_loses_only_its_ring() {
         ("oversized", "oversize", "error 3", "it holds a request of more than 4096 bytes"),
     ];
     let _still_running = broken.map(|(name, command, error, reason)| {
-        let mut probe = Probe::start(HOST.guest(name));
+        let mut probe = StoreProbe::start(HOST.guest(name));
         assert_eq!(probe.run(command), error);
         assert_logged(name, &probe, &format!("its ring is ignored from now on: {reason}"));
         probe
@@ -54,7 +55,7 @@ fn a_guest_that_breaks_its_ring_loses_only_its_ring() {
 
 #[test]
 fn a_guest_that_fills_its_quotas_is_refused_and_named() {
-    let mut hoarder = Probe::start(HOST.guest("hoarder"));
+    let mut hoarder = StoreProbe::start(HOST.guest("hoarder"));
     let value = "x".repeat(2048);
     for (request, errno, quota) in [
         ("Watch w#|t|", "E2BIG", "watches"),
@@ -84,7 +85,7 @@ fn linux_gets_its_devices_when_others_have_drained_the_common_pool() {
     let mut hoarders = vec![];
     let mut drained = false;
     while !drained {
-        let mut hoarder = Probe::start(HOST.guest(&format!("hoarder-{}", hoarders.len())));
+        let mut hoarder = StoreProbe::start(HOST.guest(&format!("hoarder-{}", hoarders.len())));
         drained = hoarder.run(&format!("ask Mkdir {deep}a|")) == "ENOSPC";
         assert!(hoarder.run(&format!("repeat 300 Write v#|{value}")).ends_with("ENOSPC"));
         hoarders.push(hoarder);

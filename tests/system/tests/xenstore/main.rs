@@ -4,9 +4,8 @@ mod differential;
 mod hostile;
 mod linux;
 mod oracle;
-mod probe;
 
-use system_tests::{Host, Shared, part};
+use system_tests::{Host, Shared, StoreProbe, part};
 
 static HOST: Shared = Shared::new(|| {
     let tools = ["chmod", "exists", "list", "ls", "read", "rm", "watch", "write"];
@@ -14,7 +13,7 @@ static HOST: Shared = Shared::new(|| {
     let more = [part("xenstored/test-xenstore"), "/lib/x86_64-linux-gnu/libgcc_s.so.1".into()];
     let tools = [&tools[..], &more].concat();
     Host::lab("configs/hosts/public-cloud")
-        .volume(probe::VOLUME, part("bin/xenstore-probe"))
+        .volume(StoreProbe::VOLUME, part("bin/xenstore-probe"))
         .initrd_volume("xenstore-tools", &tools)
         .ext4_volume("data", 16)
         .boot()

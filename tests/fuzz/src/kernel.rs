@@ -1,29 +1,11 @@
-//! What a Toolstack sends the Builder, and a tenant's kernel image, packed and unpacked.
+//! A tenant's kernel image, packed and unpacked.
 
 use std::io::Read;
 use std::ops::Range;
 
-use builder_protocol::{Answer, Content, Guest, Kind, Request};
 use domain_builder::{Blueprint, Error, Images, Part, Platform, Writer};
 use kernel_unpack::{Payload, unpack};
 use tainted::Tainted;
-
-/// What is accepted is exactly what the encoder writes.
-pub fn request(input: &[u8]) {
-    if let Ok(request) = Request::decode(Tainted::new(input)) {
-        assert!(input.starts_with(request.encode(&mut [0; _]).unwrap()));
-    }
-    if let Some(answer) = Answer::decode(&crate::split(input).0) {
-        assert_eq!(Answer::decode(&answer.encode()), Some(answer));
-    }
-}
-
-pub fn request_seeds() -> Vec<Vec<u8>> {
-    let guest = Guest { name: "web", memory_mib: 256, vcpus: 2, kind: Kind::Pvh };
-    let content = Content { kernel_size: 1 << 20, module_size: 5, command_line: "quiet" };
-    let requests = [Request::Create(guest, content), Request::Refill(5, content), Request::Data];
-    requests.map(|request| request.encode(&mut [0; _]).unwrap().to_vec()).into()
-}
 
 /// Slicing panics if the Builder asks for bytes that the file lacks.
 struct File<'a> {

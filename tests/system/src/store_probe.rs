@@ -1,19 +1,20 @@
 //! Drives a guest that runs `xenstore-probe`, whose source lists the commands.
-#![allow(dead_code, reason = "each test program uses a part")]
 
-use system_tests::{Guest, GuestBuilder};
+use crate::{Guest, GuestBuilder};
 
-pub const VOLUME: &str = "xenstore-probe";
-
-pub struct Probe {
+pub struct StoreProbe {
     pub guest: Guest,
     pub id: u16,
 }
 
-impl Probe {
+impl StoreProbe {
+    /// The volume that the host must have it in.
+    pub const VOLUME: &str = "xenstore-probe";
+
     #[track_caller]
     pub fn start(builder: GuestBuilder) -> Self {
-        let builder = builder.set(&format!("kernel='{VOLUME}'")).set("ramdisk=''").set("memory=8");
+        let builder =
+            builder.set(&format!("kernel='{}'", Self::VOLUME)).set("ramdisk=''").set("memory=8");
         builder.create(&[]).ok();
         let guest = builder.connect();
         let mut probe = Self { id: guest.domid(), guest };

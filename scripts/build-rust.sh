@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # Usage: build-rust.sh nanos|linux PACKAGE...
 # Builds the packages' programs into out/parts/bin: as nanOS kernels, or as static Linux programs.
-# FEATURES names Cargo features, and SUFFIX is added to the programs' names, for test builds.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -21,9 +20,9 @@ cd "$ROOT"
 programs=$(
     CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]}") \
         cargo build --release --target x86_64-unknown-linux-gnu --target-dir "target/$kind" \
-        --features "${FEATURES:-}" --message-format json-render-diagnostics "${@/#/--package=}" |
+        --message-format json-render-diagnostics "${@/#/--package=}" |
         executables
 )
 while read -r program; do
-    publish "$program" "$PARTS/bin/$(basename "$program")${SUFFIX:-}"
+    publish "$program" "$PARTS/bin/$(basename "$program")"
 done <<<"$programs"

@@ -20,7 +20,7 @@ impl Toolstack {
                 let chosen = planned
                     .privileges
                     .iter()
-                    .filter(|p| p.reason.contains("serviceVM block") == permitted);
+                    .filter(|p| p.reason.contains(flask_policy::PERMITTED) == permitted);
                 chosen.map(|privilege| privilege.hypercall.clone()).collect()
             };
             rows.push(Privileges {

@@ -4,7 +4,7 @@
 //! look, stop and restart, and none reaches a guest's data or brings anything onto the host.
 
 use linux_agent::log;
-use xoar_api::{Clock, GuestAction, Power, PowerAction, ServiceAction, word};
+use xoar_api::{Clock, GuestAction, Power, PowerAction, ServiceAction, Word, word};
 
 use crate::Toolstack;
 use crate::error::{Result, refusal};
@@ -39,6 +39,7 @@ impl Toolstack {
             return Err(refusal!(Forbidden, "this host has serial_admin = 0"));
         }
         let power = |action| self.begin_power(Power { action, grace_ms: None }).map(|end| end());
+        let unknown = || refusal!(Invalid, "no such command; `help` lists them");
         match *words {
             [] | ["help" | "?"] => return Ok(format!("{HELP}\n")),
             ["info"] => return self.summary(),
@@ -50,19 +51,18 @@ impl Toolstack {
             }
             ["start", guest] => drop(self.start_stored(guest, false)?),
             ["destroy", guest] => self.destroy_guest(guest)?,
-            ["shutdown", guest] => self.act_on_guest(guest, GuestAction::Shutdown)?,
-            ["reboot", guest] => self.act_on_guest(guest, GuestAction::Reboot)?,
-            ["pause", guest] => self.act_on_guest(guest, GuestAction::Pause)?,
-            ["unpause", guest] => self.act_on_guest(guest, GuestAction::Unpause)?,
-            ["service", "restart", name] => self.service_command(name, ServiceAction::Restart)?,
-            ["service", "hold", name] => self.service_command(name, ServiceAction::Hold)?,
-            ["service", "release", name] => self.service_command(name, ServiceAction::Release)?,
             ["host", "power-off" | "poweroff"] => power(PowerAction::Poweroff)?,
             ["host", "reboot"] => power(PowerAction::Reboot)?,
             ["host", "set-clock", ref time @ ..] => self.set_clock(
                 Clock::parse(&time.join(" ")).map_err(|why| refusal!(Invalid, "{why}"))?,
             )?,
-            _ => return Err(refusal!(Invalid, "no such command; `help` lists them")),
+            [action, guest] => {
+                self.act_on_guest(guest, GuestAction::named(action).ok_or_else(unknown)?)?
+            }
+            ["service", action, name] => {
+                self.service_command(name, ServiceAction::named(action).ok_or_else(unknown)?)?
+            }
+            _ => return Err(unknown()),
         }
         Ok(String::new())
     }

@@ -35,7 +35,7 @@ impl Sizes {
     pub const DEFAULT: Self = Self {
         postmark: &[(100, 1250, 0), (500, 1250, 0), (500, 2500, 0), (500, 2500, 100)],
         downloads: &[20],
-        requests: 200,
+        requests: 400,
         objects: 2,
         store_reads: 300,
         creates: 3,

@@ -18,7 +18,7 @@ use crate::stock::Dom0;
 use crate::symbols::Symbols;
 
 /// Stock Xen boots on the same machine as this host.
-const HOST: &str = "configs/hosts/public-cloud";
+pub const HOST: &str = "configs/hosts/public-cloud";
 
 pub enum Toolstack {
     Xoar(Xoar),

@@ -16,6 +16,7 @@ mod samples;
 mod stock;
 mod storage;
 mod symbols;
+mod variants;
 
 use std::process::ExitCode;
 

@@ -5,12 +5,14 @@
 
 use std::time::Duration;
 
-use system_tests::{Host, repository};
+use system_tests::Host;
 use workloads::{Bench, Figure, Load, Network, Peer, control};
+use xen_abi::Class;
 
 use crate::hosts::xoar_lab;
 use crate::plan::Plan;
 use crate::results::{Results, Side, folder};
+use crate::variants::HostFolder;
 
 /// The API's NetBack, which nothing restarts.
 const PLAIN: &str = "netback";
@@ -102,25 +104,13 @@ pub fn run(plan: &Plan, results: &mut Results) {
 }
 
 fn boot(variants: &[Variant]) -> Host {
-    let folder = Host::fresh_home();
-    let write = |name: &str, text: String| {
-        std::fs::write(folder.join(format!("{name}.cfg")), text).expect("writing a host's file");
-    };
-    let netback = |name: &str, policy: &str| {
-        let block = format!(
-            "assign_pci_class('network')\nallow_delegation('toolstack')\nrestart_policy [{policy}]"
-        );
-        let head = format!("name = '{name}'\nimage = 'netback'\nmemory = 48");
-        write(name, format!("{head}\nserviceVM {{\n{block}\n}}\n"));
-    };
-    netback(PLAIN, "event");
+    let folder = HostFolder::new();
+    folder.add_driver(PLAIN, Class::NetBack, "event");
     let mut bridges = vec![format!("name=xenbr0,backend={PLAIN}")];
     for variant @ Variant { seconds, mode } in variants {
         let name = variant.name();
-        netback(&name, &format!("timer, '{seconds}s', 'mode={mode}'"));
+        folder.add_driver(&name, Class::NetBack, &format!("timer, '{seconds}s', 'mode={mode}'"));
         bridges.push(format!("name={name},backend={name}"));
     }
-    let base = repository("configs/hosts/public-cloud");
-    write("host", format!("base = {base:?}\nbridge = {bridges:?}\n"));
-    xoar_lab(folder).boot()
+    xoar_lab(folder.finish(&format!("bridge = {bridges:?}"))).boot()
 }

@@ -3,10 +3,12 @@
 //! One host has a BlkBack and an NVMe controller for each variant, and one guest has a disk on
 //! each. The variants take turns, and those that are not being measured are held.
 
-use system_tests::{Host, part, repository};
+use system_tests::{Host, part};
 use workloads::Better;
+use xen_abi::Class;
 
 use crate::results::Results;
+use crate::variants::HostFolder;
 
 const RUNS: usize = 3;
 /// A whole number of every variant's periods, near enough.
@@ -54,21 +56,10 @@ pub fn run(results: &mut Results) {
 }
 
 fn boot() -> Host {
-    let folder = Host::fresh_home();
-    let write = |name: &str, text: String| {
-        std::fs::write(folder.join(format!("{name}.cfg")), text).expect("writing a host's file");
-    };
-    let driver = |name: &str, image: &str, class: &str, policy: &str| {
-        let block = format!(
-            "assign_pci_class('{class}')\nallow_delegation('toolstack')\nrestart_policy [{policy}]"
-        );
-        let head = format!("name = '{name}'\nimage = '{image}'\nmemory = 56");
-        write(name, format!("{head}\nserviceVM {{\n{block}\n}}\n"));
-    };
-    driver("netback", "netback", "network", "event");
+    let folder = HostFolder::new();
+    folder.add_driver("netback", Class::NetBack, "event");
     for (name, policy) in VARIANTS {
-        driver(name, "blkback", "storage", policy);
+        folder.add_driver(name, Class::BlkBack, policy);
     }
-    write("host", format!("base = {:?}\n", repository("configs/hosts/public-cloud")));
-    Host::lab(folder).initrd_volume("writer", &[part("bin/block-writer")]).boot()
+    Host::lab(folder.finish("")).initrd_volume("writer", &[part("bin/block-writer")]).boot()
 }

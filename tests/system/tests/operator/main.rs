@@ -7,20 +7,20 @@ use std::fs;
 use desk::Desk;
 use system_tests::{part, repository, soak, wait_until};
 
-const MANUAL: &str = include_str!("../../../../docs/installing.md");
 const LOGIN: [(&str, &str); 2] = [("login: ", "root"), ("Password: ", "operator")];
 
 /// The page's blocks of commands, in order.
-struct Page(std::vec::IntoIter<&'static str>);
+struct Page(std::vec::IntoIter<String>);
 
 impl Page {
     fn open() -> Self {
-        let blocks = MANUAL.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-        Self(Vec::from_iter(blocks).into_iter())
+        let mut blocks = manual::examples();
+        blocks.retain(|block| block.page == "docs/installing.md" && block.language == "sh");
+        Self(Vec::from_iter(blocks.into_iter().map(|block| block.text)).into_iter())
     }
 
     #[track_caller]
-    fn next(&mut self, start: &str) -> &'static str {
+    fn next(&mut self, start: &str) -> String {
         let block = self.0.next().expect("the page has ended");
         assert!(block.starts_with(start), "the page has changed at:\n{block}");
         block
@@ -31,11 +31,12 @@ impl Page {
 fn make_image(page: &mut Page) -> Desk {
     let desk = Desk::new();
     page.next("make deb");
-    let package = page.next("sudo apt install ./").split_whitespace().last().unwrap();
+    let install = page.next("sudo apt install ./");
+    let package = install.split_whitespace().last().unwrap();
     let (source, root) = (repository(""), desk.root.path().display());
     desk.run(&format!("cd '{}'; dpkg-deb --extract {package} {root}", source.display())).ok();
-    desk.run(page.next("mkdir rack4")).ok();
-    desk.run(page.next("xoar image")).ok();
+    desk.run(&page.next("mkdir rack4")).ok();
+    desk.run(&page.next("xoar image")).ok();
     page.next("sudo dd if=rack4.iso");
     desk
 }
@@ -55,11 +56,11 @@ fn a_guest_comes_back_with_its_data_after_a_power_cut() {
     desk.run(&page.next("xoar context add").replace("192.0.2.10:443", &desk.address())).ok();
 
     fs::copy(part("guest/debian.qcow2"), desk.home.join("debian.qcow2")).unwrap();
-    desk.run(page.next("xoar volume import")).ok();
+    desk.run(&page.next("xoar volume import")).ok();
     let console = page.next("xoar console");
     let write = ("# ", "cut -d. -f1 /etc/debian_version >/root/note && sync && echo saved$?");
-    desk.converse(console, &[LOGIN[0], LOGIN[1], write], "saved0");
-    assert!(desk.run(page.next("xoar autostart")).ok().contains("web"));
+    desk.converse(&console, &[LOGIN[0], LOGIN[1], write], "saved0");
+    assert!(desk.run(&page.next("xoar autostart")).ok().contains("web"));
     assert_eq!(page.0.next(), None);
     drop(machine);
 
@@ -67,7 +68,7 @@ fn a_guest_comes_back_with_its_data_after_a_power_cut() {
     let _machine = desk.power_on("--uefi --cd");
     wait_until("the guest to start by itself", || desk.run("xoar domid web").status == 0);
     let read = ("# ", "echo Debian $(cat /root/note) is back");
-    desk.converse(console, &[LOGIN[0], LOGIN[1], read], "Debian 12 is back");
+    desk.converse(&console, &[LOGIN[0], LOGIN[1], read], "Debian 12 is back");
 }
 
 #[test]

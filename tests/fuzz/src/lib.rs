@@ -7,6 +7,7 @@ mod api;
 mod audit;
 mod build_request;
 mod config;
+mod dhcp;
 mod disk_image;
 mod gpt;
 mod http;
@@ -43,6 +44,7 @@ pub const TARGETS: &[Target] = &[
     target("kernel-elf", kernel::elf, kernel::elf_seeds),
     target("kernel-packing", kernel::packing, kernel::packing_seeds),
     target("config", config::read, config::seeds),
+    target("dhcp", dhcp::reply, dhcp::seeds),
     target("http", http::connection, http::seeds),
     target("api-route", api::route, api::route_seeds),
     target("api-body", api::body, api::body_seeds),

@@ -1,8 +1,6 @@
 //! The interface that the API is reached on, and its address. It waits for NetBack and for a DHCP
 //! server for as long as they take; the serial line works meanwhile.
 
-mod dhcp;
-
 use std::convert::Infallible;
 
 use linux_agent::{log, network};
@@ -32,8 +30,8 @@ impl Toolstack {
 
     fn keep_a_lease(&self) -> Result<Infallible> {
         let mac: xoar_config::Mac = self.settings.service.management.mac.parse()?;
-        let mut wire = dhcp::Broadcast::open(INTERFACE)?;
-        let mut client = dhcp::Client::new(mac.0, &self.settings.host);
+        let mut wire = dhcp_client::Broadcast::open(INTERFACE)?;
+        let mut client = dhcp_client::Client::new(mac.0, &self.settings.host);
         loop {
             let address = client.next_change(&mut wire)?;
             match address {

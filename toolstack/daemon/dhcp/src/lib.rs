@@ -2,7 +2,7 @@
 //! client that is rebinding. A false server can make the API unreachable, and no more: TLS does not
 //! rest on addresses.
 
-mod message;
+pub mod message;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};

@@ -2,6 +2,7 @@
 
 mod config_text;
 mod create;
+mod destroy;
 mod ending;
 mod hotplug;
 mod ledger;

@@ -50,31 +50,39 @@ impl Fault {
 }
 
 /// Nothing outside the Builder can make it fail, so Xen stops it in the middle of a long build.
-fn cut_build(host: &Host, mut standstill: Option<Duration>) {
+fn cut_build(host: &Host, standstill: Option<Duration>) {
     const NAME: &str = "half-built";
+    /// More than a small guest's whole build takes.
+    const BEGUN_NS: u64 = 50_000_000;
     let api = Api::new(host);
-    let act = |action| drop(insist(host, &["service", action, "builder"]));
+    // A command's handshake would give the build the time to end. One that fails is a miss.
+    let act = |action| drop(api.0.call::<Service>(&Route::ServiceAction("builder".into(), action)));
     for _ in 0..20 {
         let outcome = std::thread::scope(|scope| {
-            let create = scope.spawn(|| host.guest(NAME).create(&["--paused"]));
-            wait_until("the build to begin", || {
-                create.is_finished() || api.guests().iter().any(|guest| guest.name == NAME)
-            });
-            if let Some(time) = standstill.take() {
-                act("hold");
-                sleep(time);
-                act("release");
+            let create = scope.spawn(|| host.guest(NAME).create(&["-q", "-p"]));
+            let mut first = api.service("builder");
+            while !create.is_finished() {
+                let now = api.service("builder");
+                if now.restarts != first.restarts {
+                    first = now;
+                } else if now.cpu_ns > first.cpu_ns + BEGUN_NS {
+                    if let Some(time) = standstill {
+                        act(ServiceAction::Hold);
+                        sleep(time);
+                        insist(host, &["service", "release", "builder"]);
+                    }
+                    act(ServiceAction::Restart);
+                    break;
+                }
+                sleep(Duration::from_millis(20));
             }
-            // A command's handshake would give the build the time to end.
-            let restart = Route::ServiceAction("builder".into(), ServiceAction::Restart);
-            let _ = api.0.call::<Service>(&restart);
             create.join().unwrap()
         });
         api.remove(NAME);
         if outcome.stderr.contains("Builder was restarted") {
             return;
         }
-        println!("the build was not cut off: {}", outcome.stderr.trim());
+        println!("the build was not cut off, and its create ended with {}", outcome.status);
     }
     panic!("no build was cut off");
 }

@@ -55,7 +55,7 @@ const FILL: [&str; 3] = [
 ];
 
 pub fn run(results: &mut Results) {
-    let folder = tempfile::tempdir_in(system_tests::repository("out/bench")).expect("a folder");
+    let folder = tempfile::tempdir_in(system_harness::repository("out/bench")).expect("a folder");
     let cluster = Temporary(Cluster::new(folder.path()));
     cluster.0.start().expect("starting PostgreSQL");
     let connect = |role: &str| cluster.0.connect(role).expect("connecting");

@@ -1,7 +1,7 @@
 //! Xoar against stock Xen. Each run boots every side anew, and they take turns at each workload:
 //! a shared machine's speed drifts from one minute to the next.
 
-use system_tests::Shell;
+use system_harness::Shell;
 use workloads::control::{self, Control, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Recorder, Sizes};
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use system_tests::{DEADLINE, HostBuilder, Output, Xoar, part, repository};
+use system_harness::{DEADLINE, HostBuilder, Output, Xoar, part, repository};
 use workloads::Network;
 use workloads::control::{Control, DISK};
 use xoar_lab::Lab;
@@ -38,7 +38,7 @@ pub struct Emulated {
     pub probes: Probes,
     /// From Xen's first line until the host takes requests.
     pub boot_seconds: f64,
-    _xoar: Option<system_tests::Host>,
+    _xoar: Option<system_harness::Host>,
 }
 
 impl Drop for Emulated {
@@ -50,7 +50,7 @@ impl Drop for Emulated {
 
 /// A Xoar host with the volumes that the workloads need.
 pub fn xoar_lab(folder: impl AsRef<Path>) -> HostBuilder {
-    let builder = system_tests::Host::lab(folder);
+    let builder = system_harness::Host::lab(folder);
     builder.volume("hello", part("bin/hello")).volume(DISK, part("bench/disk"))
 }
 
@@ -80,7 +80,7 @@ impl Host {
     }
 
     fn boot_stock(kind: &str) -> Self {
-        let home = system_tests::Host::fresh_home();
+        let home = system_harness::Host::fresh_home();
         let xen = Symbols::of(&part("stock/xen-syms"));
         let probes = Probes::set(&home, &xen);
         let (image, disk) = (part(&format!("stock/{kind}.iso")), home.join("disk"));

@@ -1,6 +1,6 @@
 //! What a rollback costs: against building the same VM afresh, and against pages and size.
 
-use system_tests::{Host, wait_for};
+use system_harness::{Host, wait_for};
 use workloads::Better;
 
 use crate::results::Results;

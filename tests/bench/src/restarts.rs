@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use system_tests::Host;
+use system_harness::Host;
 use workloads::{Bench, Figure, Load, Network, Peer, control};
 use xen_abi::Class;
 

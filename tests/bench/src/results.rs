@@ -42,7 +42,7 @@ pub struct Results {
 }
 
 pub fn folder() -> PathBuf {
-    system_tests::repository("out/bench")
+    system_harness::repository("out/bench")
 }
 
 impl Results {

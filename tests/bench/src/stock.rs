@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use system_tests::Shell;
+use system_harness::Shell;
 use workloads::control::Control;
 
 pub struct Dom0 {

@@ -3,7 +3,7 @@
 //! One host has a BlkBack and an NVMe controller for each variant, and one guest has a disk on
 //! each. The variants take turns, and those that are not being measured are held.
 
-use system_tests::{Host, part};
+use system_harness::{Host, part};
 use workloads::Better;
 use xen_abi::Class;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 
-use system_tests::Output;
+use system_harness::Output;
 
 pub struct Symbols(BTreeMap<u64, Vec<String>>);
 

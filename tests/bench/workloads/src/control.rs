@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use system_tests::{COMMAND_LINE, Shell, Xoar};
+use system_harness::{COMMAND_LINE, Shell, Xoar};
 
 use crate::{Figure, Network, Recorder, Sizes};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use system_tests::{Shell, part};
+use system_harness::{Shell, part};
 
 use crate::control::GUEST;
 use crate::{Figure, Load, Peer, Recorder, Sizes, ab, number_after};

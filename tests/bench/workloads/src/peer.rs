@@ -8,7 +8,7 @@ use std::process::Command;
 
 use nfs3_server::memfs::{MemFs, MemFsConfig};
 use nfs3_server::tcp::{NFSTcp, NFSTcpListener};
-use system_tests::{Output, Xoar, noise, part};
+use system_harness::{Output, Xoar, noise, part};
 
 /// This machine in the lab, and two of the ports that lead there.
 const LAB_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);

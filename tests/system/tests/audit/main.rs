@@ -5,7 +5,7 @@ mod script;
 use std::sync::LazyLock;
 
 use script::History;
-use system_tests::{Host, Value, part};
+use system_harness::{Host, Value, part};
 
 static HISTORY: LazyLock<History> = LazyLock::new(script::live);
 static LOG: LazyLock<Vec<Value>> = LazyLock::new(|| audit(&["log"]));

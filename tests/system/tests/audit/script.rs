@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use system_tests::{Host, HostBuilder, Value, Xoar, part, wait_for, wait_until};
+use system_harness::{Host, HostBuilder, Value, Xoar, part, wait_for, wait_until};
 use volumes::{Image, Owner, Table};
 
 /// Room for 32 records.
@@ -51,7 +51,7 @@ fn boot(lab: HostBuilder) -> Host {
 }
 
 /// A guest that never runs is quick to make, and has the same dependencies.
-pub fn paused(host: &Host, name: &str) -> system_tests::GuestBuilder {
+pub fn paused(host: &Host, name: &str) -> system_harness::GuestBuilder {
     host.tiny_guest(name).set("memory=16")
 }
 

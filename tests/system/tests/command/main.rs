@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
 
-use system_tests::{Host, Output, Shared, WebServer, noise, part, sha256, wait_for};
+use system_harness::{Host, Output, Shared, WebServer, noise, part, sha256, wait_for};
 
 static HOST: Shared = Shared::new(|| Host::lab("configs/hosts/public-cloud").boot());
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use system_tests::{Host, processes_in, repository, sha256, wait_until};
+use system_harness::{Host, processes_in, repository, sha256, wait_until};
 
 #[test]
 fn the_demo_downloads_through_restarts_and_leaves_nothing_running() {

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::Command;
 
-use system_tests::{Host, Output, Shell, part, repository};
+use system_harness::{Host, Output, Shell, part, repository};
 
 /// Stands in for a VNC viewer. It shows the server's greeting, and stays until its guest has ended.
 const VIEWER: &str = r#"#!/bin/bash -e

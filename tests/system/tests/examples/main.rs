@@ -6,7 +6,7 @@ mod desk;
 
 use desk::Desk;
 use manual::Runner;
-use system_tests::wait_until;
+use system_harness::wait_until;
 
 const LEAVE: &str = "\x1d";
 

@@ -1,6 +1,6 @@
 //! PV guests, unikernels, large guests, and guests that boot from their own disks.
 
-use system_tests::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256};
+use system_harness::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256};
 
 static HOST: Shared = Shared::new(|| {
     Host::lab("tests/hosts/guests")

@@ -4,7 +4,7 @@ mod vnc;
 
 use std::process::Command;
 
-use system_tests::{
+use system_harness::{
     Guest, Host, Output, Shared, WebServer, noise, part, sha256, soak, wait_for, wait_until,
 };
 use vnc::Viewer;
@@ -28,7 +28,7 @@ fn boot_sector(place: &str) -> Vec<u8> {
     code
 }
 
-fn cd_with(lab: &system_tests::Xoar, place: &str) -> String {
+fn cd_with(lab: &system_harness::Xoar, place: &str) -> String {
     let (code, iso) = (lab.file("boot.bin", &boot_sector(place)[..2048]), lab.file("cd.iso", ""));
     let mut xorriso = Command::new("xorrisofs");
     Output::of(xorriso.args(["-b", "boot.bin", "-no-emul-boot", "-o", &iso, &code]), b"").ok();

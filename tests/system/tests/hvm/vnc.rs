@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
-use system_tests::{DEADLINE, Xoar};
+use system_harness::{DEADLINE, Xoar};
 
 const RAW: i32 = 0;
 const DESKTOP_SIZE: i32 = -223;

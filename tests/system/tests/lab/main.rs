@@ -1,6 +1,6 @@
 //! Starting and ending the lab.
 
-use system_tests::{Host, Xoar, noise, processes_in, soak};
+use system_harness::{Host, Xoar, noise, processes_in, soak};
 
 /// Boots a host that cannot, and returns the one message that it leaves.
 fn failure(folder: &str) -> String {

@@ -1,6 +1,6 @@
 //! The Builder: it starts afresh after each build, and leaves a whole domain or none.
 
-use system_tests::{wait_for, wait_until};
+use system_harness::{wait_for, wait_until};
 
 use crate::{HOST, unikernel};
 

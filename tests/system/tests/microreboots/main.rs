@@ -4,7 +4,7 @@ mod builder;
 mod nanos;
 mod rollback;
 
-use system_tests::{GuestBuilder, Host, Shared, part};
+use system_harness::{GuestBuilder, Host, Shared, part};
 
 static HOST: Shared = Shared::new(|| {
     let host = Host::lab("tests/hosts/microreboots");

@@ -1,6 +1,6 @@
 //! What a rollback undoes and keeps. The subject goes through its attempts once, at boot.
 
-use system_tests::{soak, wait_for, wait_until};
+use system_harness::{soak, wait_for, wait_until};
 
 use crate::HOST;
 

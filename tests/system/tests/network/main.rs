@@ -4,7 +4,7 @@ mod probe;
 mod restarts;
 mod switching;
 
-use system_tests::{Host, Shared};
+use system_harness::{Host, Shared};
 
 static HOST: Shared = Shared::new(|| Host::lab("tests/hosts/network").boot());
 

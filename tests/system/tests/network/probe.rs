@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use system_tests::{wait_for, wait_until};
+use system_harness::{wait_for, wait_until};
 
 use crate::HOST;
 use crate::restarts::Download;

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use system_tests::{
+use system_harness::{
     DEADLINE, Guest, GuestBuilder, WebServer, Xoar, noise, part, sha256, soak, wait_for, wait_until,
 };
 

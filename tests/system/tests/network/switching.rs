@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use system_tests::Guest;
+use system_harness::Guest;
 
 use crate::HOST;
 

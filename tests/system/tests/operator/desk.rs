@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use system_tests::{Host, Output, wait_until};
+use system_harness::{Host, Output, wait_until};
 use tempfile::TempDir;
 
 pub struct Desk {

@@ -5,7 +5,7 @@ mod desk;
 use std::fs;
 
 use desk::Desk;
-use system_tests::{part, repository, soak, wait_until};
+use system_harness::{part, repository, soak, wait_until};
 
 const LOGIN: [(&str, &str); 2] = [("login: ", "root"), ("Password: ", "operator")];
 

@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 
 use matrix::Matrix;
 use shared_host::SEEN;
-use system_tests::{Value, repository};
+use system_harness::{Value, repository};
 use tenants::TENANTS;
 
 #[test]

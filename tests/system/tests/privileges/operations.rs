@@ -1,6 +1,6 @@
 //! Lists Xen's operations from its public headers, so that a new one is tried without being asked.
 
-use system_tests::part;
+use system_harness::part;
 
 /// A hypercall with commands: its header, and the prefix of their names there.
 const FAMILIES: [(&str, &str, &str); 13] = [

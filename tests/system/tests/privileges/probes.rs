@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use system_tests::{Host, repository};
+use system_harness::{Host, repository};
 
 use crate::operations;
 

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use system_tests::{Guest, Host, Output, Value, part, wait_until};
+use system_harness::{Guest, Host, Output, Value, part, wait_until};
 
 use crate::matrix::Matrix;
 use crate::probes::{self, Folder};

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use system_tests::{Host, Value, part};
+use system_harness::{Host, Value, part};
 
 use crate::probes::{self, Folder};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use nanos::abi::sys;
-use system_tests::{Host, part, repository, seed, soak};
+use system_harness::{Host, part, repository, seed, soak};
 
 const RESTARTED: &str = "restart_policy [event, 'watchdog=1h']";
 const TENANT: &str = "allow_delegation(probe-toolstack); restart_policy [timer, '1h']";

@@ -3,7 +3,7 @@
 
 use std::{path::Path, process::Command};
 
-use system_tests::{Host, Shared, StoreProbe, part, repository};
+use system_harness::{Host, Shared, StoreProbe, part, repository};
 
 static HOST: Shared = Shared::new(|| {
     Host::lab("tests/hosts/rogue-logic")

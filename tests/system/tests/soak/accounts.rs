@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use system_tests::{DEADLINE, Host, Output, wait_for, wait_until};
+use system_harness::{DEADLINE, Host, Output, wait_for, wait_until};
 
 use crate::{host, verdict};
 

@@ -1,7 +1,7 @@
 //! A connection to the Toolstack that is kept open, since a handshake costs more than a request.
 
 use serde::de::DeserializeOwned;
-use system_tests::{DEADLINE, Xoar, wait_for};
+use system_harness::{DEADLINE, Xoar, wait_for};
 use xoar_api::{CreateGuest, Created, ErrorKind, Guest, Route, Service};
 use xoar_client::{Client, Contexts, Error};
 

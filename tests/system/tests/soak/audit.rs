@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use system_tests::{Value, Xoar};
+use system_harness::{Value, Xoar};
 
 use crate::churn::{History, name};
 use crate::verdict;

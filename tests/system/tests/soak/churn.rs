@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use system_tests::Host;
+use system_harness::Host;
 
 use crate::api::{Api, is_not_found};
 use crate::faults::Fault;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use system_tests::{Host, wait_until};
+use system_harness::{Host, wait_until};
 use xoar_api::{ConsoleChunk, ConsoleQuery, HostInfo, Route};
 
 use crate::api::{Api, small_guest};

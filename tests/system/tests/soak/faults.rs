@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use system_tests::{Host, wait_until};
+use system_harness::{Host, wait_until};
 use xoar_api::{CreateGuest, Route, Service, ServiceAction};
 
 use crate::api::{Api, small_guest};

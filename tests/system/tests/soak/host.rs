@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use system_tests::{Host, HostBuilder, Output, Value, Xoar, part, repository, wait_for};
+use system_harness::{Host, HostBuilder, Output, Value, Xoar, part, repository, wait_for};
 
 /// Each VM that has a saboteur, with its memory and its block. A hang lasts until the timer ends it.
 const SABOTAGED: [(&str, u32, &str); 3] = [

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
-use system_tests::{Value, wait_for};
+use system_harness::{Value, wait_for};
 use xoar_api::{Attach, CreateGuest, Exit, ExitReason, GuestAction, InputQuery, Route, WaitQuery};
 
 use crate::api::{Api, VIF, small_guest};

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use system_tests::{Guest, GuestBuilder, Host, Output, WebServer, noise, seed};
+use system_harness::{Guest, GuestBuilder, Host, Output, WebServer, noise, seed};
 
 use crate::api::Api;
 use crate::{host, verdict};

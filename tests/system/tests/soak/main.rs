@@ -21,7 +21,7 @@ use accounts::Accounts;
 use fastrand::Rng;
 use faults::Fault;
 use load::{Ledger, Load};
-use system_tests::{Host, HostBuilder, seed, soak};
+use system_harness::{Host, HostBuilder, seed, soak};
 
 /// Of each ten lifecycles, one runs in the boot that loses its power.
 const CUT_SHARE: usize = 10;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use system_tests::Xoar;
+use system_harness::Xoar;
 
 static FAILURES: AtomicUsize = AtomicUsize::new(0);
 

@@ -6,7 +6,7 @@ mod volumes;
 
 use std::sync::{LazyLock, Mutex};
 
-use system_tests::{Guest, GuestBuilder, Host, Xoar, part};
+use system_harness::{Guest, GuestBuilder, Host, Xoar, part};
 
 const NVME: &str = "blkback";
 const VIRTIO: &str = "blkback-virtio";

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use system_tests::{Guest, Output, part, soak, wait_until};
+use system_harness::{Guest, Output, part, soak, wait_until};
 
 use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host, wait_for_disk};
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 
-use system_tests::{Output, Xoar, noise, wait_until};
+use system_harness::{Output, Xoar, noise, wait_until};
 
 use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
 

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use system_tests::{Output, Value, wait_for, wait_until};
+use system_harness::{Output, Value, wait_for, wait_until};
 
 use crate::{HOST, Tenant};
 

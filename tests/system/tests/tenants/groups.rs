@@ -1,6 +1,6 @@
 //! Constraint groups, on the two NetBacks that have the bridge `common` and serve both tenants.
 
-use system_tests::{Output, soak};
+use system_harness::{Output, soak};
 
 use crate::Tenant;
 

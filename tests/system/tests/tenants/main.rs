@@ -5,7 +5,7 @@ mod groups;
 mod isolation;
 mod power;
 
-use system_tests::{Host, Output, Shared, Xoar, part};
+use system_harness::{Host, Output, Shared, Xoar, part};
 
 static HOST: Shared = Shared::new(|| {
     Host::lab("tests/hosts/tenants").volume("tiny", part("bin/ending-probe")).boot()

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use system_tests::part;
+use system_harness::part;
 
 pub const PACKERS: [(&str, &str); 4] =
     [("gzip", "gzip"), ("xz", "xz"), ("zstd", "zstd -q"), ("lz4", "lz4 -l")];

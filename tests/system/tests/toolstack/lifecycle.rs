@@ -1,6 +1,6 @@
 //! Guests from create to their end.
 
-use system_tests::{soak, wait_until};
+use system_harness::{soak, wait_until};
 
 use crate::kernels::PACKERS;
 use crate::traces::Traces;

@@ -10,7 +10,7 @@ mod services;
 mod stored;
 mod traces;
 
-use system_tests::{Host, Output, Shared, Value, part, wait_for};
+use system_harness::{Host, Output, Shared, Value, part, wait_for};
 
 static HOST: Shared = Shared::new(|| {
     let mut lab = Host::lab("tests/hosts/toolstack").volume("tiny", part("bin/ending-probe"));

@@ -1,6 +1,6 @@
 //! `xoar top`, `vcpu-list`, `metrics`, `events`, and the logs of the boot VMs.
 
-use system_tests::Value;
+use system_harness::Value;
 
 use crate::{HOST, json, press, xoar};
 

@@ -1,6 +1,6 @@
 //! What the Toolstack refuses, each time with one clear message and nothing left behind.
 
-use system_tests::{Value, noise, sha256};
+use system_harness::{Value, noise, sha256};
 
 use crate::traces::Traces;
 use crate::{HOST, json, serial_number, xoar};

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use system_tests::{soak, wait_for, wait_until};
+use system_harness::{soak, wait_for, wait_until};
 
 use crate::traces::Traces;
 use crate::{HOST, json, listed, press, serial_number, wait_for_next_run, xoar};

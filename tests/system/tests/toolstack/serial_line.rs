@@ -1,6 +1,6 @@
 //! The administrator's commands on the serial line.
 
-use system_tests::{Output, wait_for};
+use system_harness::{Output, wait_for};
 
 use crate::{HOST, listed, xoar};
 

@@ -1,6 +1,6 @@
 //! `xoar service status`, `restart`, `hold` and `release`.
 
-use system_tests::{Value, wait_until};
+use system_harness::{Value, wait_until};
 
 use crate::{HOST, json, xoar};
 

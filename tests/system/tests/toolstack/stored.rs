@@ -1,6 +1,6 @@
 //! What outlives a reboot of the host. Tests run in the order of their names, so this is the last.
 
-use system_tests::{Value, wait_until};
+use system_harness::{Value, wait_until};
 
 use crate::{HOST, json, listed, xoar};
 

@@ -1,6 +1,6 @@
 //! All that a guest could leave behind: domains, links and XenStore nodes.
 
-use system_tests::Value;
+use system_harness::Value;
 
 use crate::json;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use system_tests::{Host, Shared, Shell, part};
+use system_harness::{Host, Shared, Shell, part};
 use workloads::control::{self, DISK, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Sizes};
 

@@ -1,6 +1,6 @@
 //! Seeded games of random requests give the same replies and events as on Debian's C xenstored.
 
-use system_tests::{StoreProbe, soak};
+use system_harness::{StoreProbe, soak};
 use xenstore_client::{Client, Transport};
 use xenstore_probes::{Game, PLAYERS};
 

@@ -1,6 +1,6 @@
 //! A guest that abuses its ring or its quotas harms only itself, and is named in the log.
 
-use system_tests::StoreProbe;
+use system_harness::StoreProbe;
 
 use crate::HOST;
 

@@ -1,6 +1,6 @@
 //! Debian's unmodified kernel and XenStore tools in a guest.
 
-use system_tests::{Guest, WebServer};
+use system_harness::{Guest, WebServer};
 
 use crate::HOST;
 
@@ -11,7 +11,7 @@ fn requests_with_a_rollback_each() -> u64 {
     // between the two readings widens the gap, so this waits for a quiet moment.
     let readings = (0..100).map(|_| {
         let status = HOST.json(&["service", "status", "xenstore-logic"]);
-        let count = |value: &system_tests::Value| value.as_u64().expect("a count");
+        let count = |value: &system_harness::Value| value.as_u64().expect("a count");
         let rollbacks = count(&status["restarts"]) - count(&status["rollbacks"]["crashes"]);
         (count(&status["requests"]) - 1, rollbacks)
     });

@@ -5,7 +5,7 @@ mod hostile;
 mod linux;
 mod oracle;
 
-use system_tests::{Host, Shared, StoreProbe, part};
+use system_harness::{Host, Shared, StoreProbe, part};
 
 static HOST: Shared = Shared::new(|| {
     let tools = ["chmod", "exists", "list", "ls", "read", "rm", "watch", "write"];

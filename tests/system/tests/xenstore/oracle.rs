@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use nanos::ring::Rings;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
-use system_tests::{DEADLINE, part, wait_for};
+use system_harness::{DEADLINE, part, wait_for};
 use tempfile::TempDir;
 use xenstore_client::{Client, DomId, Error, Kind, Permission, Transport, path};
 

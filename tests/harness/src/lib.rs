@@ -44,7 +44,7 @@ pub const DEADLINE: Duration = Duration::from_secs(300);
 
 /// A path in the repository.
 pub fn repository(path: impl AsRef<Path>) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/system").join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/harness").join(path)
 }
 
 /// A path among the built parts, such as `bin/netback`.

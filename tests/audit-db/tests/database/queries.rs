@@ -244,7 +244,7 @@ fn a_clock_that_is_set_back_stops_nothing_and_hides_no_running_guest() {
 fn the_examples_for_psql_run_as_an_analyst() {
     let log = scripted();
     let database = log.analyst();
-    let examples = include_str!("../../figure5.sql").split_terminator(";\n");
+    let examples = include_str!("../../../../audit-db/figure5.sql").split_terminator(";\n");
     let guests = |example: &str| {
         database.texts(&format!("select guest from ({example}) example order by 1"), &[]).unwrap()
     };

@@ -12,9 +12,9 @@ use crate::Log;
 const HEAD: &str = "034da936eefa822a9d516ee1316c24ef16ecef0314192a30d945df1589ad001a";
 /// A database that has had one of these never gets it again, so a change would not reach it.
 const RELEASED: [(&str, &str); 3] = [
-    (include_str!("../../migrations/0001-log.sql"), "70cf52b802235f95"),
-    (include_str!("../../migrations/0002-periods.sql"), "a85bcd0762791dfa"),
-    (include_str!("../../migrations/0003-queries.sql"), "910354fb00618e70"),
+    (include_str!("../../../../audit-db/migrations/0001-log.sql"), "70cf52b802235f95"),
+    (include_str!("../../../../audit-db/migrations/0002-periods.sql"), "a85bcd0762791dfa"),
+    (include_str!("../../../../audit-db/migrations/0003-queries.sql"), "910354fb00618e70"),
 ];
 
 fn spooled() -> Vec<Record> {

@@ -66,6 +66,17 @@ fn a_create_that_fails_late_is_undone() {
 }
 
 #[test]
+fn a_seventeenth_vif_is_not_attached() {
+    let guest = (0..16).fold(HOST.tiny_guest("full"), |guest, _| guest.vif("bridge=xenbr0"));
+    guest.create(&["-p"]).ok();
+    let traces = Traces::now();
+    let message = xoar("network-attach full bridge=xenbr0").fails();
+    assert!(message.contains("at most 16"), "{message}");
+    traces.assert_unchanged();
+    xoar("destroy full").ok();
+}
+
+#[test]
 fn a_volume_has_one_writer_and_is_not_deleted_under_it() {
     xoar("volume create single 1M").ok();
     HOST.tiny_guest("writer").disk("single,raw,xvda,rw").create(&[]).ok();

@@ -26,6 +26,22 @@ pub enum Kind {
     Vif { mac: Mac, bridge: String, ip: Vec<IpAddr>, model: NicModel },
 }
 
+/// A kind of device, which is displayed as XenStore names it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Bus {
+    Vbd,
+    Vif,
+}
+
+impl fmt::Display for Bus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vbd => "vbd",
+            Self::Vif => "vif",
+        })
+    }
+}
+
 /// A device and its backend.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
@@ -38,11 +54,10 @@ pub struct Device {
 }
 
 impl Device {
-    /// What XenStore calls its kind.
-    pub fn bus(&self) -> &'static str {
+    pub fn bus(&self) -> Bus {
         match self.kind {
-            Kind::Disk { .. } => "vbd",
-            Kind::Vif { .. } => "vif",
+            Kind::Disk { .. } => Bus::Vbd,
+            Kind::Vif { .. } => Bus::Vif,
         }
     }
 

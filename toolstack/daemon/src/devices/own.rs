@@ -8,7 +8,7 @@ use linux_agent::log;
 use xen_abi::{Class, DomId};
 use xenstore_client::path::home;
 
-use super::{Device, Ends, Kind, Readiness, Wanted};
+use super::{Bus, Device, Ends, Kind, Readiness, Wanted};
 use crate::error::{Result, refusal};
 use crate::store::Store;
 use crate::sync::Monitor;
@@ -57,8 +57,8 @@ impl Toolstack {
         for domain in self.domains()? {
             let bus = match domain.class() {
                 _ if !domain.delegates().contains(&self.domid) => continue,
-                Class::NetBack => "vif",
-                Class::BlkBack => "vbd",
+                Class::NetBack => Bus::Vif,
+                Class::BlkBack => Bus::Vbd,
                 _ => continue,
             };
             // What is made now is not mistaken for a leak later.

@@ -39,14 +39,11 @@ pub struct Ends {
 type Nodes = Vec<(&'static str, String)>;
 
 impl Ends {
-    pub fn new(client: DomId, server: DomId, bus: &str, devid: impl std::fmt::Display) -> Self {
+    pub fn of(client: DomId, device: &Device) -> Self {
+        let (server, bus, devid) = (device.backend, device.bus(), device.devid);
         let frontend = format!("{}/device/{bus}/{devid}", home(client));
         let backend = format!("{}/backend/{bus}/{client}/{devid}", home(server));
         Self { client, server, frontend, backend }
-    }
-
-    pub fn of(client: DomId, device: &Device) -> Self {
-        Self::new(client, device.backend, device.bus(), device.devid)
     }
 
     /// The frontend's nodes and the backend's.

@@ -5,7 +5,7 @@ use xoar_api::{DefineGuest, word};
 use xoar_config::Guest;
 
 use crate::Toolstack;
-use crate::devices::{Device, Kind};
+use crate::devices::{Bus, Device, Kind};
 use crate::error::Result;
 
 /// As a string of the config language.
@@ -69,7 +69,7 @@ fn text(guest: &Guest, devices: &[(&Device, String)]) -> String {
     settings.extend(texts.iter().filter_map(|(key, text)| Some((*key, quoted(text.as_ref()?)))));
     settings.extend(guest.bootloader.then(|| ("bootloader", quoted("pygrub"))));
     settings.extend(guest.pc.iter().flat_map(pc_settings));
-    for (key, bus) in [("disk", "vbd"), ("vif", "vif")] {
+    for (key, bus) in [("disk", Bus::Vbd), ("vif", Bus::Vif)] {
         let on_bus = devices.iter().filter(|(device, _)| device.bus() == bus);
         let specs = Vec::from_iter(on_bus.map(|(device, backend)| spec(device, backend)));
         settings.push((key, format!("[{}]", specs.join(", "))));

@@ -7,7 +7,7 @@ use xoar_api::{Attach, Disk, Vif};
 use xoar_config::MAX_DEVICES;
 
 use super::ledger::Record;
-use crate::devices::{Device, Ends, Kind, Readiness, Wanted};
+use crate::devices::{Bus, Device, Ends, Kind, Readiness, Wanted};
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
 use crate::{PATIENCE, Toolstack};
@@ -33,7 +33,7 @@ impl Toolstack {
         let vif: xoar_config::Vif = request.spec.parse().map_err(bad_spec)?;
         vif.runnable()?;
         let (_claim, mut record) = self.claim_guest(guest)?;
-        let vifs = record.devices.iter().filter(|device| device.bus() == "vif");
+        let vifs = record.devices.iter().filter(|device| device.bus() == Bus::Vif);
         let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
         self.attach(&mut record, &self.plan_vif(&vif, devid)?, patience(request))?;
         Ok(self.vifs_of(&record)?.pop().expect("the new device is the last"))
@@ -77,7 +77,7 @@ impl Toolstack {
 
     pub fn detach_disk(&self, guest: &str, disk: &str) -> Result<()> {
         let devid = xoar_config::Disk::number_of(disk).map_err(bad_spec)?;
-        let named = |device: &Device| device.bus() == "vbd" && device.devid == devid;
+        let named = |device: &Device| device.bus() == Bus::Vbd && device.devid == devid;
         self.detach(guest, &format!("disk {disk}"), named)
     }
 

@@ -16,6 +16,7 @@ use xenstore_client::path::home;
 use xoar_api::{EventKind, Exit, Guest, GuestAction, Vcpu, WaitQuery};
 
 use crate::Toolstack;
+use crate::devices::Bus;
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
 use crate::sync::{Claim, poll_deadline};
@@ -44,8 +45,8 @@ impl Toolstack {
             vcpus: info.vcpus,
             state: crate::domain::state(info),
             cpu_ns: info.cpu_ns,
-            disks: count("vbd"),
-            vifs: count("vif"),
+            disks: count(Bus::Vbd),
+            vifs: count(Bus::Vif),
         }
     }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use system_harness::Host;
-use workloads::{Bench, Figure, Load, Network, Peer, control};
+use workloads::{Bench, Figure, Load, Network, Peer, ab, control};
 use xen_abi::Class;
 
 use crate::hosts::xoar_lab;
@@ -16,6 +16,8 @@ use crate::variants::HostFolder;
 
 /// The API's NetBack, which nothing restarts.
 const PLAIN: &str = "netback";
+/// QEMU, which answers ping.
+const GATEWAY: &str = "10.0.2.1";
 /// The intervals, in seconds, under which Linux is also compiled over NFS.
 const BUILDS: [u32; 2] = [10, 5];
 
@@ -52,6 +54,9 @@ pub fn run(plan: &Plan, results: &mut Results) {
         service("hold", &name);
     }
 
+    // Each NIC's QEMU network numbers its connections by itself, from the same address. So the
+    // guest would take some new ones for duplicates of another NIC's old ones, and refuse them.
+    guest.run("echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets").ok();
     let (address, prefix) = peer.network.guest();
     let mut used = 0;
     let mut through = |index: usize, backend: &str, build: bool| {
@@ -73,7 +78,13 @@ pub fn run(plan: &Plan, results: &mut Results) {
         let seconds = if plan.paper { 250 } else { 10 };
         bench.wget_for("wget", Duration::from_secs(seconds.into()).mul_f64(1.02));
         let load = if plan.paper { Load::Requests(sizes.requests) } else { Load::Seconds(seconds) };
-        bench.apache("ab", backend, load);
+        let server = bench.start_apache(backend);
+        if index > 0 {
+            // ab's first request is alone, and QEMU would repeat a lost SYN only after 6 s.
+            service("restart", backend);
+            bench.guest.run(&format!("ping -q -c 1 -W 60 {GATEWAY}")).ok();
+        }
+        ab("ab", &server, load, bench.recorder);
         if build {
             bench.build_over_nfs("kernel-build-nfs");
         }

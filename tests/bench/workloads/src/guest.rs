@@ -124,20 +124,21 @@ impl Bench<'_> {
 
     /// Runs Apache for as long as `load` takes. It is reached through the NetBack `backend`.
     pub fn apache(&mut self, name: &str, backend: &str, load: Load) {
-        self.start_apache(backend);
-        ab(name, &self.peer.network.web_server(backend), load, self.recorder);
+        let server = self.start_apache(backend);
+        ab(name, &server, load, self.recorder);
     }
 
-    /// Starts it unless it runs, and waits until it has served some pages.
-    pub fn start_apache(&mut self, backend: &str) {
+    /// Starts it unless it runs, and waits until it has served some pages. Returns its address.
+    pub fn start_apache(&mut self, backend: &str) -> String {
         let started = self.run(
             "[ -e /tmp/apache2.pid ] || { apache2 -d / -f /etc/apache2.conf && \
              timeout 300 sh -c 'until [ -e /tmp/apache2.pid ]; do sleep 0.2; done' && echo started; }",
         );
+        let server = self.peer.network.web_server(backend);
         if started.ends_with("started") {
-            let server = self.peer.network.web_server(backend);
             ab("warming up", &server, Load::Requests(25), &mut Vec::new());
         }
+        server
     }
 
     /// Compiles from the guest's disk, with nothing in its caches.

@@ -3746,6 +3746,7 @@ pub struct xen_xoar_restarts {
     pub last_cause: u32,
     pub retained_pages: u32,
     pub reserved_pages: u32,
+    pub due_ns: u64,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

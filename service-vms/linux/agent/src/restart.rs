@@ -53,13 +53,14 @@ pub fn snapshot() -> Result<u64> {
 
 /// When Xen's timer will end this life, if the VM has a timer and nobody holds it meanwhile.
 pub fn next_rollback() -> Result<Option<Instant>> {
-    let identity = Privcmd::open()?.info(DOMID_SELF)?.identity;
-    if u32::from(identity.policy) != sys::XOAR_POLICY_timer {
+    let xen = Privcmd::open()?;
+    let this = xen.info(DOMID_SELF)?;
+    if u32::from(this.identity.policy) != sys::XOAR_POLICY_timer {
         return Ok(None);
     }
-    let age = Duration::from_nanos(fs::read_to_string(SUSPEND)?.trim_end().parse()?);
-    let period = Duration::from_millis(identity.policy_ms.into());
-    Ok(Some(Instant::now() + period.saturating_sub(age)))
+    // If the VM loses its CPU between the two clocks, the answer is early and not late.
+    let (now, uptime_ns) = (Instant::now(), xen.host()?.uptime_ns);
+    Ok(Some(now + Duration::from_nanos(this.restarts.due_ns.saturating_sub(uptime_ns))))
 }
 
 fn has_policy(xen: &Xen<Privcmd>) -> Result<bool> {

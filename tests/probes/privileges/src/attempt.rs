@@ -324,7 +324,7 @@ impl Operation {
             "copy_in" => a.target(0).u32(4, 1).pointer(8, 0),
             "power" | "audit_note" => a.u32(0, NONSENSE),
             "host" | "pci_list" | "retire" | "exempt" | "snapshot" | "audit_read" => a,
-            "keep_image" | "read_image" | "set_clock" => a,
+            "keep_image" | "read_image" | "set_clock" | "changed" => a,
             _ => a.target(0),
         };
         self.plain(a)

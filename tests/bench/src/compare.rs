@@ -2,7 +2,7 @@
 //! a shared machine's speed drifts from one minute to the next.
 
 use system_harness::Shell;
-use workloads::control::{self, Control, GUEST};
+use workloads::control::{self, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Recorder, Sizes};
 
 use crate::counts::Counter;
@@ -77,7 +77,7 @@ fn measure(mut all: Vec<Contender>, plan: &Plan, results: &mut Results) {
     }
     all.retain(|it| it.meter.side == Side::Xoar && plan.has("crowd"));
     for xoar in &mut all {
-        crowd(xoar.toolstack.control(), plan.sizes(), results);
+        crowd(xoar, plan, results);
     }
 }
 
@@ -120,6 +120,11 @@ struct Meter {
 }
 
 impl Meter {
+    fn profiler(&self, plan: &Plan) -> Option<Profiler<'_>> {
+        let lab = self.lab.as_ref().filter(|_| plan.sample)?;
+        Some(Profiler::new(&lab.home, &lab.xen, self.side))
+    }
+
     /// Once for the times or the profile, and perhaps again in its short form for the counts.
     fn passes(
         &self,
@@ -128,8 +133,8 @@ impl Meter {
         work: &mut dyn FnMut(&Sizes, &mut dyn Recorder),
     ) {
         let Self { side, ref lab, count } = *self;
-        match lab.as_ref().filter(|_| plan.sample) {
-            Some(lab) => work(plan.sizes(), &mut Profiler::new(&lab.home, &lab.xen, side)),
+        match self.profiler(plan) {
+            Some(mut profiler) => work(plan.sizes(), &mut profiler),
             None => work(plan.sizes(), &mut results.of(side)),
         }
         if let Some(lab) = lab.as_ref().filter(|_| count) {
@@ -138,8 +143,13 @@ impl Meter {
     }
 }
 
-fn crowd(host: &mut dyn Control, sizes: &Sizes, results: &mut Results) {
-    let [first, last] = control::first_and_last(host, sizes);
-    results.add(Side::Stock, Figure::cost("create-100th", first, "ms"));
-    results.add(Side::Xoar, Figure::cost("create-100th", last, "ms"));
+fn crowd(Contender { toolstack, meter, .. }: &mut Contender, plan: &Plan, results: &mut Results) {
+    let (host, mut figures) = (toolstack.control(), Vec::new());
+    match meter.profiler(plan) {
+        Some(mut profiler) => control::first_and_last(host, plan.sizes(), &mut profiler),
+        None => control::first_and_last(host, plan.sizes(), &mut figures),
+    }
+    for (side, figure) in [Side::Stock, Side::Xoar].into_iter().zip(figures) {
+        results.add(side, Figure { name: "create-100th".into(), ..figure });
+    }
 }

@@ -134,22 +134,21 @@ pub fn create(host: &mut dyn Control, sizes: &Sizes, recorder: &mut dyn Recorder
     }
 }
 
-/// In ms: a small guest's create on an empty host, and as the last of a crowd that runs.
-pub fn first_and_last(host: &mut dyn Control, sizes: &Sizes) -> [f64; 2] {
-    let probe = |host: &mut dyn Control| {
-        let time = create_often(host, "probe", 2 * sizes.creates - 1, &mut Vec::new());
+/// A small guest's create on an empty host, and then as the last of a crowd that runs.
+pub fn first_and_last(host: &mut dyn Control, sizes: &Sizes, recorder: &mut dyn Recorder) {
+    let mut probe = |host: &mut dyn Control, row: &str| {
+        let time = create_often(host, "probe", sizes.small_creates, recorder);
         run_until(host, "probe", "Hello from probe");
-        time
+        recorder.record(Figure::cost(row, time, "ms").doing(sizes.small_creates as f64, "create"));
     };
     host.define("probe", &unikernel("probe"));
-    let first = probe(host);
+    probe(host, "create-1st");
     let crowd = Vec::from_iter((1..sizes.crowd).map(|number| format!("small-{number}")));
     for name in &crowd {
         host.define(name, &unikernel(name));
         host.create(name);
         host.unpause(name);
     }
-    let last = probe(host);
+    probe(host, "create-100th");
     crowd.iter().for_each(|name| host.destroy(name));
-    [first, last]
 }

@@ -15,6 +15,8 @@ pub struct Sizes {
     pub creates: usize,
     /// The guests that share the host at the end of `create-100th`.
     pub crowd: usize,
+    /// How often its first and its last guest are created.
+    pub small_creates: usize,
 }
 
 impl Sizes {
@@ -29,6 +31,7 @@ impl Sizes {
         store_reads: 100,
         creates: 2,
         crowd: 3,
+        small_creates: 3,
     };
 
     /// A few seconds each in the emulator.
@@ -40,6 +43,7 @@ impl Sizes {
         store_reads: 300,
         creates: 3,
         crowd: 100,
+        small_creates: 41,
         ..Self::SHORT
     };
 

@@ -57,6 +57,6 @@ fn a_kernel_that_a_guest_wrote_to_is_read_again(writer: &mut Shell) {
 fn the_control_planes_workloads_give_their_figures() {
     let mut figures = Vec::new();
     control::create(&mut HOST.clone(), SIZES, &mut figures);
-    assert_rows(&figures, &["create-linux", "create-unikernel"]);
-    assert!(control::first_and_last(&mut HOST.clone(), SIZES).iter().all(|time| time.is_normal()));
+    control::first_and_last(&mut HOST.clone(), SIZES, &mut figures);
+    assert_rows(&figures, &["create-linux", "create-unikernel", "create-1st", "create-100th"]);
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use system_harness::Host;
+use system_harness::{GATEWAY, Host};
 use workloads::{Bench, Figure, Load, Network, Peer, ab, control};
 use xen_abi::Class;
 
@@ -16,8 +16,6 @@ use crate::variants::HostFolder;
 
 /// The API's NetBack, which nothing restarts.
 const PLAIN: &str = "netback";
-/// QEMU, which answers ping.
-const GATEWAY: &str = "10.0.2.1";
 /// The intervals, in seconds, under which Linux is also compiled over NFS.
 const BUILDS: [u32; 2] = [10, 5];
 

@@ -42,6 +42,9 @@ pub use web::WebServer;
 /// How long any one event may take. It only bounds a failing test, so it is generous.
 pub const DEADLINE: Duration = Duration::from_secs(300);
 
+/// QEMU, which answers pings here on the network of each of the lab's NICs.
+pub const GATEWAY: &str = "10.0.2.1";
+
 /// A path in the repository.
 pub fn repository(path: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/harness").join(path)

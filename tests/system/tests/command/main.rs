@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
 
-use system_harness::{Host, Output, Shared, WebServer, noise, part, sha256, wait_for};
+use system_harness::{GATEWAY, Host, Output, Shared, WebServer, noise, part, sha256, wait_for};
 
 static HOST: Shared = Shared::new(|| Host::lab("configs/hosts/public-cloud").boot());
 
@@ -131,7 +131,7 @@ fn a_guest_reaches_only_the_ports_that_are_forwarded_and_its_crash_is_told() {
         guest.run(&format!("wget -qO- {} | sha256sum", WebServer::URL)).ok().starts_with(&checksum)
     );
     // In an unrestricted network, QEMU's own address leads to every port on loopback.
-    for address in ["10.0.2.1", "10.0.2.2"] {
+    for address in [GATEWAY, "10.0.2.2"] {
         let _ = guest.run(&format!("timeout 5 nc {address} {port}"));
         assert!(private.accept().is_err(), "the guest reached loopback through {address}");
     }

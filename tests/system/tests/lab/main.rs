@@ -1,6 +1,6 @@
 //! Starting and ending the lab.
 
-use system_harness::{Host, Xoar, noise, processes_in, soak};
+use system_harness::{GATEWAY, Host, Xoar, noise, processes_in, soak};
 
 /// Boots a host that cannot, and returns the one message that it leaves.
 fn failure(folder: &str) -> String {
@@ -56,7 +56,7 @@ fn the_lab_boots_again_and_again_without_a_fault() {
         host.xoar(&["create", "configs/guests/demo.cfg"]).ok();
         let mut guest = host.guest("demo").attach();
         assert_eq!(guest.run("echo >>/mnt/boots; wc -l </mnt/boots").ok(), boot.to_string());
-        guest.run("ping -c 1 -w 60 10.0.2.1").ok();
+        guest.run(&format!("ping -c 1 -w 60 {GATEWAY}")).ok();
         for service in host.json(&["service", "status"]).as_array().unwrap() {
             assert_eq!(service["rollbacks"]["crashes"], 0, "boot {boot}: {service}");
         }

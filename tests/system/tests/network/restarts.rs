@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use system_harness::{
-    DEADLINE, Guest, GuestBuilder, WebServer, Xoar, noise, part, sha256, soak, wait_for, wait_until,
+    DEADLINE, GATEWAY, Guest, GuestBuilder, WebServer, Xoar, noise, part, sha256, soak, wait_for,
+    wait_until,
 };
 
 use crate::HOST;
@@ -39,7 +40,7 @@ impl Download {
             .ok();
         guest.run(&format!("nic=$(echo /sys/devices/vif-{vif}/net/*); dev=${{nic##*/}}")).ok();
         guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
-        guest.run("until ping -c 1 -W 3 10.0.2.1; do :; done").ok();
+        guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
         let server = serve(&HOST, noise(1_000_003, 5));
         guest.run(&format!("wget -q -O - {} | sha256sum >/tmp/sum &", WebServer::URL)).ok();
         let mut download = Self { server, guest };
@@ -122,7 +123,7 @@ fn guests_come_and_go_while_netback_restarts() {
                 HOST.xoar(&["network-detach", "visitor", "1"]).ok();
                 guest.run("while [ -e /sys/class/net/eth1 ]; do sleep 0.2; done").ok();
             }
-            guest.run("until ping -c 1 -W 3 10.0.2.1; do :; done").ok();
+            guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
         });
         while !work.is_finished() {
             HOST.xoar(&["service", "restart", "netback"]).ok();

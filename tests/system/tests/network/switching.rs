@@ -2,12 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use system_harness::Guest;
+use system_harness::{GATEWAY, Guest};
 
 use crate::HOST;
-
-/// QEMU answers pings here.
-const WIRE: &str = "10.0.2.1";
 
 fn reaches(guest: &mut Guest, address: impl std::fmt::Display) {
     guest.run(&format!("ip neigh flush all; until ping -c 1 -W 3 {address}; do :; done")).ok();
@@ -36,7 +33,7 @@ fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
     let target = two.address();
     reaches(&mut one, target);
     reaches(&mut two, address);
-    reaches(&mut one, WIRE);
+    reaches(&mut one, GATEWAY);
 
     // TCP sends frames of many pages, and leaves checksums and segmentation undone.
     let sent = one.run("head -c 4000000 /dev/urandom >/tmp/file; httpd -h /tmp; md5sum </tmp/file");

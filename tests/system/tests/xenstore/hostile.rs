@@ -1,6 +1,6 @@
 //! A guest that abuses its ring or its quotas harms only itself, and is named in the log.
 
-use system_harness::StoreProbe;
+use system_harness::{GATEWAY, StoreProbe};
 
 use crate::HOST;
 
@@ -93,6 +93,6 @@ fn linux_gets_its_devices_when_others_have_drained_the_common_pool() {
     assert!(hoarders.len() > 1, "the path is too deep even for the first");
     let guest = HOST.guest("modest").disk("data,raw,xvda,rw").mount("/dev/xvda");
     let mut guest = guest.vif("bridge=xenbr0").start();
-    guest.run("ping -c 1 -W 60 10.0.2.1 && touch /mnt/modest && sync").ok();
+    guest.run(&format!("ping -c 1 -W 60 {GATEWAY} && touch /mnt/modest && sync")).ok();
     assert!(!HOST.serial().contains("modest (domain"));
 }

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use xen_abi::sys::XOAR_MAX_LINKS;
 use xen_abi::{DomId, Errno};
 
 use super::placement::{self, Backend};
 use super::{Device, Wanted};
-use crate::error::{Result, refusal};
+use crate::error::{Error, Result, refusal};
 use crate::{PATIENCE, Toolstack};
 
 const RETRY: Duration = Duration::from_millis(50);
@@ -39,7 +40,7 @@ impl Toolstack {
                         backend.name
                     ));
                 }
-                Err(errno) => return Err(errno.into()),
+                Err(errno) => return Err(refused_link(errno)),
             }
         }
         Err(placement::refuse(&wanted.device, &self.candidates(wanted)?))
@@ -55,6 +56,17 @@ impl Toolstack {
             Err(errno) => Err(errno.into()),
         }
     }
+}
+
+pub fn refused_link(errno: Errno) -> Error {
+    if errno != Errno::E2BIG {
+        return errno.into();
+    }
+    refusal!(
+        Exhausted,
+        "a guest uses at most {XOAR_MAX_LINKS} service VMs, with XenStore and the Console; \
+         put its devices on fewer backends"
+    )
 }
 
 fn retry_while(errno: Errno, call: impl Fn() -> xen_abi::Result<()>) -> xen_abi::Result<()> {

@@ -14,6 +14,7 @@ use vm_settings::qemu::NicModel;
 use xen_abi::DomId;
 use xoar_config::Mac;
 
+pub use link::refused_link;
 pub use own::{OwnDisk, OwnDisks};
 pub use plan::Wanted;
 pub use xenbus::{Ends, Readiness};

@@ -10,7 +10,7 @@ use xoar_config::{Disk, QEMU_PREFIX};
 
 use super::ledger::{Domain, Record};
 use crate::builder::Builder;
-use crate::devices::{Device, Ends, Kind, Readiness};
+use crate::devices::{Device, Ends, Kind, Readiness, refused_link};
 use crate::error::{Error, Result, refusal};
 use crate::store::{self, Store};
 use crate::sync::Claim;
@@ -85,7 +85,7 @@ impl Toolstack {
 
     /// Links the guest to its QemuVM, and that to the backends of the devices that it emulates.
     pub(super) fn link_qemu(&self, record: &Record, domain: Domain) -> Result<QemuVm> {
-        self.xen.link(record.domid, domain.domid, 0, "")?;
+        self.xen.link(record.domid, domain.domid, 0, "").map_err(refused_link)?;
         let drives = record.devices.iter().filter(|device| drive(device).is_some());
         let nics = record.devices.iter().filter(|device| nic(device).is_some()).take(MAX_NICS);
         let emulates = Vec::from_iter(drives.chain(nics).cloned());

@@ -16,6 +16,7 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     debian_runs_on_emulated_devices_alone_and_shows_its_screen
     debian_boots_from_its_own_disk_with_the_kernel_that_it_has_chosen
     the_lab_boots_again_and_again_without_a_fault
+    no_domain_crashes_when_qemu_is_stopped_and_continued
     the_same_image_boots_with_a_bios
     sata_and_scsi_disks_keep_their_data_through_a_rollback
     a_host_with_no_database_never_runs_out_of_ring

@@ -7,11 +7,11 @@
 . "$(dirname "$0")/../../guest/lib.sh"
 
 HERE=$ROOT/tests/bench/stock
-# The one patch: without it Xen traps every RDTSC in the emulator.
-TSC_PATCH=("$ROOT"/xen-patches/*-tsc-stable.patch)
+# Without the first Xen traps every RDTSC in the emulator, and without the second domains crash there.
+PATCHES=("$ROOT"/xen-patches/*-{tsc-stable,svm-exit-after-irq}.patch)
 # The lab's cures, as docs/lab.md gives them. The memory is that of the paper's dom0.
 XEN_OPTIONS='dom0_mem=750M,max:750M com1=115200,8n1 console=com1 iommu=no-sharept
-    spec-ctrl=no,eager-fpu bootscrub=0 smt=1 tsc=stable'
+    spec-ctrl=no,eager-fpu bootscrub=0 smt=1 tsc=stable svm-exit-after-irq'
 # Xoar's driver VMs are built without Linux's mitigations, so dom0 runs without them.
 LINUX_OPTIONS='console=hvc0 quiet clearcpuid=4 lpj=10000000 random.trust_cpu=on mitigations=off
     root=/dev/nvme0n1p1 rdinit=/etc/switch-root.sh'
@@ -20,9 +20,12 @@ MODULES=(nvme crc32c_generic ext4 virtio_pci virtio_net bridge xenfs xen-evtchn 
 ROOT_MIB=512
 
 build_xen() {
+    local patch
     say "Building stock Xen"
     cp -a "$source" "$1/src"
-    logged "$1/log" patch --strip 1 --directory "$1/src" --input "${TSC_PATCH[0]}"
+    for patch in "${PATCHES[@]}"; do
+        logged "$1/log" patch --strip 1 --directory "$1/src" --input "$patch"
+    done
     logged "$1/log" make --directory "$1/src/xen" defconfig
     logged "$1/log" make --directory "$1/src/xen" -j "$JOBS"
     mv "$1"/src/xen/{xen.gz,xen-syms} "$1"
@@ -77,7 +80,7 @@ key_of() { hash_inputs "${@:2}" <<<"$(declare -f "$1")${context:-}"; }
 source=$("$ROOT/scripts/xen-source.sh")
 generic=$(debian_kernel linux-image-amd64)
 kernels=("$PARTS"/guest/{vmlinuz,initrd} "$PARTS/bin/hello")
-xen=$(cached stock-xen "$(context=$source key_of build_xen "${TSC_PATCH[0]}")" build_xen)
+xen=$(cached stock-xen "$(context=$source key_of build_xen "${PATCHES[@]}")" build_xen)
 dom0=$(cached stock-dom0 "$(key_of build_dom0)" build_dom0)
 images=$(cached stock-images "$(context=$xen$generic key_of build_images "$0" "$GUEST/root/etc/switch-root.sh")" build_images)
 disk=$(cached stock-disk "$(context=$dom0 key_of build_disk "$HERE/init.sh" "${kernels[@]}" "$PARTS/bench/key")" build_disk)

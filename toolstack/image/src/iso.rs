@@ -12,7 +12,7 @@ use crate::{Error, Parts};
 const BOOTSTRAPPER_MIB: usize = 16;
 /// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
 const LAB_OPTIONS: &str = "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 \
-                           bootscrub=0 smt=1 tsc=stable";
+                           bootscrub=0 smt=1 tsc=stable svm-exit-after-irq";
 /// The SMBIOS product name of the lab's machine.
 pub const LAB_PRODUCT: &str = "xoar-lab";
 /// `grub-mkrescue` silently leaves out a platform that is not installed.

@@ -1,5 +1,7 @@
 //! Starting and ending the lab.
 
+mod emulator;
+
 use system_harness::{GATEWAY, Host, Xoar, noise, processes_in, soak};
 
 /// Boots a host that cannot, and returns the one message that it leaves.

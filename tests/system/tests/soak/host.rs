@@ -26,9 +26,7 @@ fn folder() -> PathBuf {
     let read =
         |name: &str| std::fs::read(part(&format!("bin/{name}"))).expect("run `make test-parts`");
     let base = repository("configs/hosts/public-cloud");
-    // In so long a run QEMU would deliver some interrupt twice, and crash the VM that gets it.
-    let settings = "name = 'soak'\nxen_extra = 'svm-exit-after-irq'";
-    write("host.cfg", format!("base = {base:?}\n{settings}\n").as_bytes());
+    write("host.cfg", format!("base = {base:?}\nname = 'soak'\n").as_bytes());
     write("lab.json", br#"{ "disk_mib": 512 }"#);
     write("xenstore-logic.cfg", b"image = 'rogue-logic'\n");
     for (name, memory, block) in SABOTAGED {

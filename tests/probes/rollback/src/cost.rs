@@ -66,9 +66,14 @@ pub fn measure() -> Result<(), Errno> {
     nanos::rollback()
 }
 
-/// Never lets go of the CPU in its first three runs, and then rests.
+/// Says when its first runs are due to end, and never lets go of the CPU in three. Then it rests.
 pub fn spin() -> Result<(), Errno> {
-    if nanos::vm_snapshot()? < 3 {
+    let run = nanos::vm_snapshot()?;
+    if run < 6 {
+        let (due, now) = (XEN.info(DOMID_SELF)?.restarts.due_ns, XEN.host()?.uptime_ns);
+        log!("run {run}: now={now} due={due}");
+    }
+    if run < 3 {
         crate::machine::spin_with_interrupts_off();
     }
     crate::rest()

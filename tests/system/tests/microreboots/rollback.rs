@@ -62,6 +62,23 @@ fn the_timer_ends_a_spin_with_interrupts_off() {
 }
 
 #[test]
+fn a_vm_is_told_when_its_timer_is_due() {
+    const INTERVAL_NS: u64 = 500_000_000;
+    wait_until("six rollbacks", || HOST.restarts("timer") >= 6);
+    let times = |line: &str| {
+        let (now, due) =
+            line.split_once("(timer) run ")?.1.split_once("now=")?.1.split_once(" due=")?;
+        Some((now.parse::<u64>().ok()?, due.parse::<u64>().ok()?))
+    };
+    let runs = Vec::from_iter(HOST.serial().lines().filter_map(times));
+    assert!(runs.len() > 1, "{runs:?}");
+    for (&(_, due), &(now, next_due)) in runs.iter().zip(&runs[1..]) {
+        // The next run's timer was set between this one's expiry and that run's look at the clock.
+        assert!((due..=now).contains(&(next_due - INTERVAL_NS)), "{runs:?}");
+    }
+}
+
+#[test]
 fn a_peer_reaches_nothing_but_rings_after_the_snapshot() {
     assert_eq!(seen("held page"), "mapped=1 copied=1 snapshot=Err(EBUSY)");
     assert_eq!(seen("granted ring"), "mapped=1 copied=1");

@@ -58,7 +58,9 @@ impl Echo {
     }
 
     fn end_line(&mut self, name: &str, out: &mut String) {
-        let mut text = String::from_utf8_lossy(&self.line).into_owned();
+        // Unicode's mark for a bad byte takes three, and the line must fit one write.
+        let mut text =
+            String::from_utf8_lossy(&self.line).replace(char::REPLACEMENT_CHARACTER, "?");
         self.line.clear();
         text.retain(|character| character == '\t' || !character.is_control());
         if text.is_empty() {
@@ -95,6 +97,12 @@ mod tests {
         assert_eq!(feed(&mut echo, b"\x1b[1;3", 0), "");
         let out = feed(&mut echo, "1mred\x1b(B\r(XEN) x\x08\u{9b}é\r\n\n".as_bytes(), 0);
         assert_eq!(out, "(netback) red(XEN) xé\r\n");
+    }
+
+    #[test]
+    fn bad_bytes_do_not_lengthen_a_line() {
+        let out = feed(&mut Echo::default(), &[0xff; MAX_LINE], 0);
+        assert_eq!(out, format!("(netback) {}\r\n", "?".repeat(MAX_LINE)));
     }
 
     #[test]

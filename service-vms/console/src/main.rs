@@ -72,8 +72,11 @@ impl Machine for Domain {
     }
 
     fn write_serial(&self, text: &str) {
-        // The text is in the VM's log too, and there is nowhere to report a failure.
-        let _ = nanos::log::write_raw(text.as_bytes());
+        // Xen keeps each write of up to 1,023 bytes in one piece.
+        for line in text.split_inclusive('\n') {
+            // The text is in the VM's log too, and there is nowhere to report a failure.
+            let _ = nanos::log::write_raw(line.as_bytes());
+        }
     }
 
     fn now_ms(&self) -> u64 {

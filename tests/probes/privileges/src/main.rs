@@ -62,6 +62,7 @@ fn run(boot: Boot) {
             "emulate" => emulate(&boot, &domains),
             "offer" => offer(domains.get("peer")),
             "take" => log!("take: map {:?}", take().err()),
+            "chatter" => chatter(),
             "ask" => log!("physinfo: {:?}", XEN.physinfo().err()),
             _ => panic!("unknown command {verb}"),
         }
@@ -86,6 +87,14 @@ fn await_hold() {
     let before = attempt::time_paused();
     until(|| (attempt::time_paused() != before).then_some(()));
     log!("probe started");
+}
+
+/// Logs numbered lines, each longer than the 127 bytes that Xen takes from a guest at once.
+fn chatter() {
+    for number in 0..300 {
+        log!("{number:x>150}");
+        time::sleep(Duration::from_micros(500));
+    }
 }
 
 /// As a Builder: makes a guest with one page, and writes to it.

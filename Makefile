@@ -65,7 +65,7 @@ demo: iso
 lint: xen
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+	git ls-files -z '*.sh' .ci/run tests/guest/root/bin | xargs -0 shellcheck --external-sources
 	scripts/generate-abi.sh out/parts/xen/public | diff -u nanos/xen-abi/src/sys.rs -
 
 host-tests: parts

@@ -31,8 +31,8 @@ pub fn run(results: &mut Results) {
         guest = guest.disk(&format!("backend={name},vdev={device},target={name}"));
     }
     let mut guest = guest.start();
-    guest.run("until [ $(ls /dev/xvd? | wc -l) = 4 ]; do sleep 1; done").ok();
     for ((name, _), device) in VARIANTS.into_iter().zip(devices) {
+        guest.run(&format!("await /dev/{device}")).ok();
         // The emulator's disk file gets its blocks now, and not during a measurement.
         guest.run(&format!("dd if=/dev/zero of=/dev/{device} bs=1M count=64 oflag=direct")).ok();
         hold(name);

@@ -3,12 +3,6 @@
 #   address=10.0.2.20/24 or address=dhcp   configures eth0
 #   mount=/dev/xvda or mount=LABEL=demo    mounts that disk on /mnt
 
-# Waits until a frontend has made the path $1.
-await() {
-    [ -e "$1" ] || echo "guest: waiting for $1"
-    until [ -e "$1" ]; do sleep 0.2; done
-}
-
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
@@ -18,7 +12,7 @@ while read -r module; do insmod "/modules/$module" 2>/dev/null; done </modules/o
 ip link set lo up
 
 if [ -n "${address:-}" ]; then
-    await /sys/class/net/eth0
+    await eth0
     ip link set eth0 up
     if [ "$address" = dhcp ]; then
         udhcpc -q -i eth0 -T 1 -t 30 -n -s /etc/lease.sh

@@ -5,7 +5,7 @@ mount -t proc proc /proc
 mount -t devtmpfs devtmpfs /dev
 while read -r module; do insmod "/modules/$module"; done </modules/order
 disk=$(sed -E 's/.*root=([^ ]+).*/\1/' /proc/cmdline)
-until [ -e "$disk" ]; do sleep 0.2; done
+await "$disk"
 mount -t ext4 "$disk" /mnt
 mount --move /dev /mnt/dev
 exec switch_root /mnt /sbin/init

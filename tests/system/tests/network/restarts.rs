@@ -35,9 +35,7 @@ impl Download {
         let (vif, address) =
             (BRIDGES.iter().position(|name| *name == bridge).unwrap(), guest.address());
         // Every NIC of the lab has the same network, so one interface at a time has the address.
-        guest
-            .run("for n in 0 1 2; do until ip address flush dev eth$n; do sleep 1; done; done")
-            .ok();
+        guest.run("for n in 0 1 2; do await eth$n && ip address flush dev eth$n; done").ok();
         guest.run(&format!("nic=$(echo /sys/devices/vif-{vif}/net/*); dev=${{nic##*/}}")).ok();
         guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
         guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
@@ -118,7 +116,7 @@ fn guests_come_and_go_while_netback_restarts() {
             let mut guest = HOST.guest("visitor").vif("bridge=xenbr0").start();
             for _ in 0..soak(1, 20) {
                 HOST.xoar(&["network-attach", "visitor", "bridge=xenbr0"]).ok();
-                guest.run("until ip link set eth1 up; do sleep 1; done").ok();
+                guest.run("await eth1 && ip link set eth1 up").ok();
                 guest.run("udhcpc -q -i eth1 -T 1 -A 1 -s /bin/true").ok();
                 HOST.xoar(&["network-detach", "visitor", "1"]).ok();
                 guest.run("while [ -e /sys/class/net/eth1 ]; do sleep 0.2; done").ok();

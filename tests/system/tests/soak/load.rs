@@ -62,7 +62,7 @@ fn start(host: &Host, name: &str, describe: impl Fn(GuestBuilder) -> GuestBuilde
     let api = Api::new(host);
     api.despite_upsets(|| outcome(guest().create(&[])), || api.remove(name));
     let mut guest = guest().attach();
-    guest.run("until true </dev/xvda; do sleep 0.2; done 2>/dev/null").ok();
+    guest.run("await /dev/xvda").ok();
     guest
 }
 

@@ -6,7 +6,7 @@ mod volumes;
 
 use std::sync::{LazyLock, Mutex};
 
-use system_harness::{Guest, GuestBuilder, Host, Xoar, part};
+use system_harness::{GuestBuilder, Host, Xoar, part};
 
 const NVME: &str = "blkback";
 const VIRTIO: &str = "blkback-virtio";
@@ -38,17 +38,13 @@ fn guest(name: &str) -> GuestBuilder {
     host().guest(name).set("ramdisk='verifier'")
 }
 
-fn wait_for_disk(guest: &mut Guest, vdev: &str) {
-    guest.run(&format!("until true </dev/{vdev}; do sleep 0.2; done 2>/dev/null")).ok();
-}
-
 #[test]
 fn written_data_is_there_after_the_host_boots_again() {
     create("kept", "1M", VIRTIO);
     let start = |name| {
         let disks = guest(name).disk(&format!("backend={NVME},vdev=xvda,target=demo-disk"));
         let mut guest = disks.disk("kept,raw,xvdb,rw").mount("/dev/xvda").start();
-        wait_for_disk(&mut guest, "xvdb");
+        guest.run("await /dev/xvdb").ok();
         guest
     };
     // The guest syncs nothing: the host's shutdown must let it unmount.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use system_harness::{Guest, Output, part, soak, wait_until};
 
-use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host, wait_for_disk};
+use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
 
 /// The timer's, in `tests/hosts/storage`.
 const INTERVAL_MS: u32 = 10_000;
@@ -22,7 +22,7 @@ impl Verifier {
     fn with_pauses(name: &str, blkback: &str, pause_ms: u32) -> Self {
         create(name, "6M", blkback);
         let mut guest = guest(name).disk(&format!("{name},raw,xvda,rw")).start();
-        wait_for_disk(&mut guest, "xvda");
+        guest.run("await /dev/xvda").ok();
         guest.begin(&format!("block-verifier /dev/xvda {pause_ms} </dev/hvc0"));
         let mut verifier = Self(guest);
         verifier.advances();
@@ -132,7 +132,7 @@ fn guests_and_disks_come_and_go_while_blkback_restarts() {
             let mut guest = guest("visitor").start();
             for round in 0..soak(2, 20) {
                 host().xoar(&["block-attach", "visitor", "plugged,raw,xvdb,rw"]).ok();
-                wait_for_disk(&mut guest, "xvdb");
+                guest.run("await /dev/xvdb").ok();
                 let written = guest.run(r"head -c 40 /dev/xvdb | tr -d '\0'").ok();
                 assert_eq!(written, "x".repeat(round));
                 guest.run(&format!("printf x{written} >/dev/xvdb")).ok();

@@ -86,7 +86,7 @@ fn guests_are_created_hot_plugged_and_destroyed_while_restarts_go_on() {
         for round in 0..soak(2, 20) {
             xoar("block-attach churn plugged,raw,xvdb,rw").ok();
             xoar("network-attach churn bridge=xenbr0").ok();
-            guest.run("until [ -b /dev/xvdb ]; do sleep 0.1; done").ok();
+            guest.run("await /dev/xvdb eth0").ok();
             let last = guest.run("head -c 8 /dev/xvdb | tr -d '\\0'").ok();
             assert_eq!(last, if round == 0 { String::new() } else { format!("r{}", round - 1) });
             guest.run(&format!("printf r{round} | dd of=/dev/xvdb conv=fsync")).ok();

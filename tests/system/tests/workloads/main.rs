@@ -48,7 +48,7 @@ fn a_kernel_that_a_guest_wrote_to_is_read_again(writer: &mut Shell) {
     create().ok();
     HOST.xoar(&["destroy", "kept"]).ok();
     HOST.xoar(&["block-attach", GUEST, "scribbled,raw,xvdb,rw"]).ok();
-    writer.run("until [ -e /dev/xvdb ]; do sleep 0.2; done; echo spoilt >/dev/xvdb && sync").ok();
+    writer.run("await /dev/xvdb && echo spoilt >/dev/xvdb && sync").ok();
     HOST.xoar(&["block-detach", GUEST, "xvdb"]).ok();
     assert!(create().fails().contains("is not a kernel"));
 }

@@ -14,6 +14,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use linux_agent::network;
 use rustix::io::{FdFlags, fcntl_setfd};
 use vm_settings::qemu::{MACHINE, Machine, Nic};
 use xenstore_client::Client;
@@ -59,8 +60,12 @@ fn emulate() -> Result<Infallible> {
 /// A file that QEMU inherits.
 fn open_tap(nic: &Nic) -> Result<File> {
     let folder = format!("/sys/devices/vif-{}/net", nic.devid);
-    let interface = until_there(|| fs::read_dir(&folder).ok()?.next()?.ok()).file_name();
-    let tap = linux_agent::network::open_tap(&interface.to_string_lossy())?;
+    let interface = until_there(|| {
+        let name = fs::read_dir(&folder).ok()?.next()?.ok()?.file_name().into_string().ok()?;
+        // Linux makes an interface's folder before the files in it.
+        network::index(&name).is_ok().then_some(name)
+    });
+    let tap = network::open_tap(&interface)?;
     fcntl_setfd(&tap, FdFlags::empty())?;
     Ok(tap)
 }

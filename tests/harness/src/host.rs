@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::stream::Stream;
 use crate::{DEADLINE, Output, Xoar, part, repository, wait_for};
 
 const NO_AUDIT: &str = "--no-audit";
+
+/// The host of `links` boots eighteen Linux VMs on one emulated CPU, which can take ten minutes.
+const BOOT_TIME: Duration = Duration::from_secs(1800);
 
 /// A host that the tests of one program share. The first test to use it boots it.
 pub struct Shared {
@@ -94,14 +97,15 @@ impl HostBuilder {
     /// Boots the host, or returns what `xoar lab up` said when it failed.
     pub fn try_boot(self) -> Result<Host, String> {
         let progress = self.xoar.home().join("lab-up.log");
-        let mut command = self.xoar.command(&["lab", "up", "--attached"]);
+        let mut command = self.xoar.command(&["lab", "up", "--attached", "--timeout"]);
+        command.arg(BOOT_TIME.as_secs().to_string());
         command.arg(&self.folder).args(&self.options);
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         command.stderr(File::create(&progress).expect("creating a log"));
         let mut lab = command.spawn().expect("starting xoar; run `make`");
         let mut output = Stream::new(lab.stdout.take().expect("piped"), None);
         let host = Host { xoar: self.xoar, folder: self.folder, lab };
-        match output.until("is ready", Instant::now() + 2 * DEADLINE) {
+        match output.until("is ready", Instant::now() + BOOT_TIME) {
             Ok(_) => Ok(host),
             Err(_) => {
                 drop(host);

@@ -99,15 +99,20 @@ impl Bench<'_> {
         }
     }
 
-    /// The rate of one download to nowhere, which must not break, from a second after its start.
+    /// The rate of one download to nowhere, which must not break, from a second after its first
+    /// byte. The window lasts until more has come.
     pub fn wget_for(&mut self, name: &str, window: Duration) {
         let sample = |label| {
             format!(
                 "read now _ </proc/uptime; echo @{label} $now; sed s/wchar/@{label}-bytes/ /proc/$!/io"
             )
         };
+        // It also ends when wget gives up.
+        let more = r#"while grep -qx "$seen" /proc/$!/io; do sleep 0.2; done"#;
         let report = self.run(&format!(
-            "{WGET} -O /dev/null {} & sleep 1; {}; sleep {}; {}; kill $! && {{ wait $!; [ $? = 143 ]; }}",
+            "{WGET} -O /dev/null {} & seen='wchar: 0'; {more}; sleep 1; {}; \
+             seen=$(grep wchar /proc/$!/io); sleep {}; {more}; {}; \
+             kill $! && {{ wait $!; [ $? = 143 ]; }}",
             self.peer.endless(),
             sample("began"),
             window.as_secs_f64(),

@@ -8,8 +8,9 @@ use console_protocol::{MAGIC, OPEN, PORT, grant_references};
 use nanos::abi::sys::XOAR_MAX_DELEGATES;
 use nanos::event::Port;
 use nanos::grant::Mapping;
-use nanos::{Errno, Shared, XEN, log, ring, time};
-use xenstore_client::{Error, Kind};
+use nanos::{Errno, Shared, XEN, log, time};
+use xenstore_client::Kind;
+use xenstore_probes::ring::open_store;
 
 use crate::attempt::own_id;
 use crate::{Domains, until};
@@ -24,24 +25,8 @@ pub fn run(domains: &Domains) {
     console(domains);
 }
 
-pub struct Store(ring::Client);
-
-impl xenstore_client::Transport for Store {
-    fn send(&mut self, message: &[u8]) -> Result<(), Error> {
-        self.0.send(message).map_err(|_| Error::BadReply)
-    }
-
-    fn receive(&mut self, buffer: &mut [u8], _wait: bool) -> Result<usize, Error> {
-        self.0.receive(&mut buffer[..1]).map(|_| 1).map_err(|_| Error::BadReply)
-    }
-}
-
-pub fn open_store() -> xenstore_client::Client<Store> {
-    xenstore_client::Client::new(Store(ring::Client::store().expect("a ring")))
-}
-
 fn store(domains: &Domains) {
-    let mut store = open_store();
+    let mut store = open_store().expect("a ring");
     let (own, guest) = (own_id(), domains.get("guest"));
     let vifs = format!("/local/domain/{}/backend/vif", domains.get("service"));
     for (what, kind, payload) in [

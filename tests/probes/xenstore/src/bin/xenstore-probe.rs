@@ -17,35 +17,12 @@ extern crate alloc;
 use alloc::{format, string::String, string::ToString, vec::Vec};
 use nanos::{event, log, ring, ring::Corrupt};
 use nanos_heap as _;
-use xenstore_client::{Client, Error, Kind, Transport};
+use xenstore_client::{Client, Error, Kind};
+use xenstore_probes::ring::{Ring, broken, open_store};
 use xenstore_probes::{Game, ask};
 use xenstore_wire::{Framer, Header, Message};
 
 const ERROR_FIELD: usize = 2072;
-
-struct Ring(ring::Client);
-
-fn broken(_: Corrupt) -> Error {
-    Error::Transport("the ring is corrupt".into())
-}
-
-impl Transport for Ring {
-    fn send(&mut self, message: &[u8]) -> Result<(), Error> {
-        self.0.send(message).map_err(broken)
-    }
-
-    fn receive(&mut self, buffer: &mut [u8], wait: bool) -> Result<usize, Error> {
-        let replies = self.0.rings.to_client;
-        loop {
-            let count = replies.read(buffer).map_err(broken)?.len();
-            if count > 0 || !wait {
-                return Ok(count);
-            }
-            // The store may be waiting for the room that earlier reads have made.
-            self.0.port.notify_and_wait(None);
-        }
-    }
-}
 
 struct Probe {
     console: ring::Client,
@@ -57,7 +34,7 @@ nanos::entry!(run);
 fn run(_: nanos::Boot) -> Result<(), Error> {
     let missing = |errno: nanos::Errno| Error::Transport(errno.to_string());
     nanos::log::use_console_ring();
-    let store = Client::new(Ring(ring::Client::store().map_err(missing)?));
+    let store = open_store()?;
     let mut probe = Probe { console: ring::Client::console().map_err(missing)?, store };
     loop {
         log!("done");

@@ -78,15 +78,34 @@ impl<'a> Ring<'a> {
         (offset, count.min(self.data.size() - offset))
     }
 
-    /// Takes as many bytes as there are and as fit in `to`.
-    pub fn read<'b>(&self, to: &'b mut [u8]) -> core::result::Result<Tainted<&'b [u8]>, Corrupt> {
+    /// Copies as many bytes as there are and as fit in `to`, and gives the index of the first.
+    pub fn peek<'b>(
+        &self,
+        to: &'b mut [u8],
+    ) -> core::result::Result<(u32, Tainted<&'b [u8]>), Corrupt> {
         let (consumer, used) = self.state()?;
         let count = used.min(to.len());
         let (offset, first) = self.split(consumer, count);
         let _ = self.data.read(offset, &mut to[..first]);
         let _ = self.data.read(0, &mut to[first..count]);
-        self.indices.store(0, consumer.wrapping_add(count as u32));
-        Ok(Tainted::new(&to[..count]))
+        Ok((consumer, Tainted::new(&to[..count])))
+    }
+
+    /// Drops the bytes before `index`. False if that is not among those that wait.
+    pub fn consume_until(&self, index: u32) -> bool {
+        let waits = |(consumer, used)| index.wrapping_sub(consumer) as usize <= used;
+        let valid = self.state().is_ok_and(waits);
+        if valid {
+            self.indices.store(0, index);
+        }
+        valid
+    }
+
+    /// Takes as many bytes as there are and as fit in `to`.
+    pub fn read<'b>(&self, to: &'b mut [u8]) -> core::result::Result<Tainted<&'b [u8]>, Corrupt> {
+        let (consumer, bytes) = self.peek(to)?;
+        self.indices.store(0, consumer.wrapping_add(bytes.len() as u32));
+        Ok(bytes)
     }
 
     /// Adds as many bytes as there is room for, and returns how many.

@@ -38,6 +38,22 @@ fn a_reader_that_discards_follows_the_producer_again() {
     assert_eq!((page.load(CONSUMER).opaque(), ring.room()), (5000, Ok(1023)));
 }
 
+#[test]
+fn peeked_bytes_stay_until_they_are_consumed() {
+    let words = page();
+    let ring = Rings::store(Shared::new(&words)).to_service;
+    let peek = || {
+        let mut buffer = [0; 8];
+        let (index, bytes) = ring.peek(&mut buffer).unwrap();
+        (index, bytes.opaque().to_vec())
+    };
+    ring.write(b"abc").unwrap();
+    assert_eq!([peek(), peek()], [(0, b"abc".into()), (0, b"abc".into())]);
+    assert!(ring.consume_until(2));
+    assert!(!ring.consume_until(1) && !ring.consume_until(4));
+    assert_eq!(peek(), (2, b"c".into()));
+}
+
 proptest! {
     #[test]
     fn a_ring_is_a_queue_wherever_its_indices_start(

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use linux_agent::{EventChannel, SharedPages};
-use qemu_vm::{ACCEPTED, ENDED, PAGES, SESSION, TO_QEMU, TO_VIEWER};
+use qemu_vm::{ACCEPTED, Corrupt, ENDED, PAGES, SESSION, TO_QEMU_SIZE};
 use xenstore_client::{Client, Xenbus};
 
 pub const SOCKET: &str = "/screen";
@@ -31,12 +31,12 @@ impl Screen {
 
     pub fn serve(self) -> Result<Infallible> {
         let (pages, mut session, mut socket) = (&self.pages, 0, None);
+        let rings = qemu_vm::rings(pages);
         loop {
             self.port.clear()?;
             let wanted = pages.load_u32(SESSION).opaque();
             if std::mem::replace(&mut session, wanted) != wanted {
-                TO_QEMU.clear(pages);
-                TO_VIEWER.clear(pages);
+                qemu_vm::empty_rings(pages);
                 socket.insert(UnixStream::connect(SOCKET)?).set_nonblocking(true)?;
                 pages.store_u32(ACCEPTED, session);
             }
@@ -49,27 +49,30 @@ impl Screen {
                 self.port.notify()?;
                 continue;
             }
-            let readable = socket.as_ref().filter(|_| TO_VIEWER.room(pages) > 0);
+            let readable = socket.as_ref().filter(|_| rings.to_client.room() != Ok(0));
             let files = [self.port.as_fd()].into_iter().chain(readable.map(AsFd::as_fd));
-            let blocked = socket.is_some() && TO_QEMU.room(pages) < TO_QEMU.size;
+            let blocked = socket.is_some() && rings.to_service.used() != Ok(0);
             linux_agent::wait(&Vec::from_iter(files), blocked.then_some(RETRY))?;
         }
     }
 
-    /// Whether any bytes moved. An error means that QEMU has hung up.
+    /// Whether any bytes moved. An error means that QEMU has hung up, or that a ring is corrupt.
     fn pass(&self, mut socket: &UnixStream) -> io::Result<bool> {
         let unless_blocked = |result: io::Result<usize>| match result {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
             Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
             other => other,
         };
-        let (index, input) = TO_QEMU.peek(&self.pages);
-        let written = if input.is_empty() { 0 } else { unless_blocked(socket.write(&input))? };
-        TO_QEMU.consume_until(&self.pages, index.wrapping_add(written as u32));
+        let broken = |_: Corrupt| ErrorKind::InvalidData;
+        let (rings, mut buffer) = (qemu_vm::rings(&self.pages), [0; TO_QEMU_SIZE]);
+        let (index, input) = rings.to_service.peek(&mut buffer).map_err(broken)?;
+        let input = input.opaque();
+        let written = if input.is_empty() { 0 } else { unless_blocked(socket.write(input))? };
+        rings.to_service.consume_until(index.wrapping_add(written as u32));
 
-        let mut output = vec![0; TO_VIEWER.room(&self.pages)];
+        let mut output = vec![0; rings.to_client.room().map_err(broken)?];
         let read = if output.is_empty() { 0 } else { unless_blocked(socket.read(&mut output))? };
-        TO_VIEWER.write(&self.pages, &output[..read]);
+        rings.to_client.write(&output[..read]).map_err(broken)?;
         Ok(written + read > 0)
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use linux_agent::{EventChannel, SharedPages};
-use qemu_vm::{ACCEPTED, ENDED, PAGES, SESSION, TO_QEMU, TO_VIEWER};
+use qemu_vm::{ACCEPTED, Corrupt, ENDED, PAGES, SESSION, TO_VIEWER_SIZE, rings};
 use xenstore_client::path::home;
 use xoar_api::{ScreenChunk, ScreenQuery, Viewer};
 
 use crate::Toolstack;
-use crate::error::{Result, refusal};
+use crate::error::{Error, Result, refusal};
 use crate::guests::Domain;
 use crate::store::{Store, read_foreign};
 use crate::sync::{Monitor, poll_deadline};
@@ -45,6 +45,10 @@ impl Screen {
     }
 }
 
+fn broken(_: Corrupt) -> Error {
+    refusal!(Internal, "the guest's QemuVM has corrupted the rings of its screen")
+}
+
 impl Toolstack {
     /// A session's number is its QemuVM's serial number and a count, so none outlives a reboot.
     pub fn open_screen(&self, guest: &str) -> Result<Viewer> {
@@ -65,14 +69,15 @@ impl Toolstack {
     pub fn read_screen(&self, query: ScreenQuery) -> Result<ScreenChunk> {
         let (viewer, mut asked) = (Viewer { session: query.session }, false);
         let chunk = self.await_screen(viewer, poll_deadline(query.wait_ms), |screen| {
+            let ring = rings(&screen.pages).to_client;
             if !std::mem::replace(&mut asked, true) {
-                if !TO_VIEWER.consume_until(&screen.pages, query.offset as u32) {
+                if !ring.consume_until(query.offset as u32) {
                     return Err(refusal!(Invalid, "the offset is not where the last read ended"));
                 }
                 screen.port.notify()?;
             }
             let hung_up = screen.word(ENDED) == query.session as u32;
-            let (_, data) = TO_VIEWER.peek(&screen.pages);
+            let data = ring.peek(&mut vec![0; TO_VIEWER_SIZE]).map_err(broken)?.1.opaque().to_vec();
             let ended = hung_up && data.is_empty();
             Ok((ended || !data.is_empty()).then_some(ScreenChunk { data, ended }))
         })?;
@@ -81,7 +86,7 @@ impl Toolstack {
 
     pub fn write_screen(&self, guest: &str, viewer: Viewer, mut input: &[u8]) -> Result<()> {
         let sent = self.await_screen(viewer, Instant::now() + ANSWER_TIME, |screen| {
-            input = &input[TO_QEMU.write(&screen.pages, input)..];
+            input = &input[rings(&screen.pages).to_service.write(input).map_err(broken)?..];
             screen.port.notify()?;
             Ok(input.is_empty().then_some(()))
         })?;

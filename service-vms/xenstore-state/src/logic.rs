@@ -3,13 +3,15 @@
 
 use crate::{Error, failed};
 use alloc::{vec, vec::Vec};
-use core::{cell::Cell, time::Duration};
+use core::{cell::Cell, mem::replace, time::Duration};
 use nanos::abi::{Cause, Class, sys};
 use nanos::{DomId, Errno, Shared, Tainted, XEN, event::Port, grant, time};
 use xenstore_mailbox::{self as mailbox, Job};
 
 /// How long State waits for Logic before it asks Xen what has become of it.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// If State itself wakes this late, the whole host has stood still.
+const STALL: Duration = Duration::from_secs(1);
 
 pub struct Logic {
     domain: DomId,
@@ -39,14 +41,20 @@ impl Logic {
     /// Logic's step for a job. `None` if it crashed, or hung until its watchdog fired.
     pub fn ask(&self, job: &Job) -> Option<Tainted<Vec<u8>>> {
         let body = mailbox::encode(job);
+        let mut excused = false;
         loop {
             self.pages.write(mailbox::BODY, &body);
             self.pages.store(mailbox::LENGTH, body.len() as u32);
             self.pages.store(mailbox::CONTENT, mailbox::JOB);
-            match self.wait() {
+            let mut stalled = false;
+            match self.wait(&mut stalled) {
                 Ok(()) => break,
                 // The administrator restarted it, which is not the request's fault.
                 Err(Cause::Request) => self.roll_back().ok()?,
+                // Nor is a stall. Once only, so that no request can hold the others up for good.
+                Err(Cause::Watchdog) if stalled && !replace(&mut excused, true) => {
+                    self.roll_back().ok()?;
+                }
                 Err(_) => return None,
             }
         }
@@ -57,7 +65,7 @@ impl Logic {
     }
 
     /// Notifies Logic and waits for its step, or for a rollback that State did not ask for.
-    fn wait(&self) -> Result<(), Cause> {
+    fn wait(&self, stalled: &mut bool) -> Result<(), Cause> {
         let mut deadline = time::now() + PATIENCE;
         self.port.notify_and_wait(Some(deadline));
         while self.pages.load(mailbox::CONTENT).check(|it| *it == mailbox::STEP).is_none() {
@@ -66,10 +74,12 @@ impl Logic {
                 continue;
             }
             let info = XEN.info(self.domain).map_err(|_| Cause::None)?;
+            let now = time::now();
+            *stalled |= now > deadline + STALL;
             if self.restarts.replace(info.restarts.count) != info.restarts.count {
                 return Err(info.last_cause());
             }
-            deadline = time::now() + PATIENCE;
+            deadline = now + PATIENCE;
         }
         Ok(())
     }

@@ -5,20 +5,22 @@ use system_harness::{Guest, WebServer};
 use crate::HOST;
 
 /// The number of requests since the host booted, after checking that Xen has counted one rollback
-/// of Logic for each. Those by the watchdog, on an overloaded emulator, come on top.
+/// of Logic for each. Those by the watchdog, on an overloaded emulator, come on top, and each
+/// may bring one more.
 fn requests_with_a_rollback_each() -> u64 {
     // The request that reads the count is in it, and its rollback is not. Any other request
     // between the two readings widens the gap, so this waits for a quiet moment.
     let readings = (0..100).map(|_| {
         let status = HOST.json(&["service", "status", "xenstore-logic"]);
         let count = |value: &system_harness::Value| value.as_u64().expect("a count");
-        let rollbacks = count(&status["restarts"]) - count(&status["rollbacks"]["crashes"]);
-        (count(&status["requests"]) - 1, rollbacks)
+        let crashes = count(&status["rollbacks"]["crashes"]);
+        (count(&status["requests"]) - 1, count(&status["restarts"]) - crashes, crashes)
     });
     let mut seen = vec![];
-    let quiet = readings.inspect(|reading| seen.push(*reading)).find(|(asked, done)| asked <= done);
-    let (requests, rollbacks) = quiet.unwrap_or_else(|| panic!("too few rollbacks: {seen:?}"));
-    assert_eq!(requests, rollbacks);
+    let quiet = readings.inspect(|it| seen.push(*it)).find(|(asked, done, _)| asked <= done);
+    let (requests, rollbacks, crashes) =
+        quiet.unwrap_or_else(|| panic!("too few rollbacks: {seen:?}"));
+    assert!(rollbacks <= requests + crashes, "too many rollbacks: {seen:?}");
     requests
 }
 

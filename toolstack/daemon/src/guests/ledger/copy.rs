@@ -3,9 +3,10 @@
 //! It is in the Toolstack's own home, where no guest can write. A record is saved before the step
 //! that it announces, so the Toolstack's next life can finish or undo that step.
 
+use xenstore_client::{Client, Transport};
+
 use super::{Ledger, Record};
 use crate::error::{Result, refusal};
-use crate::store::Store;
 
 const FORMAT: u32 = 1;
 const FORMAT_NODE: &str = "toolstack/format";
@@ -15,7 +16,7 @@ const EXITS: &str = "toolstack/exits";
 pub(super) const NODE_BYTES: usize = 3900;
 
 impl Ledger {
-    pub fn load(store: &mut Store) -> Result<Self> {
+    pub fn load(store: &mut Client<impl Transport>) -> Result<Self> {
         match store.read_as(FORMAT_NODE)? {
             Some(FORMAT) => {}
             Some(other) => {
@@ -39,7 +40,7 @@ impl Ledger {
     }
 }
 
-pub fn save(store: &mut Store, record: &Record) -> Result<()> {
+pub fn save(store: &mut Client<impl Transport>, record: &Record) -> Result<()> {
     let (path, json) = (format!("{GUESTS}/{}", record.serial), crate::json::json(record));
     // A node that is not full is the last, so parts of an earlier, longer record do no harm.
     if json.len() < NODE_BYTES {
@@ -54,11 +55,11 @@ pub fn save(store: &mut Store, record: &Record) -> Result<()> {
     })
 }
 
-pub fn save_exits(store: &mut Store, json: &[u8]) -> Result<()> {
+pub fn save_exits(store: &mut Client<impl Transport>, json: &[u8]) -> Result<()> {
     Ok(store.write(EXITS, json)?)
 }
 
-pub fn erase(store: &mut Store, serial: u64) -> Result<()> {
+pub fn erase(store: &mut Client<impl Transport>, serial: u64) -> Result<()> {
     Ok(store.rm(&format!("{GUESTS}/{serial}"))?)
 }
 
@@ -66,7 +67,7 @@ fn part_path(path: &str, index: usize) -> String {
     if index == 0 { path.into() } else { format!("{path}/{index}") }
 }
 
-fn read_json<T: serde::de::DeserializeOwned>(store: &mut Store, path: &str) -> Result<T> {
+fn read_json<T: serde::de::DeserializeOwned>(store: &mut Client<impl Transport>, path: &str) -> Result<T> {
     let mut json = Vec::new();
     for index in 0.. {
         let part =

@@ -157,6 +157,9 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
+    use xenstore_harness::{HEAP, Host, Peer};
+    use xenstore_state::Role;
+
     use super::*;
     use crate::devices::Kind;
 
@@ -177,6 +180,32 @@ mod tests {
     fn exit(name: &str, serial: u64) -> Exit {
         let (name, reason) = (name.into(), ExitReason::Crash);
         Exit { name, domid: 8, serial, reason, restarted_as: None, restart_error: None }
+    }
+
+    fn store() -> Peer {
+        Host::new(HEAP).admit(1, Role::Toolstack { host: true }, &[])
+    }
+
+    #[test]
+    fn the_next_life_reads_a_record_of_any_length() {
+        let mut store = store();
+        Ledger::load(&mut store).unwrap();
+        let mut record = ledger_with(Phase::Running, disk(5, true)).records.remove(&40).unwrap();
+        record.config.name.clear();
+        let fixed = crate::json::json(&record).len();
+        for length in [3 * NODE_BYTES + 1, 2 * NODE_BYTES, NODE_BYTES, NODE_BYTES - 1] {
+            record.config.name = "n".repeat(length - fixed);
+            save(&mut store, &record).unwrap();
+            assert_eq!(Ledger::load(&mut store).unwrap().records[&40], record);
+        }
+    }
+
+    #[test]
+    fn records_of_a_newer_format_are_refused() {
+        let mut store = store();
+        store.write("toolstack/format", "2").unwrap();
+        let error = Ledger::load(&mut store).err().unwrap();
+        assert_eq!(error.0.message, "the guests' records have format 2, not 1");
     }
 
     #[test]

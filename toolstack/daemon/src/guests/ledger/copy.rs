@@ -67,7 +67,10 @@ fn part_path(path: &str, index: usize) -> String {
     if index == 0 { path.into() } else { format!("{path}/{index}") }
 }
 
-fn read_json<T: serde::de::DeserializeOwned>(store: &mut Client<impl Transport>, path: &str) -> Result<T> {
+fn read_json<T: serde::de::DeserializeOwned>(
+    store: &mut Client<impl Transport>,
+    path: &str,
+) -> Result<T> {
     let mut json = Vec::new();
     for index in 0.. {
         let part =

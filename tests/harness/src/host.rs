@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::stream::Stream;
-use crate::{DEADLINE, Output, Xoar, part, repository, wait_for};
+use crate::{Output, Xoar, part, repository, wait_for};
 
 const NO_AUDIT: &str = "--no-audit";
 

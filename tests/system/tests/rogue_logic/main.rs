@@ -1,6 +1,8 @@
 //! On a host with two tenants, XenStore-Logic misbehaves whenever a client asks it to
 //! (`tests/probes/xenstore`). Whoever asks gains nothing, because State checks each access.
 
+mod stall;
+
 use std::{path::Path, process::Command};
 
 use system_harness::{Host, Shared, StoreProbe, part, repository};

@@ -4,7 +4,6 @@ mod differential;
 mod hostile;
 mod linux;
 mod oracle;
-mod stall;
 
 use system_harness::{Host, Shared, StoreProbe, part};
 

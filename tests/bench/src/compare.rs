@@ -1,6 +1,8 @@
 //! Xoar against stock Xen. Each run boots every side anew, and they take turns at each workload:
 //! a shared machine's speed drifts from one minute to the next.
 
+use std::iter::repeat_n;
+
 use system_harness::Shell;
 use workloads::control::{self, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Recorder, Sizes};
@@ -63,7 +65,7 @@ fn measure(mut all: Vec<Contender>, plan: &Plan, results: &mut Results) {
     let wanted = Vec::from_iter(IN_GUEST.into_iter().filter(|(topic, _)| plan.has(topic)));
     if !wanted.is_empty() {
         let mut guests = Vec::from_iter(all.iter_mut().map(|it| it.start_guest(plan.sizes())));
-        for (_, workload) in wanted {
+        for (_, workload) in wanted.into_iter().flat_map(|it| repeat_n(it, plan.turns)) {
             for (Contender { meter, .. }, (peer, guest)) in all.iter().zip(&mut guests) {
                 meter.passes(plan, results, &mut |sizes, recorder| {
                     workload(&mut Bench { guest, peer, sizes, recorder });

@@ -19,6 +19,8 @@ pub struct Plan {
     /// Profiles the workloads, which slows them, and so keeps none of their times.
     pub sample: bool,
     pub runs: usize,
+    /// How often the sides take turns at each of the guest's workloads in one run.
+    pub turns: usize,
     pub sides: Vec<Side>,
     pub real: Option<Real>,
 }
@@ -43,8 +45,11 @@ impl Plan {
             Some("paper") => true,
             Some(other) => return Err(format!("PROFILE is {other:?}; give `paper` or none")),
         };
-        let runs = setting("RUNS").map_or(Some(3), |runs| runs.trim().parse().ok());
-        let runs = runs.filter(|runs| *runs > 0).ok_or("RUNS must be a whole number above 0")?;
+        let count = |name: &str, default: usize| {
+            let count = setting(name).map_or(Some(default), |count| count.trim().parse().ok());
+            count.filter(|count| *count > 0).ok_or(format!("{name} must be a whole number above 0"))
+        };
+        let (runs, turns) = (count("RUNS", 3)?, count("TURNS", 1)?);
         let side = |name: &str| {
             let found = SIDES.iter().find(|(known, _)| *known == name).map(|(_, side)| *side);
             found.ok_or(format!("SIDES has {name:?}; choose from xoar, pvh and pv"))
@@ -65,7 +70,8 @@ impl Plan {
             Some("1") if real.is_none() => true,
             Some(_) => return Err("SAMPLE must be 1 or empty, and needs the lab".into()),
         };
-        Ok(Self { topics: topics(wanted, real.is_some())?, paper, sample, runs, sides, real })
+        let topics = topics(wanted, real.is_some())?;
+        Ok(Self { topics, paper, sample, runs, turns, sides, real })
     }
 
     pub fn has(&self, topic: &str) -> bool {
@@ -128,7 +134,7 @@ mod tests {
     #[test]
     fn a_bad_setting_is_named() {
         for (name, value) in
-            [("PROFILE", "huge"), ("RUNS", "0"), ("SIDES", "kvm"), ("SAMPLE", "no")]
+            [("PROFILE", "huge"), ("RUNS", "0"), ("TURNS", "x"), ("SIDES", "kvm"), ("SAMPLE", "no")]
         {
             assert!(plan(&[], &[(name, value)]).err().unwrap().contains(name));
         }

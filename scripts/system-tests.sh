@@ -18,6 +18,7 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     the_lab_boots_again_and_again_without_a_fault
     no_domain_crashes_when_qemu_is_stopped_and_continued
     the_same_image_boots_with_a_bios
+    a_tenant_changes_the_group_of_a_shared_backend_once_a_minute
     sata_and_scsi_disks_keep_their_data_through_a_rollback
     a_host_with_no_database_never_runs_out_of_ring
     linux_gets_its_devices_when_others_have_drained_the_common_pool'

@@ -129,6 +129,10 @@ impl Clients {
         }
         if info.is(sys::XOAR_STATE_store_reset) {
             store.reset(id);
+            store.unplug(id);
+            if info.is(sys::XOAR_STATE_store_clear) {
+                store.clear_home(id);
+            }
             if let Some(channel) = &mut client.channel {
                 channel.page.shared().part(INDICES, ERROR + 4 - INDICES).zero();
                 channel.page.shared().store(FEATURES, OFFERED);

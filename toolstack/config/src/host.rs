@@ -26,6 +26,10 @@ pub struct Host {
     pub trace_privileges: bool,
     /// The host's Toolstack takes commands from the serial line.
     pub serial_admin: bool,
+    /// The serial line reaches Xen's debug keys, and Xen's log shows guests' registers.
+    pub debug_keys: bool,
+    /// The tags that name one constraint group for all Toolstacks.
+    pub shared_groups: Vec<String>,
 }
 
 /// The PostgreSQL server that takes the audit log.
@@ -72,6 +76,8 @@ impl Host {
         let (audit, xen_extra) = (file.text("audit")?, file.text("xen_extra")?);
         let mut switch = |key| file.choice(key, &[("0", false), ("1", true)]);
         let (trace, serial_admin) = (switch("trace_privileges")?, switch("serial_admin")?);
+        let debug_keys = switch("debug_keys")?;
+        let shared_groups = read_shared_groups(file.list("shared_groups")?)?;
         // A misspelt `audit` would drop the log, so nothing in this file is only a warning.
         if let Some(unknown) = file.finish()?.into_iter().next() {
             return Err(Diagnostic { severity: crate::Severity::Error, ..unknown });
@@ -99,6 +105,8 @@ impl Host {
             xen_extra: xen_extra.as_ref().map(check_xen_extra).transpose()?.unwrap_or_default(),
             trace_privileges: trace.is_some_and(|trace| trace.value),
             serial_admin: serial_admin.is_none_or(|admin| admin.value),
+            debug_keys: debug_keys.is_some_and(|keys| keys.value),
+            shared_groups,
         };
         Ok(Checked { value, warnings })
     }
@@ -164,6 +172,18 @@ fn read_audit(text: &Located<String>) -> Result<Located<Audit>, Diagnostic> {
         })
     };
     read().map(|audit| text.span.holds(audit)).map_err(|refusal| refusal.at(&text.span))
+}
+
+fn read_shared_groups(tags: Vec<Located<String>>) -> Result<Vec<String>, Diagnostic> {
+    const MOST: usize = xen_abi::sys::XOAR_MAX_SHARED_GROUPS as usize;
+    if let Some(extra) = tags.get(MOST) {
+        let message = format!("a host has at most {MOST} shared groups");
+        return Err(extra.span.error(message, "remove one"));
+    }
+    for tag in &tags {
+        spec::check_tag("a constraint group", tag).map_err(|refusal| refusal.at(&tag.span))?;
+    }
+    Ok(tags.into_iter().map(|tag| tag.value).collect())
 }
 
 /// Xen takes the last of two options, so these could undo what the promises rest on.

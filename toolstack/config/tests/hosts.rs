@@ -174,3 +174,14 @@ fn a_circle_of_bases_ends() {
     std::fs::write(folder.path().join("host.cfg"), "base = '.'").unwrap();
     refused(Host::read(folder.path()).map(|host| host.value), "host.cfg:1", "circle");
 }
+
+#[test]
+fn debug_keys_and_shared_groups_are_off_until_the_host_names_them() {
+    let plain = with("host.cfg", "").unwrap();
+    assert!(!plain.debug_keys && plain.shared_groups.is_empty());
+    let open = with("host.cfg", "debug_keys = 1; shared_groups = ['blue', 'red']").unwrap();
+    assert!(open.debug_keys && open.shared_groups == ["blue", "red"]);
+    refused(with("host.cfg", "shared_groups = ['a flask=off']"), "host.cfg:1", "letters");
+    let nine = format!("shared_groups = {:?}", ["tag"; 9]);
+    refused(with("host.cfg", &nine), "host.cfg:1", "at most 8");
+}

@@ -59,8 +59,8 @@ impl From<xen_abi::Errno> for Error {
             Errno::ESRCH => refusal!(NotFound, "the domain is gone, or is not this Toolstack's"),
             Errno::ENOBUFS => refusal!(
                 Exhausted,
-                "the audit ring is full, so Xen makes no new dependency; \
-                 bring the audit database back"
+                "this Toolstack's share of the audit ring is full, so Xen makes no new dependency \
+                 for it; wait until its records are shipped, or bring the audit database back"
             ),
             _ => refusal!(Internal, "Xen refused: {errno}"),
         }

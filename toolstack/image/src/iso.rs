@@ -4,12 +4,14 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use xoar_config::Host;
+use xoar_config::{Class, Host};
 
 use crate::{Error, Parts};
 
 /// What the Bootstrapper needs beside the archive.
 const BOOTSTRAPPER_MIB: usize = 16;
+/// Each Toolstack's share of the audit ring.
+const AUDIT_RECORDS: usize = 4096;
 /// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
 const LAB_OPTIONS: &str = "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 \
                            bootscrub=0 smt=1 tsc=stable svm-exit-after-irq";
@@ -50,14 +52,27 @@ impl Boot<'_> {
         format!(
             "menuentry 'Xoar: {name}{title}' {{\n\
              \tmultiboot2 /boot/xen.gz dom0=pvh dom0_max_vcpus=1 dom0_mem={memory}M \
-             flask=enforcing conring_size=256k com1=115200,8n1 {machine} {extra}\n\
+             flask=enforcing conring_size=256k com1=115200,8n1 {machine} {settings} {extra}\n\
              \tmodule2 /boot/bootstrapper\n\
              \tmodule2 /boot/archive\n\
              \tmodule2 /boot/policy\n\
              }}\n",
             name = self.host.name,
+            settings = self.settings(),
             extra = self.host.xen_extra,
         )
+    }
+
+    /// The options for Xen that follow from the host's folder.
+    fn settings(&self) -> String {
+        let Host { debug_keys, shared_groups, .. } = self.host;
+        let records = AUDIT_RECORDS * self.host.of_class(Class::Toolstack).count();
+        let mut options = vec![format!("xoar-audit-records={records}")];
+        options.extend(debug_keys.then(|| "xoar-debug-keys".into()));
+        if !shared_groups.is_empty() {
+            options.push(format!("xoar-shared-groups={}", shared_groups.join(",")));
+        }
+        options.join(" ")
     }
 
     pub fn write(&self, work: &Path, iso: &Path) -> Result<(), Error> {

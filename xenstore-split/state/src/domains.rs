@@ -1,4 +1,4 @@
-//! What the store does when a domain arrives, shuts down or goes. Trusts Xen's word on each.
+//! What the store does when a domain arrives, restarts, shuts down or goes. Trusts Xen's word on each.
 
 use crate::connection::Connection;
 use crate::draft::{Draft, View};
@@ -7,7 +7,7 @@ use crate::rights::backend_client;
 use crate::tree::Node;
 use crate::watches::Reach;
 use crate::{Client, Full, STORE, Store};
-use alloc::{string::String, string::ToString, vec, vec::Vec};
+use alloc::{collections::BTreeSet, string::String, string::ToString, vec, vec::Vec};
 use xenstore_wire::{DomId, Errno, Permission, path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,6 @@ impl Store {
             return Err(full);
         }
         self.disown(id);
-        let facts = [("name", domain.name.clone()), ("domid", id.to_string())];
         let client = Client {
             domain,
             connection: Connection::new(limits.unread_events),
@@ -64,14 +63,9 @@ impl Store {
             reported: Vec::new(),
         };
         self.clients.insert(id, client);
-        self.change(|view| {
-            let (home, fires) = (path::home(id), Some(Reach::Ancestors));
-            view.attach(&home, Node::new(vec![Permission::owner(id)], id), fires)?;
-            facts.into_iter().try_for_each(|(name, value)| {
-                let node = Node::new(vec![Permission::owner(STORE), Permission::read(id)], id);
-                view.attach(&path::join(&home, name), Node { value: value.into(), ..node }, None)
-            })
-        });
+        let home = Node::new(vec![Permission::owner(id)], id);
+        self.change(|view| view.attach(&path::home(id), home, Some(Reach::Ancestors)));
+        self.write_facts(id);
         self.tell_owner(id, path::INTRODUCE_DOMAIN);
         Ok(())
     }
@@ -93,6 +87,40 @@ impl Store {
         self.tell_owner(id, path::RELEASE_DOMAIN);
     }
 
+    /// Removes a rolled-back Toolstack's own devices, so that their backends unmap its memory.
+    pub fn unplug(&mut self, id: DomId) {
+        if matches!(self.role(id), Some(Role::Toolstack { .. })) {
+            self.detach_all(|path, _| backend_client(path) == Some(id));
+        }
+    }
+
+    /// Takes from a backend's home all that it may have kept of its last constraint group. The
+    /// devices of its Toolstacks stay, since those are in no group.
+    pub fn clear_home(&mut self, id: DomId) {
+        let Some(client) = self.clients.get(&id) else { return };
+        let toolstacks = client.domain.delegates.clone();
+        let is_device = |path: &str| backend_client(path).is_some_and(|t| toolstacks.contains(&t));
+        let in_home = |path: &str| path::in_home(path).is_some_and(|(home, _)| home == id);
+        // The home itself, and the directories between it and those devices.
+        let mut ways = BTreeSet::from([path::home(id)]);
+        for path in self.tree.nodes.keys().filter(|path| in_home(path) && is_device(path)) {
+            let ancestors = path.match_indices('/').map(|(end, _)| &path[..end]);
+            ways.extend(ancestors.filter(|it| in_home(it) && !is_device(it)).map(String::from));
+        }
+        self.detach_all(|path, node| match in_home(path) {
+            true => !is_device(path) && !ways.contains(path),
+            false => node.owner() == id,
+        });
+        self.change(|view| {
+            ways.iter().try_for_each(|path| {
+                let Some(node) = view.get(path)? else { return Ok(()) };
+                let permissions = vec![Permission::owner(id)];
+                view.set(path, Some(Node { value: Default::default(), permissions, ..node }), None)
+            })
+        });
+        self.write_facts(id);
+    }
+
     /// Forgets a domain with its home, its devices in every backend, and the nodes that it owns.
     pub fn remove(&mut self, id: DomId) {
         self.turned_away.remove(&id);
@@ -101,22 +129,45 @@ impl Store {
         }
         self.reset(id);
         let home = path::home(id);
-        self.change(|view| {
-            let tree = view.tree;
-            for (path, node) in &tree.nodes {
-                let is_its = *path == home
-                    || (node.owner() == id && !is_home(path))
-                    || backend_client(path) == Some(id);
-                if is_its && view.peek(path).is_some() {
-                    view.detach(path)?;
-                }
-            }
-            Ok(())
+        self.detach_all(|path, node| {
+            path == home
+                || (node.owner() == id && !is_home(path))
+                || backend_client(path) == Some(id)
         });
         self.disown(id);
         self.tell_owner(id, path::RELEASE_DOMAIN);
         self.clients.remove(&id);
         self.ledger.close(id);
+    }
+
+    fn role(&self, id: DomId) -> Option<Role> {
+        self.clients.get(&id).map(|client| client.domain.role)
+    }
+
+    /// Removes the chosen nodes, each with all that is below it.
+    fn detach_all(&mut self, is_chosen: impl Fn(&str, &Node) -> bool) {
+        self.change(|view| {
+            let tree = view.tree;
+            for (path, node) in &tree.nodes {
+                if is_chosen(path, node) && view.peek(path).is_some() {
+                    view.detach(path)?;
+                }
+            }
+            Ok(())
+        });
+    }
+
+    /// Puts `name` and `domid` in a home that lacks them.
+    fn write_facts(&mut self, id: DomId) {
+        let Some(client) = self.clients.get(&id) else { return };
+        let facts = [("name", client.domain.name.clone()), ("domid", id.to_string())];
+        self.change(|view| {
+            facts.into_iter().try_for_each(|(name, value)| {
+                let node = Node::new(vec![Permission::owner(STORE), Permission::read(id)], id);
+                let path = path::join(&path::home(id), name);
+                view.attach(&path, Node { value: value.into(), ..node }, None)
+            })
+        });
     }
 
     /// Takes an id out of every permission list, so that its next bearer inherits nothing.
@@ -145,7 +196,7 @@ impl Store {
     }
 
     fn tell_owner(&mut self, id: DomId, event: &str) {
-        if let Some(Role::Guest { owner }) = self.clients.get(&id).map(|it| it.domain.role) {
+        if let Some(Role::Guest { owner }) = self.role(id) {
             self.fire(event, Reach::Exact, &[owner].into());
         }
     }

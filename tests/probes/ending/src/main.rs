@@ -1,4 +1,5 @@
-//! A tiny guest that ends as its console tells it to: `p` powers off, `r` reboots, `c` crashes.
+//! A tiny guest that ends as its console tells it to: `p` powers off, `r` reboots, `c` crashes,
+//! and `t` takes a triple fault.
 #![cfg_attr(nanos, no_std, no_main)]
 #![allow(unsafe_code)]
 
@@ -17,6 +18,10 @@ fn run(_: Boot) -> Result<(), Errno> {
             b"p" => sys::SHUTDOWN_poweroff,
             b"r" => sys::SHUTDOWN_reboot,
             b"c" => sys::SHUTDOWN_crash,
+            // SAFETY: with no interrupt table, the breakpoint ends the guest.
+            b"t" => unsafe {
+                core::arch::asm!("lidt [{}]", "int3", in(reg) &[0u8; 10], options(noreturn))
+            },
             _ => continue,
         };
         // SAFETY: `sched_shutdown` is this one word.

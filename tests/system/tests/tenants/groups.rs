@@ -2,7 +2,7 @@
 
 use system_harness::{Output, soak};
 
-use crate::Tenant;
+use crate::{HOST, Tenant};
 
 fn create(tenant: &Tenant, name: &str, vif: &str) -> Output {
     tenant.tiny_guest(name).vif(&format!("bridge=common,{vif}")).create(&["-q", "-p"])
@@ -32,11 +32,12 @@ fn each_group_gets_its_own_backend_until_none_is_free() {
     // Hot-plug is held to the same rule, also where the guest has that link already.
     let (blue, red) = (backend(&a, "sky"), backend(&b, "rose"));
     for (backend, group) in [(&red, "blue"), (&blue, "red")] {
-        let line = format!("network-attach sky backend={backend} constraint_group={group}");
+        let line =
+            format!("network-attach --no-wait sky backend={backend} constraint_group={group}");
         let message = a.run(&line).fails();
         assert!(message.contains(backend) && !message.contains("rose"), "{message}");
     }
-    b.run("network-attach rose bridge=common constraint_group=red").ok();
+    b.run("network-attach --no-wait rose bridge=common constraint_group=red").ok();
     assert_eq!(b.json(&["network-list", "rose"])[1]["backend"], *red);
 }
 
@@ -91,4 +92,39 @@ fn a_backend_changes_group_only_after_its_last_link_and_a_rollback_with_an_empty
     assert_eq!(status["constraint_group"], "red");
     assert_eq!(status["restarts"], before + 1);
     assert_eq!(status["rollbacks"]["last_cause"], "regroup");
+}
+
+#[test]
+fn a_tenant_cannot_join_anothers_group_by_naming_its_tag() {
+    let (a, b) = Tenant::both();
+    let red = "backend=netback-x,constraint_group=red";
+    create(&a, "poppy", red).ok();
+    let message = create(&b, "rose", red).fails();
+    assert!(message.contains("another Toolstack's group `red`"), "{message}");
+
+    // B's Toolstack takes a backend with no guests for free, so here it is Xen that tells them apart.
+    let before = a.restarts("netback-x");
+    a.run("destroy poppy").ok();
+    create(&b, "rose", red).ok();
+    assert_eq!(a.restarts("netback-x"), before + 1);
+}
+
+#[test]
+fn a_backends_home_outlasts_a_restart_and_not_a_change_of_group() {
+    let c = Tenant(HOST.toolstack("toolstack-c"));
+    let path = format!("/local/domain/{}/status/loot", c.service("hoarder")["domid"]);
+    let loot = || c.xoar(&["store", &path]).ok().matches("secret").count();
+    // It serves no device, but the link that is made for one gives it a group.
+    let link = |group| {
+        let line = format!(
+            "network-attach --no-wait --timeout 0.1 bait bridge=trap constraint_group={group}"
+        );
+        assert!(c.run(&line).fails().contains("did not connect"));
+    };
+    c.tiny_guest("bait").create(&["-p"]).ok();
+    c.run("service restart hoarder").ok();
+    link("old");
+    assert_eq!(loot(), 2);
+    link("new");
+    assert_eq!((c.restarts("hoarder"), loot()), (2, 1));
 }

@@ -3,6 +3,7 @@
 mod certificates;
 mod groups;
 mod isolation;
+mod neighbours;
 mod power;
 
 use system_harness::{Host, Output, Shared, Xoar, part};

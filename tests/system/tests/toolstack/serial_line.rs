@@ -2,7 +2,7 @@
 
 use system_harness::{Output, wait_for};
 
-use crate::{HOST, listed, xoar};
+use crate::{HOST, listed, press, xoar};
 
 /// Types a command, and returns what the Toolstack prints up to its verdict.
 fn command(line: &str) -> String {
@@ -30,4 +30,20 @@ fn the_serial_line_works_while_netback_is_down_and_brings_it_back() {
 
     assert!(command("service release netback").contains("ok: "));
     assert_eq!(listed("stranded"), None);
+}
+
+#[test]
+fn neither_a_debug_key_nor_a_crash_shows_a_guests_registers() {
+    // On stock Xen, three times Ctrl-A leads to the debug keys, and `d` dumps the registers.
+    let keys = b"\x01\x01\x01d\x01\x01\x01\x15";
+    Output::of(&mut HOST.command(&["lab", "serial"]), keys).ok();
+    assert!(command("info").contains("ok: "));
+    assert!(!HOST.serial().contains("Serial input to Xen"));
+
+    let start = HOST.serial().len();
+    HOST.tiny_guest("faulty").set("on_reboot='destroy'").create(&[]).ok();
+    press("faulty", "t");
+    xoar("wait faulty");
+    assert!(xoar("dmesg").ok().contains("Triple fault"));
+    assert!(!HOST.serial()[start..].contains("RIP:"), "{}", &HOST.serial()[start..]);
 }

@@ -14,18 +14,21 @@ pub struct Backend {
     pub name: String,
     /// The group of its guests; `None` if it has none.
     pub group: Option<String>,
+    /// That tag is another Toolstack's, so no guest of this one is in the group.
+    pub foreign: bool,
 }
 
 impl From<&xen_abi::Info> for Backend {
     fn from(info: &xen_abi::Info) -> Self {
         let group = info.group().filter(|_| info.linked_guests > 0).map(String::from);
-        Self { domid: info.domid, name: info.name().into(), group }
+        let foreign = info.is(xen_abi::sys::XOAR_STATE_other_group);
+        Self { domid: info.domid, name: info.name().into(), group, foreign }
     }
 }
 
 /// Those that can serve `group`. The ones that do already come first, to keep the others free.
 pub fn rank<'a>(backends: &'a [Backend], group: &str) -> impl Iterator<Item = &'a Backend> {
-    let serving = backends.iter().filter(move |backend| backend.group.as_deref() == Some(group));
+    let serving = backends.iter().filter(move |b| !b.foreign && b.group.as_deref() == Some(group));
     serving.chain(backends.iter().filter(|backend| backend.group.is_none()))
 }
 
@@ -36,8 +39,13 @@ pub fn refuse(device: &Device, backends: &[Backend]) -> Error {
         Some(group) => format!("constraint group `{group}`"),
         None => "another constraint group".to_owned(),
     };
-    let taken =
-        backends.iter().map(|b| format!("{} serves {}", b.name, guests(b.group.as_deref())));
+    let taken = backends.iter().map(|Backend { name, group, foreign, .. }| match group {
+        Some(tag) if *foreign && *tag == device.group => format!(
+            "{name} serves another Toolstack's group `{tag}`, which is not in the host's \
+             shared_groups"
+        ),
+        _ => format!("{name} serves {}", guests(group.as_deref())),
+    });
     let needed = match &device.kind {
         Kind::Disk { volume, .. } => format!("a BlkBack with volume {volume}"),
         Kind::Vif { bridge, .. } => format!("a NetBack with bridge {bridge}"),
@@ -59,6 +67,7 @@ mod tests {
             domid,
             name: format!("net{domid}"),
             group: group.map(String::from),
+            foreign: false,
         };
         (0..).zip(groups).map(backend).collect()
     }
@@ -70,6 +79,13 @@ mod tests {
         assert_eq!(ranked("blue"), [2, 0]);
         assert_eq!(ranked(""), [3, 0]);
         assert_eq!(ranked("green"), [0]);
+    }
+
+    #[test]
+    fn another_toolstacks_tag_is_another_group() {
+        let mut backends = backends(&[Some("blue"), None]);
+        backends[0].foreign = true;
+        assert_eq!(rank(&backends, "blue").map(|b| b.domid).collect::<Vec<_>>(), [1]);
     }
 
     #[test]

@@ -165,3 +165,37 @@ fn a_domain_takes_its_nodes_along_and_leaves_its_id_no_rights() {
     assert_eq!(heir.exists("secret"), Ok(false));
     assert_eq!(heir.ask(Read, "/local/domain/20/secret|"), Err(Denied));
 }
+
+#[test]
+fn a_cleared_home_keeps_only_the_devices_of_its_toolstacks() {
+    let (host, mut a, _) = tenants();
+    let (mut backend, own) = (host.peer(3), "/local/domain/3/backend/vif/1/0/state");
+    a.write(own, "4").unwrap();
+    for path in
+        ["/local/domain/3", "name", "loot/deep", "backend", "backend/vif", "backend/vif/77/0"]
+    {
+        backend.write(path, "secret").unwrap();
+    }
+    backend.set_permissions("backend", &[Permission::owner(3), Permission::read(20)]).unwrap();
+
+    host.store().clear_home(3);
+    let mut children = backend.directory("/local/domain/3").unwrap();
+    children.sort();
+    assert_eq!(children, ["backend", "domid", "name"]);
+    assert_eq!(backend.directory("backend/vif").unwrap(), ["1"]);
+    for (path, value) in
+        [("/local/domain/3", ""), ("backend", ""), ("backend/vif", ""), ("name", "vm3"), (own, "4")]
+    {
+        assert_eq!(backend.read_text(path).unwrap().as_deref(), Some(value), "{path}");
+    }
+    assert_eq!(host.peer(20).ask(Read, "/local/domain/3/backend|"), Err(Denied));
+}
+
+#[test]
+fn a_rolled_back_toolstack_loses_its_own_devices_and_not_those_of_its_guests() {
+    let (host, mut a, _) = tenants();
+    let [own, guests] = [1, 10].map(|id| format!("/local/domain/3/backend/vif/{id}/0/state"));
+    a.write(&own, "4").unwrap();
+    [1, 10].into_iter().for_each(|id| host.store().unplug(id));
+    assert_eq!([own, guests].map(|path| a.exists(&path).unwrap()), [false, true]);
+}

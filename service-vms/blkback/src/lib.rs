@@ -4,6 +4,7 @@
 //! Trusts Xen, XenStore-State and its disk. Everything after the snapshot runs again after each
 //! rollback, and finds its state on the disk, on the rings and in XenStore.
 
+mod activity;
 mod batch;
 pub mod blkif;
 mod devices;
@@ -50,11 +51,13 @@ impl BlkBack {
         }
         let mut bus = Bus::start(cache, &mut storage);
         let (mut store, mut requests) = (Client::open()?, Requests::new());
+        let mut activity = activity::Questions::default();
         let (mut announced, mut lead) = (false, 0);
         loop {
             for id in batch.serve(&mut storage.devices)? {
                 bus.fail(&mut storage, id, &Broken.into());
             }
+            activity.answer(&mut store, &mut storage.devices);
             bus.step(&mut store, &mut storage)?;
             lead += 1;
             // Before the bus has recovered, a volume in use would seem free. While it is busy, one
@@ -71,6 +74,7 @@ impl BlkBack {
                 while let Some(event) = store.poll_event()? {
                     bus.notice(&event);
                     requests.notice(&event);
+                    activity.notice(&event);
                 }
             }
         }

@@ -41,6 +41,10 @@ impl Ring {
         }
     }
 
+    pub fn answered(&self) -> u32 {
+        either!(self, ring => ring.answered())
+    }
+
     pub fn waiting(&self) -> Result<usize, Broken> {
         either!(self, ring => ring.waiting())
     }

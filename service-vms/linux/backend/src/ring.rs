@@ -116,6 +116,11 @@ where
         Ok(ring)
     }
 
+    /// How many requests have had their reply, as the ring counts them.
+    pub fn answered(&self) -> u32 {
+        self.answered
+    }
+
     pub fn slots(&self) -> usize {
         self.slots as usize
     }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub struct ConsoleQuery {
     /// Read this run of the guest, and not the latest one of that name.
     pub serial: Option<u64>,
+    /// Read the run before the latest one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub previous: bool,
     /// Counted from the first byte that the guest wrote.
     #[serde(default)]
     pub offset: u64,
@@ -74,6 +77,9 @@ pub struct ConsoleChunk {
     pub data: Vec<u8>,
     /// This run is over and nothing follows `data`.
     pub ended: bool,
+    /// This run is to be replaced by another, and had written so many bytes when that was decided.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restarting_from: Option<u64>,
 }
 
 impl ConsoleChunk {

@@ -136,8 +136,8 @@ routes! {
     Disks(guest: String) = GET "guests/{guest}/disks", ReadOnly, Nothing => Json<Vec<Disk>>;
     /// Attach a disk, and wait until both ends are connected
     AttachDisk(guest: String) = POST "guests/{guest}/disks", Admin, Json<Attach> => Json<Disk>;
-    /// Detach a disk, by vdev or device number
-    DetachDisk(guest: String, disk: String) =
+    /// Have the guest write a disk out, and detach it, by vdev or device number
+    DetachDisk(guest: String, disk: String, query: DetachQuery) =
         DELETE "guests/{guest}/disks/{disk}", Admin, Nothing => Json<()>;
     /// List a guest's vifs
     Vifs(guest: String) = GET "guests/{guest}/vifs", ReadOnly, Nothing => Json<Vec<Vif>>;
@@ -202,6 +202,7 @@ routes! {
 }
 
 impl Query for ConsoleQuery {}
+impl Query for DetachQuery {}
 impl Query for EventQuery {}
 impl Query for ExportQuery {}
 impl Query for ImportQuery {}

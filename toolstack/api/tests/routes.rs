@@ -13,10 +13,16 @@ fn each_kind_of_route_reads_back_as_itself_whatever_a_name_holds() {
         Route::WaitGuest(name(), WaitQuery { serial: Some(u64::MAX), wait_ms: 7 }),
         Route::ReadConsole(
             name(),
-            ConsoleQuery { serial: None, offset: 1, wait_ms: 2, kind: Some(ConsoleType::Pv) },
+            ConsoleQuery {
+                offset: 1,
+                wait_ms: 2,
+                kind: Some(ConsoleType::Pv),
+                previous: true,
+                serial: None,
+            },
         ),
         Route::ReadScreen(name(), ScreenQuery { session: 1 << 33, offset: 12, wait_ms: 5 }),
-        Route::DetachDisk(name(), name()),
+        Route::DetachDisk(name(), name(), DetachQuery { force: true }),
         Route::ImportVolume(
             name(),
             ImportQuery { backend: None, sha256: Some(name()), extents: false },
@@ -40,7 +46,13 @@ fn a_misspelt_query_is_refused_and_not_ignored() {
 
 #[test]
 fn console_output_is_any_bytes() {
-    let chunk = ConsoleChunk { serial: 1, offset: 5, data: (0..=255).collect(), ended: false };
+    let chunk = ConsoleChunk {
+        serial: 1,
+        offset: 5,
+        data: (0..=255).collect(),
+        ended: false,
+        restarting_from: None,
+    };
     let json = serde_json::to_string(&chunk).unwrap();
     assert_eq!(serde_json::from_str::<ConsoleChunk>(&json).unwrap(), chunk);
 }

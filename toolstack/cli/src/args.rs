@@ -39,6 +39,9 @@ pub enum Command {
         /// Go on until the guest ends
         #[arg(short, long)]
         follow: bool,
+        /// Show the run before the guest's last reboot or restart
+        #[arg(short, long)]
+        previous: bool,
     },
     /// Show an HVM guest's screen in a VNC viewer
     Vncviewer(screen::Options),

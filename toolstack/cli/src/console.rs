@@ -7,10 +7,12 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail};
 use xoar_api::{
-    ConsoleChunk, ConsoleQuery, ConsoleType, InputQuery, MAX_CONSOLE_WRITE_BYTES, Route,
+    ConsoleChunk, ConsoleQuery, ConsoleType, Exit, ExitReason, InputQuery, MAX_CONSOLE_WRITE_BYTES,
+    Route,
 };
 use xoar_client::Client;
 
+use crate::guests::ending::await_exit;
 use crate::session::Session;
 use crate::terminal::{ESCAPE, RawTerminal};
 use crate::time::{Deadline, POLL_MS};
@@ -58,9 +60,10 @@ pub fn attach(
 }
 
 /// Prints the console's output so far, or until the guest ends, with nothing that steers a terminal.
-pub fn logs(session: &Session, guest: &str, follow: bool) -> Result<()> {
+pub fn logs(session: &Session, guest: &str, follow: bool, previous: bool) -> Result<()> {
     const LONGEST_LINE: usize = 64 << 10;
     let (client, mut output) = (session.client()?, Output::new(guest, None, None));
+    output.query.previous = previous;
     let (mut text, wait_ms) = (Vec::new(), if follow { POLL_MS } else { 0 });
     loop {
         let chunk = output.next(&client, wait_ms)?;
@@ -80,21 +83,32 @@ pub fn logs(session: &Session, guest: &str, follow: bool) -> Result<()> {
     }
 }
 
-/// Waits until the console has shown `text`, at any time since the guest started.
+/// Waits until the console has shown `text` since the guest started, or since it was last told
+/// to restart. It follows the guest across reboots.
 pub fn await_text(client: &Client, guest: &str, text: &str, deadline: Deadline) -> Result<()> {
     let mut output = Output::new(guest, None, None);
-    let mut window = Vec::<u8>::new();
+    let mut chunk = output.next(client, 0)?;
+    let (mut restarting_from, mut window) = (chunk.restarting_from, Vec::<u8>::new());
     loop {
-        let chunk = output.next(client, deadline.next_wait_ms())?;
-        window.extend(&chunk.data);
+        let stale = restarting_from.unwrap_or(0).saturating_sub(chunk.offset);
+        window.extend(chunk.data.iter().skip(stale as usize));
         if window.windows(text.len()).any(|part| part == text.as_bytes()) {
             return Ok(());
         }
         window.drain(..window.len().saturating_sub(text.len()));
         if chunk.ended {
-            bail!("{guest} ended before it printed {text:?}; see `xoar console {guest}`");
+            let exit = await_exit(client, guest, Some(chunk.serial), deadline);
+            let goes_on =
+                |exit: &Exit| restarting_from.is_some() || exit.reason == ExitReason::Reboot;
+            let Some(next) = exit.ok().filter(goes_on).and_then(|exit| exit.restarted_as) else {
+                deadline.check().with_context(|| format!("{guest} has not printed {text:?}"))?;
+                bail!("{guest} ended before it printed {text:?}; see `xoar console {guest}`");
+            };
+            (output, restarting_from, window) =
+                (Output::new(guest, Some(next), None), None, vec![]);
         }
         deadline.check().with_context(|| format!("{guest} has not printed {text:?}"))?;
+        chunk = output.next(client, deadline.next_wait_ms())?;
     }
 }
 
@@ -106,7 +120,7 @@ struct Output {
 
 impl Output {
     fn new(guest: &str, serial: Option<u64>, kind: Option<ConsoleType>) -> Self {
-        Self { guest: guest.into(), query: ConsoleQuery { serial, offset: 0, wait_ms: 0, kind } }
+        Self { guest: guest.into(), query: ConsoleQuery { serial, kind, ..Default::default() } }
     }
 
     fn next(&mut self, client: &Client, wait_ms: u64) -> Result<ConsoleChunk> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use xoar_api::{Attach, Disk, Route, Vif};
+use xoar_api::{Attach, DetachQuery, Disk, Route, Vif};
 
 use crate::output::table;
 use crate::session::Session;
@@ -21,7 +21,15 @@ pub enum Command {
         limit: Limit,
     },
     /// Take a disk from a guest, by vdev or device number
-    BlockDetach { guest: String, disk: String },
+    ///
+    /// The guest first writes out what it holds for the disk. If it does not, the disk stays.
+    BlockDetach {
+        guest: String,
+        disk: String,
+        /// Take it at once, and lose what the guest has not written out
+        #[arg(short, long)]
+        force: bool,
+    },
     /// List a guest's disks
     BlockList { guest: String },
     /// Give a running guest a vif
@@ -43,6 +51,9 @@ pub struct Limit {
     /// Take the device away again if it has not connected by then; at most 2 minutes
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
+    /// Do not wait for the guest to connect, as a paused one cannot
+    #[arg(long)]
+    no_wait: bool,
 }
 
 pub fn run(session: &Session, command: Command) -> Result<()> {
@@ -56,8 +67,8 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
             let vif: Vif = client.send(&Route::AttachVif(guest), &joined(&spec, limit))?;
             session.show(&vif, |_| ())
         }
-        Command::BlockDetach { guest, disk } => {
-            client.call::<()>(&Route::DetachDisk(guest, disk))?;
+        Command::BlockDetach { guest, disk, force } => {
+            client.call::<()>(&Route::DetachDisk(guest, disk, DetachQuery { force }))?;
             session.done()
         }
         Command::NetworkDetach { guest, vif } => {
@@ -73,10 +84,14 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
 }
 
 /// `target=` takes the rest of a spec, so as a word of its own it goes last.
-fn joined(words: &[String], Limit { timeout }: Limit) -> Attach {
+fn joined(words: &[String], Limit { timeout, no_wait }: Limit) -> Attach {
     let mut words: Vec<_> = words.iter().map(|word| word.trim_end_matches(',')).collect();
     words.sort_by_key(|word| word.starts_with("target="));
-    Attach { spec: words.join(","), timeout_ms: timeout.map(|time| time.as_millis() as u64) }
+    Attach {
+        spec: words.join(","),
+        timeout_ms: timeout.map(|time| time.as_millis() as u64),
+        no_wait,
+    }
 }
 
 // The columns are xl's, in its places. The API reports no ports and rings, so those are empty.

@@ -55,7 +55,9 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Create(options) => guests::create::run(session, &options),
         Command::List(options) => guests::list::run(session, &options),
         Command::Console(options) => console::run(session, &options),
-        Command::Logs { guest, follow } => console::logs(session, &guest, follow),
+        Command::Logs { guest, follow, previous } => {
+            console::logs(session, &guest, follow, previous)
+        }
         Command::Vncviewer(options) => screen::view(session, &options),
         Command::Shutdown(options) => ending::stop(session, &options, GuestAction::Shutdown),
         Command::Reboot(options) => ending::stop(session, &options, GuestAction::Reboot),

@@ -80,5 +80,12 @@ pub fn run(session: &Session, options: Options) -> Result<Service> {
             note!("warning: volume {volume} is left over: {error}");
         }
     }
+    if outcome.is_ok() {
+        note!(
+            "note: the host's next boot returns {name} to the version in its image; to keep this \
+             one, set `image` in {name}'s file to {} and boot what `xoar image` makes of it",
+            options.image.display()
+        );
+    }
     outcome
 }

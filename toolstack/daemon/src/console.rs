@@ -59,14 +59,19 @@ impl Console {
                     offset: output.position,
                     data,
                     ended: output.ended,
+                    restarting_from: None,
                 });
             }
         }
     }
 
+    fn length(&self, serial: u64) -> Result<u64> {
+        Ok(self.client.lock().read(serial, u64::MAX, &mut [])?.total)
+    }
+
     /// All that the Console has kept of a VM's output.
     pub fn history(&self, serial: u64) -> Result<Vec<u8>> {
-        let end = self.client.lock().read(serial, u64::MAX, &mut [])?.total;
+        let end = self.length(serial)?;
         let (mut text, mut offset) = (Vec::new(), 0);
         while offset < end {
             let chunk = self.read(serial, offset, Instant::now())?;
@@ -85,17 +90,34 @@ impl Toolstack {
 
     /// Has the Console keep a guest's output from its first byte.
     pub fn attach_console(&self, serial: u64) -> Result<()> {
-        self.console.iter().try_for_each(|console| Ok(console.client.lock().attach(serial)?))
+        match self.console.as_ref().map(|console| console.client.lock().attach(serial)) {
+            Some(Err(console_protocol::Error::Unknown)) => Err(refusal!(
+                Exhausted,
+                "the Console has no room for another VM; stop a guest, or leave the Console out \
+                 of the host's folder"
+            )),
+            attached => Ok(attached.unwrap_or(Ok(()))?),
+        }
+    }
+
+    /// How many bytes a run has written to its usual console.
+    pub fn console_length(&self, run: u64) -> Result<u64> {
+        let holder = self.console_holder(run, None)?;
+        self.console.as_ref().map_or(Ok(0), |console| console.length(holder))
     }
 
     pub fn read_console(&self, guest: &str, query: ConsoleQuery) -> Result<ConsoleChunk> {
         let console = self.require_console()?;
-        let newest =
-            || self.run_of(guest).or_else(|e| console.client.lock().find(guest).or(Err(e)));
-        let serial = query.serial.map_or_else(newest, Ok)?;
+        let serial = match query.serial {
+            Some(serial) => serial,
+            None if query.previous => self.previous_run_of(guest)?,
+            None => self.run_of(guest).or_else(|e| console.client.lock().find(guest).or(Err(e)))?,
+        };
+        // Before the wait, in which the run may go.
+        let restarting_from = self.ledger.lock().restarting_from(serial);
         let holder = self.console_holder(serial, query.kind)?;
         let chunk = console.read(holder, query.offset, poll_deadline(query.wait_ms))?;
-        Ok(ConsoleChunk { serial, ..chunk })
+        Ok(ConsoleChunk { serial, restarting_from, ..chunk })
     }
 
     /// Whose console a run's is: a serial port is that of its QemuVM.

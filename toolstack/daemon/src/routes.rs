@@ -67,7 +67,9 @@ impl Toolstack {
             }
             Route::Disks(guest) => json(&self.disks(&guest)?),
             Route::AttachDisk(guest) => json(&self.attach_disk(&guest, &body.json()?)?),
-            Route::DetachDisk(guest, disk) => json(&self.detach_disk(&guest, &disk)?),
+            Route::DetachDisk(guest, disk, query) => {
+                json(&self.detach_disk(&guest, &disk, query.force)?)
+            }
             Route::Vifs(guest) => json(&self.vifs(&guest)?),
             Route::AttachVif(guest) => json(&self.attach_vif(&guest, &body.json()?)?),
             Route::DetachVif(guest, vif) => json(&self.detach_vif(&guest, &vif)?),

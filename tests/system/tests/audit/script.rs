@@ -68,7 +68,9 @@ fn unplug_upgrade_and_reboot(host: &Host) -> [Value; 2] {
     host.xoar(&["network-detach", "web", "0"]).ok();
     host.xoar(&["network-attach", "web", VIF]).ok();
     let image = part("bin/netback").display().to_string();
-    host.xoar(&["service", "upgrade", "netback", &image, "--version", "patched"]).ok();
+    let upgrade = host.xoar(&["service", "upgrade", "netback", &image, "--version", "patched"]);
+    assert!(upgrade.stderr.contains("next boot returns netback"), "{upgrade:?}");
+    upgrade.ok();
     host.xoar(&["reboot", "-w", "web"]).ok();
     let after = wait_for("the rebooted guest", || {
         let guests = host.json(&["list"]);

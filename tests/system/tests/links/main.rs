@@ -33,7 +33,7 @@ fn a_guest_gets_sixteen_links_and_is_told_why_not_more() {
 
     guest(NETBACKS - 1).create(&["-p"]).ok();
     let full = edges();
-    let message = host.xoar(&["network-attach", "spread", "bridge=xenbr0"]).fails();
+    let message = host.xoar(&["network-attach", "--no-wait", "spread", "bridge=xenbr0"]).fails();
     assert!(message.contains(reason), "{message}");
     assert_eq!(edges(), full);
 

@@ -45,10 +45,10 @@ impl Life {
                 (Route::AttachVif(name.into()), Route::DetachVif(name.into(), "0".into()), VIF)
             } else {
                 life.had_disk = true;
-                let detach = Route::DetachDisk(name.into(), "xvdb".into());
+                let detach = Route::DetachDisk(name.into(), "xvdb".into(), Default::default());
                 (Route::AttachDisk(name.into()), detach, "shared,raw,xvdb,r")
             };
-            let device = Attach { spec: spec.into(), timeout_ms: None };
+            let device = Attach { spec: spec.into(), timeout_ms: None, no_wait: true };
             client.send::<Value>(&attach, &device).context("attach")?;
             if one_in(2) {
                 client.call::<()>(&detach).context("detach")?;

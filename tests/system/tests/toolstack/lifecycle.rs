@@ -111,3 +111,23 @@ fn the_output_of_a_guest_that_ends_at_once_is_kept() {
     assert_eq!(xoar("wait flash").ok(), "poweroff");
     assert_eq!(xoar("logs flash").ok(), "waiting for a key");
 }
+
+#[test]
+fn a_guest_that_keeps_crashing_waits_with_its_output_readable() {
+    HOST.tiny_guest("looper").set("on_crash='restart'").create(&[]).ok();
+    let uptime_s = || json("info")["uptime_ns"].as_u64().unwrap() / 1_000_000_000;
+    assert!(xoar("logs -p looper").fails().contains("no earlier run"));
+    let start = uptime_s();
+    for _ in 0..3 {
+        let run = serial_number("looper");
+        press("looper", "c");
+        wait_for_next_run("looper", run);
+    }
+    assert!(uptime_s() >= start + 5 + 10, "the restarts did not wait");
+    assert_eq!(xoar("logs -p looper").ok(), "waiting for a key");
+
+    press("looper", "c");
+    wait_until("the crash", || listed("looper").is_some_and(|it| it["state"] == "crashed"));
+    xoar("destroy looper").ok();
+    assert_eq!(listed("looper"), None);
+}

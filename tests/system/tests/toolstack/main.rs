@@ -1,5 +1,6 @@
 //! The Toolstack on a booted host: its refusals, its guests' lives, and its service VMs.
 
+mod hotplug;
 mod kernels;
 mod lifecycle;
 mod observing;
@@ -18,7 +19,7 @@ static HOST: Shared = Shared::new(|| {
         let file = lab.file(name, content);
         lab = lab.volume(name, file);
     }
-    lab.boot()
+    lab.ext4_volume("mounted", 32).boot()
 });
 
 fn xoar(line: &str) -> Output {

@@ -17,7 +17,7 @@ fn column(list: &Value, key: &str) -> Vec<Value> {
 #[test]
 fn stored_guests_revocations_and_the_clock_outlive_a_reboot() {
     for (name, order, settings) in
-        [("zero", 1, ""), ("broken", 2, "kernel = 'absent'"), ("idle", 3, "")]
+        [("zero", 1, "vif = ['']"), ("broken", 2, "kernel = 'absent'"), ("idle", 3, "")]
     {
         define(name, settings);
         xoar(&format!("autostart {name} --order {order}")).ok();
@@ -27,6 +27,24 @@ fn stored_guests_revocations_and_the_clock_outlive_a_reboot() {
     HOST.tiny_guest("adopted").vif("bridge=spare").create(&[]).ok();
     xoar("autostart adopted").ok();
     let mac = json("network-list adopted")[0]["mac"].clone();
+    assert!(xoar("rename adopted idle").fails().contains("a stored guest is called `idle`"));
+    HOST.tiny_guest("passing").create(&["-p"]).ok();
+    assert!(xoar("rename passing idle").fails().contains("a stored guest is called `idle`"));
+
+    xoar("start first").ok();
+    for line in [
+        "block-attach --no-wait first text,raw,xvdb,ro",
+        "block-attach --no-wait first tiny,raw,xvdc,ro",
+        "block-detach first xvdb",
+        "network-attach --no-wait first bridge=spare",
+    ] {
+        xoar(line).ok();
+    }
+    let devices = || {
+        [column(&json("block-list first"), "volume"), column(&json("network-list first"), "mac")]
+    };
+    let plugged = devices();
+    assert_eq!((&plugged[0][..], plugged[1].len()), (&["tiny".into()][..], 2));
     assert!(xoar("autostart nobody").fails().contains("no stored guest `nobody`"));
     assert!(xoar("volume delete toolstack-state").fails().contains("in use"));
 
@@ -41,6 +59,7 @@ fn stored_guests_revocations_and_the_clock_outlive_a_reboot() {
     wait_until("autostart", || xoar("domid adopted").status == 0);
     assert_eq!(column(&json("list"), "name"), ["first", "adopted"]);
     assert_eq!(json("network-list adopted")[0]["mac"], mac);
+    assert_eq!(devices(), plugged);
     let stored = json("list --stored");
     assert_eq!(column(&stored, "name"), ["first", "broken", "idle", "adopted"]);
     assert!(stored[1]["error"].as_str().unwrap().contains("no volume `absent`"), "{stored}");

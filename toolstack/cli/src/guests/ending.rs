@@ -103,7 +103,7 @@ pub fn await_end(
     Err(Failure { status, message: None }.into())
 }
 
-fn await_exit(
+pub fn await_exit(
     client: &Client,
     guest: &str,
     serial: Option<u64>,

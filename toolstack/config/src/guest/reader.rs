@@ -27,13 +27,18 @@ impl Guest {
     /// Reads a file, then `key=value` overrides. Whether a host can run the result is in the
     /// warnings, and in [`Guest::runnable`]. An empty CD drive is left out.
     pub fn parse(source: &Source, overrides: &[String]) -> Result<Checked<Self>, Diagnostic> {
-        let mut settings = Settings::read(source)?;
-        for text in overrides {
-            settings.apply(&Source::new("command line", &requoted(text)))?;
-        }
-        let mut checked = Self::from_settings(settings, source)?;
+        let mut checked = Self::from_settings(overridden(source, overrides)?, source)?;
         checked.value.disks.retain(|disk| disk.format != Format::Empty);
         Ok(checked)
+    }
+
+    /// The entries of a list such as `disk`, as they are written.
+    pub fn list(
+        source: &Source,
+        overrides: &[String],
+        key: &'static str,
+    ) -> Result<Vec<String>, Diagnostic> {
+        Ok(overridden(source, overrides)?.list(key)?.into_iter().map(|spec| spec.value).collect())
     }
 
     pub(crate) fn from_settings(
@@ -62,6 +67,14 @@ impl Guest {
         warnings.extend(guest.check_limits().err().map(|r| Diagnostic::from(r).warning()));
         Ok(Checked { value: guest, warnings })
     }
+}
+
+fn overridden(source: &Source, overrides: &[String]) -> Result<Settings, Diagnostic> {
+    let mut settings = Settings::read(source)?;
+    for text in overrides {
+        settings.apply(&Source::new("command line", &requoted(text)))?;
+    }
+    Ok(settings)
 }
 
 /// A shell has usually eaten the quotes of `name="web"`, so an override's value may be bare.

@@ -16,7 +16,7 @@ use xoar_config::Mac;
 
 pub use link::refused_link;
 pub use own::{OwnDisk, OwnDisks};
-pub use plan::Wanted;
+pub use plan::{Wanted, random_mac};
 pub use xenbus::{Ends, Readiness};
 
 /// A device, wherever it is served from.
@@ -65,6 +65,13 @@ impl Device {
     /// Whether one domain cannot have both.
     pub fn collides_with(&self, other: &Self) -> bool {
         self.bus() == other.bus() && self.devid == other.devid
+    }
+
+    pub fn mac(&self) -> Option<Mac> {
+        match self.kind {
+            Kind::Vif { mac, .. } => Some(mac),
+            Kind::Disk { .. } => None,
+        }
     }
 
     /// The volume that it serves, and whether it writes to it.

@@ -46,7 +46,7 @@ impl Drop for Slot<'_> {
 
 fn retire(ends: &Ends) -> Result<()> {
     let mut store = Store::open()?;
-    ends.unplug(&mut store).or_else(|_| ends.remove(&mut store))
+    ends.unplug(&mut store, PATIENCE).or_else(|_| ends.remove(&mut store))
 }
 
 impl Toolstack {

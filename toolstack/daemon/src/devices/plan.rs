@@ -90,7 +90,7 @@ fn bridges(netback: &Info) -> Result<Vec<String>> {
 }
 
 /// In the range that is registered for Xen.
-fn random_mac() -> Result<Mac> {
+pub fn random_mac() -> Result<Mac> {
     let random = generate(&SystemRandom::new()).map_err(|_| refusal!(Internal, "no randomness"))?;
     let [a, b, c] = random.expose();
     Ok(Mac([0x00, 0x16, 0x3e, a, b, c]))

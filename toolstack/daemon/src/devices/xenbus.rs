@@ -135,7 +135,7 @@ impl Ends {
     }
 
     /// Asks both ends to close, waits for the backend to let go, and removes the nodes.
-    pub fn unplug(&self, store: &mut Store) -> Result<()> {
+    pub fn unplug(&self, store: &mut Store, patience: Duration) -> Result<()> {
         store.transaction(|store| {
             if !matches!(state(store, &self.backend)?, 0 | CLOSED) {
                 store.write(&format!("{}/online", self.backend), "0")?;
@@ -143,10 +143,39 @@ impl Ends {
             }
             Ok::<_, crate::error::Error>(())
         })?;
-        let closed = store::wait_for(&format!("{}/state", self.backend), PATIENCE, |store| {
+        let closed = store::wait_for(&format!("{}/state", self.backend), patience, |store| {
             Ok(matches!(state(store, &self.backend)?, 0 | CLOSED).then_some(()))
         })?;
-        closed.map_or_else(|| self.stuck("close", PATIENCE), |()| self.remove(store))
+        closed.map_or_else(|| self.stuck("close", patience), |()| self.remove(store))
+    }
+
+    /// Whether the guest may have written to it.
+    pub fn is_connected(&self, store: &mut Store) -> Result<bool> {
+        Ok(matches!(self.states(store)?, (CONNECTED | CLOSING, CONNECTED | CLOSING)))
+    }
+
+    /// How many of a disk's requests BlkBack has answered, if it says so within `patience`.
+    pub fn answered(&self, store: &mut Store, patience: Duration) -> Result<Option<u32>> {
+        let node = format!("{}/answered", self.backend);
+        store.transaction(|store| match store.exists(&self.backend)? {
+            true => store.write(&node, ""),
+            false => Ok(()),
+        })?;
+        store::wait_for(&node, patience, |store| read_foreign(store, &node))
+    }
+
+    /// Has Linux remove the device while its backend still serves it, and waits until it has.
+    ///
+    /// Linux drops a disk with all that is unwritten as soon as the backend is Closing. But it
+    /// takes a directory that it may not read for one that is gone, and then syncs the disk's file
+    /// systems before it closes. The nodes inside keep their permissions.
+    pub fn withdraw(&self, store: &mut Store, toolstack: DomId) -> Result<()> {
+        let rights = [Permission::owner(toolstack), Permission::read(self.server)];
+        store.set_permissions(&self.frontend, &rights)?;
+        let closed = store::wait_for(&format!("{}/state", self.frontend), PATIENCE, |store| {
+            Ok(matches!(state(store, &self.frontend)?, 0 | CLOSED).then_some(()))
+        })?;
+        closed.map_or_else(|| self.stuck("close", PATIENCE), Ok)
     }
 
     /// Takes the device away without asking.

@@ -24,6 +24,7 @@ pub(super) struct Launch {
     pub devices: Vec<Wanted>,
     pub paused: bool,
     pub replaces: Option<u64>,
+    pub short_runs: u32,
 }
 
 impl Toolstack {
@@ -46,8 +47,13 @@ impl Toolstack {
         for (devid, vif) in (0..).zip(std::mem::take(&mut config.vifs)) {
             devices.push(self.plan_vif(&vif, devid)?);
         }
-        let info =
-            self.launch(Launch { config, devices, paused: request.paused, replaces: None })?;
+        let info = self.launch(Launch {
+            config,
+            devices,
+            paused: request.paused,
+            replaces: None,
+            short_runs: 0,
+        })?;
         Ok(Created { guest: self.describe(&info), warnings: warnings.collect() })
     }
 
@@ -77,7 +83,7 @@ impl Toolstack {
         kernel: Option<&Located>,
         ramdisk: Option<&Located>,
     ) -> Result<Record> {
-        let Launch { config, devices, replaces, .. } = launch;
+        let Launch { config, devices, replaces, short_runs, .. } = launch;
         // Creates take turns from here, so that each one's checks see the guests before it.
         let mut builder = self.builder.lock();
         self.check_room(config)?;
@@ -93,10 +99,10 @@ impl Toolstack {
             serial: self.xen.info(domid)?.serial,
             phase: Phase::Building,
             config: config.clone(),
-            devices: Vec::new(),
-            unsettled: None,
             replaces: *replaces,
-            qemu: None,
+            started_ns: self.xen.host()?.uptime_ns,
+            short_runs: *short_runs,
+            ..Record::default()
         };
         for wanted in devices {
             self.place(&mut record, wanted)?;
@@ -155,7 +161,7 @@ impl Toolstack {
 
     fn start(&self, mut record: Record, paused: bool) -> Result<xen_abi::Info> {
         let mut store = Store::open()?;
-        store.introduce(record.domid)?;
+        crate::store::introduce(&mut store, record.domid)?;
         self.attach_console(record.serial)?;
         for vcpu in 0..record.config.vcpu_count() {
             store.write(&format!("{}/cpu/{vcpu}/availability", home(record.domid)), "online")?;

@@ -66,7 +66,8 @@ impl Toolstack {
             let _ = self.act_on_guest(&name, GuestAction::Shutdown);
         }
         self.ledger.wait_for(Instant::now() + grace, |ledger| {
-            ledger.records.values().all(|record| record.phase == Phase::Preserved).then_some(())
+            let stays = |phase| matches!(phase, Phase::Preserved | Phase::BackingOff { .. });
+            ledger.records.values().all(|record| stays(record.phase)).then_some(())
         });
         for name in names() {
             log!("destroying {name}, which has not shut down");

@@ -12,6 +12,7 @@ use xen_abi::{Info, sys};
 use xoar_api::{EventKind, Exit, ExitReason};
 use xoar_config::Action;
 
+use super::backoff;
 use super::create::Launch;
 use super::ledger::{self, Phase, Record};
 use super::qemu::guest_name;
@@ -25,13 +26,15 @@ const BUSY: Duration = Duration::from_millis(250);
 /// Of a restart's error, in the list of exits.
 const MAX_ERROR_CHARS: usize = 300;
 
-/// What a record calls for, given its domain's shutdown reason if it has one.
-fn next_phase(record: &Record, exists: bool, shutdown: Option<u32>) -> Phase {
+/// What a record calls for, given its domain's shutdown reason if it has one, and the uptime.
+fn next_phase(record: &Record, exists: bool, shutdown: Option<u32>, now_ns: u64) -> Phase {
     let config = &record.config;
     let (reason, action) = match (record.phase, shutdown) {
         (Phase::Ending { .. } | Phase::Building, _) => return record.phase,
         _ if !exists => (ExitReason::Destroyed, Action::Destroy),
         (Phase::Preserved, _) => return Phase::Preserved,
+        (Phase::BackingOff { until_ns, .. }, _) if now_ns < until_ns => return record.phase,
+        (Phase::BackingOff { reason, .. }, _) => return Phase::Ending { reason, restart: true },
         (_, None) => return Phase::Running,
         (_, Some(code)) => match exit_reason(code) {
             reason @ ExitReason::Poweroff => (reason, config.on_poweroff),
@@ -40,8 +43,12 @@ fn next_phase(record: &Record, exists: bool, shutdown: Option<u32>) -> Phase {
             reason => (reason, config.on_crash),
         },
     };
+    let delay_ns = backoff::delay(backoff::short_runs(record, now_ns)).as_nanos() as u64;
     match action {
         Action::Preserve => Phase::Preserved,
+        Action::Restart if delay_ns > 0 => {
+            Phase::BackingOff { reason, until_ns: now_ns + delay_ns }
+        }
         _ => Phase::Ending { reason, restart: action == Action::Restart },
     }
 }
@@ -80,7 +87,7 @@ impl Toolstack {
         loop {
             let domains = self.roster()?;
             self.announce_crashes(&domains);
-            let names = self.unsettled_guests(&domains);
+            let names = self.unsettled_guests(&domains, self.xen.host()?.uptime_ns);
             let patience = if names.is_empty() { IDLE } else { BUSY };
             for name in names {
                 let Some(claim) = self.claims.try_claim(&name) else { continue };
@@ -96,7 +103,7 @@ impl Toolstack {
         }
     }
 
-    fn unsettled_guests(&self, domains: &[Info]) -> BTreeSet<String> {
+    fn unsettled_guests(&self, domains: &[Info], now_ns: u64) -> BTreeSet<String> {
         let ledger = self.ledger.lock();
         let by_serial = BTreeMap::from_iter(domains.iter().map(|info| (info.serial, info)));
         let recorded = ledger.records.values().flat_map(Record::domains);
@@ -108,7 +115,12 @@ impl Toolstack {
         });
         let due = ledger.records.values().filter(|record| {
             let find = |serial| by_serial.get(&serial).copied();
-            let next = next_phase(record, find(record.serial).is_some(), stop_reason(record, find));
+            let next = next_phase(
+                record,
+                find(record.serial).is_some(),
+                stop_reason(record, find),
+                now_ns,
+            );
             next != record.phase
                 || matches!(next, Phase::Ending { .. } | Phase::Building)
                 || record.unsettled.is_some()
@@ -125,18 +137,24 @@ impl Toolstack {
             let domains = self.roster()?;
             let find = |serial| domains.iter().find(|info| info.serial == serial);
             let shutdown = stop_reason(&record, find);
-            let next = next_phase(&record, info.is_some(), shutdown);
+            let now_ns = self.xen.host()?.uptime_ns;
+            let next = next_phase(&record, info.is_some(), shutdown, now_ns);
             if next == Phase::Running && record.phase == Phase::Starting {
                 info.filter(|info| info.is(sys::XOAR_STATE_paused))
                     .map_or(Ok(()), |info| self.xen.unpause(info.domid))?;
             }
-            if let (Phase::Preserved, Some(code)) = (next, shutdown) {
+            if matches!(next, Phase::Preserved | Phase::BackingOff { .. }) {
                 // One that has lost its QemuVM would run on.
                 info.filter(|info| !info.is(sys::XOAR_STATE_shutdown | sys::XOAR_STATE_paused))
                     .map_or(Ok(()), |info| self.xen.pause(info.domid))?;
+            }
+            if let (Phase::Preserved, Some(code)) = (next, shutdown) {
                 self.note_exit(exit(&record, exit_reason(code)))?;
             }
             if next != record.phase {
+                if record.phase.runs() && !next.runs() {
+                    record.short_runs = backoff::short_runs(&record, now_ns);
+                }
                 record.phase = next;
                 self.save(&record)?;
             }
@@ -166,8 +184,9 @@ impl Toolstack {
             record.devices.retain(|device| Some(device) != record.unsettled.as_ref());
             let devices = record.devices.into_iter().map(Into::into).collect();
             let (config, replaces) = (record.config, Some(record.serial));
+            let short_runs = record.short_runs;
             self.discard_unfinished(&config.name)?;
-            match self.launch(Launch { config, devices, paused: false, replaces }) {
+            match self.launch(Launch { config, devices, paused: false, replaces, short_runs }) {
                 Ok(info) => exit.restarted_as = Some(info.serial),
                 Err(error) => {
                     log!("cannot restart {}: {error}", exit.name);
@@ -203,22 +222,13 @@ mod tests {
 
     fn record(phase: Phase, on_crash: Action) -> Record {
         let config = xoar_config::Guest { on_crash, ..Default::default() };
-        Record {
-            domid: 9,
-            serial: 9,
-            phase,
-            config,
-            devices: vec![],
-            unsettled: None,
-            replaces: None,
-            qemu: None,
-        }
+        Record { phase, config, ..Default::default() }
     }
 
     #[test]
     fn each_shutdown_gets_its_own_action() {
         let after =
-            |on_crash, code| next_phase(&record(Phase::Running, on_crash), true, Some(code));
+            |on_crash, code| next_phase(&record(Phase::Running, on_crash), true, Some(code), 0);
         let ending = |reason, restart| Phase::Ending { reason, restart };
         let restart = Action::Restart;
         assert_eq!(after(restart, sys::SHUTDOWN_poweroff), ending(ExitReason::Poweroff, false));
@@ -230,8 +240,22 @@ mod tests {
     }
 
     #[test]
+    fn a_second_short_run_waits_before_it_restarts() {
+        let (crash, reason, until_ns) =
+            (Some(sys::SHUTDOWN_crash), ExitReason::Crash, 5_000_000_001);
+        let mut looping = Record { short_runs: 1, ..record(Phase::Running, Action::Restart) };
+        looping.phase = next_phase(&looping, true, crash, 1);
+        assert_eq!(looping.phase, Phase::BackingOff { reason, until_ns });
+        assert_eq!(next_phase(&looping, true, crash, until_ns - 1), looping.phase);
+        assert_eq!(
+            next_phase(&looping, true, crash, until_ns),
+            Phase::Ending { reason, restart: true }
+        );
+    }
+
+    #[test]
     fn a_new_life_goes_on_from_the_saved_phase() {
-        let from = |phase, exists| next_phase(&record(phase, Action::Restart), exists, None);
+        let from = |phase, exists| next_phase(&record(phase, Action::Restart), exists, None, 0);
         let rebooting = Phase::Ending { reason: ExitReason::Reboot, restart: true };
         assert_eq!(from(Phase::Starting, true), Phase::Running);
         assert_eq!(from(rebooting, false), rebooting);

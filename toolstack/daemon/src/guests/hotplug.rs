@@ -7,10 +7,13 @@ use xoar_api::{Attach, Disk, Vif};
 use xoar_config::MAX_DEVICES;
 
 use super::ledger::Record;
-use crate::devices::{Bus, Device, Ends, Kind, Readiness, Wanted};
+use crate::devices::{Bus, Device, Ends, Readiness, Wanted};
 use crate::error::{Error, Result, refusal};
 use crate::store::Store;
 use crate::{PATIENCE, Toolstack};
+
+/// How long a guest has to close a device that holds nothing of value.
+const CLOSING_TIME: Duration = Duration::from_secs(30);
 
 fn bad_spec(refused: xoar_config::Refusal) -> Error {
     refusal!(Invalid, "{refused}")
@@ -25,7 +28,7 @@ impl Toolstack {
         let disk: xoar_config::Disk = request.spec.parse().map_err(bad_spec)?;
         disk.runnable()?;
         let (_claim, mut record) = self.claim_guest(guest)?;
-        self.attach(&mut record, &self.plan_disk(&disk)?, patience(request))?;
+        self.attach(&mut record, &self.plan_disk(&disk)?, request)?;
         Ok(self.disks_of(&record)?.pop().expect("the new device is the last"))
     }
 
@@ -35,11 +38,11 @@ impl Toolstack {
         let (_claim, mut record) = self.claim_guest(guest)?;
         let vifs = record.devices.iter().filter(|device| device.bus() == Bus::Vif);
         let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
-        self.attach(&mut record, &self.plan_vif(&vif, devid)?, patience(request))?;
+        self.attach(&mut record, &self.plan_vif(&vif, devid)?, request)?;
         Ok(self.vifs_of(&record)?.pop().expect("the new device is the last"))
     }
 
-    fn attach(&self, record: &mut Record, wanted: &Wanted, patience: Duration) -> Result<()> {
+    fn attach(&self, record: &mut Record, wanted: &Wanted, request: &Attach) -> Result<()> {
         self.require_open()?;
         let (info, new) = (self.live_domain_of(record)?, &wanted.device);
         self.remove_unsettled(record)?;
@@ -49,13 +52,22 @@ impl Toolstack {
         if record.devices.iter().filter(|old| old.bus() == new.bus()).count() >= MAX_DEVICES {
             return Err(refusal!(Exhausted, "a guest has at most {MAX_DEVICES} of each device"));
         }
+        self.predict(wanted)?;
+        if info.is(sys::XOAR_STATE_paused) && !request.no_wait {
+            return Err(refusal!(
+                Conflict,
+                "{} is paused, so it cannot connect a device; unpause it, or use --no-wait",
+                info.name()
+            ));
+        }
         // Saved before the link is made, so that no rollback leaves one that nothing needs.
         record.unsettled = Some(new.clone());
         self.save(record)?;
-        let paused = info.is(sys::XOAR_STATE_paused);
-        let readiness = if paused { Readiness::Accepted } else { Readiness::Connected };
+        let readiness = if request.no_wait { Readiness::Accepted } else { Readiness::Connected };
+        let store = |name: &str| self.edit_stored(name, |it| it.attach(new, &request.spec));
         let placed = self.place(record, wanted);
-        if let Err(error) = placed.and_then(|()| self.plug(record, readiness, patience)) {
+        let plugged = placed.and_then(|()| self.plug(record, readiness, patience(request)));
+        if let Err(error) = plugged.and_then(|()| store(&record.config.name)) {
             self.remove_unsettled(record)?;
             return Err(error);
         }
@@ -75,20 +87,28 @@ impl Toolstack {
         })
     }
 
-    pub fn detach_disk(&self, guest: &str, disk: &str) -> Result<()> {
+    pub fn detach_disk(&self, guest: &str, disk: &str, force: bool) -> Result<()> {
         let devid = xoar_config::Disk::number_of(disk).map_err(bad_spec)?;
         let named = |device: &Device| device.bus() == Bus::Vbd && device.devid == devid;
-        self.detach(guest, &format!("disk {disk}"), named)
+        self.detach(guest, &format!("disk {disk}"), named, force)
     }
 
     pub fn detach_vif(&self, guest: &str, vif: &str) -> Result<()> {
-        self.detach(guest, &format!("vif {vif}"), |device| match device.kind {
-            Kind::Vif { mac, .. } => vif.parse() == Ok(device.devid) || vif.parse() == Ok(mac),
-            Kind::Disk { .. } => false,
-        })
+        let named = |device: &Device| {
+            device
+                .mac()
+                .is_some_and(|mac| vif.parse() == Ok(device.devid) || vif.parse() == Ok(mac))
+        };
+        self.detach(guest, &format!("vif {vif}"), named, true)
     }
 
-    fn detach(&self, guest: &str, name: &str, named: impl Fn(&Device) -> bool) -> Result<()> {
+    fn detach(
+        &self,
+        guest: &str,
+        name: &str,
+        named: impl Fn(&Device) -> bool,
+        force: bool,
+    ) -> Result<()> {
         let (_claim, mut record) = self.claim_guest(guest)?;
         self.remove_unsettled(&mut record)?;
         let device = record.devices.iter().find(|device| named(device));
@@ -99,6 +119,12 @@ impl Toolstack {
                 "{name} is part of the emulated PC; take it out of the config and restart {guest}"
             ));
         }
+        if !force {
+            self.write_back(&record, device).map_err(|error| {
+                refusal!(Conflict, "{name} stays attached: {error}; --force takes it, and loses what {guest} has not written out")
+            })?;
+        }
+        self.edit_stored(&record.config.name, |stored| stored.detach(device))?;
         record.unsettled = Some(device.clone());
         self.save(&record)?;
         self.remove_unsettled(&mut record)
@@ -109,7 +135,7 @@ impl Toolstack {
     pub(super) fn remove_unsettled(&self, record: &mut Record) -> Result<()> {
         let Some(device) = record.unsettled.take() else { return Ok(()) };
         let (ends, mut store) = (Ends::of(record.domid, &device), Store::open()?);
-        ends.unplug(&mut store).or_else(|error| {
+        ends.unplug(&mut store, CLOSING_TIME).or_else(|error| {
             linux_agent::log!("{}: {device} is removed by force: {error}", record.config.name);
             ends.remove(&mut store)
         })?;

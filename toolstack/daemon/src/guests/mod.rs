@@ -1,5 +1,6 @@
 //! This Toolstack's guests. Whoever changes one holds the claim on its name.
 
+mod backoff;
 mod config_text;
 mod create;
 mod destroy;
@@ -10,6 +11,7 @@ mod listing;
 mod qemu;
 mod rename;
 mod room;
+mod writeback;
 
 use xen_abi::{Class, Errno, Info, sys};
 use xenstore_client::path::home;
@@ -118,21 +120,42 @@ impl Toolstack {
         self.ledger.lock().find_run(guest).ok_or_else(|| no_such_guest(guest))
     }
 
+    pub fn previous_run_of(&self, guest: &str) -> Result<u64> {
+        self.run_of(guest)?;
+        let previous = self.ledger.lock().find_previous_run(guest);
+        previous.ok_or_else(|| refusal!(NotFound, "no earlier run of `{guest}` is known"))
+    }
+
     pub fn act_on_guest(&self, guest: &str, action: GuestAction) -> Result<()> {
-        let (_claim, record) = self.claim_guest(guest)?;
+        let (_claim, mut record) = self.claim_guest(guest)?;
         let info = self.live_domain_of(&record)?;
-        let ask =
-            |word| Store::open()?.write(&format!("{}/control/shutdown", home(info.domid)), word);
+        let node = |name| format!("{}/control/{name}", home(info.domid));
+        // An HVM guest may have no PV drivers, and then reads nothing in XenStore.
+        let is_pc = record.qemu.is_some();
+        let is_deaf = || Result::Ok(is_pc && !Store::open()?.exists(&node("feature-poweroff"))?);
         // Xen counts pauses, and an operator does not.
         match (action, info.is(sys::XOAR_STATE_paused)) {
+            (GuestAction::Shutdown | GuestAction::Reboot, true) => {
+                return Err(refusal!(Conflict, "{guest} is paused; unpause it, or destroy it"));
+            }
             (GuestAction::Shutdown, _) => {
-                ask("poweroff")?;
-                let listens = format!("{}/control/feature-poweroff", home(info.domid));
-                if record.qemu.is_some() && !Store::open()?.exists(&listens)? {
+                Store::open()?.write(&node("shutdown"), "poweroff")?;
+                if is_deaf()? {
                     self.xen.press_power_button(info.domid)?;
                 }
             }
-            (GuestAction::Reboot, _) => ask("reboot")?,
+            (GuestAction::Reboot, _) if is_deaf()? => {
+                return Err(refusal!(
+                    Conflict,
+                    "{guest} has no PV drivers that could hear this; reboot it from inside, or \
+                     shut it down and start it"
+                ));
+            }
+            (GuestAction::Reboot, _) => {
+                record.reboot_asked_at = Some(self.console_length(record.serial)?);
+                self.save(&record)?;
+                Store::open()?.write(&node("shutdown"), "reboot")?;
+            }
             (GuestAction::Pause, false) => self.xen.pause(info.domid)?,
             (GuestAction::Unpause, true) => self.xen.unpause(info.domid)?,
             (GuestAction::Pause | GuestAction::Unpause, _) => {}

@@ -98,7 +98,7 @@ impl Toolstack {
     /// Returns once QEMU answers for the guest's devices.
     pub(super) fn start_qemu(&self, record: &Record, qemu: &QemuVm, pc: &Pc) -> Result<()> {
         let (mut store, Domain { domid, serial }) = (Store::open()?, qemu.domain);
-        store.introduce(domid)?;
+        crate::store::introduce(&mut store, domid)?;
         self.attach_console(serial)?;
         for (node, value) in [
             ("hvmloader/bios", "seabios"),

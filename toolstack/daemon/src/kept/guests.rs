@@ -9,8 +9,8 @@ use crate::error::{Error, Result, refusal};
 
 const DEFAULT_ORDER: u32 = 100;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Definition {
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
     pub config: String,
     pub overrides: Vec<String>,
     pub autostart: bool,
@@ -47,13 +47,15 @@ impl Toolstack {
         let DefineGuest { config, overrides } = request;
         let guest = xoar_config::Guest::parse(&Source::new("config", &config), &overrides)?.value;
         guest.runnable()?;
+        let running = self.ledger.lock().find(&guest.name).map(|record| record.macs());
         self.change_kept(|kept| {
-            let (autostart, order) = kept
-                .guests
-                .get(&guest.name)
-                .map_or((false, DEFAULT_ORDER), |old| (old.autostart, old.order));
-            kept.guests
-                .insert(guest.name.clone(), Definition { config, overrides, autostart, order });
+            let old = kept.guests.get(&guest.name);
+            let (autostart, order) =
+                old.map_or((false, DEFAULT_ORDER), |old| (old.autostart, old.order));
+            let macs = old.map(Definition::macs).or(running).unwrap_or_default();
+            let mut new = Definition { config, overrides, autostart, order };
+            new.fix_macs(&macs)?;
+            kept.guests.insert(guest.name.clone(), new);
             Ok(())
         })?;
         self.keeper.failures.lock().remove(&guest.name);
@@ -74,24 +76,40 @@ impl Toolstack {
         self.stored_guest(name)
     }
 
-    /// Does nothing if no guest is stored as `old`.
+    /// Only refuses a name that is taken, if no guest is stored as `old`.
     pub fn rename_stored(&self, old: &str, new: &str) -> Result<()> {
-        if !self.with_kept(|kept| kept.guests.contains_key(old))? {
-            return Ok(());
+        let [is_stored, is_taken] =
+            self.with_kept(|kept| [old, new].map(|it| kept.guests.contains_key(it)))?;
+        let taken = || refusal!(Conflict, "a stored guest is called `{new}`; forget it first");
+        if !is_stored {
+            return if is_taken { Err(taken()) } else { Ok(()) };
         }
         self.change_kept(|kept| {
             let mut stored = kept.guests.remove(old).ok_or_else(|| not_stored(old))?;
             stored.overrides.push(format!("name={}", crate::guests::quoted(new)));
-            match kept.guests.insert(new.into(), stored) {
-                None => Ok(()),
-                Some(_) => {
-                    Err(refusal!(Conflict, "a stored guest is called `{new}`; forget it first"))
-                }
-            }
+            kept.guests.insert(new.into(), stored).map_or(Ok(()), |_| Err(taken()))
         })
     }
 
+    /// Makes a change to the stored guest of that name, if there is one and it differs.
+    pub fn edit_stored(
+        &self,
+        name: &str,
+        edit: impl Fn(&mut Definition) -> Result<()>,
+    ) -> Result<()> {
+        let Some(before) = self.with_kept(|kept| kept.guests.get(name).cloned())? else {
+            return Ok(());
+        };
+        let mut after = before.clone();
+        edit(&mut after)?;
+        if after == before {
+            return Ok(());
+        }
+        self.change_kept(|kept| kept.guests.get_mut(name).map_or(Ok(()), edit))
+    }
+
     pub fn start_stored(&self, name: &str, paused: bool) -> Result<Created> {
+        self.edit_stored(name, |stored| stored.fix_macs(&[]))?;
         let StoredGuest { config, overrides, .. } = self.stored_guest(name)?;
         self.create_guest(&CreateGuest { config, overrides, paused })
     }

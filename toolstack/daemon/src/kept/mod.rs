@@ -2,6 +2,7 @@
 //! is made when there is first something to keep.
 
 mod autostart;
+mod devices;
 mod file;
 mod guests;
 

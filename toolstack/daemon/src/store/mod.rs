@@ -6,9 +6,10 @@ mod dump;
 
 use std::time::{Duration, Instant};
 
-use xenstore_client::Errno;
+use xen_abi::DomId;
+use xenstore_client::{Client, Errno, Transport};
 
-use crate::error::Result;
+use crate::error::{Result, refusal};
 pub use counters::{QuotaRefusal, TOTALS};
 
 pub type Store = xenstore_client::Client<xenstore_client::Xenbus>;
@@ -42,5 +43,36 @@ pub fn read_foreign<V: std::str::FromStr>(store: &mut Store, path: &str) -> Resu
         Err(xenstore_client::Error::BadValue(_)) => Ok(None),
         Err(error) if error.errno() == Some(Errno::Denied) => Ok(None),
         other => Ok(other?),
+    }
+}
+
+/// Returns once the store has made the home of a sealed domain.
+pub fn introduce(store: &mut Client<impl Transport>, domid: DomId) -> Result<()> {
+    store.introduce(domid).map_err(|error| match error.errno() {
+        Some(Errno::NoMemory) => refusal!(
+            Exhausted,
+            "XenStore-State has no memory for another guest; stop one, or raise `memory` in the \
+             host's xenstore-state.cfg by 1 MiB for every 6 more guests and boot a new image"
+        ),
+        _ => error.into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use xenstore_harness::{HEAP, Host, domain};
+    use xenstore_state::Role;
+
+    #[test]
+    fn a_full_store_names_the_setting_that_gives_it_room() {
+        let host = Host::new(HEAP);
+        let mut store = host.admit(1, Role::Toolstack { host: true }, &[]);
+        let is_refused =
+            |id: &u16| host.store().admit(domain(*id, Role::Guest { owner: 1 }, &[])).is_err();
+        let refused = (2..).find(is_refused).unwrap();
+        assert_eq!(super::introduce(&mut store, refused - 1), Ok(()));
+        let error = super::introduce(&mut store, refused).unwrap_err();
+        assert_eq!(error.kind(), xoar_api::ErrorKind::Exhausted);
+        assert!(error.to_string().contains("raise `memory` in the host's xenstore-state.cfg"));
     }
 }

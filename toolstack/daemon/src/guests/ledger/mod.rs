@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 use xen_abi::DomId;
 use xoar_api::{Exit, ExitReason};
+use xoar_config::Mac;
 
 use super::qemu::QemuVm;
 use crate::devices::Device;
@@ -16,21 +17,34 @@ pub use copy::{erase, save, save_exits};
 
 const MAX_EXITS: usize = 24;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     /// Its devices are being plugged. This is never saved: a domain with no record is destroyed.
+    #[default]
     Building,
     /// It is whole, and is yet to be unpaused.
     Starting,
     Running,
     /// It has shut down, and `preserve` keeps it.
     Preserved,
+    /// It has shut down, and stays as it is until the host's uptime is `until_ns`. Then it restarts.
+    BackingOff {
+        reason: ExitReason,
+        until_ns: u64,
+    },
     /// Its domain is being destroyed, and perhaps replaced.
     Ending {
         reason: ExitReason,
         restart: bool,
     },
+}
+
+impl Phase {
+    /// Whether the guest has started, and is not known to have stopped.
+    pub fn runs(self) -> bool {
+        matches!(self, Self::Starting | Self::Running)
+    }
 }
 
 /// A domain's id may be another's once it is gone. Its serial number never is.
@@ -47,7 +61,7 @@ impl From<&xen_abi::Info> for Domain {
 }
 
 /// One run of a guest.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub domid: DomId,
     pub serial: u64,
@@ -60,6 +74,12 @@ pub struct Record {
     /// The serial number of the run that this one is a restart of.
     pub replaces: Option<u64>,
     pub qemu: Option<QemuVm>,
+    /// The host's uptime at its start.
+    pub started_ns: u64,
+    /// How many runs in a row have ended by themselves soon after their start.
+    pub short_runs: u32,
+    /// How much it had written to its console when it was asked to reboot.
+    pub reboot_asked_at: Option<u64>,
 }
 
 impl Record {
@@ -67,6 +87,11 @@ impl Record {
     pub fn domains(&self) -> Vec<Domain> {
         let guest = Domain { domid: self.domid, serial: self.serial };
         [guest].into_iter().chain(self.qemu.as_ref().map(|qemu| qemu.domain)).collect()
+    }
+
+    /// Those of its vifs, in order.
+    pub fn macs(&self) -> Vec<Option<Mac>> {
+        self.devices.iter().filter_map(Device::mac).map(Some).collect()
     }
 
     fn serial_port(&self) -> Option<u64> {
@@ -97,6 +122,23 @@ impl Ledger {
         let called = |exit: &&Exit| exit.name == guest || guest.parse() == Ok(exit.domid);
         let ended = || self.exits.iter().filter(called).map(|exit| exit.serial).max();
         self.find(guest).map(|record| record.serial).or_else(ended)
+    }
+
+    /// The serial number of the run before that one.
+    pub fn find_previous_run(&self, guest: &str) -> Option<u64> {
+        let (name, newest) =
+            (self.find(guest).map_or(guest, |run| &run.config.name), self.find_run(guest)?);
+        let earlier = self.exits.iter().filter(|exit| exit.name == name && exit.serial < newest);
+        let replaced = self.records.get(&newest).and_then(|run| run.replaces);
+        replaced.or_else(|| earlier.map(|exit| exit.serial).max())
+    }
+
+    /// If a run is to be replaced, how much of its console's output is from before that.
+    pub fn restarting_from(&self, run: u64) -> Option<u64> {
+        let record = self.records.get(&run)?;
+        let is_due =
+            matches!(record.phase, Phase::BackingOff { .. } | Phase::Ending { restart: true, .. });
+        record.reboot_asked_at.or(is_due.then_some(u64::MAX))
     }
 
     /// The run that a domain belongs to.
@@ -171,9 +213,8 @@ mod tests {
 
     fn ledger_with(phase: Phase, device: Device) -> Ledger {
         let config = xoar_config::Guest { name: "oak".into(), ..Default::default() };
-        let (devices, unsettled, replaces, qemu) = (vec![device], None, None, None);
-        let record =
-            Record { domid: 9, serial: 40, phase, config, devices, unsettled, replaces, qemu };
+        let devices = vec![device];
+        let record = Record { domid: 9, serial: 40, phase, config, devices, ..Default::default() };
         Ledger { records: [(40, record)].into(), ..Default::default() }
     }
 
@@ -227,6 +268,21 @@ mod tests {
             assert_eq!(ledger.find_run("elm"), None);
         }
         assert_eq!(ledger_with(Phase::Running, disk(5, true)).find_run("9"), Some(40));
+    }
+
+    #[test]
+    fn the_previous_run_is_the_newest_that_ended_before_the_latest() {
+        let mut ledger = ledger_with(Phase::Running, disk(5, true));
+        assert_eq!(ledger.find_previous_run("oak"), None);
+        for (name, serial) in [("oak", 31), ("oak", 30), ("elm", 35)] {
+            ledger.add_exit(exit(name, serial));
+        }
+        assert_eq!(
+            ["oak", "9", "elm"].map(|it| ledger.find_previous_run(it)),
+            [Some(31), Some(31), None]
+        );
+        ledger.remove(40);
+        assert_eq!(ledger.find_previous_run("oak"), Some(30));
     }
 
     #[test]

@@ -43,7 +43,7 @@ fn neither_a_debug_key_nor_a_crash_shows_a_guests_registers() {
     let start = HOST.serial().len();
     HOST.tiny_guest("faulty").set("on_reboot='destroy'").create(&[]).ok();
     press("faulty", "t");
-    xoar("wait faulty");
+    xoar("wait faulty").ok();
     assert!(xoar("dmesg").ok().contains("Triple fault"));
     assert!(!HOST.serial()[start..].contains("RIP:"), "{}", &HOST.serial()[start..]);
 }

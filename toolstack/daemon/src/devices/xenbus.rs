@@ -137,7 +137,10 @@ impl Ends {
     /// Asks both ends to close, waits for the backend to let go, and removes the nodes.
     pub fn unplug(&self, store: &mut Store, patience: Duration) -> Result<()> {
         store.transaction(|store| {
-            if !matches!(state(store, &self.backend)?, 0 | CLOSED) {
+            // A backend that has not taken the device up has nothing to let go of.
+            if state(store, &self.backend)? == INITIALISING {
+                self.remove(store)?;
+            } else if !matches!(state(store, &self.backend)?, 0 | CLOSED) {
                 store.write(&format!("{}/online", self.backend), "0")?;
                 store.write(&format!("{}/state", self.backend), CLOSING.to_string())?;
             }

@@ -131,19 +131,11 @@ impl World {
     }
 }
 
-#[test]
-fn a_device_lives_its_whole_life_with_a_rollback_at_any_step() {
-    type Change<'a> = (String, &'a [(&'a str, &'a str)], &'a str, Option<u32>);
-    let changes: [Change; 8] = [
-        (frontend(5), &[], "2", None),
-        (frontend(5), &[("ring-ref", "9"), ("state", "3")], "4", Some(9)),
-        (frontend(5), &[("state", "5")], "5", Some(9)),
-        (frontend(5), &[("state", "6")], "6", None),
-        (frontend(5), &[("state", "1")], "2", None),
-        (frontend(5), &[("ring-ref", "10"), ("state", "4")], "4", Some(10)),
-        (backend(5), &[("online", "0"), ("state", "5")], "5", Some(10)),
-        (frontend(5), &[("state", "6")], "6", None),
-    ];
+/// What is written to a directory, and the backend's state and ring that must follow.
+type Change<'a> = (String, &'a [(&'a str, &'a str)], &'a str, Option<u32>);
+
+/// Plays `changes`, which end the device, once for each step at which a rollback can come.
+fn play(changes: &[Change]) {
     for (rolled_back, steps) in (0..changes.len()).flat_map(|n| (0..8).map(move |s| (n, s))) {
         for keep_box in [true, false] {
             let mut world = World::new();
@@ -165,6 +157,65 @@ fn a_device_lives_its_whole_life_with_a_rollback_at_any_step() {
             assert!(world.disks.0.is_empty());
             assert_eq!([world.node(5, "sectors"), world.node(5, "error")], ["8", ""]);
         }
+    }
+}
+
+#[test]
+fn a_device_lives_its_whole_life_with_a_rollback_at_any_step() {
+    play(&[
+        (frontend(5), &[], "2", None),
+        (frontend(5), &[("ring-ref", "9"), ("state", "3")], "4", Some(9)),
+        (frontend(5), &[("state", "5")], "5", Some(9)),
+        (frontend(5), &[("state", "6")], "6", None),
+        (frontend(5), &[("state", "1")], "2", None),
+        (frontend(5), &[("ring-ref", "10"), ("state", "4")], "4", Some(10)),
+        (backend(5), &[("online", "0"), ("state", "5")], "5", Some(10)),
+        (frontend(5), &[("state", "6")], "6", None),
+    ]);
+}
+
+/// As `FrontendClose` and `FrontendPrepare` in Windows' xenvbd and xenvif do.
+#[test]
+fn a_frontend_may_close_before_it_first_connects() {
+    play(&[
+        (frontend(5), &[], "2", None),
+        (frontend(5), &[("state", "5")], "5", None),
+        (frontend(5), &[("state", "6")], "6", None),
+        (frontend(5), &[("state", "1")], "2", None),
+        (frontend(5), &[("ring-ref", "9"), ("state", "3")], "4", Some(9)),
+        (backend(5), &[("online", "0"), ("state", "5")], "5", Some(9)),
+        (frontend(5), &[("state", "6")], "6", None),
+    ]);
+}
+
+/// The firmware or an earlier kernel has left its `ring-ref`, and that grant has another use.
+#[test]
+fn a_ring_from_an_earlier_connection_is_not_taken_up_again() {
+    play(&[
+        (frontend(5), &[], "2", None),
+        (frontend(5), &[("ring-ref", "9"), ("state", "4")], "4", Some(9)),
+        (frontend(5), &[("state", "1")], "2", None),
+        (frontend(5), &[("state", "5")], "5", None),
+        (frontend(5), &[("state", "1")], "2", None),
+        (frontend(5), &[("state", "6")], "6", None),
+        (frontend(5), &[("state", "1")], "2", None),
+        (frontend(5), &[("state", "5")], "5", None),
+        (backend(5), &[("online", "0")], "6", None),
+    ]);
+}
+
+#[test]
+fn a_frontend_that_has_taken_its_ring_back_while_closing_connects_again() {
+    let mut world = World::new();
+    world.connect(5, "a");
+    world.write(&frontend(5), &[("state", "5")]);
+    world.settle();
+    world.toolstack.rm(&format!("{}/ring-ref", frontend(5))).unwrap();
+    world.roll_back();
+    for (theirs, ours) in [("5", "5"), ("6", "6"), ("1", "2")] {
+        world.write(&frontend(5), &[("state", theirs)]);
+        world.settle();
+        assert_eq!([world.node(5, "state"), world.node(5, "error")], [ours, ""]);
     }
 }
 

@@ -19,6 +19,11 @@ const CONNECTED: u8 = 4;
 const CLOSING: u8 = 5;
 const CLOSED: u8 = 6;
 
+/// The backend's node that says whether it has taken up the ring that the frontend's nodes name.
+/// The state Closing does not tell: Windows closes a device before it first connects, and those
+/// nodes are then missing, or left over from the firmware's driver.
+const ATTACHED: &str = "attached";
+
 /// In characters.
 const MAX_ERROR: usize = 500;
 
@@ -54,6 +59,10 @@ impl<T: Transport> Ends<'_, T> {
         })
     }
 
+    fn is_attached(&mut self) -> Result<bool> {
+        Ok(self.backend(|nodes| nodes.optional::<u8>(ATTACHED))? != Some(0))
+    }
+
     /// Writes `nodes` and the new state, unless the Toolstack has changed the state or removed
     /// the device meanwhile. A plain write would bring a removed directory back.
     fn switch(&mut self, from: u8, to: u8, nodes: &[(&str, String)]) -> Result<bool, Error> {
@@ -65,6 +74,10 @@ impl<T: Transport> Ends<'_, T> {
             }
             for (name, value) in nodes {
                 store.write(&format!("{backend}/{name}"), value)?;
+            }
+            if let INIT_WAIT | CONNECTED = to {
+                let attached = if to == CONNECTED { "1" } else { "0" };
+                store.write(&format!("{backend}/{ATTACHED}"), attached)?;
             }
             store.write(&state, to.to_string()).map(|()| true)
         })
@@ -123,8 +136,7 @@ impl<D: Driver> Bus<D> {
                     self.schedule_news(Task::Visit(id));
                 }
             }
-            // A frontend may be Closed from an earlier use of the device, and start again.
-            (INIT_WAIT, None | Some(INITIALISING | CLOSED)) => drop(self.open(ends, driver, id)?),
+            (INIT_WAIT, None | Some(INITIALISING)) => drop(self.open(ends, driver, id)?),
             (INIT_WAIT, Some(INITIALISED | CONNECTED)) => {
                 self.disconnect(driver, id);
                 self.connect(ends, driver, id, Start::Fresh)?;
@@ -137,10 +149,20 @@ impl<D: Driver> Bus<D> {
                 }
                 switched?;
             }
-            (CONNECTED | CLOSING, Some(INITIALISED | CONNECTED)) | (CLOSING, Some(CLOSING)) => {
-                self.adopt(ends, driver, id)?
+            (CONNECTED, Some(INITIALISED | CONNECTED)) => self.adopt(ends, driver, id)?,
+            (CLOSING, Some(INITIALISED | CONNECTED | CLOSING)) if ends.is_attached()? => {
+                self.open(ends, driver, id)?;
+                // A frontend that is closing may have taken its ring back, and that is no fault.
+                match self.adopt(ends, driver, id) {
+                    Err(error) if error.is::<Error>() => return Err(error),
+                    _ => {}
+                }
             }
-            (INIT_WAIT | CONNECTED, Some(CLOSING)) => drop(ends.switch(state, CLOSING, &[])?),
+            (CLOSING, Some(CLOSING)) if ends.is_online()? => drop(self.open(ends, driver, id)?),
+            (INIT_WAIT | CONNECTED, Some(CLOSING)) => {
+                self.open(ends, driver, id)?;
+                ends.switch(state, CLOSING, &[])?;
+            }
             (_, frontend) => {
                 self.disconnect(driver, id);
                 if !ends.is_online()? {

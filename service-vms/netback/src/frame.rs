@@ -49,42 +49,59 @@ impl Ethernet {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Ip {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub protocol: u8,
+    /// Where the IP header starts in the frame.
+    pub start: usize,
     /// Where the transport header starts in the frame.
     pub transport: usize,
     /// Where the packet ends in the frame, which may be padded.
     pub end: usize,
-    /// A fragment has no transport header that could be trusted.
+    /// The packet is a part of a larger one.
     pub fragment: bool,
+    /// It is not the first part, so it has no transport header.
+    pub continued: bool,
 }
 
 impl Ip {
     pub fn parse(frame: &[u8]) -> Option<Self> {
-        let packet = frame.get(ETHERNET_HEADER..)?;
-        let ip = match (Ethernet::parse(frame)?.kind, packet.first()? >> 4) {
-            (IPV4, 4) => Self::version_4(packet),
-            (IPV6, 6) => Self::version_6(packet),
+        Self::at(frame, be16(frame, 12)?, ETHERNET_HEADER)
+    }
+
+    /// The packet at `start`, which the header before it says is of EtherType `kind`.
+    pub fn at(frame: &[u8], kind: u16, start: usize) -> Option<Self> {
+        let packet = frame.get(start..)?;
+        let ip = match (kind, packet.first()? >> 4) {
+            (IPV4, 4) => Self::version_4(packet, start),
+            (IPV6, 6) => Self::version_6(packet, start),
             _ => None,
         };
         ip.filter(|ip| ip.transport <= ip.end && ip.end <= frame.len())
     }
 
-    fn version_4(packet: &[u8]) -> Option<Self> {
+    /// The transport header and its data, in the frame that this was parsed from.
+    pub fn payload<'a>(&self, frame: &'a [u8]) -> &'a [u8] {
+        &frame[self.transport..self.end]
+    }
+
+    fn version_4(packet: &[u8], start: usize) -> Option<Self> {
         let header = Some(usize::from(packet.first()? & 0xf) * 4).filter(|&size| size >= 20)?;
         Some(Self {
             source: field::<4>(packet, 12)?.into(),
             destination: field::<4>(packet, 16)?.into(),
             protocol: *packet.get(9)?,
-            transport: ETHERNET_HEADER + header,
-            end: ETHERNET_HEADER + usize::from(be16(packet, 2)?),
+            start,
+            transport: start + header,
+            end: start + usize::from(be16(packet, 2)?),
             fragment: be16(packet, 6)? & 0x3fff != 0,
+            continued: be16(packet, 6)? & 0x1fff != 0,
         })
     }
 
-    fn version_6(packet: &[u8]) -> Option<Self> {
+    fn version_6(packet: &[u8], start: usize) -> Option<Self> {
         const HOP_BY_HOP: u8 = 0;
         const ROUTING: u8 = 43;
         const FRAGMENT: u8 = 44;
@@ -92,20 +109,36 @@ impl Ip {
         const DESTINATION_OPTIONS: u8 = 60;
 
         let (mut protocol, mut header) = (*packet.get(6)?, 40);
-        while let HOP_BY_HOP | ROUTING | AUTHENTICATION | DESTINATION_OPTIONS = protocol {
+        let (mut fragment, mut continued) = (false, false);
+        while !continued
+            && let HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS = protocol
+        {
             let [next, length] = field(packet, header)?;
-            header += 8 + usize::from(length) * if protocol == AUTHENTICATION { 4 } else { 8 };
+            header += match protocol {
+                FRAGMENT => {
+                    (fragment, continued) = (true, be16(packet, header + 2)? >> 3 != 0);
+                    8
+                }
+                AUTHENTICATION => 8 + usize::from(length) * 4,
+                _ => 8 + usize::from(length) * 8,
+            };
             protocol = next;
         }
         Some(Self {
             source: field::<16>(packet, 8)?.into(),
             destination: field::<16>(packet, 24)?.into(),
             protocol,
-            transport: ETHERNET_HEADER + header,
-            end: ETHERNET_HEADER + 40 + usize::from(be16(packet, 4)?),
-            fragment: protocol == FRAGMENT,
+            start,
+            transport: start + header,
+            end: start + 40 + usize::from(be16(packet, 4)?),
+            fragment,
+            continued,
         })
     }
+}
+
+pub fn tcp_header_size(frame: &[u8], ip: &Ip) -> Option<usize> {
+    Some(usize::from(frame.get(ip.transport + 12)? >> 4) * 4).filter(|&size| size >= 20)
 }
 
 /// Frames for the tests of this crate.

@@ -3,12 +3,14 @@
 //! [`switch`] and the modules below it need no hypervisor. [`NetBack`] joins them to Xen,
 //! XenStore and the NIC. It trusts its settings, and each Toolstack with that Toolstack's vifs.
 
+mod checksum;
 mod control;
 mod drain;
 pub mod filter;
 pub mod frame;
 pub mod netif;
 pub mod offload;
+pub mod segments;
 mod service;
 mod switch;
 mod uplink;

@@ -1,11 +1,11 @@
 //! Checksum and segmentation offload: work that a sender has left undone, which travels with the
 //! frame and is done here only for a receiver that cannot take it over. Frames are untrusted.
 
-use std::net::IpAddr;
-
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{ETHERNET_HEADER, Ip, TCP, UDP, be16, field};
+use crate::checksum::{self, fold, pseudo_header_sum, set16};
+use crate::frame::{Ip, TCP, UDP, tcp_header_size};
+use crate::segments::Segments;
 
 /// Smaller segments would let one frame make thousands.
 const MIN_SEGMENT: u16 = 48;
@@ -72,86 +72,14 @@ impl Pending {
 
     /// Does the work on a prepared frame, and gives the frames that would be on a wire.
     pub fn finish(self, frame: &[u8]) -> Option<Vec<Vec<u8>>> {
-        let mut frames = match self.segment_size {
-            Some(size) => segments(frame, size.into())?,
-            None => vec![frame.to_vec()],
-        };
-        for frame in &mut frames {
-            let ip = Ip::parse(frame)?;
-            let at = ip.transport + usize::from(self.offset);
-            set16(frame, at, 0);
-            let checksum = !fold(pseudo_header_sum(&ip) + sum(&frame[ip.transport..ip.end]));
-            // To UDP a zero means that there is no checksum.
-            set16(frame, at, if checksum == 0 { 0xffff } else { checksum });
+        let mut frame = frame.to_vec();
+        if let Some(size) = self.segment_size {
+            return Some(Segments::new(frame, size)?.collect());
         }
-        Some(frames)
+        let ip = Ip::parse(&frame)?;
+        checksum::fill_transport(&mut frame, &ip, self.offset.into());
+        Some(vec![frame])
     }
-}
-
-fn tcp_header_size(frame: &[u8], ip: &Ip) -> Option<usize> {
-    Some(usize::from(frame.get(ip.transport + 12)? >> 4) * 4).filter(|&size| size >= 20)
-}
-
-fn segments(frame: &[u8], size: usize) -> Option<Vec<Vec<u8>>> {
-    const CWR: u8 = 0x80;
-    const PSH_FIN: u8 = 0x09;
-    const IP: usize = ETHERNET_HEADER;
-
-    let ip = Ip::parse(frame)?;
-    let (tcp, start) = (ip.transport, ip.transport + tcp_header_size(frame, &ip)?);
-    let (headers, data) = frame[..ip.end].split_at_checked(start)?;
-    let sequence = u32::from_be_bytes(field(frame, tcp + 4)?);
-    let identification = be16(frame, IP + 4)?;
-    let count = data.len().div_ceil(size).max(1);
-    let segment = |number: usize| {
-        let mut frame =
-            [headers, &data[number * size..data.len().min((number + 1) * size)]].concat();
-        let sequence = sequence.wrapping_add((number * size) as u32);
-        frame[tcp + 4..tcp + 8].copy_from_slice(&sequence.to_be_bytes());
-        if number > 0 {
-            frame[tcp + 13] &= !CWR;
-        }
-        if number + 1 < count {
-            frame[tcp + 13] &= !PSH_FIN;
-        }
-        let length = (frame.len() - IP) as u16;
-        if ip.source.is_ipv6() {
-            set16(&mut frame, IP + 4, length - 40);
-        } else {
-            set16(&mut frame, IP + 2, length);
-            set16(&mut frame, IP + 4, identification.wrapping_add(number as u16));
-            set16(&mut frame, IP + 10, 0);
-            let checksum = !fold(sum(&frame[IP..tcp]));
-            set16(&mut frame, IP + 10, checksum);
-        }
-        frame
-    };
-    Some((0..count).map(segment).collect())
-}
-
-fn pseudo_header_sum(ip: &Ip) -> u64 {
-    let address = |address| match address {
-        IpAddr::V4(address) => sum(&address.octets()),
-        IpAddr::V6(address) => sum(&address.octets()),
-    };
-    let length = (ip.end - ip.transport) as u64;
-    address(ip.source) + address(ip.destination) + u64::from(ip.protocol) + length
-}
-
-fn sum(bytes: &[u8]) -> u64 {
-    let word = |pair: &[u8]| u64::from(pair[0]) << 8 | u64::from(*pair.get(1).unwrap_or(&0));
-    bytes.chunks(2).map(word).sum()
-}
-
-fn fold(mut sum: u64) -> u16 {
-    while sum > 0xffff {
-        sum = (sum >> 16) + (sum & 0xffff);
-    }
-    sum as u16
-}
-
-fn set16(frame: &mut [u8], offset: usize, value: u16) {
-    frame[offset..offset + 2].copy_from_slice(&value.to_be_bytes());
 }
 
 #[cfg(test)]
@@ -159,7 +87,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::frame::samples;
+    use crate::checksum::sum;
+    use crate::frame::{be16, samples};
 
     #[test]
     fn a_udp_checksum_is_the_one_worked_out_by_hand() {

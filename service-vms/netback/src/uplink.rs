@@ -9,13 +9,18 @@ use anyhow::{Context, Result};
 use linux_agent::network::{self, PacketSocket};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::frame::{self, MAX_FRAME};
+use crate::checksum;
+use crate::frame::{self, Ip};
 use crate::offload::{Offload, Pending};
+use crate::segments::Segments;
 use crate::switch::{Arrival, Wire};
 
 const NIC: &str = "eth0";
 /// Where a VLAN tag goes in a frame.
 const ADDRESSES: usize = 12;
+
+/// Linux leaves the Ethernet header out of its limit, so a frame can exceed netif's by this.
+const EXCESS: usize = 64;
 
 const NEEDS_CHECKSUM: u8 = 1;
 const DATA_VALID: u8 = 2;
@@ -33,9 +38,50 @@ struct Header {
     checksum_offset: u16,
 }
 
-/// It has no socket in a NetBack whose bridges have no uplink.
+/// What becomes of a frame from the NIC.
+enum Intake {
+    Whole(Offload),
+    /// It is coalesced in a way that netif cannot describe.
+    Cut(Segments),
+}
+
+impl Header {
+    /// `excess` is the end of the frame, for which there was no room. `None` drops the frame.
+    fn intake(&self, frame: &mut [u8], excess: &[u8]) -> Option<Intake> {
+        let segment_size = Some(self.segment_size).filter(|_| self.segment_kind != 0);
+        let start = Some(usize::from(self.checksum_start));
+        let start = start.filter(|_| self.flags & NEEDS_CHECKSUM != 0);
+        if start.is_none() && segment_size.is_none() {
+            let offload =
+                if self.flags & DATA_VALID != 0 { Offload::Verified } else { Offload::Nothing };
+            return excess.is_empty().then_some(Intake::Whole(offload));
+        }
+        // A frontend looks for the work in the outermost transport header alone.
+        let is_outermost = |ip: Ip| start.is_none_or(|start| start == ip.transport);
+        if excess.is_empty()
+            && Ip::parse(frame).is_some_and(is_outermost)
+            && let Some(pending) = Pending::prepare(frame, segment_size)
+        {
+            return Some(Intake::Whole(Offload::Pending(pending)));
+        }
+        if let Some(size) = segment_size {
+            return Segments::new([frame, excess].concat(), size).map(Intake::Cut);
+        }
+        let offset = usize::from(self.checksum_offset);
+        let summed =
+            frame.get_mut(start?..).filter(|it| offset + 2 <= it.len() && excess.is_empty());
+        checksum::complete(summed?, offset);
+        Some(Intake::Whole(Offload::Nothing))
+    }
+}
+
 #[derive(Default)]
-pub struct Uplink(Option<PacketSocket>);
+pub struct Uplink {
+    /// There is none in a NetBack whose bridges have no uplink.
+    socket: Option<PacketSocket>,
+    /// The rest of the frame that is being cut, and its VLAN.
+    cutting: Option<(Segments, Option<u16>)>,
+}
 
 impl Uplink {
     pub fn open() -> Result<Self> {
@@ -43,44 +89,53 @@ impl Uplink {
             .context("no driver took the NIC; docs/linux.md lists those that there are")?;
         network::set_promiscuous(NIC)?;
         network::set_up(NIC)?;
-        Ok(Self(Some(PacketSocket::open(NIC)?)))
+        Ok(Self { socket: Some(PacketSocket::open(NIC)?), cutting: None })
     }
 
     /// A NIC that was reset drops what it is given until it has a link again.
     pub fn wait_for_link(&self, timeout: Duration) -> bool {
-        self.0.is_none() || network::wait_for_link(NIC, timeout)
+        self.socket.is_none() || network::wait_for_link(NIC, timeout)
     }
 
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.0.as_ref().map(AsFd::as_fd)
+        self.socket.as_ref().map(AsFd::as_fd)
     }
 }
 
 impl Wire for Uplink {
     fn receive(&mut self, buffer: &mut [u8]) -> Option<Arrival> {
         let unusable = Arrival { size: 0, offload: Offload::Nothing, vlan: None };
-        let mut header = Header::default();
-        let mut parts = [IoSliceMut::new(header.as_mut_bytes()), IoSliceMut::new(buffer)];
-        let (size, vlan) = match self.0.as_ref()?.receive(&mut parts) {
+        if let Some((segments, vlan)) = &mut self.cutting
+            && let Some(segment) = segments.next()
+        {
+            let Some(room) = buffer.get_mut(..segment.len()) else { return Some(unusable) };
+            room.copy_from_slice(&segment);
+            return Some(Arrival { size: segment.len(), offload: Offload::Verified, vlan: *vlan });
+        }
+        self.cutting = None;
+
+        let (mut header, mut excess) = (Header::default(), [0; EXCESS]);
+        let mut parts = [header.as_mut_bytes(), buffer, &mut excess].map(IoSliceMut::new);
+        let (whole, vlan) = match self.socket.as_ref()?.receive(&mut parts) {
             Ok((size, vlan)) => (size.saturating_sub(size_of::<Header>()), vlan),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
             Err(_) => return Some(unusable),
         };
-        let segment_size = Some(header.segment_size).filter(|_| header.segment_kind != 0);
-        let offload = if size > MAX_FRAME {
-            None
-        } else if header.flags & NEEDS_CHECKSUM != 0 || segment_size.is_some() {
-            Pending::prepare(&mut buffer[..size], segment_size).map(Offload::Pending)
-        } else if header.flags & DATA_VALID != 0 {
-            Some(Offload::Verified)
-        } else {
-            Some(Offload::Nothing)
-        };
-        Some(offload.map_or(unusable, |offload| Arrival { size, offload, vlan }))
+        let size = whole.min(buffer.len());
+        let excess = excess.get(..whole - size);
+        match excess.and_then(|excess| header.intake(&mut buffer[..size], excess)) {
+            Some(Intake::Whole(offload)) => Some(Arrival { size, offload, vlan }),
+            Some(Intake::Cut(segments)) => {
+                self.cutting = Some((segments, vlan));
+                self.receive(buffer)
+            }
+            None => Some(unusable),
+        }
     }
 
     fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>) {
-        let (Some(socket), Some((addresses, rest))) = (&self.0, frame.split_at_checked(ADDRESSES))
+        let (Some(socket), Some((addresses, rest))) =
+            (&self.socket, frame.split_at_checked(ADDRESSES))
         else {
             return;
         };
@@ -100,3 +155,6 @@ impl Wire for Uplink {
         let _ = socket.send(&[header.as_bytes(), addresses, tag, rest].map(IoSlice::new));
     }
 }
+
+#[cfg(test)]
+mod tests;

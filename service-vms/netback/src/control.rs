@@ -4,19 +4,24 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use backend::{DeviceId, Driver, Nodes, Start};
 use linux_agent::{Bell, EventChannel, Privcmd, SharedPages};
 use serde::{Deserialize, Serialize};
-use xen_abi::{Class, Xen};
+use xen_abi::{Class, DOMID_SELF, Xen, sys};
 
+use crate::addresses::Client;
 use crate::filter::Identity;
 use crate::frame::parse_mac;
 use crate::netif::Fault;
 use crate::offload::Abilities;
-use crate::switch::{Domains, Switch};
+use crate::switch::{Domains, Switch, Wanted};
 use crate::vif::Rings;
+
+/// The node in which NetBack keeps the addresses that a vif has taken or leased.
+pub const NOTE: &str = "addresses";
 
 /// One queue and one event channel: with one vCPU, more would only cost notifications.
 const FEATURES: [&str; 5] = [
@@ -30,11 +35,13 @@ const FEATURES: [&str; 5] = [
 /// What the thread that talks to XenStore shares with the one that moves frames.
 pub struct Shared {
     state: Mutex<State>,
-    xen: Xen<Privcmd>,
+    pub host: Host,
+    /// A moment of this run, and the time since the host's boot at that moment.
+    epoch: (Instant, Duration),
     /// Rung when the ports have changed.
     pub changed: Bell,
-    /// Rung when a vif has failed.
-    pub failed: Bell,
+    /// Rung when a vif has failed, or a note is to be written.
+    pub news: Bell,
 }
 
 pub struct State {
@@ -44,14 +51,27 @@ pub struct State {
 }
 
 impl Shared {
-    pub fn new(switch: Switch<SharedPages>) -> Result<Self> {
+    /// Call it after the snapshot, which would keep its clock.
+    pub fn new(switch: Switch<SharedPages>, host_toolstack: u16) -> Result<Self> {
         let state = Mutex::new(State { switch, ports: BTreeMap::new(), failures: Vec::new() });
-        Ok(Self { state, xen: Privcmd::open()?, changed: Bell::new()?, failed: Bell::new()? })
+        let xen = Privcmd::open()?;
+        let epoch = (Instant::now(), Duration::from_nanos(xen.host()?.uptime_ns));
+        let is_shared = xen.info(DOMID_SELF)?.delegates().len() > 1;
+        let host = Host { xen, host_toolstack, is_shared };
+        Ok(Self { state, host, epoch, changed: Bell::new()?, news: Bell::new()? })
     }
 
+    /// The time since the host's boot, which no restart and no setting of the clock changes.
+    pub fn now(&self) -> Duration {
+        self.epoch.1 + self.epoch.0.elapsed()
+    }
+
+    /// The state, with the switch's time set.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         // A panic ends the VM, so nobody sees a poisoned lock.
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.switch.now = self.now();
+        state
     }
 }
 
@@ -59,8 +79,23 @@ impl Shared {
 pub struct Spec {
     bridge: Option<String>,
     mac: String,
-    /// Separated by spaces.
+    /// Each is separated by spaces.
     addresses: String,
+    permits: String,
+    pub note: String,
+}
+
+impl Spec {
+    fn wanted(&self) -> Result<Wanted<'_>> {
+        let mac = parse_mac(&self.mac).with_context(|| format!("{:?} is no MAC", self.mac))?;
+        let address = |text: &str| {
+            text.parse::<IpAddr>().with_context(|| format!("{text:?} is no IP address"))
+        };
+        let addresses = self.addresses.split_whitespace().map(address).collect::<Result<_>>()?;
+        let permits = self.permits.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+        let identity = Identity { mac, addresses, permits };
+        Ok(Wanted { bridge: self.bridge.as_deref(), identity, note: &self.note })
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -71,13 +106,37 @@ pub struct Link {
     abilities: Abilities,
 }
 
-impl Domains for Xen<Privcmd> {
-    fn is_qemu(&self, domid: u16) -> bool {
-        self.info(domid).is_ok_and(|info| info.class() == Class::Qemu)
+pub struct Host {
+    xen: Xen<Privcmd>,
+    host_toolstack: u16,
+    /// This NetBack is delegated to several Toolstacks.
+    is_shared: bool,
+}
+
+impl Host {
+    /// Names a vif for the log.
+    pub fn name(&self, id: DeviceId) -> String {
+        match self.xen.info(id.domid) {
+            Ok(info) => format!("{} (vif {id})", info.name().escape_debug()),
+            Err(_) => format!("vif {id}"),
+        }
+    }
+}
+
+impl Domains for Host {
+    fn describe(&self, domid: u16) -> Client {
+        let Ok(info) = self.xen.info(domid) else { return Client::default() };
+        Client {
+            is_qemu: info.class() == Class::Qemu,
+            is_paused: info.is(sys::XOAR_STATE_paused),
+            toolstack: (info.class() == Class::Toolstack).then(|| info.name().into()),
+            owner: info.owner(),
+            is_trusted: !self.is_shared || info.owner() == Some(self.host_toolstack),
+        }
     }
 
     fn are_one_machine(&self, a: u16, b: u16) -> bool {
-        Xen::are_one_machine(self, a, b)
+        self.xen.are_one_machine(a, b)
     }
 }
 
@@ -93,6 +152,8 @@ impl Driver for Control {
             bridge: backend.optional("bridge")?.filter(|name: &String| !name.is_empty()),
             mac: backend.required("mac")?,
             addresses: backend.optional("ip")?.unwrap_or_default(),
+            permits: backend.optional("permit")?.unwrap_or_default(),
+            note: backend.optional(NOTE)?.unwrap_or_default(),
         })
     }
 
@@ -117,14 +178,12 @@ impl Driver for Control {
         })
     }
 
+    fn admit(&self, id: DeviceId, spec: &Spec) -> Result<()> {
+        self.0.lock().switch.admit(id, &spec.wanted()?, &self.0.host)
+    }
+
     fn open(&mut self, id: DeviceId, spec: &Spec) -> Result<Vec<(&'static str, String)>> {
-        let mac = parse_mac(&spec.mac).with_context(|| format!("{:?} is no MAC", spec.mac))?;
-        let address = |text: &str| {
-            text.parse::<IpAddr>().with_context(|| format!("{text:?} is no IP address"))
-        };
-        let addresses = spec.addresses.split_whitespace().map(address).collect::<Result<_>>()?;
-        let identity = Identity { mac, addresses };
-        self.0.lock().switch.add(id, spec.bridge.as_deref(), identity, &self.0.xen)?;
+        self.0.lock().switch.add(id, spec.wanted()?, &self.0.host)?;
         Ok(FEATURES.map(|feature| (feature, "1".into())).into())
     }
 

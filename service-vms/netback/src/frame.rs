@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 pub const ETHERNET_HEADER: usize = 14;
+pub const UDP_HEADER: usize = 8;
 /// The most that netif's length field can express.
 pub const MAX_FRAME: usize = 0xffff;
 
@@ -11,7 +12,8 @@ pub const IPV4: u16 = 0x0800;
 pub const ARP: u16 = 0x0806;
 pub const VLAN: u16 = 0x8100;
 pub const IPV6: u16 = 0x86dd;
-pub const SERVICE_VLAN: u16 = 0x88a8;
+/// With the tags of providers, and those that switches used before there was a standard.
+pub const VLAN_TAGS: [u16; 5] = [VLAN, 0x88a8, 0x9100, 0x9200, 0x9300];
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
@@ -26,6 +28,10 @@ pub fn is_multicast(mac: Mac) -> bool {
 pub fn parse_mac(text: &str) -> Option<Mac> {
     let bytes = text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
     bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
+}
+
+pub fn mac_text(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
 pub fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
@@ -163,11 +169,45 @@ pub mod samples {
                 (IPV4, [&[0x45, 0][..], &length(20), &fixed, &address, &address].concat())
             }
             IpAddr::V6(address) => {
-                let (fixed, address) = ([protocol, 64], address.octets());
+                let (fixed, address) = ([protocol, 255], address.octets());
                 (IPV6, [&[0x60, 0, 0, 0][..], &length(0), &fixed, &address, &address].concat())
             }
         };
         ethernet(mac(1), mac(2), kind, &[&header, payload].concat())
+    }
+
+    pub fn address(text: &str) -> IpAddr {
+        text.parse().unwrap()
+    }
+
+    pub fn octets(text: &str) -> Vec<u8> {
+        match address(text) {
+            IpAddr::V4(address) => address.octets().into(),
+            IpAddr::V6(address) => address.octets().into(),
+        }
+    }
+
+    /// A reply from `mac(from)` to everybody.
+    pub fn arp(from: u8, sender: &str, target: &str) -> Vec<u8> {
+        let reply = [0, 1, 8, 0, 6, 4, 0, 2];
+        let body = [&reply[..], &mac(from), &octets(sender), &[0; 6], &octets(target)].concat();
+        ethernet(mac(from), [0xff; 6], ARP, &body)
+    }
+
+    /// A neighbour solicitation or advertisement.
+    pub fn discovery(kind: u8, target: &str) -> Vec<u8> {
+        [&[kind, 0, 0, 0, 0, 0, 0, 0][..], &octets(target)].concat()
+    }
+
+    pub fn udp(source: &str, ports: [u16; 2], data: &[u8]) -> Vec<u8> {
+        let header = [ports[0], ports[1], 8 + data.len() as u16, 0].map(u16::to_be_bytes);
+        ip(source, UDP, &[header.as_flattened(), data].concat())
+    }
+
+    /// A DHCP message about `mac(client)`.
+    pub fn bootp(operation: u8, client: u8, given: &str, options: &[u8]) -> Vec<u8> {
+        let start = [&[operation, 1, 6][..], &[0; 13], &octets(given), &[0; 8], &mac(client)];
+        [&start.concat()[..], &[0; 202], &[99, 130, 83, 99], options, &[255]].concat()
     }
 
     /// With sequence number 1000 and the flags CWR, ACK, PSH and FIN.

@@ -3,11 +3,15 @@
 //! [`switch`] and the modules below it need no hypervisor. [`NetBack`] joins them to Xen,
 //! XenStore and the NIC. It trusts its settings, and each Toolstack with that Toolstack's vifs.
 
+pub mod addresses;
 mod checksum;
 mod control;
+mod dhcp;
 mod drain;
 pub mod filter;
 pub mod frame;
+mod keeper;
+mod neighbour;
 pub mod netif;
 pub mod offload;
 pub mod segments;
@@ -15,5 +19,6 @@ mod service;
 mod switch;
 mod uplink;
 mod vif;
+pub mod violation;
 
 pub use service::NetBack;

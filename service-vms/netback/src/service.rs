@@ -13,8 +13,10 @@ use linux_agent::{CopyBatch, CopyBuffer, Grant, PAGE_SIZE, Privcmd, log, wait};
 use xen_abi::Xen;
 use xenstore_client::{Client, Xenbus};
 
+use crate::addresses::Addresses;
 use crate::control::{Control, Shared};
 use crate::drain::Drain;
+use crate::keeper::Keeper;
 use crate::switch::{BUFFER_SIZE, Switch};
 use crate::uplink::Uplink;
 use crate::vif::Copier;
@@ -23,26 +25,22 @@ use crate::vif::Copier;
 const LINK_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct NetBack {
-    shared: Arc<Shared>,
+    settings: vm_settings::NetBack,
     copier: GrantCopier,
     uplink: Uplink,
-    /// Their names, separated by spaces.
-    bridges: String,
 }
 
 impl NetBack {
     /// Does all that can be done before the snapshot.
     pub fn new(settings: vm_settings::NetBack) -> Result<Self> {
-        let bridges = settings.bridges;
-        let has_uplink = bridges.iter().any(|bridge| bridge.uplink);
+        let has_uplink = settings.bridges.iter().any(|bridge| bridge.uplink);
         let uplink = if has_uplink { Uplink::open()? } else { Uplink::default() };
         if !uplink.wait_for_link(LINK_TIMEOUT) {
             log!("the NIC has no link; check its cable");
         }
         let buffer = CopyBuffer::new(BUFFER_SIZE / PAGE_SIZE)?;
         Ok(Self {
-            bridges: bridges.iter().map(|bridge| &*bridge.name).collect::<Vec<_>>().join(" "),
-            shared: Arc::new(Shared::new(Switch::new(bridges))?),
+            settings,
             copier: GrantCopier { xen: Privcmd::open()?, batch: CopyBatch::default(), buffer },
             uplink,
         })
@@ -51,14 +49,17 @@ impl NetBack {
     /// Takes up the vifs that there are, and serves them until the next rollback.
     pub fn serve(mut self, cache: Cache, restarts: u64) -> Result<Infallible> {
         let drain = Drain::before(linux_agent::next_rollback()?);
-        let mut driver = Control(self.shared.clone());
+        let vm_settings::NetBack { bridges, reservations, host_toolstack } = &self.settings;
+        let switch = Switch::new(bridges.clone(), reservations);
+        let shared = Arc::new(Shared::new(switch, *host_toolstack)?);
+        let mut driver = Control(shared.clone());
         let bus = Bus::start(cache, &mut driver);
         let mut manager = Manager { store: Client::open()?, bus, driver };
         // Frames for a vif that is not found yet would be dropped, so they wait until all are.
-        if self.shared.lock().ports.is_empty() {
+        if shared.lock().ports.is_empty() {
             manager.recover()?;
         }
-        let bridges = std::mem::take(&mut self.bridges);
+        let bridges = bridges.iter().map(|bridge| &*bridge.name).collect::<Vec<_>>().join(" ");
         thread::spawn(move || {
             let Err(error) = manager.run(&bridges, restarts);
             linux_agent::crash(&error)
@@ -67,25 +68,25 @@ impl NetBack {
             self.uplink.wait_for_link(LINK_TIMEOUT);
         }
         loop {
-            self.turn(drain.remaining(Instant::now()))?;
+            self.turn(&shared, drain.remaining(Instant::now()))?;
         }
     }
 
     /// Runs a round, and waits until there is reason for another.
-    fn turn(&mut self, draining: Option<Duration>) -> Result<()> {
-        let mut state = self.shared.lock();
+    fn turn(&mut self, shared: &Shared, draining: Option<Duration>) -> Result<()> {
+        let mut state = shared.lock();
         state.switch.taking = draining.is_none();
-        let outcome = state.switch.round(&mut self.copier, &mut self.uplink)?;
+        let outcome = state.switch.round(&mut self.copier, &mut self.uplink, &shared.host)?;
         for port in outcome.notify.iter().filter_map(|id| state.ports.get(id)) {
             // It fails only for a frontend that is gone.
             let _ = port.notify();
         }
         for (id, violation) in outcome.violations {
-            log!("vif {id}: dropped a frame because {violation}");
+            log!("{}: dropped a frame because {violation}", shared.host.name(id));
         }
-        if !outcome.failed.is_empty() {
+        if !outcome.failed.is_empty() || state.switch.addresses.iter().any(Addresses::has_news) {
             state.failures.extend(outcome.failed);
-            self.shared.failed.ring();
+            shared.news.ring();
         }
         if outcome.busy {
             return Ok(());
@@ -94,14 +95,14 @@ impl NetBack {
         drop(state);
 
         let mut files: Vec<_> = ports.iter().map(|port| port.as_fd()).collect();
-        files.push(self.shared.changed.as_fd());
+        files.push(shared.changed.as_fd());
         files.extend(self.uplink.file());
-        let ready = wait(&files, draining)?;
+        let ready = wait(&files, draining.into_iter().chain(outcome.again_in).min())?;
         for (port, _) in ports.iter().zip(&ready).filter(|(_, ready)| **ready) {
             port.clear()?;
         }
         if ready[ports.len()] {
-            self.shared.changed.clear();
+            shared.changed.clear();
         }
         Ok(())
     }
@@ -115,19 +116,23 @@ struct Manager {
 
 impl Manager {
     fn recover(&mut self) -> Result<()> {
+        if self.bus.has_recovered() {
+            return Ok(());
+        }
         while !self.bus.has_recovered() {
             self.bus.step(&mut self.store, &mut self.driver)?;
         }
-        Ok(())
+        Keeper::recall(&mut self.store, &self.driver.0)
     }
 
     fn run(mut self, bridges: &str, restarts: u64) -> Result<Infallible> {
         self.recover()?;
         self.store.write("status/bridges", bridges)?;
         self.store.write("status/ready", restarts.to_string())?;
-        let shared = self.driver.0.clone();
+        let (shared, mut keeper) = (self.driver.0.clone(), Keeper::default());
         loop {
-            shared.failed.clear();
+            shared.news.clear();
+            let rest = keeper.save(&mut self.store, &mut self.bus, &shared)?;
             let failures = std::mem::take(&mut shared.lock().failures);
             for (id, fault) in failures {
                 self.bus.fail(&mut self.driver, id, &fault.into());
@@ -138,7 +143,9 @@ impl Manager {
             if self.bus.is_busy() {
                 self.bus.step(&mut self.store, &mut self.driver)?;
             } else {
-                wait(&[self.store.as_fd(), shared.failed.as_fd()], None)?;
+                // While the keeper rests, the bell would only wake this thread at every round.
+                let files = [self.store.as_fd(), shared.news.as_fd()];
+                wait(&files[..if rest.is_some() { 1 } else { 2 }], rest)?;
             }
         }
     }

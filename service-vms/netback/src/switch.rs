@@ -1,20 +1,28 @@
 //! Moves frames between vifs and the wire, in rounds of two batches of grant copies each.
 //!
-//! It learns no addresses: a vif has the one MAC that its Toolstack gave it, and every other
-//! address is on the wire. So it has no state that a rollback could lose or a guest could poison.
-//! A packet is answered only after it was passed on, so a rollback may repeat it but not lose it.
+//! It learns no MACs: a vif has the one that its Toolstack gave it, and every other is on the
+//! wire. A packet is answered only after it was passed on, so a rollback may repeat it but not
+//! lose it, unless it was waiting for a new address.
+
+mod port;
+mod wiring;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use backend::{DeviceId, Memory};
-use vm_settings::Bridge;
+use vm_settings::{Bridge, Permit, Reservation};
 
-use crate::filter::{Identity, Violation};
+use crate::addresses::{Addresses, Client, Probe, Verdict};
 use crate::frame::{Ethernet, MAX_FRAME, is_multicast};
+use crate::neighbour::{self, SWITCH};
 use crate::netif::Fault;
-use crate::offload::{Offload, Pending};
-use crate::vif::{Copier, Fetched, Frame, Rings, Space};
+use crate::offload::Offload;
+use crate::vif::{Copier, Fetched, Frame, Space};
+use crate::violation::Violation;
+use port::Port;
+pub use wiring::Wanted;
 
 pub const MAX_VIFS: usize = 128;
 /// A round's buffer. A quarter each is for waiting frames and the wire, and half for the guests.
@@ -25,6 +33,8 @@ const QUOTA: usize = 128 << 10;
 /// The frames that may wait for all guests, in equal shares, and for any one.
 const BACKLOG: usize = 8 << 20;
 const VIF_BACKLOG: usize = 1 << 20;
+/// Probes may wait beyond that, so that a flood does not silence a guest.
+const PROBE_BACKLOG: usize = 16 << 10;
 
 /// A frame from the wire.
 pub struct Arrival {
@@ -42,126 +52,81 @@ pub trait Wire {
 
 /// Xen's word on the frontends' domains.
 pub trait Domains {
-    fn is_qemu(&self, domid: u16) -> bool;
+    fn describe(&self, domid: u16) -> Client;
     /// Whether one is the other's QemuVM.
     fn are_one_machine(&self, a: u16, b: u16) -> bool;
-}
-
-struct Vif<M> {
-    id: DeviceId,
-    bridge: usize,
-    identity: Identity,
-    rings: Option<Rings<M>>,
-    /// It is a QemuVM's, and may share its MAC with the vif of that QemuVM's guest.
-    emulated: bool,
-    /// That vif is connected, and gets the frames.
-    superseded: bool,
-    /// Each kind is reported once, so that a guest cannot flood the log.
-    violations: Vec<Violation>,
 }
 
 /// What a round leaves for its caller to do.
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub notify: Vec<DeviceId>,
-    /// The first of each kind that a vif has committed.
+    /// The drops that are to be logged.
     pub violations: Vec<(DeviceId, Violation)>,
     /// These are disconnected.
     pub failed: Vec<(DeviceId, Fault)>,
     /// There is more to do, for which no event may come.
     pub busy: bool,
+    /// Another round is needed after this long.
+    pub again_in: Option<Duration>,
 }
 
 pub struct Switch<M> {
     bridges: Vec<Bridge>,
+    /// One for each bridge.
+    pub addresses: Vec<Addresses>,
     /// Rotated, so that each comes first in turn.
-    vifs: VecDeque<Vif<M>>,
+    vifs: VecDeque<Port<M>>,
     /// While false, the guests' packets stay in their rings.
     pub taking: bool,
+    /// While false, an address that looks free may be in a note that has not been read yet.
+    pub has_recovered: bool,
+    /// The time since the host's boot, which the caller keeps right.
+    pub now: Duration,
 }
 
 impl<M: Memory> Switch<M> {
-    pub fn new(bridges: Vec<Bridge>) -> Self {
-        Self { bridges, vifs: VecDeque::new(), taking: true }
-    }
-
-    /// Gives a vif its place on a bridge, or on the first if it names none.
-    pub fn add(
-        &mut self,
-        id: DeviceId,
-        bridge: Option<&str>,
-        identity: Identity,
-        domains: &impl Domains,
-    ) -> Result<()> {
-        let named = |candidate: &Bridge| bridge.is_none_or(|name| name == candidate.name);
-        let Some(bridge) = self.bridges.iter().position(named) else {
-            let names: Vec<_> = self.bridges.iter().map(|bridge| &*bridge.name).collect();
-            bail!(
-                "there is no bridge {}; there is {}",
-                bridge.unwrap_or("at all"),
-                names.join(", ")
-            );
+    pub fn new(bridges: Vec<Bridge>, reservations: &[Reservation]) -> Self {
+        let on = |bridge: &Bridge| {
+            Addresses::new(reservations.iter().filter(|it| it.bridge == bridge.name))
         };
-        ensure!(self.vifs.len() < MAX_VIFS, "a NetBack serves at most {MAX_VIFS} vifs");
-        ensure!(
-            !is_multicast(identity.mac) && identity.mac != [0; 6],
-            "its MAC address is not that of one station; choose another mac="
-        );
-        let mut namesakes = self.vifs.iter().filter(|vif| vif.has(bridge, identity.mac));
-        ensure!(
-            namesakes.all(|vif| domains.are_one_machine(vif.id.domid, id.domid)),
-            "its MAC address is in use on {}; choose another mac=",
-            self.bridges[bridge].name
-        );
-        let (emulated, rings, violations) = (domains.is_qemu(id.domid), None, Vec::new());
-        let vif = Vif { id, bridge, identity, rings, emulated, superseded: false, violations };
-        self.vifs.push_back(vif);
-        Ok(())
-    }
-
-    pub fn set_rings(&mut self, id: DeviceId, rings: Option<Rings<M>>) {
-        if let Some(vif) = self.vifs.iter_mut().find(|vif| vif.id == id) {
-            vif.rings = rings;
-        }
-        self.supersede();
-    }
-
-    pub fn remove(&mut self, id: DeviceId) {
-        self.vifs.retain(|vif| vif.id != id);
-        self.supersede();
-    }
-
-    /// A guest that connects its own vif has unplugged the emulated NIC.
-    fn supersede(&mut self) {
-        for index in 0..self.vifs.len() {
-            let twin = &self.vifs[index];
-            let replaces = |vif: &Vif<M>| {
-                !vif.emulated && vif.rings.is_some() && vif.has(twin.bridge, twin.identity.mac)
-            };
-            self.vifs[index].superseded = twin.emulated && self.vifs.iter().any(replaces);
-        }
+        let (addresses, vifs) = (bridges.iter().map(on).collect(), VecDeque::new());
+        Self { bridges, addresses, vifs, taking: true, has_recovered: false, now: Duration::ZERO }
     }
 
     /// Fails only if the copier does.
-    pub fn round(&mut self, copier: &mut impl Copier, wire: &mut impl Wire) -> Result<Outcome> {
+    pub fn round(
+        &mut self,
+        copier: &mut impl Copier,
+        wire: &mut impl Wire,
+        domains: &impl Domains,
+    ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         let fetched = self.fetch(copier, &mut outcome);
         let copied = copier.run()?;
 
         let mut space = Space(0..QUARTER);
+        let released = self.release(copier, &mut space);
         for rings in self.vifs.iter_mut().filter_map(|vif| vif.rings.as_mut()) {
             rings.flush(copier, &mut space);
         }
+        for (sender, frame) in released {
+            self.pass_on(sender, Some(frame), copier, wire, &mut outcome);
+        }
         for (sender, mut fetched) in fetched {
-            match self.vifs[sender].admit(&fetched, &copied, copier.buffer(), &mut outcome) {
-                Some(frame) => self.forward(sender, &frame, copier, wire),
-                None => fetched.packet.refuse(),
+            let frame = port::frame_of(&fetched, &copied, copier.buffer());
+            if !self.pass_on(sender, frame, copier, wire, &mut outcome) {
+                fetched.packet.refuse();
             }
             if let Some(rings) = &mut self.vifs[sender].rings {
                 rings.answer(&fetched.packet);
             }
         }
         outcome.busy = self.take_from_wire(copier, wire);
+        self.send_probes(wire, domains);
+        let due = self.addresses.iter().filter_map(Addresses::due).min();
+        outcome.again_in =
+            due.filter(|_| self.has_recovered).map(|due| due.saturating_sub(self.now));
 
         let copied = copier.run()?;
         for rings in self.vifs.iter_mut().filter_map(|vif| vif.rings.as_mut()) {
@@ -193,19 +158,93 @@ impl<M: Memory> Switch<M> {
         all
     }
 
-    fn forward(
+    /// Settles the addresses that have waited long enough, and gives the frames that waited too.
+    fn release(&mut self, copier: &mut impl Copier, space: &mut Space) -> Vec<(usize, Frame)> {
+        let mut released = Vec::new();
+        for (bridge, addresses) in self.addresses.iter_mut().enumerate() {
+            if !self.has_recovered || addresses.due().is_none_or(|due| self.now < due) {
+                continue;
+            }
+            addresses.settle(self.now);
+            for (sender, vif) in
+                self.vifs.iter_mut().enumerate().filter(|(_, it)| it.bridge == bridge)
+            {
+                for (data, offload) in vif.held.drain(..) {
+                    let Some(bytes) = space.take(data.len()) else { continue };
+                    copier.buffer()[bytes.clone()].copy_from_slice(&data);
+                    released.push((sender, Frame { bytes, offload }));
+                }
+            }
+        }
+        released
+    }
+
+    /// Forwards a guest's frame if it may go now. False if it breaks a rule.
+    fn pass_on(
         &mut self,
         sender: usize,
-        frame: &Frame,
+        frame: Option<Frame>,
         copier: &mut impl Copier,
         wire: &mut impl Wire,
-    ) {
-        let bridge = self.vifs[sender].bridge;
-        let is_local = self.deliver(bridge, frame, copier);
+        outcome: &mut Outcome,
+    ) -> bool {
+        let vif = &mut self.vifs[sender];
+        let (bridge, addresses) = (vif.bridge, &mut self.addresses[vif.bridge]);
+        let Some(frame) = frame else {
+            vif.report(Violation::Malformed, self.now, outcome);
+            return false;
+        };
+        let data = &copier.buffer()[frame.bytes.clone()];
+        match vif.judge((data, frame.offload), addresses, self.now) {
+            Ok(Verdict::Pass) => {}
+            Ok(Verdict::Wait | Verdict::Discard) => return true,
+            Err(violation) => {
+                vif.report(violation, self.now, outcome);
+                return false;
+            }
+        }
+        if vif.identity.permits(Permit::DhcpServer) || vif.identity.permits(Permit::Router) {
+            addresses.overhear(data, false, self.now);
+        }
+        let is_local = self.deliver(bridge, &frame, copier);
         let Bridge { uplink, vlan, .. } = self.bridges[bridge];
         if uplink && !is_local {
-            wire.send(&copier.buffer()[frame.bytes.clone()], frame.offload, vlan);
+            wire.send(&copier.buffer()[frame.bytes], frame.offload, vlan);
         }
+        true
+    }
+
+    fn send_probes(&mut self, wire: &mut impl Wire, domains: &impl Domains) {
+        let limit = self.backlog_limit() + PROBE_BACKLOG;
+        for (bridge, addresses) in self.addresses.iter_mut().enumerate() {
+            let Bridge { uplink, vlan, .. } = self.bridges[bridge];
+            for probe in std::mem::take(&mut addresses.probes) {
+                let (mac, address) = match probe {
+                    Probe::Station(mac, address) => (mac, address),
+                    Probe::Wire(from, address) => {
+                        if uplink {
+                            wire.send(&neighbour::probe(from, address), Offload::Nothing, vlan);
+                        }
+                        continue;
+                    }
+                };
+                let (mut is_sent, mut is_paused) = (false, false);
+                for vif in self.vifs.iter_mut().filter(|vif| vif.has(bridge, mac)) {
+                    is_paused |= domains.describe(vif.id.domid).is_paused;
+                    if let Some(rings) = vif.rings.as_mut().filter(|_| !vif.superseded) {
+                        rings.keep(&neighbour::probe(SWITCH, address), Offload::Nothing, limit);
+                        is_sent = true;
+                    }
+                }
+                if is_sent && !is_paused {
+                    addresses.asked(mac, address);
+                }
+            }
+        }
+    }
+
+    fn backlog_limit(&self) -> usize {
+        VIF_BACKLOG.min(BACKLOG / self.vifs.len().max(1))
     }
 
     /// True if it stopped for lack of space.
@@ -222,6 +261,7 @@ impl<M: Memory> Switch<M> {
             };
             // Nobody on the wire speaks for one of our guests.
             if !self.vifs.iter().any(|vif| vif.has(bridge, source)) {
+                self.addresses[bridge].overhear(&buffer[..size], true, self.now);
                 let frame = Frame { bytes: room.start..room.start + size, offload };
                 self.deliver(bridge, &frame, copier);
             }
@@ -233,8 +273,7 @@ impl<M: Memory> Switch<M> {
     fn deliver(&mut self, bridge: usize, frame: &Frame, copier: &mut impl Copier) -> bool {
         let header = Ethernet::parse(&copier.buffer()[frame.bytes.clone()]);
         let Some(Ethernet { destination, source, .. }) = header else { return true };
-        let limit = VIF_BACKLOG.min(BACKLOG / self.vifs.len().max(1));
-        let mut is_local = false;
+        let (limit, mut is_local) = (self.backlog_limit(), destination == SWITCH);
         for vif in self.vifs.iter_mut().filter(|vif| vif.bridge == bridge) {
             let is_addressed = vif.identity.mac == destination;
             is_local |= is_addressed;
@@ -250,49 +289,9 @@ impl<M: Memory> Switch<M> {
     }
 }
 
-impl<M> Vif<M> {
-    fn has(&self, bridge: usize, mac: [u8; 6]) -> bool {
-        self.bridge == bridge && self.identity.mac == mac
-    }
-
-    /// The packet's frame, if all of it was copied and this vif may send it.
-    fn admit(
-        &mut self,
-        fetched: &Fetched,
-        copied: &[bool],
-        buffer: &mut [u8],
-        outcome: &mut Outcome,
-    ) -> Option<Frame> {
-        let Fetched { packet, bytes, copies } = fetched;
-        let data = &mut buffer[bytes.clone()];
-        // Otherwise the buffer still holds another guest's bytes.
-        let verdict = if copies.is_empty() || copies.iter().any(|&copy| !copied[copy]) {
-            Err(Violation::Malformed)
-        } else if packet.checksum_blank || packet.segment_size.is_some() {
-            Pending::prepare(data, packet.segment_size)
-                .map(Offload::Pending)
-                .ok_or(Violation::Malformed)
-        } else {
-            Ok(Offload::Nothing)
-        };
-        match verdict.and_then(|offload| self.identity.may_send(data).map(|()| offload)) {
-            Ok(offload) => return Some(Frame { bytes: bytes.clone(), offload }),
-            Err(violation) if self.violations.contains(&violation) => {}
-            Err(violation) => {
-                outcome.violations.push((self.id, violation));
-                self.violations.push(violation);
-            }
-        }
-        None
-    }
-
-    fn fail(&mut self, fault: Fault, outcome: &mut Outcome) {
-        self.rings = None;
-        outcome.failed.push((self.id, fault));
-    }
-}
-
 #[cfg(test)]
 mod frontend;
+#[cfg(test)]
+mod spoofing;
 #[cfg(test)]
 mod tests;

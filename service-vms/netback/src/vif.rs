@@ -176,7 +176,8 @@ impl<M: Memory> Rings<M> {
         self.takes(size) && slots(size, offload) <= room
     }
 
-    fn keep(&mut self, data: &[u8], offload: Offload, limit: usize) {
+    /// Queues a frame that is not in the copier's buffer, unless over `limit` bytes would wait.
+    pub fn keep(&mut self, data: &[u8], offload: Offload, limit: usize) {
         if self.takes(data.len()) && self.backlog_size + data.len() <= limit {
             self.backlog_size += data.len() + OVERHEAD;
             self.backlog.push_back((data.to_vec(), offload));

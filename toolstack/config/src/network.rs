@@ -3,18 +3,19 @@
 use std::hash::Hasher;
 use std::net::Ipv4Addr;
 
-use vm_settings::{Address, Bridge, Management};
+use vm_settings::{Address, Bridge, Management, Reservation};
 
 use crate::service::pick;
 use crate::settings::choose;
 use crate::spec::{required, values};
-use crate::{Class, Mac, Refusal, Service, spec, spelling};
+use crate::{Class, Host, Mac, Refusal, Service, spec, spelling};
 
 const DEFAULT_PORT: u16 = 443;
 
 /// Gives a bridge to its NetBack.
 pub fn add_bridge(services: &mut [Service], text: &str) -> Result<(), Refusal> {
-    let [name, backend, uplink, vlan] = values(text, ["name", "backend", "uplink", "vlan"])?;
+    let keys = ["name", "backend", "uplink", "vlan", "tenant_permits"];
+    let [name, backend, uplink, vlan, tenant_permits] = values(text, keys)?;
     let name = required("name", name)?;
     spec::check_bridge(name)?;
     let netback = pick(services, Class::NetBack, "backend", backend)?;
@@ -22,6 +23,7 @@ pub fn add_bridge(services: &mut [Service], text: &str) -> Result<(), Refusal> {
     let answers = [("yes", true), ("no", false), ("1", true), ("0", false)];
     let has_nic = !netback.devices.is_empty();
     let uplink = uplink.map_or(Ok(has_nic), |word| choose("uplink", word, &answers))?;
+    let tenant_permits = choose("tenant_permits", tenant_permits.unwrap_or("no"), &answers)?;
     let vlan = vlan.map(|tag| spec::parse::<u16>("vlan", tag, "1 to 4094")).transpose()?;
 
     let same_segment = |other: &&Bridge| uplink && other.uplink && other.vlan == vlan;
@@ -36,7 +38,7 @@ pub fn add_bridge(services: &mut [Service], text: &str) -> Result<(), Refusal> {
     } else if let Some(other) = netback.bridges.iter().find(same_segment) {
         (format!("{} has this uplink already", other.name), "add vlan=, or uplink=no")
     } else {
-        netback.bridges.push(Bridge { name: name.into(), uplink, vlan });
+        netback.bridges.push(Bridge { name: name.into(), uplink, vlan, tenant_permits });
         return Ok(());
     };
     Err(Refusal::new(message, help))
@@ -86,6 +88,32 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
     match services[index].management.replace(management) {
         Some(_) => Err(Refusal::new("the Toolstack has an address already", "keep one")),
         None => Ok(()),
+    }
+}
+
+impl Host {
+    /// The Toolstacks that a NetBack's guests could pose as. Bridges with an uplink and the same
+    /// name are taken to be one network, as they are when a vif is placed.
+    pub fn reservations(&self, netback: &Service) -> Vec<Reservation> {
+        let has_uplink = |vm: &Service, name: &str| {
+            vm.bridges.iter().any(|bridge| bridge.name == name && bridge.uplink)
+        };
+        let reserve = |toolstack: &Service| {
+            let Management { backend, bridge, mac, address, .. } = toolstack.management.clone()?;
+            let own = self.services.iter().find(|vm| *vm.name == backend)?;
+            let is_near = *netback.name == backend
+                || has_uplink(own, &bridge) && has_uplink(netback, &bridge);
+            is_near.then(|| Reservation {
+                toolstack: toolstack.name.value.clone(),
+                bridge,
+                mac,
+                address,
+            })
+        };
+        // Two on different NetBacks may have one MAC, and NetBack keeps the later.
+        let mut all = Vec::from_iter(&self.services);
+        all.sort_by_key(|vm| vm.management.as_ref().map(|it| it.backend == *netback.name));
+        all.into_iter().filter_map(reserve).collect()
     }
 }
 

@@ -5,12 +5,14 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use vm_settings::Permit;
 use vm_settings::qemu::NicModel;
 
 use crate::unsupported::{self, VIF, Verdict};
 use crate::{Refusal, settings, spec, spelling};
 
-const KEYS: [&str; 7] = ["mac", "bridge", "ip", "backend", "constraint_group", "model", "type"];
+const KEYS: [&str; 8] =
+    ["mac", "bridge", "ip", "permit", "backend", "constraint_group", "model", "type"];
 const MAX_ADDRESSES: usize = 8;
 
 /// A unicast MAC address. It is text in JSON.
@@ -65,6 +67,9 @@ pub struct Vif {
     pub bridge: Option<String>,
     /// The only source addresses that the guest may use, unless empty.
     pub ip: Vec<IpAddr>,
+    /// What the guest may do that NetBack would otherwise stop.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub permit: Vec<Permit>,
     pub backend: Option<String>,
     pub constraint_group: Option<String>,
     /// What an HVM guest sees until its PV driver takes over.
@@ -74,8 +79,33 @@ pub struct Vif {
 }
 
 impl Vif {
-    /// Reads a spec. The second result has a remark for each setting that is passed over.
+    /// Reads a spec. The second result has a remark for each setting that is passed over, or that
+    /// does more than in `xl`.
     pub(crate) fn parse(text: &str) -> Result<(Self, Vec<Refusal>), Refusal> {
+        let (vif, mut remarks) = Self::read(text)?;
+        remarks.extend(vif.cut_off());
+        Ok((vif, remarks))
+    }
+
+    /// Says that `ip=` stops a whole version of IP. Stock Xen's filter leaves IPv6 alone.
+    fn cut_off(&self) -> Option<Refusal> {
+        let (listed, stopped, permit) = match self.ip.iter().filter(|ip| ip.is_ipv4()).count() {
+            _ if self.ip.is_empty() => return None,
+            0 => ("IPv6", "IPv4", Permit::Ipv4),
+            count if count == self.ip.len() => ("IPv4", "IPv6", Permit::Ipv6),
+            _ => return None,
+        };
+        let message =
+            format!("ip= has only {listed} addresses, so this vif is cut off from {stopped}");
+        let help = format!(
+            "to allow it add permit={permit}, or its {stopped} addresses to ip=; \
+             permit=none says that this is meant"
+        );
+        let is_meant = self.permit.contains(&permit) || self.permit.contains(&Permit::None);
+        (!is_meant).then(|| Refusal::new(message, help))
+    }
+
+    fn read(text: &str) -> Result<(Self, Vec<Refusal>), Refusal> {
         let (mut vif, mut remarks) = (Self::default(), Vec::new());
         for (key, value) in spec::pairs(text)? {
             match key {
@@ -101,6 +131,14 @@ impl Vif {
                     let address = |word| spec::parse("ip", word, "192.0.2.4, with no prefix");
                     vif.ip = value.split_whitespace().map(address).collect::<Result<_, _>>()?;
                 }
+                "permit" => {
+                    let names = Permit::ALL.map(Permit::name);
+                    for word in value.split_whitespace() {
+                        vif.permit.push(word.parse().map_err(|unknown| {
+                            Refusal::new(format!("{unknown}"), spelling::one_of(word, names))
+                        })?);
+                    }
+                }
                 _ => match unsupported::find(VIF, key) {
                     Some(setting) => {
                         if let Some(verdict) = setting.judge(value) {
@@ -123,6 +161,9 @@ impl Vif {
             let message = format!("a vif has {} addresses", self.ip.len());
             return Err(Refusal::new(message, format!("give at most {MAX_ADDRESSES}")));
         }
+        if self.permit.len() > Permit::ALL.len() {
+            return Err(Refusal::new("permit= repeats itself", "give each word once"));
+        }
         self.bridge.as_deref().map_or(Ok(()), spec::check_bridge)?;
         spec::check_placement(self.backend.as_deref(), self.constraint_group.as_deref())
     }
@@ -137,9 +178,10 @@ impl Vif {
 impl FromStr for Vif {
     type Err = Refusal;
 
-    /// A spec on its own has nowhere to put a warning, so what would get one is refused.
+    /// A spec on its own has nowhere to put a warning, so a setting that would be passed over is
+    /// refused.
     fn from_str(text: &str) -> Result<Self, Refusal> {
-        let (vif, remarks) = Self::parse(text)?;
+        let (vif, remarks) = Self::read(text)?;
         remarks.into_iter().next().map_or(Ok(vif), Err)
     }
 }

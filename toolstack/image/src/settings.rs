@@ -19,7 +19,7 @@ impl Context<'_> {
     /// The archive with `vm`'s `/settings.json`.
     pub fn archive(&self, vm: &Service) -> Result<String, Error> {
         Ok(match vm.class {
-            Class::NetBack => self.wrap(vm, NetBack { bridges: vm.bridges.clone() }),
+            Class::NetBack => self.wrap(vm, self.netback(vm)),
             Class::Toolstack => self.wrap(vm, self.toolstack(vm)?),
             // No other class has settings of its own.
             _ => self.wrap(vm, BlkBack {}),
@@ -35,6 +35,14 @@ impl Context<'_> {
             service,
         };
         initrd::settings(&serde_json::to_string(&settings).expect("plain data always encodes"))
+    }
+
+    fn netback(&self, vm: &Service) -> NetBack {
+        NetBack {
+            bridges: vm.bridges.clone(),
+            reservations: self.host.reservations(vm),
+            host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
+        }
     }
 
     fn toolstack(&self, vm: &Service) -> Result<Toolstack, Error> {

@@ -10,8 +10,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use vm_settings::RestartMode;
 
-/// Enough for some 300 devices. With more, restarts are slow ones.
-const CAPACITY: usize = 16_000;
+/// Enough for 128 vifs with several addresses each, or some 600 disks. With more, restarts are
+/// slow ones.
+const CAPACITY: usize = 32_000;
 
 pub struct Cache(Option<Record>);
 

@@ -38,6 +38,11 @@ pub trait Driver {
     fn spec(&self, id: DeviceId, backend: &mut Nodes) -> Result<Self::Spec>;
     fn link(&self, frontend: &mut Nodes) -> Result<Self::Link>;
 
+    /// Refuses a device that is new, and never one that is opened again after a restart.
+    fn admit(&self, _: DeviceId, _: &Self::Spec) -> Result<()> {
+        Ok(())
+    }
+
     /// Claims what the device needs, and returns the nodes that announce its features.
     fn open(&mut self, id: DeviceId, spec: &Self::Spec) -> Result<Vec<(&'static str, String)>>;
     /// Maps the rings and binds the ports. Requests may be waiting already.

@@ -2,12 +2,15 @@
 //!
 //! The file comes from the host's administrator, who is trusted.
 
+mod permit;
 pub mod qemu;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+pub use permit::{Permit, UnknownPermit};
 
 /// Where the settings are in a service VM.
 pub const PATH: &str = "/settings.json";
@@ -42,6 +45,21 @@ pub enum RestartMode {
 pub struct NetBack {
     /// The first one serves a vif that names none.
     pub bridges: Vec<Bridge>,
+    #[serde(default)]
+    pub reservations: Vec<Reservation>,
+    /// The domain id of the Toolstack that has the host-wide controls.
+    #[serde(default)]
+    pub host_toolstack: u16,
+}
+
+/// A Toolstack's addresses on a bridge, which no guest may have.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reservation {
+    pub toolstack: String,
+    pub bridge: String,
+    pub mac: String,
+    /// `None` for DHCP.
+    pub address: Option<Address>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +69,9 @@ pub struct Bridge {
     pub uplink: bool,
     /// The 802.1Q tag that they carry there.
     pub vlan: Option<u16>,
+    /// Whether every Toolstack may make its guests routers and servers here.
+    #[serde(default)]
+    pub tenant_permits: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -4,28 +4,41 @@ use zerocopy::transmute;
 
 use super::frontend::{Cable, Copies, Frontend, REQ_PROD, RingPage, STORES_LEFT};
 use super::*;
+use crate::filter::Identity;
 use crate::frame::samples::{ethernet, mac, tcp};
 use crate::netif::{self, ERROR, Extra, NULL, OKAY, TxRequest};
 use crate::offload::Abilities;
+use crate::vif::Rings;
 
-const LINUX: Abilities =
+pub const LINUX: Abilities =
     Abilities { scatter_gather: true, checksum: [true; 2], segmentation: [true; 2] };
 const BROADCAST: [u8; 6] = [0xff; 6];
-const OUTSIDE: u8 = 99;
+pub const OUTSIDE: u8 = 99;
+pub const TOOLSTACK: u8 = 40;
+/// A guest of another Toolstack, which shares the NetBack.
+pub const TENANT: u8 = 41;
+pub const PAUSED: u8 = 42;
 
 /// Guest `n` has domain id `n` and `mac(n)`.
-struct Host {
-    switch: Switch<RingPage>,
-    copies: Copies,
-    cable: Cable,
+pub struct Host {
+    pub switch: Switch<RingPage>,
+    pub copies: Copies,
+    pub cable: Cable,
 }
 
 /// Domain 50 + `n` is the QemuVM of guest `n`.
-struct Numbered;
+pub struct Numbered;
 
 impl Domains for Numbered {
-    fn is_qemu(&self, domid: u16) -> bool {
-        domid > 50
+    fn describe(&self, domid: u16) -> Client {
+        let is = |number: u8| domid == u16::from(number);
+        Client {
+            is_qemu: domid > 50,
+            is_paused: is(PAUSED),
+            toolstack: is(TOOLSTACK).then(|| "toolstack".into()),
+            owner: Some(is(TENANT).into()),
+            is_trusted: !is(TENANT),
+        }
     }
 
     fn are_one_machine(&self, a: u16, b: u16) -> bool {
@@ -33,12 +46,12 @@ impl Domains for Numbered {
     }
 }
 
-fn id(domid: u8) -> DeviceId {
+pub fn id(domid: u8) -> DeviceId {
     DeviceId { domid: domid.into(), number: 0 }
 }
 
-fn identity(number: u8) -> Identity {
-    Identity { mac: mac(number), addresses: Vec::new() }
+pub fn wanted(number: u8, bridge: Option<&str>) -> Wanted<'_> {
+    Wanted { bridge, identity: Identity { mac: mac(number), ..Identity::default() }, note: "" }
 }
 
 fn frame(from: u8, to: [u8; 6], size: usize) -> Vec<u8> {
@@ -46,7 +59,7 @@ fn frame(from: u8, to: [u8; 6], size: usize) -> Vec<u8> {
     ethernet(mac(from), to, 0x88b5, &payload)
 }
 
-fn frames(guest: &mut Frontend) -> Vec<Vec<u8>> {
+pub fn frames(guest: &mut Frontend) -> Vec<Vec<u8>> {
     guest.received().into_iter().map(|received| received.bytes).collect()
 }
 
@@ -55,32 +68,41 @@ fn statuses(guest: &mut Frontend) -> Vec<i16> {
 }
 
 impl Host {
-    fn new() -> Self {
-        let bridge = |name: &str, uplink, vlan| Bridge { name: name.into(), uplink, vlan };
+    pub fn new() -> Self {
+        let bridge = |name: &str, uplink, vlan| Bridge {
+            name: name.into(),
+            uplink,
+            vlan,
+            tenant_permits: false,
+        };
         let bridges = vec![
             bridge("lan", true, None),
             bridge("vlan", true, Some(7)),
             bridge("dark", false, None),
         ];
-        Self { switch: Switch::new(bridges), copies: Copies::default(), cable: Cable::default() }
+        Self {
+            switch: Switch::new(bridges, &[]),
+            copies: Copies::default(),
+            cable: Cable::default(),
+        }
     }
 
     fn guest(&mut self, number: u8, bridge: &str, abilities: Abilities, pages: usize) -> Frontend {
         let mut guest = Frontend::new(number.into(), self.copies.grants.clone());
         guest.offer(pages);
-        self.switch.add(id(number), Some(bridge), identity(number), &Numbered).unwrap();
+        self.switch.add(id(number), wanted(number, Some(bridge)), &Numbered).unwrap();
         self.attach(&guest, abilities, Start::Fresh);
         guest
     }
 
-    fn attach(&mut self, guest: &Frontend, abilities: Abilities, start: Start) {
+    pub fn attach(&mut self, guest: &Frontend, abilities: Abilities, start: Start) {
         let pages = [guest.tx.clone(), guest.rx.clone()];
         let rings = Rings::attach(guest.domid, pages, abilities, start).unwrap();
         self.switch.set_rings(id(guest.domid as u8), Some(rings));
     }
 
-    fn round(&mut self) -> Outcome {
-        self.switch.round(&mut self.copies, &mut self.cable).unwrap()
+    pub fn round(&mut self) -> Outcome {
+        self.switch.round(&mut self.copies, &mut self.cable, &Numbered).unwrap()
     }
 
     fn settle(&mut self) {
@@ -142,9 +164,9 @@ fn an_emulated_nic_has_its_guests_mac_until_the_guest_connects_its_own_vif() {
     let mut host = Host::new();
     let mut emulated = Frontend::new(51, host.copies.grants.clone());
     emulated.offer(9);
-    host.switch.add(id(51), None, identity(1), &Numbered).unwrap();
+    host.switch.add(id(51), wanted(1, None), &Numbered).unwrap();
     host.attach(&emulated, LINUX, Start::Fresh);
-    assert!(host.switch.add(id(52), None, identity(1), &Numbered).is_err(), "another's QemuVM");
+    assert!(host.switch.add(id(52), wanted(1, None), &Numbered).is_err(), "another's QemuVM");
     let arrive = |host: &mut Host| {
         host.cable.arriving.push_back((frame(OUTSIDE, mac(1), 60), None));
         host.settle();
@@ -158,18 +180,17 @@ fn an_emulated_nic_has_its_guests_mac_until_the_guest_connects_its_own_vif() {
 #[test]
 fn a_vif_that_cannot_be_served_is_refused_with_the_reason() {
     let mut host = Host::new();
-    let mut add = |n, bridge, identity| {
-        host.switch.add(id(n), bridge, identity, &Numbered).map_err(|e| e.to_string())
-    };
-    assert_eq!(add(1, None, identity(1)), Ok(()));
+    let mut add = |n, wanted| host.switch.add(id(n), wanted, &Numbered).map_err(|e| e.to_string());
+    assert_eq!(add(1, wanted(1, None)), Ok(()));
     assert_eq!(
-        add(2, Some("wan"), identity(2)).unwrap_err(),
+        add(2, wanted(2, Some("wan"))).unwrap_err(),
         "there is no bridge wan; there is lan, vlan, dark"
     );
-    assert!(add(2, Some("lan"), identity(1)).unwrap_err().contains("in use on lan"));
-    assert!(add(2, None, Identity { mac: BROADCAST, ..identity(2) }).is_err());
-    (2..=128).for_each(|number| add(number, None, identity(number)).unwrap());
-    assert!(add(129, None, identity(129)).unwrap_err().contains("at most 128"));
+    assert!(add(2, wanted(1, Some("lan"))).unwrap_err().contains("in use on lan"));
+    let identity = Identity { mac: BROADCAST, ..Identity::default() };
+    assert!(add(2, Wanted { identity, ..Wanted::default() }).is_err());
+    (2..=128).for_each(|number| add(number, wanted(number, None)).unwrap());
+    assert!(add(129, wanted(129, None)).unwrap_err().contains("at most 128"));
 }
 
 #[test]
@@ -178,15 +199,15 @@ fn segmentation_is_passed_on_or_done_as_the_receiver_needs() {
         let mut host = Host::new();
         let (mut one, mut two) =
             (host.guest(1, "lan", LINUX, 0), host.guest(2, "lan", abilities, 9));
-        one.send(&tcp("10.0.0.1", &[7; 5000]), Some(1400));
+        one.send(&tcp("fe80::216:3eff:fe00:1", &[7; 5000]), Some(1400));
         host.settle();
         assert_eq!(statuses(&mut one), [OKAY, NULL, OKAY]);
         let got: Vec<_> =
             two.received().iter().map(|it| (it.bytes.len(), it.flags, it.extra)).collect();
         if abilities == LINUX {
-            assert_eq!(got, [(5054, 3, Some(transmute!(Extra::segmentation(1400, false))))]);
+            assert_eq!(got, [(5074, 3, Some(transmute!(Extra::segmentation(1400, true))))]);
         } else {
-            assert_eq!(got, [1454, 1454, 1454, 854].map(|size| (size, 1, None)));
+            assert_eq!(got, [1474, 1474, 1474, 874].map(|size| (size, 1, None)));
         }
     }
 }
@@ -298,7 +319,7 @@ fn while_draining_frames_are_delivered_and_none_are_taken() {
 #[test]
 fn a_vif_beyond_the_limit_is_refused() {
     let mut host = Host::new();
-    let mut add = |number| host.switch.add(id(number), None, identity(number), &Numbered);
+    let mut add = |number| host.switch.add(id(number), wanted(number, None), &Numbered);
     (1..=128).for_each(|number| add(number).unwrap());
     assert_eq!(add(129).unwrap_err().to_string(), "a NetBack serves at most 128 vifs");
 }

@@ -2,6 +2,7 @@
 
 mod probe;
 mod restarts;
+mod spoofing;
 mod switching;
 
 use system_harness::{Host, Shared};

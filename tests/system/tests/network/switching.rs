@@ -6,7 +6,7 @@ use system_harness::{GATEWAY, Guest};
 
 use crate::HOST;
 
-fn reaches(guest: &mut Guest, address: impl std::fmt::Display) {
+pub fn reaches(guest: &mut Guest, address: impl std::fmt::Display) {
     guest.run(&format!("ip neigh flush all; until ping -c 1 -W 3 {address}; do :; done")).ok();
 }
 
@@ -15,7 +15,7 @@ fn set_mac(guest: &mut Guest, mac: &str) {
 }
 
 /// How many pings have arrived at `guest`.
-fn pings(guest: &mut Guest) -> String {
+pub fn pings(guest: &mut Guest) -> String {
     guest.run("awk '/^Icmp: [0-9]/ { print $10 }' /proc/net/snmp").ok()
 }
 
@@ -48,7 +48,7 @@ fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
     HOST.wait_for_serial("not in the vif's ip=");
     set_mac(&mut one, "00:16:3e:00:00:0c");
     assert!(one.run(&format!("{ping} {target}")).fails().contains("2 packets transmitted"));
-    HOST.wait_for_serial("its source is not the vif's mac=");
+    HOST.wait_for_serial("00:16:3e:00:00:0c, which is not the vif's mac=");
     assert_eq!(pings(&mut two), before);
 
     set_mac(&mut one, HONEST);

@@ -10,6 +10,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use vm_settings::Permit;
 use vm_settings::qemu::NicModel;
 use xen_abi::DomId;
 use xoar_config::Mac;
@@ -24,7 +25,7 @@ pub use xenbus::{Ends, Readiness};
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Disk { vdev: String, volume: String, writable: bool, cdrom: bool },
-    Vif { mac: Mac, bridge: String, ip: Vec<IpAddr>, model: NicModel },
+    Vif { mac: Mac, bridge: String, ip: Vec<IpAddr>, permit: Vec<Permit>, model: NicModel },
 }
 
 /// A kind of device, which is displayed as XenStore names it.

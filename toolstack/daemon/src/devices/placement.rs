@@ -91,8 +91,13 @@ mod tests {
     #[test]
     fn a_refusal_says_what_is_in_the_way_and_what_would_do() {
         let mac = "00:16:3e:00:00:01".parse().unwrap();
-        let kind =
-            Kind::Vif { mac, bridge: "xenbr0".into(), ip: vec![], model: Default::default() };
+        let kind = Kind::Vif {
+            mac,
+            bridge: "xenbr0".into(),
+            ip: vec![],
+            permit: vec![],
+            model: Default::default(),
+        };
         let device = Device { kind, devid: 0, backend: 0, group: "blue".into() };
         assert_eq!(
             refuse(&device, &backends(&[Some("red"), Some("")])).to_string(),

@@ -74,7 +74,8 @@ impl Toolstack {
             return Err(refusal!(NotFound, "there is no bridge `{bridge}`; there are: {known}"));
         };
         let mac = vif.mac.map_or_else(random_mac, Ok)?;
-        let kind = Kind::Vif { mac, bridge, ip: vif.ip.clone(), model: vif.model };
+        let (ip, permit) = (vif.ip.clone(), vif.permit.clone());
+        let kind = Kind::Vif { mac, bridge, ip, permit, model: vif.model };
         let group = vif.constraint_group.clone().unwrap_or_default();
         Ok(Wanted { device: Device { kind, devid, backend, group }, backends })
     }

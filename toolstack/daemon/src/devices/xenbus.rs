@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use vm_settings::Permit;
 use xen_abi::DomId;
 use xenstore_client::{Permission, path::home};
 
@@ -68,11 +69,12 @@ impl Ends {
                 back.extend([("params", volume.clone()), ("mode", mode), ("dev", vdev.clone())]);
                 back.push(medium);
             }
-            Kind::Vif { mac, bridge, ip, .. } => {
+            Kind::Vif { mac, bridge, ip, permit, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];
                 front.extend(both.clone());
                 back.extend(both);
                 back.push(("bridge", bridge.clone()));
+                back.extend((!permit.is_empty()).then(|| ("permit", Permit::join(permit))));
                 if !ip.is_empty() {
                     back.push(("ip", Vec::from_iter(ip.iter().map(|a| a.to_string())).join(" ")));
                 }

@@ -1,5 +1,6 @@
 //! Writes a running guest out as a config, with the devices and MAC addresses that it has now.
 
+use vm_settings::Permit;
 use vm_settings::qemu::{BootDevice, NicModel, Pc};
 use xoar_api::{DefineGuest, word};
 use xoar_config::Guest;
@@ -29,10 +30,11 @@ fn spec(device: &Device, backend: &str) -> String {
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
         }
-        Kind::Vif { mac, bridge, ip, model } => {
+        Kind::Vif { mac, bridge, ip, permit, model } => {
             pairs.push(format!("bridge={bridge},mac={mac}"));
             let addresses = Vec::from_iter(ip.iter().map(ToString::to_string)).join(" ");
             pairs.extend((!ip.is_empty()).then(|| format!("ip={addresses}")));
+            pairs.extend((!permit.is_empty()).then(|| format!("permit={}", Permit::join(permit))));
             match model {
                 NicModel::Rtl8139 => {}
                 NicModel::E1000 => pairs.push("model=e1000".into()),
@@ -120,16 +122,17 @@ mod tests {
     #[test]
     fn devices_keep_their_backends_groups_and_addresses() {
         let (mac, ip) = ("00:16:3e:00:00:01".parse().unwrap(), vec!["::1".parse().unwrap(); 2]);
+        let (permit, model) = (vec![Permit::Ipv4, Permit::Router], NicModel::E1000);
         let [disk, vif] = [
             Kind::Disk { vdev: "hdc".into(), volume: "cd".into(), writable: false, cdrom: true },
-            Kind::Vif { mac, bridge: "br".into(), ip: ip.clone(), model: NicModel::E1000 },
+            Kind::Vif { mac, bridge: "br".into(), ip: ip.clone(), permit: permit.clone(), model },
         ]
         .map(|kind| Device { kind, devid: 0, backend: 0, group: "blue".into() });
         let guest =
             read(&text(&read("name='a'; type='hvm'"), &[(&disk, "b".into()), (&vif, "n".into())]));
         let (disk, vif) = (&guest.disks[0], &guest.vifs[0]);
         assert!(disk.cdrom && !disk.writable && disk.target == "cd" && disk.vdev == "hdc");
-        assert_eq!((vif.mac, &vif.ip, vif.model), (Some(mac), &ip, NicModel::E1000));
+        assert_eq!((vif.mac, &vif.ip, &vif.permit, vif.model), (Some(mac), &ip, &permit, model));
         let named = [&disk.backend, &vif.backend, &disk.constraint_group, &vif.constraint_group];
         assert_eq!(named.map(|name| name.as_deref().unwrap()), ["b", "n", "blue", "blue"]);
     }

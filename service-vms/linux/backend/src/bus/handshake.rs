@@ -130,7 +130,9 @@ impl<D: Driver> Bus<D> {
                 // If it is open, the Toolstack has removed it and made it anew.
                 self.close(driver, id);
                 if self.has_recovered() {
-                    let features = self.open(ends, driver, id)?;
+                    let spec = ends.backend(|nodes| driver.spec(id, nodes))?;
+                    driver.admit(id, &spec)?;
+                    let features = self.open_as(driver, id, spec)?;
                     ends.switch(state, INIT_WAIT, &features)?;
                 } else {
                     self.schedule_news(Task::Visit(id));
@@ -182,6 +184,32 @@ impl<D: Driver> Bus<D> {
         Ok(())
     }
 
+    /// Writes a node that is part of an open device's spec. `change` makes the same change to the
+    /// spec, so that the recovery box agrees with XenStore.
+    pub fn amend(
+        &mut self,
+        store: &mut Client<impl Transport>,
+        id: DeviceId,
+        name: &str,
+        value: &str,
+        change: impl FnOnce(&mut D::Spec),
+    ) -> Result<(), Error> {
+        let Some(device) = self.devices.get_mut(&id) else { return Ok(()) };
+        let backend = format!("backend/{}/{id}", D::KIND);
+        let is_written = store.transaction(|store| {
+            // The Toolstack may have removed the device, or made another in its place.
+            match readable(store.read_as(&format!("{backend}/state")))? {
+                None | Some(INITIALISING) => Ok(false),
+                Some(_) => store.write(&format!("{backend}/{name}"), value).map(|()| true),
+            }
+        })?;
+        if is_written {
+            change(&mut device.spec);
+            self.save();
+        }
+        Ok(())
+    }
+
     /// Drops a device that came from the recovery box, unless XenStore says the same.
     fn check_cached(
         &mut self,
@@ -212,6 +240,15 @@ impl<D: Driver> Bus<D> {
             return Ok(device.features.clone());
         }
         let spec = ends.backend(|nodes| driver.spec(id, nodes))?;
+        self.open_as(driver, id, spec)
+    }
+
+    fn open_as(
+        &mut self,
+        driver: &mut D,
+        id: DeviceId,
+        spec: D::Spec,
+    ) -> Result<Vec<(&'static str, String)>> {
         let features = driver.open(id, &spec)?;
         self.devices
             .insert(id, Device { spec, features: features.clone(), link: None, cached: false });

@@ -1,0 +1,175 @@
+//! Judges each use of an address by a guest, which is not trusted, and lets it take a free one.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use vm_settings::Permit;
+
+use super::claim::{Claim, HOLD, Origin, Rank, SILENCE};
+use super::station::Station;
+use super::{Addresses, MAX_TAKEN, Probe, Verdict};
+use crate::filter::Use;
+use crate::frame::Mac;
+use crate::neighbour::{self, SWITCH};
+use crate::violation::{Holder, Violation};
+
+/// The probes that a guest at that limit must ignore to be rid of an old address.
+const OWN_SILENCE: u8 = 2;
+/// How long a guest takes to make sure that an address is free.
+const DETECTION: Duration = Duration::from_secs(3);
+
+impl Addresses {
+    /// Judges one use of an address by the station `mac`.
+    pub fn judge(&mut self, mac: Mac, used: Use, now: Duration) -> Result<Verdict, Violation> {
+        let Some(station) = self.stations.get_mut(&mac) else { return Ok(Verdict::Discard) };
+        let address = match used {
+            Use::Source(address) | Use::Claim(address) | Use::Answer(address, _) => address,
+            Use::Probe(address) => return Ok(self.judge_probe(mac, address, now)),
+            Use::Release => {
+                station.end_lease();
+                return Ok(Verdict::Pass);
+            }
+        };
+        if neighbour::derived_from(address) == Some(mac) {
+            return Ok(Verdict::Pass);
+        }
+        let shares = station.identity.permits(Permit::Failover);
+        if let Some(claim) = station.claim_mut(address) {
+            let (verdict, asks) = claim.used(matches!(used, Use::Claim(_)) && !shares, now);
+            self.probes.extend(asks.then_some(Probe::Wire(mac, address)));
+            if verdict == Ok(Verdict::Wait) {
+                self.due = self.due.or(Some(now + HOLD));
+            }
+            return verdict;
+        }
+        // Linux answers on every interface for the addresses of all. Were that a claim, a guest
+        // with a second way to the wire would lose each new address to itself.
+        if matches!(used, Use::Answer(_, to) if !self.stations.contains_key(&to) && to != SWITCH) {
+            return Ok(Verdict::Discard);
+        }
+        self.take(mac, address, used == Use::Answer(address, SWITCH), now).map(|()| Verdict::Wait)
+    }
+
+    /// A probe passes, so that the holder can answer it, except while the holder is probing too:
+    /// it would then give its own address up.
+    fn judge_probe(&mut self, mac: Mac, address: IpAddr, now: Duration) -> Verdict {
+        let Some(station) = self.stations.get_mut(&mac) else { return Verdict::Discard };
+        station.probing_until = now + DETECTION;
+        let station = &self.stations[&mac];
+        let rival = self.rivals(station, address).next();
+        let is_back = self.departed.has(mac, address, now);
+        if !is_back && rival.is_some_and(|rival| now < rival.probing_until) {
+            return Verdict::Discard;
+        }
+        // IPv6 probes only for an address that it is about to use.
+        let wants_it = is_back || address.is_ipv6() && rival.is_none();
+        if wants_it && !station.has(address) && station.identity.may_have(address).is_ok() {
+            // A refusal is logged when the address is used.
+            let _ = self.take(mac, address, false, now);
+        }
+        Verdict::Pass
+    }
+
+    /// Gives a station an address that it has begun to use. `was_asked` if it has answered us.
+    fn take(
+        &mut self,
+        mac: Mac,
+        address: IpAddr,
+        was_asked: bool,
+        now: Duration,
+    ) -> Result<(), Violation> {
+        let station = &self.stations[&mac];
+        if !station.identity.permits(Permit::Router) && self.gateways.has(address, now) {
+            return Err(Violation::Held(address, Holder::Gateway));
+        }
+        let is_listed = station.identity.addresses.contains(&address);
+        let is_its_own = is_listed || self.departed.has(mac, address, now);
+        let stays = |rival: &&Station| match rival.rank_of(address, now) {
+            Some(Rank::Taken) => !is_its_own && !rival.yields(address, station, was_asked, now),
+            _ => true,
+        };
+        let keeper = self.rivals(station, address).find(stays);
+        if let Some((keeper, holder)) = keeper.map(|it| (it.identity.mac, it.holder())) {
+            self.challenge(keeper, |claim| claim.address == address, now);
+            return Err(Violation::Held(address, holder));
+        }
+        if !is_listed {
+            self.make_room(mac, address, now)?;
+        }
+
+        let station = &self.stations[&mac];
+        if !is_listed && !station.identity.permits(Permit::Failover) {
+            // IPv6 announces each address, but a guest can have one of IPv4 and never have spoken.
+            let may_have_it = |other: &&Station| {
+                address.is_ipv4()
+                    && !is_its_own
+                    && !other.has_ipv4_besides(address)
+                    && !other.shares_with(station)
+            };
+            let silent = self.stations.values().filter(may_have_it);
+            self.probes.extend(silent.map(|other| Probe::Station(other.identity.mac, address)));
+            self.probes.push(Probe::Wire(mac, address));
+        }
+        let origin = if is_listed { Origin::Listed } else { Origin::Taken };
+        let claim = Claim::new(address, origin, now);
+        self.assign(mac, if is_its_own { claim.undisputed() } else { claim });
+        self.changed |= self.departed.remove(mac, address);
+        self.due = self.due.or(Some(now + HOLD));
+        Ok(())
+    }
+
+    /// A guest at its limit loses the addresses for which it has stopped answering.
+    fn make_room(&mut self, mac: Mac, address: IpAddr, now: Duration) -> Result<(), Violation> {
+        let is_alike = |claim: &Claim| {
+            claim.address.is_ipv4() == address.is_ipv4() && claim.origin != Origin::Listed
+        };
+        let station = &self.stations[&mac];
+        let own = Vec::from_iter(self.stations.values().filter(|it| it.is_one_machine(station)));
+        let claims = own.iter().flat_map(|it| &it.claims).filter(|claim| is_alike(claim));
+        let others = claims.map(|claim| claim.address).filter(|other| *other != address);
+        if BTreeSet::from_iter(others).len() < MAX_TAKEN {
+            return Ok(());
+        }
+        for mac in Vec::from_iter(own.iter().map(|it| it.identity.mac)) {
+            self.stations.entry(mac).and_modify(|station| {
+                station.forget(|claim| is_alike(claim) && claim.is_abandoned(OWN_SILENCE, now));
+            });
+            self.challenge(mac, is_alike, now);
+        }
+        Err(Violation::TooMany(address))
+    }
+
+    /// Asks a guest whether it still has the addresses that it took.
+    fn challenge(&mut self, mac: Mac, which: impl Fn(&Claim) -> bool, now: Duration) {
+        let askable = |it: &&mut Station| it.toolstack.is_none() && now >= it.probing_until;
+        let Some(station) = self.stations.get_mut(&mac).filter(askable) else { return };
+        for claim in station.claims.iter_mut().filter(|claim| which(claim)) {
+            self.probes.extend(claim.challenge(now).then_some(Probe::Station(mac, claim.address)));
+        }
+    }
+
+    /// Counts a probe that has reached a guest which runs, and so can answer.
+    pub fn asked(&mut self, mac: Mac, address: IpAddr) {
+        if let Some(claim) = self.stations.get_mut(&mac).and_then(|it| it.claim_mut(address)) {
+            claim.unanswered = SILENCE.min(claim.unanswered + 1);
+        }
+    }
+
+    /// When [`Self::settle`] has work.
+    pub fn due(&self) -> Option<Duration> {
+        self.due
+    }
+
+    /// Confirms the new addresses that nobody has objected to in time.
+    pub fn settle(&mut self, now: Duration) {
+        let mut waiting = Vec::new();
+        for station in self.stations.values_mut() {
+            for claim in &mut station.claims {
+                station.changed |= claim.settle(now);
+                waiting.extend(claim.waits_until());
+            }
+        }
+        self.due = waiting.into_iter().min();
+    }
+}

@@ -1,0 +1,99 @@
+//! Keeps what the bridges have learnt in XenStore, which outlives a restart and an upgrade.
+//!
+//! A vif's note is in its backend directory, so its guest pays for it and it goes with the vif.
+//! Each bridge's own note is in this VM's home.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use backend::{Bus, DeviceId};
+use linux_agent::log;
+use xenstore_client::{Client, Errno, Error, Transport};
+
+use crate::control::{Control, NOTE, Shared};
+
+/// The least time between two rounds of writes, so that no guest keeps XenStore busy.
+const INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Bridge(usize),
+    Vif(DeviceId),
+}
+
+#[derive(Default)]
+pub struct Keeper {
+    unwritten: BTreeMap<Subject, String>,
+    resting_until: Option<Instant>,
+}
+
+fn path(bridge: usize) -> String {
+    format!("{NOTE}/{bridge}")
+}
+
+/// Whether the request was only cut short.
+fn is_worth_repeating(error: &Error) -> bool {
+    matches!(error.errno(), Some(Errno::Io | Errno::Conflict))
+}
+
+impl Keeper {
+    /// Gives the bridges their notes back. From then on new addresses can settle.
+    pub fn recall(store: &mut Client<impl Transport>, shared: &Shared) -> Result<()> {
+        let bridges = shared.lock().switch.addresses.len();
+        for bridge in 0..bridges {
+            let note = loop {
+                match store.read_text(&path(bridge)) {
+                    Err(error) if is_worth_repeating(&error) => {}
+                    Err(Error::BadValue(_)) => break None,
+                    note => break note?,
+                }
+            };
+            let now = shared.now();
+            shared.lock().switch.addresses[bridge].recall(&note.unwrap_or_default(), now);
+        }
+        shared.lock().switch.has_recovered = true;
+        shared.changed.ring();
+        Ok(())
+    }
+
+    /// Writes the notes that have changed. If some must wait, it says for how long.
+    pub fn save(
+        &mut self,
+        store: &mut Client<impl Transport>,
+        bus: &mut Bus<Control>,
+        shared: &Shared,
+    ) -> Result<Option<Duration>> {
+        if let Some(rest) =
+            self.resting_until.and_then(|it| it.checked_duration_since(Instant::now()))
+        {
+            return Ok(Some(rest));
+        }
+        for (bridge, addresses) in shared.lock().switch.addresses.iter_mut().enumerate() {
+            let (own, vifs) = addresses.take_notes();
+            self.unwritten.extend(own.map(|note| (Subject::Bridge(bridge), note)));
+            self.unwritten.extend(vifs.into_iter().map(|(id, note)| (Subject::Vif(id), note)));
+        }
+        if self.unwritten.is_empty() {
+            return Ok(None);
+        }
+        for (subject, note) in std::mem::take(&mut self.unwritten) {
+            let written = match subject {
+                Subject::Bridge(bridge) => store.write(&path(bridge), &note),
+                Subject::Vif(id) => {
+                    bus.amend(store, id, NOTE, &note, |spec| spec.note.clone_from(&note))
+                }
+            };
+            match written {
+                Ok(()) => {}
+                Err(error) if is_worth_repeating(&error) => {
+                    _ = self.unwritten.insert(subject, note)
+                }
+                Err(error @ Error::Refused { .. }) => log!("cannot keep addresses: {error}"),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        self.resting_until = Some(Instant::now() + INTERVAL);
+        Ok(Some(INTERVAL))
+    }
+}

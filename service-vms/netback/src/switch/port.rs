@@ -1,0 +1,90 @@
+//! One vif's place on the switch, and the checks on each packet that its guest sends.
+
+use std::time::Duration;
+
+use backend::DeviceId;
+
+use super::Outcome;
+use crate::addresses::{Addresses, Verdict};
+use crate::filter::Identity;
+use crate::frame::Mac;
+use crate::netif::Fault;
+use crate::offload::{Offload, Pending};
+use crate::vif::{Fetched, Frame, Rings};
+use crate::violation::{Logged, Violation};
+
+/// The frames of one vif that may wait for a new address, and their bytes.
+const HELD_FRAMES: usize = 32;
+const HELD_BYTES: usize = 16 << 10;
+
+pub struct Port<M> {
+    pub id: DeviceId,
+    pub bridge: usize,
+    pub identity: Identity,
+    pub rings: Option<Rings<M>>,
+    /// It is a QemuVM's, and may share its MAC with the vif of that QemuVM's guest.
+    pub emulated: bool,
+    /// That vif is connected, and gets the frames.
+    pub superseded: bool,
+    /// Frames whose address is not the guest's yet.
+    pub held: Vec<(Vec<u8>, Offload)>,
+    logged: Logged,
+}
+
+impl<M> Port<M> {
+    pub fn new(id: DeviceId, bridge: usize, identity: Identity, emulated: bool) -> Self {
+        let (rings, superseded, held, logged) = Default::default();
+        Self { id, bridge, identity, rings, emulated, superseded, held, logged }
+    }
+
+    pub fn has(&self, bridge: usize, mac: Mac) -> bool {
+        self.bridge == bridge && self.identity.mac == mac
+    }
+
+    /// Judges a frame by the vif's settings and the bridge's addresses, and keeps one that waits.
+    pub fn judge(
+        &mut self,
+        (data, offload): (&[u8], Offload),
+        addresses: &mut Addresses,
+        now: Duration,
+    ) -> Result<Verdict, Violation> {
+        let mut verdict = Verdict::Pass;
+        for used in self.identity.may_send(data)?.into_iter().flatten() {
+            verdict = verdict.max(addresses.judge(self.identity.mac, used, now)?);
+        }
+        if verdict == Verdict::Wait
+            && self.held.len() < HELD_FRAMES
+            && self.held.iter().map(|(held, _)| held.len()).sum::<usize>() + data.len()
+                <= HELD_BYTES
+        {
+            self.held.push((data.to_vec(), offload));
+        }
+        Ok(verdict)
+    }
+
+    pub fn report(&mut self, violation: Violation, now: Duration, outcome: &mut Outcome) {
+        if self.logged.admits(violation, now) {
+            outcome.violations.push((self.id, violation));
+        }
+    }
+
+    pub fn fail(&mut self, fault: Fault, outcome: &mut Outcome) {
+        self.rings = None;
+        outcome.failed.push((self.id, fault));
+    }
+}
+
+/// The packet's frame, if all of it was copied and the work that it leaves can be done.
+pub fn frame_of(fetched: &Fetched, copied: &[bool], buffer: &mut [u8]) -> Option<Frame> {
+    let Fetched { packet, bytes, copies } = fetched;
+    // Otherwise the buffer still holds another guest's bytes.
+    if copies.is_empty() || copies.iter().any(|&copy| !copied[copy]) {
+        return None;
+    }
+    let offload = if packet.checksum_blank || packet.segment_size.is_some() {
+        Offload::Pending(Pending::prepare(&mut buffer[bytes.clone()], packet.segment_size)?)
+    } else {
+        Offload::Nothing
+    };
+    Some(Frame { bytes: bytes.clone(), offload })
+}

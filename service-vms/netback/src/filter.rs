@@ -140,7 +140,9 @@ impl Identity {
         let message = dhcp::Message::parse(datagram).ok_or(Violation::Malformed)?;
         let is_for_others = message.is_reply
             || !message.relay.is_unspecified()
-            || !message.held.is_unspecified() && ip.source != message.held;
+            || message.ends_a_lease()
+                && !message.held.is_unspecified()
+                && ip.source != message.held;
         if message.client == self.mac && !is_for_others {
             Ok(message.ends_a_lease().then_some(Use::Release))
         } else if self.permits(Permit::DhcpServer) || self.permits(Permit::Router) {

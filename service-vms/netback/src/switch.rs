@@ -83,6 +83,8 @@ pub struct Switch<M> {
     pub has_recovered: bool,
     /// The time since the host's boot, which the caller keeps right.
     pub now: Duration,
+    /// When the last round began.
+    last_round: Duration,
 }
 
 impl<M: Memory> Switch<M> {
@@ -91,7 +93,8 @@ impl<M: Memory> Switch<M> {
             Addresses::new(reservations.iter().filter(|it| it.bridge == bridge.name))
         };
         let (addresses, vifs) = (bridges.iter().map(on).collect(), VecDeque::new());
-        Self { bridges, addresses, vifs, taking: true, has_recovered: false, now: Duration::ZERO }
+        let (has_recovered, now, last_round) = Default::default();
+        Self { bridges, addresses, vifs, taking: true, has_recovered, now, last_round }
     }
 
     /// Fails only if the copier does.
@@ -161,11 +164,13 @@ impl<M: Memory> Switch<M> {
     /// Settles the addresses that have waited long enough, and gives the frames that waited too.
     fn release(&mut self, copier: &mut impl Copier, space: &mut Space) -> Vec<(usize, Frame)> {
         let mut released = Vec::new();
+        // This VM may have stood still, and an objection that came in time must be heard first.
+        let heard_until = std::mem::replace(&mut self.last_round, self.now);
         for (bridge, addresses) in self.addresses.iter_mut().enumerate() {
-            if !self.has_recovered || addresses.due().is_none_or(|due| self.now < due) {
+            if !self.has_recovered || addresses.due().is_none_or(|due| heard_until < due) {
                 continue;
             }
-            addresses.settle(self.now);
+            addresses.settle(heard_until);
             for (sender, vif) in
                 self.vifs.iter_mut().enumerate().filter(|(_, it)| it.bridge == bridge)
             {

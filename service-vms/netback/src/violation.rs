@@ -31,7 +31,7 @@ pub enum Violation {
     Unusable(IpAddr),
     #[error("it gives neighbours of {0} another MAC than the vif's")]
     Diversion(IpAddr),
-    #[error("{1} sends what takes permit={0}")]
+    #[error("it takes permit={0} to send that from {1}")]
     Job(Permit, IpAddr),
     #[error("{0} is the address of {1}")]
     Held(IpAddr, Holder),

@@ -250,6 +250,15 @@ fn a_machine_on_the_wire_keeps_its_address_while_it_answers() {
 }
 
 #[test]
+fn an_answer_counts_that_came_while_netback_stood_still() {
+    let mut lan = Lan::new(&[1]);
+    let theft = lan.begin(1, arp(1, A, B));
+    lan.host.switch.now += SECOND;
+    lan.arrive(arp(OUTSIDE, A, "0.0.0.0"), mac(1));
+    assert!(!lan.has_left(&theft));
+}
+
+#[test]
 fn a_machine_that_missed_the_probe_is_asked_again_and_a_proxy_takes_nothing() {
     let mut lan = Lan::new(&[1]);
     assert!(lan.can_use(1, A));

@@ -41,6 +41,8 @@ fn a_plain_vif_takes_no_address_and_serves_no_leases() {
     let [mut victim, mut thief] = guests.map(|guest| guest.attach());
     let address = victim.address().to_string();
 
+    cannot_take(&mut thief, "eth0", "10.0.2.2", GATEWAY, "a gateway");
+
     // The victim has not sent a packet from its address yet.
     thief.run(&format!("ip address add {address} dev eth0")).ok();
     let announce = format!("arping -U -c 1 -w 1 -I eth0 {address}");
@@ -50,7 +52,6 @@ fn a_plain_vif_takes_no_address_and_serves_no_leases() {
 
     let before = pings(&mut victim);
     cannot_take(&mut thief, "eth0", "10.0.2.15", &address, "a Toolstack");
-    cannot_take(&mut thief, "eth0", "10.0.2.2", &address, "a gateway");
     cannot_take(&mut thief, "eth0", GATEWAY, &address, "a machine on the wire");
     assert_eq!(pings(&mut victim), before);
 
@@ -72,7 +73,9 @@ fn a_plain_vif_takes_no_address_and_serves_no_leases() {
         HOST.xoar(&["service", "restart", netback]).ok();
     }
     cannot_take(&mut thief, "eth0", &lease, GATEWAY, "another guest");
-    cannot_take(&mut thief, "eth1", "fd00::1", "ff02::1%eth1", "another guest");
+    thief.run("ip address add fd00::1/64 dev eth1").ok();
+    let ping = "ping -c 1 -W 1 -I fd00::1 ff02::1%eth1";
+    is_logged(&mut thief, ping, "fd00::1 is the address of another guest");
     HOST.xoar(&["unpause", "victim"]).ok();
 
     // On a bridge with no uplink the thief is the only server, and is heard only with the permit.
@@ -81,7 +84,7 @@ fn a_plain_vif_takes_no_address_and_serves_no_leases() {
     let ask = "udhcpc -q -n -i eth2 -t 2 -T 1 -s /etc/lease.sh";
     serve_leases(&mut thief, "bridge=dark", "eth2", 1);
     victim.run(ask).fails();
-    is_logged(&mut thief, "sleep 0.2", "10.9.0.1 sends what takes permit=dhcp-server");
+    is_logged(&mut thief, "sleep 0.2", "permit=dhcp-server to send that from 10.9.0.1");
     serve_leases(&mut thief, "bridge=dark,permit=dhcp-server", "eth3", 2);
     victim.run(&format!("until {ask}; do :; done; ip address show eth2 | grep 10.9.0.102/")).ok();
 

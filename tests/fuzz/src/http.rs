@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io::{self, Read, Write};
 
-use api_http::Response;
+use api_http::{After, Head, Response};
 
 const BODY_LIMIT: u64 = 64;
 
@@ -12,6 +12,17 @@ struct Connection<'a> {
     /// How many bytes arrive at a time.
     step: usize,
     responses: Vec<u8>,
+}
+
+impl Connection<'_> {
+    /// Looks for a head each time that more bytes arrive.
+    fn next_head(&mut self) -> Option<Head> {
+        let all = self.requests.len();
+        let mut arrived = (0..all).step_by(self.step).chain([all]);
+        let (head, size) = arrived.find_map(|count| Head::find(&self.requests[..count]))?;
+        self.requests = &self.requests[size..];
+        Some(head)
+    }
 }
 
 impl Read for Connection<'_> {
@@ -36,12 +47,17 @@ pub fn connection(requests: &[u8]) {
     let [whole, cut] = [usize::MAX, 7].map(|step| {
         let (mut connection, served) =
             (Connection { requests, step, responses: vec![] }, Cell::new(0));
-        let _ = api_http::serve(&mut connection, |_, body| {
-            let bytes = body.bytes(BODY_LIMIT)?;
-            assert!(bytes.len() as u64 <= BODY_LIMIT);
-            served.set(served.get() + 1);
-            Ok(Response::Json(bytes))
-        });
+        while let Some(head) = connection.next_head() {
+            let after = api_http::answer(head, &mut connection, None, |_, body| {
+                let bytes = body.bytes(BODY_LIMIT)?;
+                assert!(bytes.len() as u64 <= BODY_LIMIT);
+                served.set(served.get() + 1);
+                Ok(Response::Json(bytes))
+            });
+            if !matches!(after, Ok(After::KeepOpen)) {
+                break;
+            }
+        }
         assert_eq!(count_successes(&connection.responses), served.get());
         connection.responses
     });

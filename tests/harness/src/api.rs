@@ -9,7 +9,7 @@ use crate::{Output, Xoar};
 
 impl Xoar {
     /// The address and the credentials folder of a Toolstack in the lab.
-    fn lab_context(&self, toolstack: &str) -> (String, String) {
+    pub fn lab_context(&self, toolstack: &str) -> (String, String) {
         let file = std::fs::read(self.home().join("contexts.json")).expect("reading the contexts");
         let all: Value = serde_json::from_slice(&file).expect("JSON");
         let context = &all["contexts"][format!("lab-{toolstack}")];

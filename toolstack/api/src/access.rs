@@ -1,5 +1,7 @@
 //! What a client certificate may do, and how often.
 
+use std::collections::BTreeSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub const READ_ONLY_NAME: &str = "read-only.xoar";
 /// The most keys that one Toolstack keeps revoked.
 pub const MAX_REVOCATIONS: usize = 1024;
+/// The header of a response that tells its client of a certificate that is about to expire.
+pub const WARNING_HEADER: &str = "Xoar-Warning";
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
@@ -27,6 +31,14 @@ pub struct Rate {
 }
 
 impl Role {
+    /// How many long polls and streams of events the clients of this role may have open in all.
+    pub fn max_streams(self) -> usize {
+        match self {
+            Self::ReadOnly => 100,
+            Self::Admin => 400,
+        }
+    }
+
     pub fn rate(self) -> Rate {
         match self {
             Self::ReadOnly => Rate { per_second: 10, burst: 100 },
@@ -41,6 +53,42 @@ pub struct Caller {
     /// The SHA-256 of its public key (the DER SubjectPublicKeyInfo), in lower-case hexadecimal.
     pub key_id: String,
     pub role: Role,
+    /// Whether that key is the authority's own, which is always let in.
+    #[serde(default)]
+    pub is_authority: bool,
+    /// When the certificate was issued, in seconds since 1970.
+    #[serde(default)]
+    pub issued_s: u64,
+    /// When it expires, in seconds since 1970; null if it never does.
+    pub expires_s: Option<u64>,
+}
+
+/// What a Toolstack checks certificates against.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct RevocationList {
+    /// The ids of the keys that are shut out.
+    pub revoked: BTreeSet<String>,
+    /// Certificates that were issued earlier are refused, as a list that was lost may have held
+    /// them. In seconds since 1970. A request sets it only if the Toolstack has no list.
+    pub valid_from_s: u64,
+    /// The time as the authority last gave it, plus the time for which the host has run since,
+    /// in seconds since 1970. A certificate that has expired by it is refused, whatever the
+    /// host's clock says.
+    pub time_s: u64,
+}
+
+/// The end of a certificate's validity as [`Caller::expires_s`]. One in the year 4000 or later
+/// stands for never.
+pub fn expiry(not_after_s: i64) -> Option<u64> {
+    const YEAR_4000: i64 = 64_060_588_800;
+    (not_after_s < YEAR_4000).then(|| not_after_s.try_into().unwrap_or(0))
+}
+
+/// Writes a time in seconds since 1970, such as `2030-01-31T12:00:00Z`.
+pub fn utc(seconds: u64) -> String {
+    const LAST_OF_9999: u64 = 253_402_300_799;
+    let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds.min(LAST_OF_9999));
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// Whether `text` has the form of a [`Caller::key_id`].

@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Unsupported,
     /// This certificate or this Toolstack has no right to it.
     Forbidden,
+    /// The certificate has expired, or is older than the list of revocations. It can be renewed.
+    Expired,
     NotFound,
     /// The name is taken, or the thing is in use or in the wrong state.
     Conflict,
@@ -32,7 +34,7 @@ pub enum ErrorKind {
     /// Memory, disk space, a Toolstack's limit or the audit ring has run out.
     Exhausted,
     TooLarge,
-    /// Over the certificate's rate or number of connections. Nothing was done; try again.
+    /// Over the certificate's rate, or its turn has not come. Nothing was done; try again.
     TooMany,
     /// The Toolstack cannot tell yet whether the certificate is revoked.
     Unavailable,
@@ -47,7 +49,7 @@ impl ErrorKind {
     pub fn status(self) -> u16 {
         match self {
             Self::Invalid => 400,
-            Self::Forbidden => 403,
+            Self::Forbidden | Self::Expired => 403,
             Self::NotFound => 404,
             Self::Conflict | Self::Constraint => 409,
             Self::TooLarge => 413,

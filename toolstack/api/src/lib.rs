@@ -48,9 +48,5 @@ pub const MAX_JSON_BYTES: u64 = 256 << 10;
 pub const MAX_CONSOLE_WRITE_BYTES: u64 = 4 << 10;
 /// The longest that one request waits for an event. Longer waits are cut to this.
 pub const MAX_WAIT_MS: u64 = 60_000;
-/// The most connections served at once. Further ones wait their turn.
-pub const MAX_CONNECTIONS: usize = 32;
-/// How many of those may be read-only. Further ones are refused.
-pub const MAX_READ_ONLY_CONNECTIONS: usize = 8;
 /// How long a connection may be silent before the Toolstack closes it.
 pub const IDLE_SECONDS: u64 = 120;

@@ -96,6 +96,10 @@ routes! {
     Revocations = GET "revocations", ReadOnly, Nothing => Json<Vec<String>>;
     /// Refuse every certificate with that key from now on
     Revoke(key_id: String) = PUT "revocations/{key_id}", Admin, Nothing => Json<()>;
+    /// Read all that certificates are checked against
+    RevocationList = GET "revocation-list", ReadOnly, Nothing => Json<RevocationList>;
+    /// Add to that list and set its time, or start one; only with the authority's own key
+    MergeRevocations = PUT "revocation-list", Admin, Json<RevocationList> => Json<RevocationList>;
 
     /// List the guests
     Guests = GET "guests", ReadOnly, Nothing => Json<Vec<Guest>>;

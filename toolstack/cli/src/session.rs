@@ -1,6 +1,7 @@
 //! The options that every command takes, and the Toolstack that they select.
 
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -39,7 +40,7 @@ impl Session {
     }
 
     pub fn client_with(&self, patience: Duration) -> Result<Client> {
-        Ok(Client::new(&self.context()?, patience)?)
+        Ok(Client::new(&self.context()?, patience)?.with_warnings(warn_once))
     }
 
     /// Prints `value` as JSON if that was asked for, and otherwise through `text`.
@@ -55,5 +56,15 @@ impl Session {
     /// Reports success, which as in `xl` is silent unless JSON was asked for.
     pub fn done(&self) -> Result<()> {
         self.show(&serde_json::json!({ "ok": true }), |_| ())
+    }
+}
+
+/// Every answer repeats a warning.
+fn warn_once(warning: &str) {
+    static SHOWN: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    if !shown.iter().any(|earlier| earlier == warning) {
+        shown.push(warning.into());
+        note!("warning: {warning}");
     }
 }

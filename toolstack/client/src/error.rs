@@ -24,8 +24,13 @@ pub enum Error {
 }
 
 impl Error {
+    /// The kind of the Toolstack's refusal, if this is one.
+    pub fn kind(&self) -> Option<xoar_api::ErrorKind> {
+        if let Self::Refused(refusal) = self { Some(refusal.kind) } else { None }
+    }
+
     /// Whether the Toolstack has said that there is no such thing.
     pub fn is_not_found(&self) -> bool {
-        matches!(self, Self::Refused(refusal) if refusal.kind == xoar_api::ErrorKind::NotFound)
+        self.kind() == Some(xoar_api::ErrorKind::NotFound)
     }
 }

@@ -3,6 +3,8 @@
 mod client;
 mod context;
 mod error;
+mod holder;
+mod link;
 pub mod state;
 mod tls;
 mod watch;

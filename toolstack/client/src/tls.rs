@@ -7,9 +7,9 @@ use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use crate::Error;
 
-pub fn config(folder: &Path) -> Result<TlsConfig, Error> {
+/// Shows the certificate `OWN.pem`, whose key is `OWN.key`.
+pub fn config(folder: &Path, own: &str) -> Result<TlsConfig, Error> {
     let authority = read_pem(folder, "ca.pem", |pem| Certificate::from_pem(pem))?;
-    let own = if folder.join("client.pem").exists() { "client" } else { "admin" };
     let [certificate_file, key_file] = ["pem", "key"].map(|kind| format!("{own}.{kind}"));
     let certificate = read_pem(folder, &certificate_file, |pem| Certificate::from_pem(pem))?;
     let key = read_pem(folder, &key_file, |pem| PrivateKey::from_pem(pem))?;

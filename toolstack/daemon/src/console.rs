@@ -10,6 +10,7 @@ use xoar_api::{ConsoleChunk, ConsoleQuery, ConsoleType, InputQuery};
 use crate::Toolstack;
 use crate::channel::{Channel, Shared};
 use crate::error::{Error, Result, refusal};
+use crate::followers::Followers;
 use crate::sync::{Monitor, poll_deadline};
 
 /// How long a guest may leave its input unread.
@@ -18,6 +19,7 @@ const INPUT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Console {
     client: Monitor<Client<Channel>>,
     shared: Arc<Shared>,
+    followers: Followers,
 }
 
 impl From<console_protocol::Error<Error>> for Error {
@@ -34,26 +36,35 @@ impl Console {
     pub fn open(domid: DomId, slot: u8) -> Result<Self> {
         let references = console_protocol::grant_references(slot.into());
         let channel = Channel::open(domid, &references, console_protocol::OPEN)?;
-        Ok(Self { shared: channel.shared.clone(), client: Monitor::new(Client::new(channel)) })
+        let (shared, followers) = (channel.shared.clone(), Followers::default());
+        Ok(Self { shared, client: Monitor::new(Client::new(channel)), followers })
     }
 
     fn activity(&self) -> u32 {
         self.shared.pages.load_u32(ACTIVITY).opaque()
     }
 
-    /// What there is from `offset` on. It waits until `deadline` for there to be something.
-    fn read(&self, serial: u64, offset: u64, deadline: Instant) -> Result<ConsoleChunk> {
-        let mut data = vec![0; MAX_READ];
+    /// Wakes the readers whose VMs have written or ended, for good.
+    pub fn wake_followers(&self) -> ! {
         loop {
             let before = self.activity();
-            let output = self.client.lock().read(serial, offset, &mut data)?;
-            let stirred = |_: &u64| (self.activity() != before).then_some(());
-            if output.length > 0
-                || output.ended
-                || Instant::now() >= deadline
-                || self.shared.events.wait_for(deadline, stirred).is_none()
-            {
-                data.truncate(output.length);
+            self.followers
+                .refresh(|serial| self.client.lock().read(serial, u64::MAX, &mut []).ok());
+            drop(self.shared.events.lock_when(|_| self.activity() != before));
+        }
+    }
+
+    /// What there is from `offset` on. It waits until `deadline` for there to be something.
+    fn read(&self, serial: u64, offset: u64, deadline: Instant) -> Result<ConsoleChunk> {
+        let follower = self.followers.follow(serial);
+        loop {
+            let (seen, mut client) = (follower.changes(), self.client.lock());
+            let mut data = vec![0; MAX_READ];
+            let output = client.read(serial, offset, &mut data)?;
+            data.truncate(output.length);
+            data.shrink_to_fit();
+            drop(client);
+            if output.length > 0 || output.ended || !follower.wait(seen, deadline) {
                 return Ok(ConsoleChunk {
                     serial,
                     offset: output.position,

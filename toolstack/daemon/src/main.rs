@@ -13,6 +13,7 @@ mod devices;
 mod domain;
 mod error;
 mod events;
+mod followers;
 mod guests;
 mod host;
 mod https;
@@ -32,7 +33,6 @@ mod sync;
 mod toolstack;
 
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, TcpListener};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -58,7 +58,8 @@ fn main() -> ExitCode {
 fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     // An unpacker reserves more than it touches; see `kernel::confined` for its limits.
     std::fs::write("/proc/sys/vm/overcommit_memory", "1").context("cannot allow overcommit")?;
-    let tls = https::tls_config(&settings.service.tls)?;
+    let tls = https::Tls::new(&settings.service.tls)?;
+    https::raise_limits()?;
     let restarts = linux_agent::snapshot()?;
 
     let toolstack = &*Box::leak(Box::new(Toolstack::open(settings, restarts)?));
@@ -73,13 +74,17 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
             log!("cannot end the last life's build: {error}");
         }
     });
+    if let Some(console) = &toolstack.console {
+        std::thread::spawn(|| console.wake_followers());
+    }
     toolstack.prepare_for_power_off()?;
     spawn_vital(|| toolstack.watch_guests())?;
     toolstack.start_audit()?;
 
     toolstack.connect_management().context("cannot connect the management interface")?;
     let port = toolstack.settings.service.management.port;
-    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
+    let listener = https::listen((std::net::Ipv4Addr::UNSPECIFIED, port).into())?;
     log!("xoar: {} ready", toolstack.settings.name);
-    https::serve(&listener, &tls, toolstack)
+    toolstack.access.await_first_reading();
+    Ok(https::serve(listener, tls, toolstack)?)
 }

@@ -42,7 +42,9 @@ impl Toolstack {
             Route::OpenApi => json(&xoar_api::openapi()),
 
             Route::Caller => json(caller),
-            Route::Revocations => json(&self.revocations()?),
+            Route::Revocations => json(&self.revocation_list()?.revoked),
+            Route::RevocationList => json(&self.revocation_list()?),
+            Route::MergeRevocations => json(&self.merge_revocations(caller, body.json()?)?),
             Route::Revoke(key) => json(&self.revoke(caller, key)?),
 
             Route::Guests => json(&self.guests()?),

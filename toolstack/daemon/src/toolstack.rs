@@ -65,6 +65,7 @@ impl Toolstack {
         let console = console.transpose().context("cannot reach the Console")?;
         let mut store = store::Store::open()?;
         let ledger = guests::Ledger::load(&mut store)?;
+        let access = access::Access::recall(&mut store, &settings.service)?;
         let life = format!("{}-{restarts}", hex::encode(&xen.host()?.boot_id[..4]));
         Ok(Self {
             xen,
@@ -85,7 +86,7 @@ impl Toolstack {
             own_disks: Monitor::default(),
             screens: Monitor::default(),
             console,
-            access: access::Access::recall(&mut store)?,
+            access,
             journal: Monitor::new(events::Journal::new(life)),
             address: Monitor::default(),
         })

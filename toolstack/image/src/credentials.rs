@@ -2,22 +2,25 @@
 //!
 //! Every Toolstack has an authority of its own, so no tenant's certificate opens another's API.
 //! The authority's key stays on this machine. Beside it are the server's and the administrator's
-//! keys, `issued/NAME.pem` for each other client, and `revoked/KEYID.pem`.
+//! keys, `issued/NAME.pem` for each other client, and `revoked/KEYID.pem`. An empty `revoked/KEYID`
+//! stands for a key that was revoked by its id, or that a host has reported.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use vm_settings::{Clients, Tls};
 use x509_parser::extensions::GeneralName;
-use xoar_api::{READ_ONLY_NAME, Role, SERVER_NAME};
+use xoar_api::{READ_ONLY_NAME, Role, SERVER_NAME, is_key_id};
 
 use crate::Error;
 use crate::file::read_text;
@@ -27,6 +30,8 @@ const REVOKED: &str = "revoked";
 
 pub struct Authority {
     folder: PathBuf,
+    /// How long the client certificates that it signs are valid.
+    lifetime: Duration,
 }
 
 /// A client's certificate.
@@ -36,22 +41,42 @@ pub struct Certificate {
     pub role: Role,
     pub key_id: String,
     pub revoked: bool,
+    /// In seconds since 1970; `None` if it never expires.
+    pub expires_s: Option<u64>,
     #[serde(skip)]
-    file: PathBuf,
+    pub file: PathBuf,
+    /// The DER SubjectPublicKeyInfo.
+    #[serde(skip)]
+    public_key: Vec<u8>,
 }
 
 impl Authority {
     /// The name of the certificate whose key is in the authority's own folder.
     pub const ADMIN: &str = "admin";
+    pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(365 * 86_400);
+    const MAX_LIFETIME_YEARS: u32 = 100;
+
+    fn at(folder: &Path) -> Self {
+        Self { folder: folder.into(), lifetime: Self::DEFAULT_LIFETIME }
+    }
+
+    /// Sets how long the client certificates that it signs from here on are valid.
+    pub fn with_lifetime(self, lifetime: Duration) -> Result<Self, Error> {
+        let years = Self::MAX_LIFETIME_YEARS;
+        if lifetime.as_secs() == 0 || lifetime > Duration::from_secs(366 * 86_400) * years {
+            let why = format!("a certificate can be valid for a second to {years} years");
+            return Err(Error::Credentials(why));
+        }
+        Ok(Self { lifetime, ..self })
+    }
 
     /// The authority of `toolstack` below a host's folder of credentials, made if it is missing.
     pub fn create(credentials: &Path, host: &str, toolstack: &str) -> Result<Self, Error> {
         let folder = credentials.join(toolstack);
         if !folder.exists() {
-            let draft =
-                private_folder(credentials).and_then(|()| tempfile::tempdir_in(credentials));
+            let draft = private_folder(credentials).and_then(|()| private_draft(credentials));
             let draft = draft.map_err(Error::file(credentials))?;
-            Self { folder: draft.path().into() }.establish(&format!("{toolstack} on {host}"))?;
+            Self::at(draft.path()).establish(&format!("{toolstack} on {host}"))?;
             // All or nothing. When two builds race, both use the winner's.
             if let Err(cause) = fs::rename(draft.path(), &folder)
                 && !folder.exists()
@@ -59,7 +84,7 @@ impl Authority {
                 return Err(Error::File { path: folder, cause });
             }
         }
-        Ok(Self { folder })
+        Ok(Self::at(&folder))
     }
 
     pub fn open(folder: &Path) -> Result<Self, Error> {
@@ -69,7 +94,7 @@ impl Authority {
                 folder.display()
             )));
         }
-        Ok(Self { folder: folder.into() })
+        Ok(Self::at(folder))
     }
 
     fn establish(&self, whose: &str) -> Result<(), Error> {
@@ -78,8 +103,9 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate()?;
         save_pair(&self.folder, "ca", &(params.self_signed(&key)?.pem(), key))?;
-        let server = self.sign("server", Some(SERVER_NAME), ExtendedKeyUsagePurpose::ServerAuth)?;
-        save_pair(&self.folder, "server", &server)?;
+        let (mut server, key) = (named("server", Some(SERVER_NAME))?, KeyPair::generate()?);
+        server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        save_pair(&self.folder, "server", &(self.sign(server, &key)?, key))?;
         save_pair(&self.folder, Self::ADMIN, &self.sign_client(Self::ADMIN, Role::Admin)?)
     }
 
@@ -89,22 +115,31 @@ impl Authority {
 
     fn sign(
         &self,
-        name: &str,
-        dns_name: Option<&str>,
-        purpose: ExtendedKeyUsagePurpose,
-    ) -> Result<(String, KeyPair), Error> {
+        mut params: CertificateParams,
+        key: &impl PublicKeyData,
+    ) -> Result<String, Error> {
         let own_key = KeyPair::from_pem(&self.read("ca.key")?)?;
         let issuer = Issuer::from_ca_cert_pem(&self.read("ca.pem")?, own_key)?;
-        let mut params = named(name, dns_name)?;
-        params.extended_key_usages = vec![purpose];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
-        Ok((params.signed_by(&key, &issuer)?.pem(), key))
+        Ok(params.signed_by(key, &issuer)?.pem())
+    }
+
+    /// A host takes the start of the validity as the time of issue, and never as too early.
+    fn certify(&self, name: &str, role: Role, key: &impl PublicKeyData) -> Result<String, Error> {
+        let mut params = named(name, (role == Role::ReadOnly).then_some(READ_ONLY_NAME))?;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        let now = SystemTime::now();
+        (params.not_before, params.not_after) = (now.into(), (now + self.lifetime).into());
+        // The default follows from the key, which a renewal keeps.
+        let unique =
+            [key.der_bytes(), &params.not_before.unix_timestamp_nanos().to_be_bytes()].concat();
+        params.serial_number = Some(digest(&SHA256, &unique).as_ref()[..16].to_vec().into());
+        self.sign(params, key)
     }
 
     fn sign_client(&self, name: &str, role: Role) -> Result<(String, KeyPair), Error> {
-        let mark = (role == Role::ReadOnly).then_some(READ_ONLY_NAME);
-        self.sign(name, mark, ExtendedKeyUsagePurpose::ClientAuth)
+        let key = KeyPair::generate()?;
+        Ok((self.certify(name, role, &key)?, key))
     }
 
     /// What goes into the Toolstack's image.
@@ -114,25 +149,32 @@ impl Authority {
     }
 
     pub(crate) fn clients(&self) -> Result<Clients, Error> {
-        let (revoked, valid): (Vec<_>, Vec<_>) =
-            self.certificates()?.into_iter().partition(|certificate| certificate.revoked);
-        let admin = valid.into_iter().find(|certificate| certificate.name == Self::ADMIN);
-        Ok(Clients {
-            admin: admin.map(|admin| admin.key_id),
-            revoked: revoked.into_iter().map(|certificate| certificate.key_id).collect(),
-        })
+        Ok(Clients { revoked: self.revoked_keys()?.into_iter().collect() })
+    }
+
+    fn files(&self, folder: &str) -> Result<Vec<PathBuf>, Error> {
+        let folder = self.folder.join(folder);
+        match fs::read_dir(&folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()),
+        }
+        .map_err(Error::file(&folder))
+    }
+
+    fn revoked_keys(&self) -> Result<BTreeSet<String>, Error> {
+        let files = self.files(REVOKED)?;
+        let stems = files.iter().filter_map(|file| file.file_stem()?.to_str());
+        Ok(stems.filter(|stem| is_key_id(stem)).map(String::from).collect())
     }
 
     /// Every client certificate that it has issued, by name, and the revoked ones last.
     pub fn certificates(&self) -> Result<Vec<Certificate>, Error> {
         let mut files = Vec::from_iter(Some(self.folder.join("admin.pem")).filter(|f| f.exists()));
-        for folder in [ISSUED, REVOKED].map(|name| self.folder.join(name)) {
-            for entry in fs::read_dir(&folder).into_iter().flatten() {
-                files.push(entry.map_err(Error::file(&folder))?.path());
-            }
-        }
+        files.extend([self.files(ISSUED)?, self.files(REVOKED)?].concat());
         files.retain(|file| file.extension().is_some_and(|extension| extension == "pem"));
         let mut all = files.into_iter().map(Certificate::read).collect::<Result<Vec<_>, _>>()?;
+        let revoked = self.revoked_keys()?;
+        all.iter_mut().for_each(|it| it.revoked |= revoked.contains(&it.key_id));
         all.sort_by_key(|certificate| (certificate.revoked, certificate.name.clone()));
         Ok(all)
     }
@@ -148,6 +190,9 @@ impl Authority {
         if self.certificates()?.iter().any(|other| other.name == name && !other.revoked) {
             let why = format!("a certificate called {name} exists; rotate or revoke it");
             return Err(Error::Credentials(why));
+        }
+        if name == Self::ADMIN {
+            return Err(Error::Credentials("admin is replaced in place; rotate it".into()));
         }
         let pem = self.hand_out(name, role, to)?;
         self.register(name, &pem)
@@ -165,7 +210,29 @@ impl Authority {
 
     fn register(&self, name: &str, pem: &str) -> Result<Certificate, Error> {
         let file = self.folder.join(ISSUED).join(format!("{name}.pem"));
+        // The name's last holder may have been revoked by its key id.
+        if file.exists() {
+            self.note_revoked(&Certificate::read(file.clone())?)?;
+        }
         save(&file, pem).and_then(|()| Certificate::read(file))
+    }
+
+    /// Signs the same key anew, also into the folder `to` that `issue` wrote for it.
+    pub fn renew(&self, old: &Certificate, to: Option<&Path>) -> Result<Certificate, Error> {
+        let name = &old.name;
+        if old.revoked {
+            return Err(Error::Credentials(format!("{name} is revoked, and needs a new key")));
+        }
+        let copy = to.map(|folder| folder.join("client.pem"));
+        if let Some(copy) = &copy
+            && Certificate::read(copy.clone())?.key_id != old.key_id
+        {
+            return Err(Error::Credentials(format!("{} is not {name}'s", copy.display())));
+        }
+        let pem =
+            self.certify(name, old.role, &SubjectPublicKeyInfo::from_der(&old.public_key)?)?;
+        copy.iter().chain([&old.file]).try_for_each(|file| save(file, &pem))?;
+        Certificate::read(old.file.clone())
     }
 
     /// Revokes a certificate and issues its successor: into the folder `to`, or for the
@@ -180,7 +247,6 @@ impl Authority {
             }
             (false, Some(to)) => {
                 let pem = self.hand_out(&old.name, old.role, to)?;
-                self.note_revoked(old)?;
                 self.register(&old.name, &pem)
             }
             (true, Some(_)) => Err(Error::Credentials("admin is replaced in place".into())),
@@ -205,6 +271,11 @@ impl Authority {
 }
 
 impl Certificate {
+    /// Whether it is the authority's present `admin`.
+    pub fn is_admin(&self) -> bool {
+        self.name == Authority::ADMIN && !self.file.parent().is_some_and(|it| it.ends_with(REVOKED))
+    }
+
     fn read(file: PathBuf) -> Result<Self, Error> {
         let bad = || Error::Credentials(format!("{} is not a PEM certificate", file.display()));
         let text = read_pem(&file)?;
@@ -220,12 +291,14 @@ impl Certificate {
             role: if read_only { Role::ReadOnly } else { Role::Admin },
             key_id: hex::encode(hash),
             revoked: file.parent().is_some_and(|folder| folder.ends_with(REVOKED)),
+            expires_s: xoar_api::expiry(parsed.validity().not_after.timestamp()),
+            public_key: parsed.public_key().raw.into(),
             file,
         })
     }
 }
 
-/// The certificates do not expire: a host whose clock is wrong must still let its owner in.
+/// It does not expire, unless the caller sets an end.
 fn named(common_name: &str, dns_name: Option<&str>) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::new(Vec::from_iter(dns_name.map(String::from)))?;
     params.distinguished_name.push(DnType::CommonName, common_name);
@@ -238,6 +311,11 @@ fn read_pem(file: &Path) -> Result<String, Error> {
 
 fn private_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// A temporary folder in `parent` that only its owner can enter.
+pub(crate) fn private_draft(parent: &Path) -> io::Result<tempfile::TempDir> {
+    tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir_in(parent)
 }
 
 fn save_pair(folder: &Path, name: &str, (pem, key): &(String, KeyPair)) -> Result<(), Error> {

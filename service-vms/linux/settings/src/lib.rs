@@ -99,8 +99,6 @@ pub struct Toolstack {
 /// What was known of a Toolstack's client certificates when its image was made, by key id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Clients {
-    /// The one that is let in while the revocations on the disk cannot be read.
-    pub admin: Option<String>,
     pub revoked: Vec<String>,
 }
 

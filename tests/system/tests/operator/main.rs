@@ -53,7 +53,12 @@ fn a_guest_comes_back_with_its_data_after_a_power_cut() {
     let machine = desk.power_on("--uefi");
     assert!(desk.serial().contains("EFI RAM map"), "{}", desk.serial());
     assert!(desk.run("xoar volume list").fails().contains("the disk is blank"));
-    desk.run(&page.next("xoar context add").replace("192.0.2.10:443", &desk.address())).ok();
+    // A blank disk may be one that has lost its revocations, so a colleague has to wait.
+    let address = desk.address();
+    desk.run(&format!("xoar credential issue ci ci && xoar context add ci {address} ci")).ok();
+    assert!(desk.run("xoar --context ci volume init").fails().contains("ca.key"));
+    desk.run(&page.next("xoar context add").replace("192.0.2.10:443", &address)).ok();
+    desk.run("xoar --context ci list").ok();
 
     fs::copy(part("guest/debian.qcow2"), desk.home.join("debian.qcow2")).unwrap();
     desk.run(&page.next("xoar volume import")).ok();

@@ -1,5 +1,6 @@
 //! The Toolstack on a booted host: its refusals, its guests' lives, and its service VMs.
 
+mod crowding;
 mod hotplug;
 mod kernels;
 mod lifecycle;
@@ -10,6 +11,7 @@ mod serial_line;
 mod services;
 mod stored;
 mod traces;
+mod vanished_disk;
 
 use system_harness::{Host, Output, Shared, Value, part, wait_for};
 

@@ -1,4 +1,4 @@
-//! What outlives a reboot of the host. Tests run in the order of their names, so this is the last.
+//! What outlives a reboot of the host. Tests run in the order of their names, so this is late.
 
 use system_harness::{Value, wait_until};
 

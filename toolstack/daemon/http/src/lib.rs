@@ -1,12 +1,13 @@
-//! HTTP/1.1 on one connection: requests in turn, each body with a stated length.
+//! HTTP/1.1, one request at a time, each body with a stated length.
 //!
 //! The peer has shown a certificate, but every length is still bounded before it is used.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use xoar_api::ErrorKind::{Invalid, TooLarge};
-use xoar_api::{Error, MAX_HEAD_BYTES, MAX_JSON_BYTES, Route};
+use xoar_api::{Error, MAX_HEAD_BYTES, MAX_JSON_BYTES, Route, WARNING_HEADER};
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -20,14 +21,14 @@ trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}
 
 /// A request's body. Reading fails if the connection ends before it does.
-pub struct Body<'a, 's> {
-    stream: &'a mut BufReader<&'s mut dyn Stream>,
+pub struct Body<'a> {
+    stream: &'a mut dyn Stream,
     remaining: u64,
     /// The client sends nothing until it is told to continue.
     withheld: bool,
 }
 
-impl Body<'_, '_> {
+impl Body<'_> {
     pub fn remaining(&self) -> u64 {
         self.remaining
     }
@@ -49,16 +50,16 @@ impl Body<'_, '_> {
     }
 }
 
-impl Read for Body<'_, '_> {
+impl Read for Body<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.remaining == 0 || buffer.is_empty() {
             return Ok(0);
         }
         if std::mem::take(&mut self.withheld) {
-            self.stream.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
-            self.stream.get_mut().flush()?;
+            self.stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+            self.stream.flush()?;
         }
-        match self.stream.take(self.remaining).read(buffer)? {
+        match Read::take(&mut self.stream, self.remaining).read(buffer)? {
             0 => Err(io::Error::other("the connection ended before the body did")),
             count => {
                 self.remaining -= count as u64;
@@ -82,88 +83,98 @@ pub enum Response<'a> {
     Last(Vec<u8>, Box<dyn FnOnce() + 'a>),
 }
 
-struct Head {
-    route: Result<Route>,
-    length: u64,
-    expects_continue: bool,
-    close: bool,
+/// A request's line and headers.
+pub struct Head {
+    pub route: Result<Route>,
+    /// The length of the body.
+    pub length: u64,
+    /// The client sends the body only when it is told to continue.
+    pub expects_continue: bool,
+    /// How long the client would wait for its turn, from `Prefer: wait` of RFC 7240.
+    pub patience: Option<Duration>,
+    pub close: bool,
 }
 
-/// Serves requests until the connection ends. Returns the work of a [`Response::Last`].
-pub fn serve<'a>(
-    stream: &mut (impl Read + Write),
-    handle: impl Fn(Route, &mut Body) -> Result<Response<'a>>,
-) -> io::Result<Option<Box<dyn FnOnce() + 'a>>> {
-    let mut stream = BufReader::with_capacity(16 << 10, stream as &mut dyn Stream);
-    while !stream.fill_buf()?.is_empty() {
-        let head = read_head(&mut stream)?.unwrap_or_else(|error| Head {
+impl Head {
+    /// The head at the start of `bytes` and its size, or `None` if more of it is to come.
+    pub fn find(bytes: &[u8]) -> Option<(Self, usize)> {
+        let bytes = &bytes[..bytes.len().min(MAX_HEAD_BYTES)];
+        let ends =
+            |size: &usize| bytes[..*size].ends_with(b"\n\r\n") || bytes[..*size].ends_with(b"\n\n");
+        let (head, size) = match (2..=bytes.len()).find(ends) {
+            Some(size) => (parse_head(&bytes[..size]), size),
+            None if bytes.len() < MAX_HEAD_BYTES => return None,
+            None => {
+                let why = format!("the request's line and headers exceed {MAX_HEAD_BYTES} bytes");
+                (Err(TooLarge.because(why)), bytes.len())
+            }
+        };
+        let unclear = |error| Self {
             route: Err(error),
             length: 0,
             expects_continue: false,
+            patience: None,
             close: true,
-        });
-        let (remaining, withheld) = (head.length, head.expects_continue);
-        let mut body = Body { stream: &mut stream, remaining, withheld };
-        let response = head.route.and_then(|route| handle(route, &mut body));
-        if !body.withheld && body.remaining <= MAX_DISCARDED {
-            io::copy(&mut body, &mut io::sink())?;
-        }
-        let close = head.close || body.remaining > 0;
-        let out = stream.get_mut();
-        match response {
-            Err(error) => refuse(out, &error, close)?,
-            Ok(Response::Json(json)) => send(out, 200, JSON, &json, close)?,
-            Ok(Response::Metrics(text)) => send(out, 200, METRICS, text.as_bytes(), close)?,
-            Ok(Response::Events(pieces)) => {
-                out.write_all(&response_head(200, "text/event-stream", None, true))?;
-                for piece in pieces {
-                    out.write_all(&piece)?;
-                    out.flush()?;
-                }
-                break;
-            }
-            Ok(Response::Bytes(length, bytes)) => {
-                out.write_all(&response_head(200, BYTES, Some(length), close))?;
-                let mut bytes = BufReader::with_capacity(256 << 10, bytes.take(length));
-                if io::copy(&mut bytes, out)? < length {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
-                }
-                out.flush()?;
-            }
-            Ok(Response::Stream(bytes)) => {
-                out.write_all(&response_head(200, BYTES, None, true))?;
-                io::copy(&mut BufReader::with_capacity(256 << 10, bytes), out)?;
-                out.flush()?;
-                break;
-            }
-            Ok(Response::Last(json, work)) => {
-                // The work is due whether or not the client still listens.
-                let _ = send(out, 200, JSON, &json, true);
-                return Ok(Some(work));
-            }
-        }
-        if close {
-            break;
-        }
+        };
+        Some((head.unwrap_or_else(unclear), size))
     }
-    Ok(None)
 }
 
-fn read_head(stream: &mut impl BufRead) -> io::Result<Result<Head>> {
-    let mut bytes = Vec::new();
-    let mut stream = stream.take(MAX_HEAD_BYTES as u64);
-    while !bytes.ends_with(b"\n\r\n") && !bytes.ends_with(b"\n\n") {
-        if stream.read_until(b'\n', &mut bytes)? > 0 {
-            continue;
-        }
-        if stream.limit() > 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let error = TooLarge
-            .because(format!("the request's line and headers exceed {MAX_HEAD_BYTES} bytes"));
-        return Ok(Err(error));
+/// What becomes of a connection after an answer.
+pub enum After<'a> {
+    KeepOpen,
+    Close,
+    /// It is closed, and then comes the work of a [`Response::Last`].
+    Last(Box<dyn FnOnce() + 'a>),
+}
+
+/// Answers one request, whose body is next in `stream`. The answer carries the `warning`.
+pub fn answer<'a>(
+    head: Head,
+    stream: &mut (impl Read + Write),
+    warning: Option<&str>,
+    handle: impl FnOnce(Route, &mut Body) -> Result<Response<'a>>,
+) -> io::Result<After<'a>> {
+    let mut body = Body { stream, remaining: head.length, withheld: head.expects_continue };
+    let response = head.route.and_then(|route| handle(route, &mut body));
+    if !body.withheld && body.remaining <= MAX_DISCARDED {
+        io::copy(&mut body, &mut io::sink())?;
     }
-    Ok(parse_head(&bytes))
+    let is_last =
+        matches!(response, Ok(Response::Events(_) | Response::Stream(_) | Response::Last(..)));
+    let close = head.close || body.remaining > 0 || is_last;
+    let (out, headers) = (stream, Headers { close, warning });
+    match response {
+        Err(error) => refuse(out, &error, close)?,
+        Ok(Response::Json(json)) => headers.send(out, 200, JSON, &json)?,
+        Ok(Response::Metrics(text)) => headers.send(out, 200, METRICS, text.as_bytes())?,
+        Ok(Response::Events(pieces)) => {
+            out.write_all(&headers.encode(200, "text/event-stream", None))?;
+            for piece in pieces {
+                out.write_all(&piece)?;
+                out.flush()?;
+            }
+        }
+        Ok(Response::Bytes(length, bytes)) => {
+            out.write_all(&headers.encode(200, BYTES, Some(length)))?;
+            let mut bytes = BufReader::with_capacity(256 << 10, bytes.take(length));
+            if io::copy(&mut bytes, out)? < length {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            out.flush()?;
+        }
+        Ok(Response::Stream(bytes)) => {
+            out.write_all(&headers.encode(200, BYTES, None))?;
+            io::copy(&mut BufReader::with_capacity(256 << 10, bytes), out)?;
+            out.flush()?;
+        }
+        Ok(Response::Last(json, work)) => {
+            // The work is due whether or not the client still listens.
+            let _ = headers.send(out, 200, JSON, &json);
+            return Ok(After::Last(work));
+        }
+    }
+    Ok(if close { After::Close } else { After::KeepOpen })
 }
 
 fn parse_head(bytes: &[u8]) -> Result<Head> {
@@ -192,48 +203,82 @@ fn parse_head(bytes: &[u8]) -> Result<Head> {
         route,
         length,
         expects_continue: has("expect", "100-continue"),
+        patience: values("prefer")
+            .find_map(|value| value.trim().strip_prefix("wait=")?.parse::<u32>().ok())
+            .map(|seconds| Duration::from_secs(seconds.into())),
         close: request.version == Some(0) || has("connection", "close"),
     })
 }
 
-fn response_head(status: u16, content_type: &str, length: Option<u64>, close: bool) -> Vec<u8> {
-    let reason = if status == 200 { "OK" } else { "Refused" };
-    let length = length.map(|length| format!("Content-Length: {length}\r\n")).unwrap_or_default();
-    let retry = if status == 429 { "Retry-After: 1\r\n" } else { "" };
-    let connection = if close { "close" } else { "keep-alive" };
-    format!(
-        "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n\
-         {length}{retry}Connection: {connection}\r\n\r\n"
-    )
-    .into_bytes()
+/// What a response says beside its content.
+struct Headers<'a> {
+    close: bool,
+    warning: Option<&'a str>,
+}
+
+impl Headers<'_> {
+    fn encode(&self, status: u16, content_type: &str, length: Option<u64>) -> Vec<u8> {
+        let reason = if status == 200 { "OK" } else { "Refused" };
+        let length = length.map(|bytes| format!("Content-Length: {bytes}\r\n")).unwrap_or_default();
+        let retry = if status == 429 { "Retry-After: 1\r\n" } else { "" };
+        let warning = self.warning.map(|text| format!("{WARNING_HEADER}: {text}\r\n"));
+        let warning = warning.unwrap_or_default();
+        let connection = if self.close { "close" } else { "keep-alive" };
+        format!(
+            "HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n\
+             {length}{retry}{warning}Connection: {connection}\r\n\r\n"
+        )
+        .into_bytes()
+    }
+
+    fn send(&self, out: &mut impl Write, status: u16, kind: &str, body: &[u8]) -> io::Result<()> {
+        let mut response = self.encode(status, kind, Some(body.len() as u64));
+        response.extend(body);
+        out.write_all(&response)?;
+        out.flush()
+    }
 }
 
 /// Answers with the API's one error shape.
 pub fn refuse(out: &mut impl Write, error: &Error, close: bool) -> io::Result<()> {
-    send(out, error.kind.status(), JSON, &serde_json::to_vec(error)?, close)
-}
-
-fn send(out: &mut impl Write, status: u16, kind: &str, body: &[u8], close: bool) -> io::Result<()> {
-    let mut response = response_head(status, kind, Some(body.len() as u64), close);
-    response.extend(body);
-    out.write_all(&response)?;
-    out.flush()
+    let body = serde_json::to_vec(error)?;
+    Headers { close, warning: None }.send(out, error.kind.status(), JSON, &body)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::net::Shutdown;
-    use std::os::unix::net::UnixStream;
+
+    /// The requests that are left, and the responses so far.
+    struct Wire<'a>(&'a [u8], Vec<u8>);
+
+    impl Read for Wire<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.0.read(buffer)
+        }
+    }
+
+    impl Write for Wire<'_> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.1.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
 
     /// What a server that echoes console input of at most 8 bytes answers to `requests`.
     fn exchange(requests: &str) -> String {
-        let (mut client, mut server) = UnixStream::pair().unwrap();
-        client.write_all(requests.as_bytes()).unwrap();
-        client.shutdown(Shutdown::Write).unwrap();
-        let _ = serve(&mut server, |_, body| body.bytes(8).map(Response::Json));
-        server.shutdown(Shutdown::Write).unwrap();
-        io::read_to_string(client).unwrap()
+        let mut wire = Wire(requests.as_bytes(), Vec::new());
+        while let Some((head, size)) = Head::find(wire.0) {
+            wire.0 = &wire.0[size..];
+            let after = answer(head, &mut wire, None, |_, body| body.bytes(8).map(Response::Json));
+            if !matches!(after, Ok(After::KeepOpen)) {
+                break;
+            }
+        }
+        String::from_utf8(wire.1).unwrap()
     }
 
     fn statuses(responses: &str) -> Vec<&str> {

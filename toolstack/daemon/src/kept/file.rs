@@ -16,7 +16,7 @@ use crate::error::{Result, refusal};
 pub const BYTES: u64 = 2 * HALF;
 const HALF: u64 = 2 << 20;
 const MAGIC: &[u8; 8] = b"xoarkept";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER: usize = 48;
 const _: () = assert!(HEADER + MAX_STORED_BYTES <= HALF as usize);
 
@@ -78,7 +78,12 @@ fn read(file: &File, start: u64) -> Result<Half> {
     let mut json = vec![0; length.min(MAX_STORED_BYTES)];
     file.read_exact_at(&mut json, start + HEADER as u64)?;
     let is_whole = digest(&SHA256, &json).as_ref() == &header[16..];
-    Ok(serde_json::from_slice(&json).ok().filter(|_| is_whole).map_or(Half::Torn, Half::Whole))
+    let mut kept: Option<Kept> = serde_json::from_slice(&json).ok().filter(|_| is_whole);
+    // Format 1 has no header for its list of revocations, which is whole.
+    if let (1, Some(kept)) = (version, &mut kept) {
+        kept.list = Some(Default::default());
+    }
+    Ok(kept.map_or(Half::Torn, Half::Whole))
 }
 
 #[cfg(test)]
@@ -87,6 +92,7 @@ mod tests {
 
     /// The first half of a volume in format 1.
     const SAMPLE: &[u8] = include_bytes!("../../samples/kept-1.bin");
+    const SAMPLE_2: &[u8] = include_bytes!("../../samples/kept-2.bin");
 
     fn volume(halves: [&[u8]; 2]) -> File {
         let file = tempfile::tempfile().unwrap();
@@ -101,18 +107,22 @@ mod tests {
     }
 
     #[test]
-    fn the_sample_of_format_1_opens_whole_and_is_what_is_written() {
-        let (_, kept) = KeptFile::open(volume([SAMPLE, b""])).unwrap();
-        let web = &kept.guests["web"];
-        assert!(web.autostart && web.order == 7 && web.overrides == ["memory=64"]);
-        assert!(web.config.contains("kernel = 'vmlinuz'") && kept.revoked.len() == 1);
+    fn the_samples_open_whole_and_the_newest_is_what_is_written() {
+        let [old, new] = [SAMPLE, SAMPLE_2].map(|it| KeptFile::open(volume([it, b""])).unwrap().1);
+        for kept in [&old, &new] {
+            let web = &kept.guests["web"];
+            assert!(web.autostart && web.order == 7 && web.overrides == ["memory=64"]);
+            assert!(web.config.contains("kernel = 'vmlinuz'") && kept.revoked.len() == 1);
+            assert!(kept.list.is_some());
+        }
 
-        let (mut fresh, _) = KeptFile::open(volume([b"", b""])).unwrap();
-        fresh.save(&kept).unwrap();
+        let (mut fresh, blank) = KeptFile::open(volume([b"", b""])).unwrap();
+        assert!(blank.list.is_none());
+        fresh.save(&new).unwrap();
         for start in [0, HALF] {
-            let mut written = vec![0; SAMPLE.len()];
+            let mut written = vec![0; SAMPLE_2.len()];
             fresh.file.read_exact_at(&mut written, start).unwrap();
-            assert_eq!(written, SAMPLE);
+            assert_eq!(written, SAMPLE_2);
         }
     }
 
@@ -127,8 +137,8 @@ mod tests {
 
     #[test]
     fn a_newer_format_and_other_data_are_refused() {
-        let newer = [&SAMPLE[..8], &[2], &SAMPLE[9..]].concat();
-        assert!(guests([SAMPLE, &newer]).unwrap_err().contains("has format 2"));
+        let newer = [&SAMPLE[..8], &[3], &SAMPLE[9..]].concat();
+        assert!(guests([SAMPLE, &newer]).unwrap_err().contains("has format 3"));
         assert!(guests([b"", b"a tenant's disk"]).unwrap_err().contains("other data"));
     }
 }

@@ -1,5 +1,5 @@
 //! What a Toolstack keeps across boots of the host, in a volume on its first BlkBack. The volume
-//! is made when there is first something to keep.
+//! is made when there is first something to keep, which as a rule is the list of revocations.
 
 mod autostart;
 mod devices;
@@ -15,18 +15,21 @@ use xen_abi::Class;
 use xoar_api::ErrorKind;
 
 use crate::Toolstack;
+use crate::access::ListHeader;
 use crate::error::{Result, refusal};
 use crate::sync::Monitor;
 use file::KeptFile;
 
 const VOLUME: &str = "toolstack-state";
-const RETRY: Duration = Duration::from_secs(15);
+pub const RETRY: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Kept {
     guests: BTreeMap<String, guests::Definition>,
     /// Key ids.
     pub revoked: BTreeSet<String>,
+    /// Without it, `revoked` is no whole list, and lets nobody in.
+    pub list: Option<ListHeader>,
 }
 
 #[derive(Default)]
@@ -41,23 +44,15 @@ pub struct Keeper {
 
 impl Toolstack {
     /// Does what the first life of a boot owes to the disk, or what an earlier one left undone.
-    pub fn resume_from_disk(&self) {
+    pub fn resume_from_disk(&'static self) {
+        std::thread::spawn(|| self.keep_revocations());
         let mut trouble = String::new();
-        while let Err(error) = self.learn_revocations().and_then(|()| self.autostart()) {
+        while let Err(error) = self.autostart() {
             if std::mem::replace(&mut trouble, error.to_string()) != trouble {
-                log!("cannot read the stored guests and revocations: {error}");
+                log!("cannot read the stored guests: {error}");
             }
             std::thread::sleep(RETRY);
         }
-    }
-
-    fn learn_revocations(&self) -> Result<()> {
-        if self.access.knows_revocations() {
-            return Ok(());
-        }
-        let learnt = self.with_kept(|kept| kept.revoked.clone());
-        let learnt = learnt.and_then(|keys| self.access.learn(&keys));
-        learnt.inspect_err(|error| self.access.cannot_learn(error.to_string()))
     }
 
     pub fn with_kept<R>(&self, look: impl FnOnce(&Kept) -> R) -> Result<R> {

@@ -90,7 +90,8 @@ impl Boot<'_> {
         }
 
         let folder = iso.parent().filter(|path| *path != Path::new("")).unwrap_or(Path::new("."));
-        let draft = tempfile::NamedTempFile::new_in(folder).map_err(Error::file(folder))?;
+        let hidden = crate::credentials::private_draft(folder).map_err(Error::file(folder))?;
+        let draft = hidden.path().join("image.iso");
         let mut grub = Command::new("grub-mkrescue");
         grub.args(["--fonts=", "--locales=", "--themes="]);
         if self.lab {
@@ -103,13 +104,13 @@ impl Boot<'_> {
                 "an image for BIOS and UEFI needs {package}; install it"
             )));
         }
-        let output = grub.arg("-o").arg(draft.path()).arg(root).output().map_err(Error::NoGrub)?;
+        let output = grub.arg("-o").arg(&draft).arg(root).output().map_err(Error::NoGrub)?;
         if !output.status.success() {
             return Err(Error::Grub(String::from_utf8_lossy(&output.stderr).trim().into()));
         }
-        // `grub-mkrescue` writes the file anew, with the usual permissions.
+        // `grub-mkrescue` gives the file the usual permissions.
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o600);
-        fs::set_permissions(draft.path(), private).map_err(Error::file(iso))?;
-        draft.persist(iso).map(drop).map_err(|failure| Error::file(iso)(failure.error))
+        fs::set_permissions(&draft, private).map_err(Error::file(iso))?;
+        fs::rename(draft, iso).map_err(Error::file(iso))
     }
 }

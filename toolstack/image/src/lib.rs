@@ -38,7 +38,8 @@ pub struct Options {
 /// Writes the ISO. After a failure, an earlier file at that path is as it was.
 pub fn build(host: &Host, parts: &Parts, options: &Options, iso: &Path) -> Result<(), Error> {
     let parts = &if options.lab { parts.lean() } else { parts.clone() };
-    let work = tempfile::tempdir().map_err(Error::file(&std::env::temp_dir()))?;
+    let temporary = std::env::temp_dir();
+    let work = credentials::private_draft(&temporary).map_err(Error::file(&temporary))?;
     let policy = compile_policy(host, parts, work.path())?;
     let archive = plan::archive(host, parts, options)?;
     let boot = iso::Boot { host, parts, policy: &policy, archive: &archive, lab: options.lab };

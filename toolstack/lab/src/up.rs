@@ -23,7 +23,10 @@ impl Lab {
         let has_firmware = !options.boot.uefi || Path::new(machine::OVMF).exists();
         ensure!(has_firmware, "{} is missing; install Debian's ovmf", machine::OVMF);
         qemu::check_version(options.progress)?;
+        // It holds guests' disks, and QEMU's monitor and serial line, which ask for nothing.
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         fs::create_dir_all(&self.folder)
+            .and_then(|()| fs::set_permissions(&self.folder, private))
             .with_context(|| format!("cannot make {}", self.folder.display()))?;
         let lock = File::open(&self.folder)?;
         let running = self.running()?.filter(|running| running.qemu.is_alive());

@@ -1,5 +1,7 @@
 //! `xoar volume`: the disks and kernels on the host.
 
+mod packed;
+mod packing;
 mod source;
 mod transfer;
 

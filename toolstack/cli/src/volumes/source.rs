@@ -2,14 +2,21 @@
 //! content: a guest can write any header to its own raw disk.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Seek, SeekFrom};
+use std::io::{self, BufWriter, IsTerminal, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
+use tempfile::NamedTempFile;
 use xoar_api::extents::{self, MAX_EXTENT, Piece};
 
+use super::packed;
+use super::packing::Packing;
+
+/// The endings and marks of archives, and of packers that are not unpacked.
+const ARCHIVES: [(&str, &[u8]); 4] =
+    [("zip", b"PK\x03\x04"), ("7z", b"7z\xbc\xaf"), ("rar", b"Rar!"), ("lzo", b"\x89LZO")];
 /// Where each has its mark.
 const OTHER_FORMATS: [(&str, usize, &[u8]); 5] = [
     ("VMDK", 0, b"KDMV"),
@@ -31,17 +38,47 @@ pub type Pieces<'a> = Box<dyn Iterator<Item = io::Result<Piece>> + 'a>;
 pub struct Source {
     file: File,
     format: Format,
+    /// It was unpacked, or read from a pipe.
+    is_copy: bool,
 }
 
 impl Source {
     pub fn raw(file: File) -> Self {
-        Self { file, format: Format::Raw }
+        Self { file, format: Format::Raw, is_copy: false }
     }
 
     pub fn open(path: &Path, format: Option<Format>) -> Result<Self> {
-        let file = seekable(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let format = format.map_or_else(|| named_format(path, &file), Ok)?;
-        Ok(Self { file, format })
+        let shown = path.display();
+        let (file, is_pipe) = seekable(path).with_context(|| format!("cannot read {shown}"))?;
+        if format == Some(Format::Raw) {
+            return Ok(Self { is_copy: is_pipe, ..Self::raw(file) });
+        }
+        let is_named_packed = Packing::is_ending(&ending(path));
+        let name = (is_named_packed || !is_pipe && path != Path::new("-")).then_some(path);
+        let disk =
+            packed::unpacked(&file, name).with_context(|| format!("cannot import {shown}"))?;
+        let format = match (format, &disk) {
+            (Some(format), _) => format,
+            (None, None) => named_format(path, &file)?,
+            (None, Some(disk)) => named_format(&path.with_extension(""), disk).context(
+                "--format raw unpacks nothing, so unpack the file yourself before you give it",
+            )?,
+        };
+        Ok(Self { is_copy: is_pipe || disk.is_some(), file: disk.unwrap_or(file), format })
+    }
+
+    /// The disk as a raw file, unless the file that was opened is one.
+    pub fn converted(&self) -> Result<Option<NamedTempFile>> {
+        if self.format == Format::Raw && !self.is_copy {
+            return Ok(None);
+        }
+        let (raw, (size, pieces)) = (NamedTempFile::new()?, self.read()?);
+        raw.as_file().set_len(size)?;
+        for piece in pieces {
+            let (offset, bytes) = piece?;
+            write_nonzero(raw.as_file(), offset, &bytes)?;
+        }
+        Ok(Some(raw))
     }
 
     /// The disk's size, and all of it that may be other than zeros.
@@ -68,22 +105,56 @@ impl Source {
     }
 }
 
-/// A pipe is copied to a sparse file.
-fn seekable(path: &Path) -> Result<File> {
+fn write_nonzero(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    extents::nonzero(offset, bytes).try_for_each(|(at, data)| file.write_all_at(data, at))
+}
+
+/// A temporary file in which zeros take no room.
+pub struct Sparse(File, u64);
+
+impl Sparse {
+    /// The file is what `fill` writes.
+    pub fn filled(fill: impl FnOnce(&mut BufWriter<Self>) -> io::Result<()>) -> io::Result<File> {
+        let empty = Self(tempfile::tempfile().map_err(in_temporary_file)?, 0);
+        let mut writer = BufWriter::with_capacity(MAX_EXTENT, empty);
+        fill(&mut writer)?;
+        let Self(file, length) = writer.into_inner()?;
+        file.set_len(length).map(|()| file)
+    }
+}
+
+fn in_temporary_file(error: io::Error) -> io::Error {
+    let folder = std::env::temp_dir();
+    io::Error::other(format!("{}: {error}; name another folder in TMPDIR", folder.display()))
+}
+
+impl Write for Sparse {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        write_nonzero(&self.0, self.1, bytes).map_err(in_temporary_file)?;
+        self.1 += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Also says whether it was a pipe, which is copied to a sparse file.
+fn seekable(path: &Path) -> Result<(File, bool)> {
     let mut file = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
     if file.metadata()?.is_dir() || file.is_terminal() {
         bail!("it is neither a file nor a pipe");
     }
     if file.rewind().is_ok() {
-        return Ok(file);
+        return Ok((file, false));
     }
-    let copy = tempfile::tempfile()?;
-    for piece in extents::pieces(file) {
-        let (offset, bytes) = piece?;
-        copy.set_len(offset + bytes.len() as u64)?;
-        extents::nonzero(offset, &bytes).try_for_each(|(at, data)| copy.write_all_at(data, at))?;
-    }
-    Ok(copy)
+    Ok((Sparse::filled(|copy| io::copy(&mut file, copy).map(drop))?, true))
+}
+
+/// What follows the last dot of a file's name, in lower case.
+pub fn ending(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
 }
 
 /// The format that the file's name says, unless its content says another.
@@ -91,8 +162,13 @@ fn named_format(path: &Path, file: &File) -> Result<Format> {
     let mut start = [0; 128];
     let count = file.read_at(&mut start, 0)?;
     let has = |at: usize, mark| start[..count].get(at..).is_some_and(|rest| rest.starts_with(mark));
-    let named = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("qcow2"));
-    let path = path.display();
+    let (ending, path) = (ending(path), path.display());
+    let named = ending == "qcow2";
+    if ARCHIVES.iter().any(|(known, mark)| ending == *known && has(0, mark)) {
+        bail!(
+            "{path} is a {ending} file; unpack it first, or give --format raw to import its bytes"
+        );
+    }
     if let Some((name, ..)) = OTHER_FORMATS.iter().find(|(_, at, mark)| has(*at, mark)) {
         bail!(
             "{path} looks like a {name} image; convert it with `qemu-img convert`, \

@@ -3,11 +3,15 @@
 //!
 //! A batch ends before its replies go out. A rollback in between leaves the requests on their
 //! rings, and the next life does them again: to the guest they were in flight all along.
+//!
+//! A rollback resets the controller, which may empty the drive's cache, and the guest never learns
+//! of it. So every write is flushed before its reply, and a guest's own flush has nothing left to do.
 
 use anyhow::Result;
 use backend::{Broken, DeviceId};
 use linux_agent::{CopyBatch, CopyBuffer, Grant, PAGE_SIZE, Privcmd};
 use tainted::Tainted;
+use volumes::Medium;
 use xen_abi::Xen;
 use zerocopy::FromBytes;
 
@@ -47,7 +51,6 @@ impl Job {
 
 pub struct Batch {
     xen: Xen<Privcmd>,
-    disk: Disk,
     queue: Queue,
     buffer: CopyBuffer,
     copies: CopyBatch,
@@ -57,21 +60,19 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(disk: Disk) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let (xen, queue) = (Privcmd::open()?, Queue::new(MAX_REQUESTS)?);
         let (buffer, copies) = (CopyBuffer::new(BUFFER_PAGES)?, CopyBatch::default());
-        Ok(Self { xen, disk, queue, buffer, copies, jobs: Vec::new(), round: 0 })
+        Ok(Self { xen, queue, buffer, copies, jobs: Vec::new(), round: 0 })
     }
 
     /// Serves one batch, and returns the devices whose rings are broken.
-    pub fn serve(&mut self, devices: &mut Devices) -> Result<Vec<DeviceId>> {
+    pub fn serve(&mut self, disk: &mut Disk, devices: &mut Devices) -> Result<Vec<DeviceId>> {
         let broken = self.gather(devices);
         self.place()?;
         self.copy(true)?;
-        // What comes with a flush must not reach the medium before what came earlier.
-        self.flush(|command| command.flush && command.write);
-        self.transfer();
-        self.flush(|command| command.flush);
+        self.transfer(disk);
+        self.flush(disk);
         self.copy(false)?;
         for (id, _, connection) in devices.connected() {
             let reply = |job: &Job| {
@@ -171,23 +172,35 @@ impl Batch {
         Ok(())
     }
 
-    fn transfer(&mut self) {
+    fn transfer(&mut self, disk: &mut Disk) {
         let operation = |job: &Job| {
             let (command, transfer) = (job.command.as_ref().ok()?, job.transfer.as_ref()?);
             let range = job.position..job.position + transfer.bytes;
             Some(Operation { write: command.write, offset: transfer.offset, range })
         };
-        let (operations, jobs): (Vec<_>, Vec<_>) =
-            self.jobs.iter_mut().filter_map(|job| Some((operation(job)?, job))).unzip();
-        let results = self.queue.run(&self.disk.file, &mut self.buffer, &operations);
+        let is_whole = |(operation, _): &(Operation, _)| {
+            (operation.offset | operation.range.len() as u64).is_multiple_of(disk.sector_size())
+        };
+        let (whole, partial): (Vec<_>, Vec<_>) =
+            self.jobs.iter_mut().filter_map(|job| Some((operation(job)?, job))).partition(is_whole);
+        let (operations, jobs): (Vec<_>, Vec<_>) = whole.into_iter().unzip();
+        let results = self.queue.run(&disk.file, &mut self.buffer, &operations);
         jobs.into_iter().zip(results).for_each(|(job, succeeded)| job.fail_unless(succeeded));
+        // Two of these may share one of the disk's sectors, so each has the disk to itself.
+        for (Operation { write, offset, range }, job) in partial {
+            let data = &mut self.buffer[range];
+            let result =
+                if write { disk.write_part(offset, data) } else { disk.read_part(offset, data) };
+            job.fail_unless(result.is_ok());
+        }
     }
 
-    /// Empties the drive's cache, once, if any job is `wanted`.
-    fn flush(&mut self, wanted: fn(&Command) -> bool) {
+    /// Empties the drive's cache, once, if any job has written. Linux sends no flush to a drive
+    /// that has no volatile cache.
+    fn flush(&mut self, disk: &mut Disk) {
         let mut flushed = None;
-        for job in self.jobs.iter_mut().filter(|job| job.has(wanted)) {
-            job.fail_unless(*flushed.get_or_insert_with(|| self.disk.file.sync_data().is_ok()));
+        for job in self.jobs.iter_mut().filter(|job| job.has(|command| command.write)) {
+            job.fail_unless(*flushed.get_or_insert_with(|| disk.flush().is_ok()));
         }
     }
 }

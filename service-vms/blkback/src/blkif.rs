@@ -72,10 +72,8 @@ pub struct Reply {
 pub struct Access {
     /// On the disk.
     pub offset: u64,
-    /// A multiple of `block`.
+    /// A multiple of [`SECTOR`].
     pub bytes: u64,
-    /// The disk's sector size.
-    pub block: u64,
     pub writable: bool,
 }
 
@@ -88,7 +86,6 @@ pub enum Segments {
 /// A request of a kind that is allowed, whose place is not checked yet.
 pub struct Command {
     pub write: bool,
-    pub flush: bool,
     /// At most [`MAX_SEGMENTS`], and 0 only for a flush.
     pub count: usize,
     pub segments: Segments,
@@ -130,7 +127,7 @@ impl Command {
         if count > limit || (count == 0 && !flush) || (write && !access.writable) {
             return Err(Status::Error);
         }
-        Ok(Self { write, flush, count, segments, sector: Tainted::new(request.sector) })
+        Ok(Self { write, count, segments, sector: Tainted::new(request.sector) })
     }
 
     /// Checks the segments, and that the whole transfer lies in the volume.
@@ -145,8 +142,7 @@ impl Command {
         let bytes: usize = segments.iter().map(Segment::bytes).sum();
         let last_start = access.bytes.checked_sub(bytes as u64)?;
         let start = self.sector.at_most(last_start / SECTOR)? * SECTOR;
-        let aligned = (start | bytes as u64).is_multiple_of(access.block);
-        aligned.then_some(Transfer { offset: access.offset + start, bytes, segments })
+        Some(Transfer { offset: access.offset + start, bytes, segments })
     }
 }
 
@@ -154,8 +150,7 @@ impl Command {
 mod tests {
     use super::*;
 
-    const VOLUME: Access =
-        Access { offset: 1 << 20, bytes: 64 * SECTOR, block: 512, writable: true };
+    const VOLUME: Access = Access { offset: 1 << 20, bytes: 64 * SECTOR, writable: true };
 
     fn request(operation: u8, sector: u64, pages: &[(u8, u8)]) -> Request {
         let mut request =
@@ -206,14 +201,6 @@ mod tests {
         assert!(Command::parse(indirect, &access).is_err());
         assert!(place(request(READ, 0, &[(0, 0)]), &access).is_ok());
         assert!(Command::parse(request(FLUSH, u64::MAX, &[]), &access).is_ok());
-    }
-
-    #[test]
-    fn large_sectors_are_moved_whole() {
-        let access = Access { block: 4096, ..VOLUME };
-        assert!(place(request(READ, 8, &[(0, 7)]), &access).is_ok());
-        assert!(place(request(READ, 4, &[(0, 7)]), &access).is_err());
-        assert!(place(request(READ, 8, &[(0, 3)]), &access).is_err());
     }
 
     #[test]

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, bail};
 use backend::{DeviceId, Driver, Nodes, Start};
 use linux_agent::{EventChannel, Privcmd, SharedPages, log};
 use serde::{Deserialize, Serialize};
-use volumes::{Error, Extent, Medium, Owner, Table, Use};
+use volumes::{Controller, Error, Extent, Medium, Owner, Table, Use};
 use xen_abi::{Class, Xen};
 
 use crate::blkif::{Access, MAX_SEGMENTS, SECTOR};
 use crate::disk::Disk;
+use crate::drives;
 use crate::ring::{Layout, Ring};
 
 // The bits of the `info` node.
@@ -65,20 +66,44 @@ impl Devices {
 /// The disk, its volumes and their users.
 pub struct Storage {
     pub xen: Xen<Privcmd>,
-    pub disk: Disk,
+    pub controller: Controller<Disk>,
+    /// The one with the volumes. Once it is known, it stays the same until the next rollback.
+    pub disk: Option<Disk>,
+    /// The parts of the table that have been repaired, of which no Toolstack has been told yet.
+    pub repairs: Vec<&'static str>,
     /// `None` until it has been read, and while the disk has none.
     pub table: Option<Table<Disk>>,
     pub devices: Devices,
 }
 
 impl Storage {
-    pub fn new(disk: Disk) -> Result<Self> {
-        Ok(Self { xen: Privcmd::open()?, disk, table: None, devices: Devices::default() })
+    pub fn new(controller: Controller<Disk>) -> Result<Self> {
+        let (xen, devices) = (Privcmd::open()?, Devices::default());
+        Ok(Self { xen, controller, disk: None, repairs: Vec::new(), table: None, devices })
     }
 
     /// Takes the table out, reading it if need be. Put it back unless the disk has failed.
     pub fn take_table(&mut self) -> Result<Table<Disk>, Error> {
-        self.table.take().map_or_else(|| Table::open(self.disk.clone()), Ok)
+        let table = match (self.table.take(), &self.disk) {
+            (Some(table), _) => return Ok(table),
+            (None, Some(disk)) => Table::open(disk.clone()),
+            (None, None) => self.controller.open().or_else(|error| {
+                // A disk may have appeared since the snapshot.
+                let known = std::mem::replace(&mut self.controller, drives::all()).0.len();
+                if self.controller.0.len() == known { Err(error) } else { self.controller.open() }
+            }),
+        };
+        table.map(|table| self.adopt(table))
+    }
+
+    /// Makes the disk of a table that has just been opened the one that is served.
+    pub fn adopt(&mut self, mut table: Table<Disk>) -> Table<Disk> {
+        for part in table.take_repairs() {
+            log!("{part} was damaged or half written, and is repaired");
+            self.repairs.push(part);
+        }
+        self.disk = Some(table.medium().clone());
+        table
     }
 
     /// The owner of the volumes that Toolstack `domid` makes.
@@ -131,19 +156,23 @@ impl Driver for Storage {
         if self.devices.claims(volume).any(conflicts) {
             bail!(Error::InUse(spec.volume.clone()));
         }
-        let block = self.disk.sector_size();
-        let (offset, bytes) = (volume.offset, volume.bytes.next_multiple_of(block));
-        let access = Access { offset, bytes, block, writable: spec.writable };
+        let physical = table.medium().sector_size();
+        let (offset, bytes) = (volume.offset, volume.bytes.next_multiple_of(SECTOR));
+        let access = Access { offset, bytes, writable: spec.writable };
         self.devices.0.insert(id, Device { access, connection: None });
 
         let info = u32::from(spec.cdrom) * CDROM + u32::from(!spec.writable) * READ_ONLY;
-        Ok(vec![
+        let mut features = vec![
             ("sectors", (bytes / SECTOR).to_string()),
-            ("sector-size", block.to_string()),
+            ("sector-size", SECTOR.to_string()),
             ("info", info.to_string()),
             ("feature-flush-cache", "1".into()),
             ("feature-max-indirect-segments", MAX_SEGMENTS.to_string()),
-        ])
+        ];
+        // A guest that knows of it aligns its writes, which then need no read.
+        features
+            .extend((physical != SECTOR).then(|| ("physical-sector-size", physical.to_string())));
+        Ok(features)
     }
 
     fn connect(&mut self, id: DeviceId, link: &Link, start: Start) -> Result<()> {
@@ -156,13 +185,8 @@ impl Driver for Storage {
     }
 
     fn disconnect(&mut self, id: DeviceId) {
-        let Some(device) = self.devices.0.get_mut(&id) else { return };
-        device.connection = None;
-        // The host may be about to lose power, and a destroyed guest has sent no flush.
-        if device.access.writable
-            && let Err(error) = self.disk.flush()
-        {
-            log!("cannot flush the disk after vbd {id}: {error}");
+        if let Some(device) = self.devices.0.get_mut(&id) {
+            device.connection = None;
         }
     }
 

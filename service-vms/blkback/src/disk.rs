@@ -1,20 +1,15 @@
-//! The controller's disk, opened with `O_DIRECT`: what a write has returned from is in the drive,
+//! A disk of the controller, opened with `O_DIRECT`: what a write has returned from is in the drive,
 //! and nothing of it is in this VM's memory for a rollback to lose. Trusts the kernel.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
 use linux_agent::PAGE_SIZE;
 use rustix::fs::{FallocateFlags, fallocate, ioctl_blksszget};
 use volumes::Medium;
-
-/// The first disk of an NVMe, a virtio-blk, and a SATA or SCSI controller.
-const DEVICES: [&str; 3] = ["/dev/nvme0n1", "/dev/vda", "/dev/sda"];
-const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub struct Disk {
@@ -23,21 +18,10 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// Waits for the driver to find the disk.
-    pub fn find() -> Result<Self> {
-        let started = Instant::now();
-        let open =
-            |path| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path);
-        loop {
-            if let Some(file) = DEVICES.into_iter().find_map(|path| open(path).ok()) {
-                return Ok(Self { sector_size: ioctl_blksszget(&file)?.into(), file: file.into() });
-            }
-            ensure!(
-                started.elapsed() < PATIENCE,
-                "no disk appeared; assign this VM a controller that has one, and a driver in docs/linux.md"
-            );
-            std::thread::sleep(Duration::from_millis(20));
-        }
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file =
+            File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path)?;
+        Ok(Self { sector_size: ioctl_blksszget(&file)?.into(), file: file.into() })
     }
 }
 

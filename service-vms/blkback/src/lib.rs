@@ -1,5 +1,5 @@
-//! BlkBack: the driver VM that has a disk controller. It serves volumes of that
-//! disk to guests' block frontends, and makes and removes volumes for Toolstacks.
+//! BlkBack: the driver VM that has a disk controller. It serves volumes of one of its
+//! disks to guests' block frontends, and makes and removes volumes for Toolstacks.
 //!
 //! Trusts Xen, XenStore-State and its disk. Everything after the snapshot runs again after each
 //! rollback, and finds its state on the disk, on the rings and in XenStore.
@@ -9,6 +9,7 @@ mod batch;
 pub mod blkif;
 mod devices;
 mod disk;
+mod drives;
 mod queue;
 mod requests;
 mod ring;
@@ -20,11 +21,11 @@ use std::time::Duration;
 use anyhow::Result;
 use backend::{Broken, Bus, Cache};
 use linux_agent::log;
+use volumes::protocol::REPAIRED;
 use xenstore_client::{Client, Xenbus};
 
 use batch::Batch;
 use devices::{Devices, Storage};
-use disk::Disk;
 use requests::Requests;
 
 /// How many steps the devices' handshakes may take ahead of a volume request.
@@ -38,8 +39,7 @@ pub struct BlkBack {
 impl BlkBack {
     /// Does all that can be done before the snapshot. It reads nothing from the disk.
     pub fn new() -> Result<Self> {
-        let disk = Disk::find()?;
-        Ok(Self { batch: Batch::new(disk.clone())?, storage: Storage::new(disk)? })
+        Ok(Self { storage: Storage::new(drives::wait()?)?, batch: Batch::new()? })
     }
 
     pub fn serve(self, cache: Cache, restarts: u64) -> Result<Infallible> {
@@ -54,7 +54,8 @@ impl BlkBack {
         let mut activity = activity::Questions::default();
         let (mut announced, mut lead) = (false, 0);
         loop {
-            for id in batch.serve(&mut storage.devices)? {
+            let served = storage.disk.as_mut().map(|disk| batch.serve(disk, &mut storage.devices));
+            for id in served.transpose()?.unwrap_or_default() {
                 bus.fail(&mut storage, id, &Broken.into());
             }
             activity.answer(&mut store, &mut storage.devices);
@@ -68,6 +69,12 @@ impl BlkBack {
                     announced = store.write("status/ready", restarts.to_string()).is_ok();
                 }
                 requests.step(&mut store, &mut storage)?;
+                if !storage.repairs.is_empty() {
+                    let report = format!("{restarts}:{}", storage.repairs.join(" and "));
+                    if store.write(REPAIRED, report).is_ok() {
+                        storage.repairs.clear();
+                    }
+                }
             }
             let busy = bus.is_busy() || requests.is_busy() || store.has_events();
             if wait(&store, &mut storage.devices, busy)? {

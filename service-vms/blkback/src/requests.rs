@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use linux_agent::log;
-use volumes::protocol::{DIRECTORY, PROGRESS, REPLY, REQUEST, Reply, Request};
+use volumes::protocol::{Answer, DIRECTORY, PAGE, PROGRESS, REPLY, REQUEST, Reply, Request};
 use volumes::{Error, Extent, Host, Progress, Table, Use};
 use xen_abi::DOMID_SELF;
 use xenstore_client::{Client, Errno, Error as StoreError, Event, Xenbus};
@@ -192,13 +192,28 @@ fn apply(
     storage: &mut Storage,
 ) -> Result<Progress, Error> {
     let owner = storage.owner(toolstack).map_err(|error| Error::Store(error.to_string()))?;
-    let mut table = match (storage.take_table(), request) {
-        (Err(_), Request::Init { erase: true }) if !manages(toolstack, storage) => {
-            Err(Error::NotManager)
+    let opened = storage.take_table();
+    let mut table = match request {
+        Request::Drives { skip } => {
+            storage.table = opened.ok();
+            let page = storage.controller.drives().into_iter().skip(*skip).take(PAGE);
+            return Ok(Progress::Done(Answer::Drives(page.collect())));
         }
-        (Err(_), Request::Init { erase }) => Table::format(storage.disk.clone(), *erase),
-        (table, _) => table,
-    }?;
+        // A disk that has been served since the last rollback may still have guests.
+        Request::Init { erase, serial } if storage.disk.is_none() => {
+            if *erase && !manages(toolstack, storage) {
+                return Err(Error::NotManager);
+            }
+            let table = storage.controller.init(*erase, serial.as_deref())?;
+            storage.adopt(table)
+        }
+        Request::Init { serial: Some(serial), .. } => {
+            storage.table = Some(opened?);
+            storage.controller.init(false, Some(serial))?;
+            return Ok(Progress::Done(Answer::Done));
+        }
+        _ => opened?,
+    };
     let stretch = Stretch { devices: &storage.devices, started: Instant::now() };
     let progress = table.apply(owner, id, request, &stretch);
     if !matches!(progress, Err(Error::Io(_))) {

@@ -50,8 +50,8 @@ fn page(count: u32, requests: &[u8]) -> Vec<u8> {
 /// Whatever follows the header also serves as each indirect request's list of segments.
 pub fn block(input: &[u8]) {
     let (page, options) = (Page::holding(input), input.last().copied().unwrap_or(0));
-    let (block, writable) = (if options & 1 == 0 { 512 } else { 4096 }, options & 2 == 0);
-    let access = Access { offset: 1 << 20, bytes: 1 << 20, block, writable };
+    let writable = options & 2 == 0;
+    let access = Access { offset: 1 << 20, bytes: 1 << 20, writable };
     let Ok(mut ring) = Ring::<Request, Reply, _>::attach(&page, Start::Live) else { return };
     let Ok(waiting) = ring.waiting() else { return };
     assert!(waiting <= ring.slots());
@@ -79,7 +79,7 @@ fn check_transfer(command: &Command, access: &Access, list: &[u8]) {
     let Some(transfer) = command.place(segments, access) else { return };
     let end = transfer.offset + transfer.bytes as u64;
     assert!(access.offset <= transfer.offset && end <= access.offset + access.bytes);
-    assert!((transfer.offset | end).is_multiple_of(access.block));
+    assert!((transfer.offset | end).is_multiple_of(512));
     assert_eq!(transfer.segments.len(), command.count);
     assert!(transfer.segments.iter().all(|it| usize::from(it.offset()) + it.bytes() <= PAGE_SIZE));
 }

@@ -32,6 +32,9 @@ pub enum EventKind {
     AutostartFailed,
     /// The subject is a service VM, and the detail how often it has crashed or hung in all.
     ServiceCrashed,
+    /// The subject is a BlkBack or the volume `toolstack-state`, and the detail the part that was
+    /// damaged and has been written anew from its copy.
+    DiskRepaired,
     /// A change was made. The subject is the method and path, and the detail the client's key id.
     Request,
     /// Events are missing here: the client fell behind, or the Toolstack has restarted.

@@ -167,7 +167,7 @@ routes! {
         PUT "stored/{name}/autostart", Admin, Json<Autostart> => Json<StoredGuest>;
 
     /// List the volumes
-    Volumes = GET "volumes", ReadOnly, Nothing => Json<Vec<Volume>>;
+    Volumes(query: VolumeQuery) = GET "volumes", ReadOnly, Nothing => Json<Vec<Volume>>;
     /// Make a volume of zeros
     CreateVolume = POST "volumes", Admin, Json<CreateVolume> => Json<Volume>;
     /// Make a volume from the body, or leave nothing
@@ -183,8 +183,10 @@ routes! {
     ResizeVolume(volume: String, query: VolumeQuery) =
         POST "volumes/{volume}/resize", Admin, Json<ResizeVolume> => Json<Volume>;
     /// Delete a volume
-    DeleteVolume(volume: String, query: VolumeQuery) =
+    DeleteVolume(volume: String, query: DeleteQuery) =
         DELETE "volumes/{volume}", Admin, Nothing => Json<()>;
+    /// List the disks of the BlkBacks' controllers
+    Drives(query: VolumeQuery) = GET "disk", ReadOnly, Nothing => Json<Vec<Drive>>;
     /// Prepare a disk for volumes
     InitDisk = POST "disk/init", Admin, Json<InitDisk> => Json<()>;
 
@@ -206,6 +208,7 @@ routes! {
 }
 
 impl Query for ConsoleQuery {}
+impl Query for DeleteQuery {}
 impl Query for DetachQuery {}
 impl Query for EventQuery {}
 impl Query for ExportQuery {}

@@ -25,7 +25,7 @@ fn each_kind_of_route_reads_back_as_itself_whatever_a_name_holds() {
         Route::DetachDisk(name(), name(), DetachQuery { force: true }),
         Route::ImportVolume(
             name(),
-            ImportQuery { backend: None, sha256: Some(name()), extents: false },
+            ImportQuery { backend: None, sha256: Some(name()), path: None, extents: false },
         ),
         Route::ExportVolume(name(), ExportQuery { backend: Some(name()), extents: true }),
         Route::ServiceAction(name(), ServiceAction::Hold),

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use flate2::{Compression, write::GzEncoder};
-use xoar_api::{Route, Service, Upgrade, VolumeQuery};
+use xoar_api::{DeleteQuery, Route, Service, Upgrade};
 use xoar_config::Class;
 use xoar_image::Parts;
 
@@ -74,9 +74,10 @@ pub fn run(session: &Session, options: Options) -> Result<Service> {
     };
     let outcome = attempt();
     for volume in imported {
-        if let Err(error) =
-            client.call::<()>(&Route::DeleteVolume(volume.clone(), VolumeQuery::default()))
-        {
+        if let Err(error) = client.call::<()>(&Route::DeleteVolume(
+            volume.clone(),
+            DeleteQuery { backend: None, force: true },
+        )) {
             note!("warning: volume {volume} is left over: {error}");
         }
     }

@@ -93,6 +93,8 @@ impl From<volumes::Error> for Error {
             NotFound(_) => ErrorKind::NotFound,
             Exists(_) | InUse(_) | Incomplete(_) | Blank | Foreign => ErrorKind::Conflict,
             NoSpace { .. } | TooMany | TooSmall(_) => ErrorKind::Exhausted,
+            TwoTables | WhichDisk | OtherDisk => ErrorKind::Conflict,
+            NoSuchDisk => ErrorKind::NotFound,
             NotManager => ErrorKind::Forbidden,
             Timeout(_) => ErrorKind::Timeout,
             _ => ErrorKind::Internal,

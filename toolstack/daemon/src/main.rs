@@ -68,6 +68,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         std::thread::spawn(|| toolstack.serve_serial_line());
     }
     std::thread::spawn(|| toolstack.resume_from_disk());
+    std::thread::spawn(|| toolstack.tend_disks());
     // The Builder may be busy or held, and the API must not wait for it.
     std::thread::spawn(|| {
         if let Err(error) = toolstack.builder.lock().end_stale_build() {

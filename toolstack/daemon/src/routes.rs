@@ -83,7 +83,7 @@ impl Toolstack {
             Route::StartGuest(name, query) => json(&self.start_stored(&name, query.paused)?),
             Route::SetAutostart(name) => json(&self.set_autostart(&name, body.json()?)?),
 
-            Route::Volumes => json(&self.volumes()?),
+            Route::Volumes(query) => json(&self.volumes(query.backend.as_deref())?),
             Route::CreateVolume => json(&self.create_volume(&body.json()?)?),
             Route::ImportVolume(name, query) => {
                 json(&self.import_volume(&name, &query, body.remaining(), body)?)
@@ -103,9 +103,8 @@ impl Toolstack {
                 let ResizeVolume { size_bytes } = body.json()?;
                 json(&self.resize_volume(&name, query.backend.as_deref(), size_bytes)?)
             }
-            Route::DeleteVolume(name, query) => {
-                json(&self.delete_volume(&name, query.backend.as_deref())?)
-            }
+            Route::DeleteVolume(name, query) => json(&self.delete_volume(&name, &query)?),
+            Route::Drives(query) => json(&self.drives(&query)?),
             Route::InitDisk => json(&self.init_disk(&body.json()?)?),
 
             Route::Services => json(&self.services()?),

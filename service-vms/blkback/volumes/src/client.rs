@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 
 use xenstore_client::{DomId, Xenbus, path::home};
 
-use crate::protocol::{Answer, DIRECTORY, PAGE, REPLY, REQUEST, Reply, Request};
-use crate::{Error, MAX_VOLUMES, Volume, check_name, random_id};
+use crate::protocol::{Answer, DIRECTORY, Drive, PAGE, REPLY, REQUEST, Reply, Request};
+use crate::{Error, MAX_VOLUMES, Origin, Volume, check_name, random_id};
 
 /// How long BlkBack may show no sign of work.
 const SILENCE: Duration = Duration::from_secs(120);
 /// How long it may work on one request.
 const PATIENCE: Duration = Duration::from_secs(6 * 3600);
+/// The most disks of one controller that are listed.
+const MAX_DRIVES: usize = 256;
 
 /// One Toolstack's volumes on one BlkBack. Any number of clients may ask at once.
 pub struct Client {
@@ -32,8 +34,23 @@ impl Client {
 
     /// Gives a blank disk its table, or with `erase` one that holds other data.
     /// A disk that has a table keeps it, with its volumes.
-    pub fn init(&mut self, erase: bool) -> Result<(), Error> {
-        self.ask(&Request::Init { erase }).map(drop)
+    pub fn init(&mut self, erase: bool, serial: Option<String>) -> Result<(), Error> {
+        self.ask(&Request::Init { erase, serial }).map(drop)
+    }
+
+    pub fn drives(&mut self) -> Result<Vec<Drive>, Error> {
+        let mut all = Vec::new();
+        while all.len() <= MAX_DRIVES {
+            let Answer::Drives(page) = self.ask(&Request::Drives { skip: all.len() })? else {
+                break;
+            };
+            let last = page.len() < PAGE;
+            all.extend(page);
+            if last {
+                return Ok(all);
+            }
+        }
+        Err(Error::Protocol)
     }
 
     pub fn list(&mut self) -> Result<Vec<Volume>, Error> {
@@ -83,9 +100,13 @@ impl Client {
         self.ask_about(name, |name| Request::Resize { name, bytes })
     }
 
-    pub fn delete(&mut self, name: &str) -> Result<(), Error> {
-        let id = self.find(name)?.id;
-        self.ask(&Request::Delete { id }).map(drop)
+    pub fn set_origin(&mut self, volume: &Volume, origin: Origin) -> Result<(), Error> {
+        self.ask(&Request::SetOrigin { id: volume.id, origin }).map(drop)
+    }
+
+    /// Zeroes a volume and frees its space. A later volume of the same name is left alone.
+    pub fn delete(&mut self, volume: &Volume) -> Result<(), Error> {
+        self.ask(&Request::Delete { id: volume.id }).map(drop)
     }
 
     fn ask_about(

@@ -41,8 +41,19 @@ pub enum Error {
     NotManager,
     #[error("the disk's table has format {0}, which is newer than this BlkBack; upgrade BlkBack")]
     Newer(u16),
-    #[error("the disk's table is damaged: {0}; repair it with gdisk from a rescue system")]
+    #[error(
+        "the disk's table is damaged: {0}; the volumes are left as they are, \
+         so repair the table with gdisk from a rescue system"
+    )]
     Damaged(String),
+    #[error("several disks of the controller hold Xoar's volumes; take all but one out")]
+    TwoTables,
+    #[error("the controller has several disks; choose one with `--disk SERIAL`")]
+    WhichDisk,
+    #[error("the controller has no disk with that serial number")]
+    NoSuchDisk,
+    #[error("another disk of the controller holds Xoar's volumes, and a BlkBack serves only one")]
+    OtherDisk,
     #[error("the disk has {0} bytes, which is too few for volumes")]
     TooSmall(u64),
     #[error("the disk failed: {0}")]

@@ -2,14 +2,16 @@
 //! Trusts nothing on the disk: it may hold anything.
 //!
 //! One copy is whole at every moment. An update writes the backup, flushes, and then writes the
-//! primary. A reader takes the primary unless its entries fail their checksum, and makes both
-//! copies the same before anything else is written.
+//! primary. A reader takes the primary unless it is damaged, and makes both copies the same before
+//! anything else is written.
 
 use gpt_disk_types::{
     Crc32, GptHeader, GptPartitionEntry, Guid, LbaLe, MasterBootRecord, U32Le, crc,
 };
 
-use crate::medium::{chunks, is_zero};
+use crate::marks::{MBR_PARTITIONS, contains, other_content};
+use crate::medium::is_zero;
+use crate::table::VOLUME_TYPE;
 use crate::{Error, Medium, random_id};
 
 pub const ENTRIES: usize = 128;
@@ -21,8 +23,11 @@ pub const ALIGNMENT: u64 = 1 << 20;
 /// The disk's GUID is this, the format's version, and eight random bytes.
 const MAGIC: &[u8; 6] = b"xoarvt";
 const VERSION: u16 = 1;
-/// Where an MBR's partitions start. What comes before them belongs to a boot loader.
-const MBR_PARTITIONS: usize = 446;
+/// A copy lies within this many bytes of its end of the disk, whatever the sectors' size.
+const COPY_BYTES: usize = 32 << 10;
+/// The disk's GUID also lies far from both copies, on the inner side of each end, in a block of
+/// this size. It shows that a disk is ours when nothing is left of either copy.
+const LABEL_BYTES: usize = 4096;
 
 #[derive(Clone, Copy)]
 enum Copy {
@@ -30,8 +35,26 @@ enum Copy {
     Backup,
 }
 
+/// The parts of a copy that pass their checksums.
+#[derive(Default)]
+struct Found {
+    header: Option<GptHeader>,
+    entries: Option<Vec<GptPartitionEntry>>,
+    /// The rest of the header's sector is zeros, as it should be.
+    padded: bool,
+}
+
+impl Found {
+    fn our_header(&self) -> Option<GptHeader> {
+        self.header.filter(|header| { header.disk_guid }.to_bytes().starts_with(MAGIC))
+    }
+}
+
 pub struct Gpt<M> {
     pub medium: M,
+    /// The parts that were found damaged, and have been written anew.
+    pub repaired: Vec<&'static str>,
+    labelled: bool,
     guid: Guid,
     sectors: u64,
 }
@@ -42,10 +65,11 @@ impl<M: Medium> Gpt<M> {
         if bytes < 4 * ALIGNMENT {
             return Err(Error::TooSmall(bytes));
         }
-        Ok(Self { guid: Guid::ZERO, sectors: bytes / medium.sector_size(), medium })
+        let sectors = bytes / medium.sector_size();
+        Ok(Self { medium, repaired: Vec::new(), labelled: false, guid: Guid::ZERO, sectors })
     }
 
-    /// Reads the entries, and finishes or undoes an update that was cut off.
+    /// Reads the entries, finishes or undoes an update that was cut off, and repairs a copy.
     pub fn open(medium: M) -> Result<(Self, Vec<GptPartitionEntry>), Error> {
         let mut gpt = Self::new(medium)?;
         let entries = gpt.load()?;
@@ -73,6 +97,9 @@ impl<M: Medium> Gpt<M> {
         // The entries are zeros already, so the one sector of the header makes the table.
         gpt.write_copy(Copy::Primary, &[GptPartitionEntry::default(); ENTRIES])?;
         let entries = gpt.load()?;
+        gpt.repaired.clear();
+        gpt.label()?;
+        gpt.medium.flush()?;
         Ok((gpt, entries))
     }
 
@@ -83,39 +110,88 @@ impl<M: Medium> Gpt<M> {
 
     /// Replaces the entries, after everything that was written before has reached the disk.
     pub fn store(&mut self, entries: &[GptPartitionEntry]) -> Result<(), Error> {
+        self.label()?;
         self.medium.flush()?;
         self.write_copy(Copy::Backup, entries)?;
         self.write_copy(Copy::Primary, entries)
     }
 
     fn load(&mut self) -> Result<Vec<GptPartitionEntry>, Error> {
-        // A backup alone proves nothing: it outlives a filesystem made on the whole disk.
-        let Some(header) = self.read_header(Copy::Primary)? else {
-            return Err(if self.is_blank()? { Error::Blank } else { Error::Foreign });
+        let copies = [Copy::Primary, Copy::Backup].map(|copy| self.read(copy));
+        let failure = copies.iter().find_map(|copy| copy.as_ref().err().cloned());
+        let mut copies = copies.map(Result::unwrap_or_default);
+        let is_foreign = copies[0].header.is_some();
+        let header = match copies.each_ref().map(Found::our_header) {
+            [Some(header), _] => header,
+            [None, Some(header)] => self.check_start(is_foreign).map(|()| header)?,
+            [None, None] => return Err(failure.map_or_else(|| self.diagnose(is_foreign), Ok)?),
         };
         self.guid = header.disk_guid;
         let guid = self.guid.to_bytes();
-        match u16::from_le_bytes([guid[6], guid[7]]) {
-            _ if !guid.starts_with(MAGIC) => return Err(Error::Foreign),
-            ..=VERSION => {}
-            newer => return Err(Error::Newer(newer)),
+        let version = u16::from_le_bytes([guid[6], guid[7]]);
+        if version > VERSION {
+            return Err(Error::Newer(version));
         }
-        let (entries, stale) = match (self.read(Copy::Primary)?, self.read(Copy::Backup)?) {
-            (Some(primary), Some(backup)) if primary == backup => (primary, None),
-            (Some(primary), _) => (primary, Some(Copy::Backup)),
-            (None, Some(backup)) => (backup, Some(Copy::Primary)),
-            (None, None) => return Err(Error::Damaged("both copies fail their checksum".into())),
+        for Found { header, entries, .. } in &mut copies {
+            entries.take_if(|_| header.is_none_or(|header| { header.disk_guid } != self.guid));
+        }
+        let Some(entries) = copies.iter().find_map(|copy| copy.entries.clone()) else {
+            return Err(failure.unwrap_or(Error::Damaged("both copies fail their checksum".into())));
         };
         if header.last_usable_lba.to_u64() >= self.sectors {
             return Err(Error::Damaged("it describes a larger disk".into()));
         }
-        if let Some(stale) = stale {
-            // After a rollback, the good copy may be in the drive's cache only.
-            self.medium.flush()?;
-            self.write_copy(stale, &entries)?;
+        // After a rollback, what was just read may be in the drive's cache only.
+        self.medium.flush()?;
+        let names = [(Copy::Primary, "the primary table"), (Copy::Backup, "the backup table")];
+        for (found, (copy, name)) in copies.iter().zip(names) {
+            let is_damaged = found.entries.is_none() || !found.padded;
+            if is_damaged || found.entries.as_ref() != Some(&entries) {
+                self.write_copy(copy, &entries)?;
+            }
+            self.repaired.extend(is_damaged.then_some(name));
         }
         self.protect()?;
         Ok(entries)
+    }
+
+    /// A backup can outlive a filesystem that was made on the whole disk, which a repair would harm.
+    fn check_start(&mut self, has_other_table: bool) -> Result<(), Error> {
+        let start = self.read_end(0).unwrap_or_default();
+        match other_content(&start).or(has_other_table.then_some("another partition table")) {
+            Some(other) => Err(Error::Damaged(format!("{other} lies over its primary copy"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Says why a disk has no header of ours. Partition tables, filesystems, LVM and RAID all mark
+    /// one of a disk's ends.
+    fn diagnose(&mut self, has_other_table: bool) -> Result<Error, Error> {
+        let (start, end) = (self.read_end(0)?, self.read_end(self.ends()[1])?);
+        if is_zero(&start) && is_zero(&end) {
+            return Ok(Error::Blank);
+        }
+        let (primary, backup) = (&start[..COPY_BYTES], &end[end.len() - COPY_BYTES..]);
+        let lists_volumes = |copy| contains(copy, &VOLUME_TYPE.0.to_bytes());
+        let places = [primary, backup, &start[start.len() - LABEL_BYTES..], &end[..LABEL_BYTES]];
+        let is_marked = places.iter().any(|place| contains(place, MAGIC)) || lists_volumes(backup);
+        let is_ours = lists_volumes(primary) || is_marked && !has_other_table;
+        Ok(if is_ours && other_content(&start).is_none() {
+            Error::Damaged("neither copy has its header".into())
+        } else {
+            Error::Foreign
+        })
+    }
+
+    fn label(&mut self) -> Result<(), Error> {
+        if !self.labelled {
+            let mut label = self.guid.to_bytes().to_vec();
+            label.resize(LABEL_BYTES.max(self.medium.sector_size() as usize), 0);
+            self.medium.write_at(ALIGNMENT - label.len() as u64, &label)?;
+            self.medium.write_at(self.ends()[1], &label)?;
+            self.labelled = true;
+        }
+        Ok(())
     }
 
     /// The offsets of the first and the last [`ALIGNMENT`] bytes.
@@ -123,16 +199,10 @@ impl<M: Medium> Gpt<M> {
         [0, self.sectors * self.medium.sector_size() - ALIGNMENT]
     }
 
-    /// Partition tables, filesystems, LVM and RAID all mark one of a disk's ends.
-    fn is_blank(&mut self) -> Result<bool, Error> {
-        for (offset, length) in self.ends().into_iter().flat_map(|end| chunks(end, ALIGNMENT)) {
-            let mut buffer = vec![0; length];
-            self.medium.read_at(offset, &mut buffer)?;
-            if !is_zero(&buffer) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+    fn read_end(&mut self, offset: u64) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; ALIGNMENT as usize];
+        self.medium.read_at(offset, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// The sectors of a copy's header and of its entries.
@@ -150,20 +220,21 @@ impl<M: Medium> Gpt<M> {
         Ok(bytes)
     }
 
-    fn read_header(&mut self, copy: Copy) -> Result<Option<GptHeader>, Error> {
+    fn read(&mut self, copy: Copy) -> Result<Found, Error> {
         let sector = self.read_sector(self.place(copy).0)?;
-        let header: GptHeader = bytemuck::pod_read_unaligned(&sector[..size_of::<GptHeader>()]);
-        let sound = header.calculate_header_crc32() == { header.header_crc32 };
-        Ok((sound && header.is_signature_valid()).then_some(header))
-    }
-
-    fn read(&mut self, copy: Copy) -> Result<Option<Vec<GptPartitionEntry>>, Error> {
-        let Some(header) = self.read_header(copy)? else { return Ok(None) };
+        let (header, padding) = sector.split_at(size_of::<GptHeader>());
+        let header: GptHeader = bytemuck::pod_read_unaligned(header);
+        if header.calculate_header_crc32() != { header.header_crc32 }
+            || !header.is_signature_valid()
+        {
+            return Ok(Found::default());
+        }
         let mut entries = vec![GptPartitionEntry::default(); ENTRIES];
         let offset = self.place(copy).1 * self.medium.sector_size();
         self.medium.read_at(offset, bytemuck::cast_slice_mut(&mut entries))?;
         let sound = checksum(&entries) == { header.partition_entry_array_crc32 };
-        Ok((sound && { header.disk_guid } == self.guid).then_some(entries))
+        let (header, entries) = (Some(header), sound.then_some(entries));
+        Ok(Found { header, entries, padded: is_zero(padding) })
     }
 
     fn write_copy(&mut self, copy: Copy, entries: &[GptPartitionEntry]) -> Result<(), Error> {
@@ -193,11 +264,13 @@ impl<M: Medium> Gpt<M> {
     fn protect(&mut self) -> Result<(), Error> {
         let mbr = MasterBootRecord::protective_mbr(self.sectors);
         let wanted = &bytemuck::bytes_of(&mbr)[MBR_PARTITIONS..];
-        let mut sector = self.read_sector(0)?;
+        let size = self.medium.sector_size() as usize;
+        let mut sector = self.read_sector(0).unwrap_or_else(|_| vec![0; size]);
         if !sector[MBR_PARTITIONS..].starts_with(wanted) {
             sector[MBR_PARTITIONS..][..wanted.len()].copy_from_slice(wanted);
             self.medium.write_at(0, &sector)?;
             self.medium.flush()?;
+            self.repaired.push("the protective MBR");
         }
         Ok(())
     }

@@ -4,19 +4,24 @@
 //! BlkBack for changes through a [`Client`]. `docs/storage.md` describes the format.
 
 mod client;
+mod controller;
 mod error;
 mod gpt;
+mod marks;
 mod medium;
 mod names;
 mod offline;
+mod origin;
 pub mod protocol;
 mod requests;
 mod table;
 
 pub use client::Client;
+pub use controller::Controller;
 pub use error::Error;
 pub use medium::{Image, Medium};
 pub use names::{check_name, names_for};
+pub use origin::Origin;
 pub use protocol::Volume;
 pub use requests::{Host, Progress, Use};
 pub use table::{Extent, Owner, Space, Table};

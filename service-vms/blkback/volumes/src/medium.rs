@@ -15,6 +15,23 @@ pub trait Medium {
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()>;
     fn flush(&mut self) -> Result<()>;
 
+    /// As [`Self::read_at`], for a range that may start and end inside a sector.
+    fn read_part(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let (start, skipped, mut whole) = around(offset, buffer.len(), self.sector_size());
+        self.read_at(start, &mut whole)?;
+        buffer.copy_from_slice(&whole[skipped..][..buffer.len()]);
+        Ok(())
+    }
+
+    /// As [`Self::write_at`], for a range that may start and end inside a sector. Nothing else may
+    /// write to those sectors meanwhile.
+    fn write_part(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let (start, skipped, mut whole) = around(offset, bytes.len(), self.sector_size());
+        self.read_at(start, &mut whole)?;
+        whole[skipped..][..bytes.len()].copy_from_slice(bytes);
+        self.write_at(start, &whole)
+    }
+
     /// Writes only where there are no zeros yet, which keeps a file sparse.
     fn zero(&mut self, offset: u64, bytes: u64) -> Result<()> {
         let mut buffer = vec![0; CHUNK as usize];
@@ -27,6 +44,13 @@ pub trait Medium {
         }
         Ok(())
     }
+}
+
+/// The whole sectors around a range: their offset, the range's offset in them, and room for them.
+fn around(offset: u64, length: usize, sector: u64) -> (u64, usize, Vec<u8>) {
+    let skipped = (offset % sector) as usize;
+    let room = vec![0; (skipped + length).next_multiple_of(sector as usize)];
+    (offset - skipped as u64, skipped, room)
 }
 
 /// The offset and length of each chunk in a range.

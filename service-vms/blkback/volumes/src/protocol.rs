@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, Origin};
 
 /// Below BlkBack's home.
 pub const DIRECTORY: &str = "backend/volumes";
@@ -14,8 +14,12 @@ pub const REQUEST: &str = "request";
 pub const REPLY: &str = "reply";
 /// Rewritten while a long request goes on.
 pub const PROGRESS: &str = "progress";
-/// Volumes in one reply, so that it fits a XenStore node.
+/// Below BlkBack's home. It says what BlkBack has last repaired, after its restart count and a colon.
+pub const REPAIRED: &str = "status/repaired";
+/// Volumes or disks in one reply, so that it fits a XenStore node.
 pub const PAGE: usize = 12;
+/// The most characters of a disk's model, and of its serial number.
+pub const MAX_LABEL: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Volume {
@@ -27,12 +31,47 @@ pub struct Volume {
     /// False until its import is finished. Only its Toolstack can attach it until then.
     pub complete: bool,
     pub attached: bool,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+/// What tells a disk from the others.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub model: String,
+    /// No other disk of the controller has the same.
+    pub serial: String,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    Volumes,
+    Blank,
+    Foreign,
+    Damaged,
+    Newer,
+    /// The disk is too small, or cannot be read.
+    Unusable,
+}
+
+/// A disk of BlkBack's controller.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drive {
+    pub identity: Identity,
+    pub content: Content,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     Init {
         erase: bool,
+        #[serde(default)]
+        serial: Option<String>,
+    },
+    /// The next [`PAGE`] disks of the controller.
+    Drives {
+        skip: usize,
     },
     /// The next [`PAGE`] volumes in the order of their names.
     List {
@@ -58,6 +97,10 @@ pub enum Request {
         name: String,
         bytes: u64,
     },
+    SetOrigin {
+        id: u64,
+        origin: Origin,
+    },
     Delete {
         id: u64,
     },
@@ -66,7 +109,10 @@ pub enum Request {
 impl Request {
     /// Whether it may take many steps. BlkBack works on one of these at a time.
     pub fn is_long(&self) -> bool {
-        matches!(self, Self::Create { .. } | Self::Clone { .. } | Self::Resize { .. })
+        matches!(
+            self,
+            Self::Create { .. } | Self::Clone { .. } | Self::Resize { .. } | Self::Delete { .. }
+        )
     }
 }
 
@@ -75,6 +121,7 @@ pub enum Answer {
     Done,
     Volume(Volume),
     Volumes(Vec<Volume>),
+    Drives(Vec<Drive>),
 }
 
 pub type Reply = Result<Answer, Error>;

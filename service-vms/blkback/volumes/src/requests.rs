@@ -4,11 +4,14 @@
 //! there before. A long request therefore grows an entry step by step, and the entry is all the
 //! record of progress that a rollback needs. A new volume, or one that moves to find room, grows
 //! as the table's one scratch entry, which takes its final place in a single update.
+//!
+//! An entry is given up the same way in reverse: it shrinks over bytes that have been zeroed, so
+//! that free space holds nothing of a volume that was deleted or has moved.
 
 use crate::medium::{CHUNK, is_zero};
 use crate::protocol::{Answer, PAGE, Request};
 use crate::table::State;
-use crate::{Error, Extent, MAX_VOLUMES, Medium, Owner, Table, Volume, check_name};
+use crate::{Error, Extent, MAX_VOLUMES, Medium, Origin, Owner, Table, Volume, check_name};
 
 /// How much is zeroed between looks at the clock.
 const ZERO_CHUNK: u64 = 16 << 20;
@@ -36,7 +39,8 @@ pub enum Progress {
 
 fn describe(extent: &Extent, host: &impl Host) -> Volume {
     let (complete, attached) = (extent.is_complete(), host.use_of(extent) != Use::Unused);
-    Volume { id: extent.id, name: extent.name.clone(), bytes: extent.bytes, complete, attached }
+    let Extent { id, bytes, origin, .. } = *extent;
+    Volume { id, name: extent.name.clone(), bytes, complete, attached, origin }
 }
 
 fn done(extent: &Extent, host: &impl Host) -> Result<Progress, Error> {
@@ -63,11 +67,13 @@ impl<M: Medium> Table<M> {
                 name: name.into(),
                 offset: 0,
                 bytes,
+                origin: Origin::default(),
                 state,
             })
         };
         match request {
             Request::Init { .. } => Ok(Progress::Done(Answer::Done)),
+            Request::Drives { .. } => Err(Error::Protocol),
             Request::List { after } => {
                 let mut own: Vec<_> =
                     self.extents().filter(|e| e.owner == owner && e.name > *after).collect();
@@ -80,7 +86,7 @@ impl<M: Medium> Table<M> {
                 Err(Error::Empty)
             }
             Request::Create { name, bytes, complete } => {
-                let state = if *complete { State::Ready } else { State::Importing };
+                let state = if *complete { State::Ready } else { State::Unfinished };
                 self.add(new(name, *bytes, state)?, None, host)
             }
             Request::Clone { source, name } => {
@@ -103,13 +109,16 @@ impl<M: Medium> Table<M> {
                 }
                 self.grow(&old, *bytes, id, host)
             }
-            Request::Delete { id } => {
+            Request::SetOrigin { id, origin } => {
                 if let Some(old) = self.with_id(owner, *id).cloned() {
-                    allow(Use::Unused, &old, host)?;
-                    self.replace(Some(&old), None)?;
+                    self.replace(Some(&old), Some(&Extent { origin: *origin, ..old.clone() }))?;
                 }
                 Ok(Progress::Done(Answer::Done))
             }
+            Request::Delete { id } => match self.with_id(owner, *id).cloned() {
+                Some(old) if !self.remove(&old, host)? => Ok(Progress::Unfinished),
+                _ => Ok(Progress::Done(Answer::Done)),
+            },
         }
     }
 
@@ -136,8 +145,9 @@ impl<M: Medium> Table<M> {
             if old.is_complete() {
                 return Err(Error::Exists(old.name));
             }
-            allow(Use::Unused, &old, host)?;
-            self.replace(Some(&old), None)?;
+            if !self.remove(&old, host)? {
+                return Ok(Progress::Unfinished);
+            }
         }
         if self.extents().count() >= MAX_VOLUMES {
             return Err(Error::TooMany);
@@ -154,7 +164,7 @@ impl<M: Medium> Table<M> {
         host: &impl Host,
     ) -> Result<Progress, Error> {
         if bytes == old.bytes {
-            return done(old, host);
+            return self.finish(old, host);
         }
         allow(Use::Unused, old, host)?;
         let mut new = Extent { bytes, ..old.clone() };
@@ -162,15 +172,51 @@ impl<M: Medium> Table<M> {
         if bytes > later.min().unwrap_or(self.gpt.usable().end) - old.offset {
             return self.build(request, new, Some(old), Some(old), host);
         }
-        // The scratch may lie in the way, and must not outlive its content.
-        self.drop_scratch()?;
+        // The scratch may lie in the way.
+        if !self.clear_scratch(host)? {
+            return Ok(Progress::Unfinished);
+        }
         new.bytes = self.fill(old.offset, old.bytes..bytes, None, host)?;
         self.replace(Some(old), Some(&new))?;
         if new.bytes == bytes { done(&new, host) } else { Ok(Progress::Unfinished) }
     }
 
-    fn drop_scratch(&mut self) -> Result<(), Error> {
-        if self.scratch().is_some() { self.replace(None, None) } else { Ok(()) }
+    /// Answers with `volume` once the place that it may have left is zeroed.
+    fn finish(&mut self, volume: &Extent, host: &impl Host) -> Result<Progress, Error> {
+        if self.clear_scratch(host)? { done(volume, host) } else { Ok(Progress::Unfinished) }
+    }
+
+    /// Takes the deletion of a volume a step further, and says whether the volume is gone.
+    fn remove(&mut self, old: &Extent, host: &impl Host) -> Result<bool, Error> {
+        allow(Use::Unused, old, host)?;
+        // No guest may see it half zeroed.
+        let doomed = Extent { state: State::Unfinished, ..old.clone() };
+        if old.is_complete() {
+            self.replace(Some(old), Some(&doomed))?;
+        }
+        // The scratch may be a copy of it that was cut off.
+        Ok(self.clear_scratch(host)? && self.wipe(&doomed, host)?)
+    }
+
+    fn clear_scratch(&mut self, host: &impl Host) -> Result<bool, Error> {
+        self.scratch().cloned().map_or(Ok(true), |scratch| self.wipe(&scratch, host))
+    }
+
+    /// Zeroes an extent from its end, and says whether it is gone.
+    fn wipe(&mut self, old: &Extent, host: &impl Host) -> Result<bool, Error> {
+        let medium = &mut self.gpt.medium;
+        let mut bytes = old.bytes.next_multiple_of(medium.sector_size());
+        while bytes > 0 {
+            let length = ZERO_CHUNK.min(bytes);
+            bytes -= length;
+            medium.zero(old.offset + bytes, length)?;
+            if host.should_pause() {
+                break;
+            }
+        }
+        let rest = (bytes > 0).then(|| Extent { bytes, ..old.clone() });
+        self.replace(Some(old), rest.as_ref())?;
+        Ok(rest.is_none())
     }
 
     /// Fills the scratch for `new`, and once it is whole puts it in the place of `old`.
@@ -191,7 +237,9 @@ impl<M: Medium> Table<M> {
         let (offset, filled) = match (begun, fitting().min_by_key(|gap| gap.end - gap.start)) {
             (Some(scratch), _) => (scratch.offset, scratch.bytes),
             (None, Some(gap)) => {
-                self.drop_scratch()?;
+                if !self.clear_scratch(host)? {
+                    return Ok(Progress::Unfinished);
+                }
                 (gap.start, 0)
             }
             (None, None) => {
@@ -202,12 +250,15 @@ impl<M: Medium> Table<M> {
         };
         new.offset = offset;
         let bytes = self.fill(offset, filled..new.bytes, source, host)?;
+        let scratch = self.scratch().cloned();
+        let as_scratch = |extent| Extent { id: request, state: State::Scratch, ..extent };
         if bytes < new.bytes {
-            self.replace(None, Some(&Extent { id: request, bytes, state: State::Scratch, ..new }))?;
+            self.replace(scratch.as_ref(), Some(&as_scratch(Extent { bytes, ..new })))?;
             return Ok(Progress::Unfinished);
         }
-        self.replace(old, Some(&new))?;
-        done(&new, host)
+        let left = old.cloned().map(as_scratch);
+        self.replace_all(&[(scratch.as_ref(), left.as_ref()), (old, Some(&new))])?;
+        self.finish(&new, host)
     }
 
     /// Fills `range` of the extent at `offset` from `source`, and with zeros past the source's

@@ -9,14 +9,16 @@ use gpt_disk_types::{
 use sha2::{Digest, Sha256};
 
 use crate::gpt::{ALIGNMENT, ENTRIES, Gpt};
-use crate::{Error, MAX_NAME, Medium, check_name};
+use crate::{Error, MAX_NAME, Medium, Origin, check_name};
 
-const VOLUME_TYPE: GptPartitionType =
+pub(crate) const VOLUME_TYPE: GptPartitionType =
     GptPartitionType(guid!("b1c7a9e4-6f52-4d0b-9a38-786f61720001"));
 /// Of the 16 attribute bits that GPT leaves to a type, the low 12 count the bytes that the last
 /// sector has to spare, and the rest hold the [`State`].
 const ATTRIBUTES_SHIFT: u32 = 48;
 const SPARE_BITS: u32 = 12;
+/// The [`Origin`] fills the bits between those and the three that GPT defines.
+const ORIGIN_SHIFT: u32 = ATTRIBUTES_SHIFT - Origin::BITS;
 
 /// A Toolstack, by the start of the SHA-256 of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +34,9 @@ impl Owner {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
     Ready = 0,
-    Importing = 1,
-    /// Not a volume yet: the part of one that has been filled so far.
+    /// It is being imported or deleted, and no guest can use it.
+    Unfinished = 1,
+    /// No volume: the part of one that has been filled so far, or the place that one has left.
     Scratch = 2,
 }
 
@@ -45,6 +48,7 @@ pub struct Extent {
     pub name: String,
     pub offset: u64,
     pub bytes: u64,
+    pub origin: Origin,
     pub(crate) state: State,
 }
 
@@ -56,6 +60,8 @@ impl Extent {
     fn encode(&self, sector: u64) -> GptPartitionEntry {
         let rounded = self.bytes.next_multiple_of(sector);
         let attributes = (rounded - self.bytes) | (self.state as u64) << SPARE_BITS;
+        let origin = (self.origin.0 % (1 << Origin::BITS)) << ORIGIN_SHIFT;
+        let attributes = attributes << ATTRIBUTES_SHIFT | origin;
         let mut guid = [0; 16];
         guid[..8].copy_from_slice(&self.id.to_le_bytes());
         guid[8..].copy_from_slice(&self.owner.0);
@@ -67,7 +73,7 @@ impl Extent {
             unique_partition_guid: Guid::from_bytes(guid),
             starting_lba: LbaLe::from_u64(self.offset / sector),
             ending_lba: LbaLe::from_u64((self.offset + rounded) / sector - 1),
-            attributes: GptPartitionAttributes(U64Le::from_u64(attributes << ATTRIBUTES_SHIFT)),
+            attributes: GptPartitionAttributes(U64Le::from_u64(attributes)),
             name: GptPartitionName(label),
         }
     }
@@ -75,7 +81,7 @@ impl Extent {
     fn decode(entry: &GptPartitionEntry, sector: u64, usable: &Range<u64>) -> Option<Self> {
         let attributes = entry.attributes.0.to_u64() >> ATTRIBUTES_SHIFT;
         let spare = attributes % (1 << SPARE_BITS);
-        let states = [State::Ready, State::Importing, State::Scratch];
+        let states = [State::Ready, State::Unfinished, State::Scratch];
         let offset = entry.starting_lba.to_u64().checked_mul(sector)?;
         let end = entry.ending_lba.to_u64().checked_add(1)?.checked_mul(sector)?;
         let guid = { entry.unique_partition_guid }.to_bytes();
@@ -92,6 +98,7 @@ impl Extent {
             name,
             offset,
             bytes: end - offset - spare,
+            origin: Origin((entry.attributes.0.to_u64() >> ORIGIN_SHIFT) % (1 << Origin::BITS)),
             state: *states.get((attributes >> SPARE_BITS) as usize)?,
         })
     }
@@ -144,6 +151,15 @@ impl<M: Medium> Table<M> {
         Ok(Self { gpt, slots })
     }
 
+    pub fn medium(&self) -> &M {
+        &self.gpt.medium
+    }
+
+    /// The parts of the table that opening it has repaired. Each is given once.
+    pub fn take_repairs(&mut self) -> Vec<&'static str> {
+        std::mem::take(&mut self.gpt.repaired)
+    }
+
     /// Every owner's volumes.
     pub fn extents(&self) -> impl Iterator<Item = &Extent> {
         self.slots.iter().flatten().filter(|extent| extent.state != State::Scratch)
@@ -170,7 +186,7 @@ impl<M: Medium> Table<M> {
         self.slots.iter().flatten().find(|extent| extent.state == State::Scratch)
     }
 
-    /// The free ranges. Scratch counts as free, as any new allocation takes its place.
+    /// The free ranges. Scratch counts as free, as it is cleared before any new allocation.
     pub(crate) fn gaps(&self) -> Vec<Range<u64>> {
         let usable = self.gpt.usable();
         let mut used: Vec<_> = self.extents().map(|e| (e.offset, e.offset + e.bytes)).collect();
@@ -183,20 +199,24 @@ impl<M: Medium> Table<M> {
         used.into_iter().map(gap_before).filter(|gap| !gap.is_empty()).collect()
     }
 
-    /// Removes `old` and any scratch, and adds `new`, all or nothing.
+    /// Removes `old` and adds `new`, all or nothing.
     pub(crate) fn replace(
         &mut self,
         old: Option<&Extent>,
         new: Option<&Extent>,
     ) -> Result<(), Error> {
+        self.replace_all(&[(old, new)])
+    }
+
+    /// Makes several replacements in one update.
+    pub(crate) fn replace_all(
+        &mut self,
+        changes: &[(Option<&Extent>, Option<&Extent>)],
+    ) -> Result<(), Error> {
         let mut slots = self.slots.clone();
-        let kept = old.and_then(|old| slots.iter().position(|slot| slot.as_ref() == Some(old)));
-        for slot in &mut slots {
-            slot.take_if(|extent| Some(&*extent) == old || extent.state == State::Scratch);
-        }
-        if let Some(new) = new {
-            let index = kept.or_else(|| slots.iter().position(Option::is_none));
-            slots[index.ok_or(Error::TooMany)?] = Some(new.clone());
+        for &(old, new) in changes.iter().filter(|change| **change != (None, None)) {
+            let slot = slots.iter_mut().find(|slot| slot.as_ref() == old);
+            *slot.ok_or(Error::TooMany)? = new.cloned();
         }
         let sector = self.gpt.medium.sector_size();
         let encode = |slot: &Option<Extent>| slot.as_ref().map(|extent| extent.encode(sector));

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use xoar_api::{
-    CloneVolume, CreateVolume, ExportQuery, InitDisk, ResizeVolume, Route, Volume, VolumeQuery,
+    CloneVolume, CreateVolume, DeleteQuery, Drive, DriveContent, ExportQuery, ImportQuery,
+    InitDisk, ResizeVolume, Route, Volume, VolumeQuery,
 };
 use xoar_client::Client;
 
-use crate::output::table;
+use crate::output::{table, word};
 use crate::session::Session;
 pub use source::Source;
 pub use transfer::import;
@@ -39,14 +40,14 @@ enum Command {
         #[arg(value_parser = size)]
         size: u64,
     },
-    /// Make a volume from a raw or qcow2 file; an import that is cut short leaves nothing
+    /// Make a volume from a raw or qcow2 file, which may be packed; an import that is cut short leaves nothing
     #[command(allow_missing_positional = true)]
     Import {
         /// The default is the file's name
         name: Option<String>,
         /// '-' is the standard input
         file: PathBuf,
-        /// The default is qcow2 for a file named *.qcow2, and otherwise raw
+        /// The default is qcow2 for a file named *.qcow2, and otherwise raw. With raw given, nothing is unpacked
         #[arg(long)]
         format: Option<source::Format>,
     },
@@ -64,13 +65,23 @@ enum Command {
         #[arg(value_parser = size)]
         size: u64,
     },
-    /// Delete a volume and its data
-    Delete { name: String },
+    /// Delete a volume, and overwrite its data with zeros
+    Delete {
+        name: String,
+        /// Also if a stored guest needs it
+        #[arg(long)]
+        force: bool,
+    },
+    /// List the disks of the BlkBacks' controllers, and what each holds
+    Disks,
     /// Prepare a blank disk for volumes
     Init {
         /// Also if it holds data that is not Xoar's, which is then lost
         #[arg(long)]
         erase: bool,
+        /// Which of the controller's disks, as `xoar volume disks` lists them
+        #[arg(long, value_name = "SERIAL")]
+        disk: Option<String>,
     },
 }
 
@@ -78,13 +89,18 @@ pub fn run(session: &Session, Options { backend, command }: Options) -> Result<(
     let client = session.client()?;
     let query = VolumeQuery { backend: backend.clone() };
     let volume: Volume = match command {
-        Command::List => return list(session, &client, backend),
+        Command::List => return list(session, &client, query),
+        Command::Disks => return disks(session, &client, query),
         Command::Create { name, size } => {
             client.send(&Route::CreateVolume, &CreateVolume { name, size_bytes: size, backend })?
         }
         Command::Import { name, file, format } => {
+            // A name that was chosen says nothing of the file's folder.
+            let path = name.is_none().then(|| file.to_string_lossy().into_owned());
             let name = name.or_else(|| default_name(&file)).context("give the volume a name")?;
-            import(&client, name, backend, &Source::open(&file, format)?)?
+            let query = ImportQuery { backend, path, ..ImportQuery::default() };
+            transfer::check_free(&client, &name, &query)?;
+            transfer::send(&client, name, query, &Source::open(&file, format)?)?
         }
         Command::Export { name, file } => {
             let route = Route::ExportVolume(name, ExportQuery { backend, extents: true });
@@ -97,13 +113,19 @@ pub fn run(session: &Session, Options { backend, command }: Options) -> Result<(
         Command::Resize { name, size } => {
             client.send(&Route::ResizeVolume(name, query), &ResizeVolume { size_bytes: size })?
         }
-        Command::Delete { name } => {
-            client.call::<()>(&Route::DeleteVolume(name, query))?;
+        Command::Delete { name, force } => {
+            client.call::<()>(&Route::DeleteVolume(name, DeleteQuery { backend, force }))?;
             return session.done();
         }
-        Command::Init { erase } => {
-            client.send::<()>(&Route::InitDisk, &InitDisk { backend, erase })?;
-            return session.done();
+        Command::Init { erase, disk } => {
+            client.send::<()>(&Route::InitDisk, &InitDisk { backend, erase, disk })?;
+            let drives: Vec<Drive> = client.call(&Route::Drives(query))?;
+            // The first BlkBack is the default, and comes first.
+            let drive = drives.iter().find(|drive| drive.content == DriveContent::Volumes);
+            let drive = drive.context("the disk has lost its new table")?;
+            let answer = serde_json::json!({ "ok": true, "disk": drive });
+            return session
+                .show(&answer, |_| say!("{} keeps its volumes on {drive}", drive.backend));
         }
     };
     session.show(&volume, |_| ())
@@ -114,15 +136,35 @@ fn default_name(file: &Path) -> Option<String> {
     ::volumes::names_for(file.file_name()?.to_str().filter(|name| *name != "-")?).pop()
 }
 
-fn list(session: &Session, client: &Client, backend: Option<String>) -> Result<()> {
-    let mut volumes: Vec<Volume> = client.call(&Route::Volumes)?;
-    volumes.retain(|volume| backend.as_ref().is_none_or(|name| *name == volume.backend));
+fn list(session: &Session, client: &Client, query: VolumeQuery) -> Result<()> {
+    let volumes: Vec<Volume> = client.call(&Route::Volumes(query))?;
     session.show(&volumes, |volumes| {
         let row = |volume: &Volume| {
-            let Volume { name, backend, size_bytes, used_by } = volume;
-            [name.clone(), show_size(*size_bytes), backend.clone(), used_by.join(",")]
+            let Volume { name, backend, size_bytes, .. } = volume;
+            [name.clone(), show_size(*size_bytes), backend.clone(), guests(volume)]
         };
         table(["Name", "Size", "Backend", "Guests"], volumes.iter().map(row));
+        if volumes.iter().any(|volume| volume.stored_by.is_none()) {
+            note!("warning: the stored guests cannot be read; `xoar list --stored` says why");
+        }
+    })
+}
+
+/// Those that have a volume attached, and then the other stored guests that need it.
+fn guests(Volume { used_by, stored_by, .. }: &Volume) -> String {
+    let stored = stored_by.iter().flatten().filter(|guest| !used_by.contains(guest));
+    let all = used_by.iter().cloned().chain(stored.map(|guest| format!("{guest}(stored)")));
+    Vec::from_iter(all.chain(stored_by.is_none().then(|| "?".into()))).join(",")
+}
+
+fn disks(session: &Session, client: &Client, query: VolumeQuery) -> Result<()> {
+    let drives: Vec<Drive> = client.call(&Route::Drives(query))?;
+    session.show(&drives, |drives| {
+        let row = |drive: &Drive| {
+            let Drive { backend, model, serial, size_bytes, content } = drive.clone();
+            [backend, model, serial, show_size(size_bytes), word(content)]
+        };
+        table(["Backend", "Model", "Serial", "Size", "Holds"], drives.iter().map(row));
     })
 }
 

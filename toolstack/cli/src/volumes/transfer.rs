@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
 use xoar_api::extents::{CHECKSUM_BYTES, Decoder, Encoder, MAX_EXTENT};
-use xoar_api::{ImportQuery, Route, Volume};
+use xoar_api::{ImportQuery, Route, Volume, VolumeQuery};
 use xoar_client::Client;
 
 use super::Source;
@@ -25,26 +25,35 @@ fn progress(doing: &'static str, bytes: u64) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Reads the source twice: for the stream's length and checksum, and to send it. So a damaged image
-/// is refused before the host is touched, and so is one that changes meanwhile.
 pub fn import(
     client: &Client,
     name: String,
     backend: Option<String>,
     source: &Source,
 ) -> Result<Volume> {
-    // A refusal that comes in mid-upload may be lost with the connection, so ask first.
-    ::volumes::check_name(&name)?;
-    let existing: Vec<Volume> = client.call(&Route::Volumes)?;
-    let same_disk = |volume: &&Volume| backend.as_ref().is_none_or(|name| *name == volume.backend);
-    if existing.iter().filter(same_disk).any(|volume| volume.name == name) {
-        bail!(::volumes::Error::Exists(name));
+    let query = ImportQuery { backend, ..ImportQuery::default() };
+    check_free(client, &name, &query)?;
+    send(client, name, query, source)
+}
+
+/// A refusal that comes in mid-upload may be lost with the connection, so ask this first.
+pub fn check_free(client: &Client, name: &str, query: &ImportQuery) -> Result<()> {
+    ::volumes::check_name(name)?;
+    let list = Route::Volumes(VolumeQuery { backend: query.backend.clone() });
+    if client.call::<Vec<Volume>>(&list)?.iter().any(|volume| volume.name == name) {
+        bail!(::volumes::Error::Exists(name.into()));
     }
+    Ok(())
+}
+
+/// Reads the source twice: for the stream's length and checksum, and to send it. So a damaged image
+/// is refused before the host is touched, and so is one that changes meanwhile.
+pub fn send(client: &Client, name: String, query: ImportQuery, source: &Source) -> Result<Volume> {
     let (length, checksum) = measure(source)?;
     let (size, pieces) = source.read()?;
     let stream = Encoder::new(size, pieces).chain(io::repeat(0));
     let stream = stream.take(length - CHECKSUM_BYTES as u64).chain(checksum.as_slice());
-    let route = Route::ImportVolume(name, ImportQuery { backend, sha256: None, extents: true });
+    let route = Route::ImportVolume(name, ImportQuery { extents: true, ..query });
     Ok(client.upload(&route, &mut progress("Sending", length).wrap_read(stream), length)?)
 }
 

@@ -15,11 +15,13 @@ pub struct Wanted {
     /// With the first of `backends`.
     pub device: Device,
     pub backends: Vec<DomId>,
+    /// The path by which a config names a disk's volume.
+    pub path: Option<String>,
 }
 
 impl From<Device> for Wanted {
     fn from(device: Device) -> Self {
-        Self { backends: vec![device.backend], device }
+        Self { backends: vec![device.backend], device, path: None }
     }
 }
 
@@ -46,7 +48,7 @@ impl Toolstack {
     }
 
     pub fn plan_disk(&self, disk: &xoar_config::Disk) -> Result<Wanted> {
-        let holders = self.holders(&disk.target, disk.backend.as_deref());
+        let holders = self.disk_holders(disk);
         let holders = holders.map_err(|error| error.about(format!("disk {}", disk.vdev)))?;
         let backends: Vec<_> = holders.iter().map(|held| held.backend.domid).collect();
         let kind = Kind::Disk {
@@ -57,7 +59,7 @@ impl Toolstack {
         };
         let group = disk.constraint_group.clone().unwrap_or_default();
         let device = Device { kind, devid: disk.number()?, backend: backends[0], group };
-        Ok(Wanted { device, backends })
+        Ok(Wanted { device, backends, path: Some(disk.target.clone()) })
     }
 
     pub fn plan_vif(&self, vif: &xoar_config::Vif, devid: u32) -> Result<Wanted> {
@@ -77,7 +79,7 @@ impl Toolstack {
         let (ip, permit) = (vif.ip.clone(), vif.permit.clone());
         let kind = Kind::Vif { mac, bridge, ip, permit, model: vif.model };
         let group = vif.constraint_group.clone().unwrap_or_default();
-        Ok(Wanted { device: Device { kind, devid, backend, group }, backends })
+        Ok(Wanted { device: Device { kind, devid, backend, group }, backends, path: None })
     }
 }
 

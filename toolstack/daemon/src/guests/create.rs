@@ -149,6 +149,7 @@ impl Toolstack {
         let _turn = self.placing.lock();
         let predicted = self.predict(wanted)?;
         self.ledger.lock().check_sharing(&predicted)?;
+        self.remember_path(&predicted, wanted.path.as_deref())?;
         record.devices.push(self.link(record.domid, wanted)?);
         self.ledger.lock().records.insert(record.serial, record.clone());
         if let Some(device) = record.devices.last()

@@ -2,56 +2,124 @@
 //!
 //! The volume is two halves with the same content: `xoarkept`, the version and the JSON's length as
 //! little-endian 32-bit numbers, the JSON's SHA-256, and the JSON. They are written one after the
-//! other, so a power cut leaves one whole. BlkBack is trusted to store them.
+//! other, so a power cut leaves one whole. The volume has a whole half from its start, so one with
+//! none is damaged and never empty. BlkBack is trusted to store them.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 
 use ring::digest::{SHA256, digest};
 use xoar_api::MAX_STORED_BYTES;
 
-use super::Kept;
+use super::{Kept, VOLUME};
 use crate::error::{Result, refusal};
 
 pub const BYTES: u64 = 2 * HALF;
 const HALF: u64 = 2 << 20;
 const MAGIC: &[u8; 8] = b"xoarkept";
 const VERSION: u32 = 2;
+const VERSION_AT: usize = 8;
+const LENGTH_AT: usize = 12;
+const HASH_AT: usize = 16;
 const HEADER: usize = 48;
 const _: () = assert!(HEADER + MAX_STORED_BYTES <= HALF as usize);
 
-enum Half {
-    Whole(Kept),
-    Blank,
-    Torn,
-    Foreign,
-}
+/// A half's header, and as much JSON as the header states.
+struct Half(Vec<u8>);
 
-pub struct KeptFile {
-    file: File,
-    /// Where the half starts that is known to be whole. It is written last.
-    whole: u64,
-}
-
-impl KeptFile {
-    pub fn open(file: File) -> Result<(Self, Kept)> {
-        let (whole, kept) = match (read(&file, 0)?, read(&file, HALF)?) {
-            (Half::Whole(kept), _) => (0, kept),
-            (_, Half::Whole(kept)) => (HALF, kept),
-            (Half::Blank, Half::Blank | Half::Torn) => (0, Kept::default()),
-            _ => return Err(refusal!(Internal, "it is damaged, or holds other data")),
-        };
-        Ok((Self { file, whole }, kept))
-    }
-
-    pub fn save(&mut self, kept: &Kept) -> Result<()> {
+impl Half {
+    fn of(kept: &Kept) -> Result<Self> {
         let json = crate::json::json(kept);
         if json.len() > MAX_STORED_BYTES {
             let limit = MAX_STORED_BYTES >> 10;
             return Err(refusal!(Exhausted, "stored guests may take {limit} KiB; forget some"));
         }
         let (length, hash) = ((json.len() as u32).to_le_bytes(), digest(&SHA256, &json));
-        let half = [MAGIC, &VERSION.to_le_bytes()[..], &length, hash.as_ref(), &json].concat();
+        Ok(Self([MAGIC, &VERSION.to_le_bytes()[..], &length, hash.as_ref(), &json].concat()))
+    }
+
+    fn read(file: &File, start: u64) -> io::Result<Self> {
+        let mut half = Self(vec![0; HEADER]);
+        file.read_exact_at(&mut half.0, start)?;
+        let length = (half.number(LENGTH_AT) as usize).min(MAX_STORED_BYTES);
+        half.0.resize(HEADER + length, 0);
+        file.read_exact_at(&mut half.0[HEADER..], start + HEADER as u64).map(|()| half)
+    }
+
+    fn number(&self, at: usize) -> u32 {
+        u32::from_le_bytes(std::array::from_fn(|index| self.0[at + index]))
+    }
+
+    fn version(&self) -> Option<u32> {
+        self.0.starts_with(MAGIC).then(|| self.number(VERSION_AT))
+    }
+
+    /// `None` unless the half is whole.
+    fn content(&self) -> Option<Kept> {
+        let json = &self.0[HEADER..];
+        let is_whole = matches!(self.version(), Some(1..=VERSION))
+            && digest(&SHA256, json).as_ref() == &self.0[HASH_AT..HEADER];
+        let mut kept: Kept = is_whole.then(|| serde_json::from_slice(json).ok())??;
+        // Format 1 has no header for its list of revocations, which is whole.
+        if self.version() == Some(1) {
+            kept.list = Some(Default::default());
+        }
+        Some(kept)
+    }
+}
+
+/// What a new volume starts with.
+pub fn empty() -> Result<Vec<u8>> {
+    let Half(half) = Half::of(&Kept::default())?;
+    Ok([&half[..], &vec![0; HALF as usize - half.len()], &half].concat())
+}
+
+pub struct KeptFile {
+    file: File,
+    /// Where the half starts that is known to be whole. It is written last.
+    whole: u64,
+    /// The half that opening found damaged or different, and has written anew.
+    pub repaired: Option<&'static str>,
+}
+
+impl KeptFile {
+    /// Leaves both halves the same, so that later damage to one cannot bring an older state back.
+    pub fn open(file: File) -> Result<(Self, Kept)> {
+        let halves = [0, HALF].map(|start| Half::read(&file, start));
+        let readable =
+            || (0..).zip(&halves).filter_map(|(at, half)| Some((at, half.as_ref().ok()?)));
+        let found = readable().find_map(|(index, half)| Some((index, half, half.content()?)));
+        for (_, half) in readable() {
+            // No checksum covers the version. If nothing else differs, it is damaged.
+            let is_copy =
+                found.as_ref().is_some_and(|it| it.1.0[LENGTH_AT..] == half.0[LENGTH_AT..]);
+            if let Some(version) = half.version().filter(|version| *version > VERSION && !is_copy) {
+                return Err(refusal!(
+                    Unsupported,
+                    "it has format {version} and this Toolstack reads {VERSION}; boot a newer image"
+                ));
+            }
+        }
+        let Some((index, half, kept)) = found else {
+            halves.into_iter().try_for_each(|half| half.map(drop))?;
+            return Err(refusal!(
+                Internal,
+                "it is damaged, or holds other data; delete it and import a copy of {VOLUME}, \
+                 or else store the guests and revoke the keys again"
+            ));
+        };
+        let (other, mut repaired) = (1 - index, None);
+        if !halves[other].as_ref().is_ok_and(|other| other.0 == half.0) {
+            file.write_all_at(&half.0, other as u64 * HALF)?;
+            file.sync_data()?;
+            repaired = Some(["its first half", "its second half"][other]);
+        }
+        Ok((Self { file, whole: index as u64 * HALF, repaired }, kept))
+    }
+
+    pub fn save(&mut self, kept: &Kept) -> Result<()> {
+        let Half(half) = Half::of(kept)?;
         for start in [HALF - self.whole, self.whole] {
             self.file.write_all_at(&half, start)?;
             self.file.sync_data()?;
@@ -59,31 +127,6 @@ impl KeptFile {
         }
         Ok(())
     }
-}
-
-fn read(file: &File, start: u64) -> Result<Half> {
-    let mut header = [0; HEADER];
-    file.read_exact_at(&mut header, start)?;
-    let number = |at: usize| u32::from_le_bytes(std::array::from_fn(|index| header[at + index]));
-    let (version, length) = (number(8), number(12) as usize);
-    if !header.starts_with(MAGIC) {
-        return Ok(if header == [0; HEADER] { Half::Blank } else { Half::Foreign });
-    }
-    if version > VERSION {
-        return Err(refusal!(
-            Unsupported,
-            "it has format {version} and this Toolstack reads {VERSION}; boot a newer image"
-        ));
-    }
-    let mut json = vec![0; length.min(MAX_STORED_BYTES)];
-    file.read_exact_at(&mut json, start + HEADER as u64)?;
-    let is_whole = digest(&SHA256, &json).as_ref() == &header[16..];
-    let mut kept: Option<Kept> = serde_json::from_slice(&json).ok().filter(|_| is_whole);
-    // Format 1 has no header for its list of revocations, which is whole.
-    if let (1, Some(kept)) = (version, &mut kept) {
-        kept.list = Some(Default::default());
-    }
-    Ok(kept.map_or(Half::Torn, Half::Whole))
 }
 
 #[cfg(test)]
@@ -116,7 +159,7 @@ mod tests {
             assert!(kept.list.is_some());
         }
 
-        let (mut fresh, blank) = KeptFile::open(volume([b"", b""])).unwrap();
+        let (mut fresh, blank) = KeptFile::open(volume([&empty().unwrap(), b""])).unwrap();
         assert!(blank.list.is_none());
         fresh.save(&new).unwrap();
         for start in [0, HALF] {
@@ -131,13 +174,40 @@ mod tests {
         let torn = &SAMPLE[..SAMPLE.len() - 1];
         assert_eq!(guests([torn, SAMPLE]), Ok(1));
         assert_eq!(guests([SAMPLE, torn]), Ok(1));
-        assert_eq!(guests([b"", torn]), Ok(0));
         assert_eq!(KeptFile::open(volume([torn, SAMPLE])).unwrap().0.whole, HALF);
     }
 
     #[test]
+    fn any_damage_to_one_half_is_repaired() {
+        for (at, side) in (0..SAMPLE.len()).flat_map(|at| [(at, 0), (at, 1)]) {
+            let mut halves = [SAMPLE.to_vec(), SAMPLE.to_vec()];
+            halves[side][at] ^= 2;
+            let (opened, kept) = KeptFile::open(volume([&halves[0], &halves[1]])).unwrap();
+            assert!(kept.revoked.len() == 1 && opened.repaired.is_some(), "{at} {side}");
+            let after = [0, HALF].map(|start| Half::read(&opened.file, start).unwrap().0);
+            assert!(after == [SAMPLE, SAMPLE], "{at} {side}");
+        }
+    }
+
+    #[test]
+    fn damage_to_both_halves_never_reads_as_empty() {
+        let torn = &SAMPLE[..SAMPLE.len() - 1];
+        for halves in [[b"", torn], [torn, b""], [torn, torn], [b"", b""]] {
+            assert!(guests(halves).unwrap_err().contains("damaged"));
+        }
+    }
+
+    #[test]
+    fn a_state_that_was_read_is_not_followed_by_an_older_one() {
+        let Half(older) = Half::of(&Kept::default()).unwrap();
+        let (opened, kept) = KeptFile::open(volume([SAMPLE, &older])).unwrap();
+        opened.file.write_all_at(b"damage", 0).unwrap();
+        assert_eq!(KeptFile::open(opened.file).unwrap().1.revoked, kept.revoked);
+    }
+
+    #[test]
     fn a_newer_format_and_other_data_are_refused() {
-        let newer = [&SAMPLE[..8], &[3], &SAMPLE[9..]].concat();
+        let newer = [&SAMPLE[..8], &[3], &SAMPLE[9..HEADER], b"another layout"].concat();
         assert!(guests([SAMPLE, &newer]).unwrap_err().contains("has format 3"));
         assert!(guests([b"", b"a tenant's disk"]).unwrap_err().contains("other data"));
     }

@@ -20,7 +20,7 @@ use crate::error::{Result, refusal};
 use crate::sync::Monitor;
 use file::KeptFile;
 
-const VOLUME: &str = "toolstack-state";
+pub const VOLUME: &str = "toolstack-state";
 pub const RETRY: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -103,8 +103,11 @@ impl Toolstack {
 
     fn open_kept(&self) -> Result<(KeptFile, Kept)> {
         let open = || {
-            let disk = self.own_volume(VOLUME, file::BYTES)?;
+            let disk = self.own_volume_holding(VOLUME, file::BYTES, &file::empty()?)?;
             let opened = KeptFile::open(disk.file.try_clone()?)?;
+            if let Some(part) = opened.0.repaired {
+                self.announce(xoar_api::EventKind::DiskRepaired, VOLUME, part);
+            }
             // It stays attached, so that BlkBack lets nobody delete it or write to it.
             std::mem::forget(disk);
             Result::Ok(opened)

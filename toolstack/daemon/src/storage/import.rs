@@ -4,10 +4,12 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 
 use ring::digest::{Context, SHA256};
-use xen_abi::PAGE_SIZE;
+use volumes::Origin;
+use xen_abi::{Info, PAGE_SIZE};
 use xoar_api::extents::{self, Decoder, Piece};
 use xoar_api::{ImportQuery, Volume};
 
+use super::unfinished::{Filling, expect_leftovers};
 use crate::Toolstack;
 use crate::error::{Result, refusal};
 
@@ -23,7 +25,12 @@ impl Toolstack {
         content: &mut impl Read,
     ) -> Result<Volume> {
         let unreadable = |error| refusal!(Invalid, "{error}");
-        let backend = query.backend.as_deref();
+        let backend = self.first_blkback(query.backend.as_deref())?;
+        let origin = query.path.as_deref().map(Origin::imported).unwrap_or_default();
+        let import = |size, next: &mut dyn FnMut() -> Result<Option<Piece>>| {
+            Ok(self
+                .describe_volume(&backend, self.fill_volume(&backend, name, size, origin, next)?))
+        };
         if query.extents {
             if query.sha256.is_some() {
                 return Err(refusal!(
@@ -32,11 +39,10 @@ impl Toolstack {
                 ));
             }
             let mut stream = Decoder::new(content).map_err(unreadable)?;
-            return self
-                .fill_volume(name, backend, stream.size(), || stream.extent().map_err(unreadable));
+            return import(stream.size(), &mut || stream.extent().map_err(unreadable));
         }
         let (mut pieces, mut hash) = (extents::pieces(content), Context::new(&SHA256));
-        self.fill_volume(name, backend, length, || {
+        import(length, &mut || {
             if let Some(piece) = pieces.next().transpose().map_err(unreadable)? {
                 hash.update(&piece.1);
                 return Ok(Some(piece));
@@ -52,24 +58,25 @@ impl Toolstack {
     }
 
     /// Until it is whole, the volume is of no use to a guest and the next import replaces it.
-    fn fill_volume(
+    pub(super) fn fill_volume(
         &self,
+        backend: &Info,
         name: &str,
-        backend: Option<&str>,
         size: u64,
+        origin: Origin,
         next: impl FnMut() -> Result<Option<Piece>>,
-    ) -> Result<Volume> {
-        let backend = self.first_blkback(backend)?;
-        let mut client = self.change_volumes(&backend)?;
-        let volume = client.begin_import(name, size)?;
-        let filled =
-            self.attach_own(backend.domid, name, true).and_then(|disk| fill(&disk.file, next));
-        if let Err(error) = filled {
-            // The first failure is the one to report.
-            let _ = client.delete(name);
-            return Err(error);
-        }
-        Ok(self.describe_volume(&backend, client.finish_import(&volume)?))
+    ) -> Result<volumes::Volume> {
+        let (_filling, mut client) = (Filling::begin(name), self.change_volumes(backend)?);
+        let volume = client.begin_import(name, size).inspect_err(|_| expect_leftovers())?;
+        let finish = || {
+            fill(&self.attach_own(backend.domid, name, true)?.file, next)?;
+            if origin != Origin::default() {
+                client.set_origin(&volume, origin)?;
+            }
+            Ok(client.finish_import(&volume)?)
+        };
+        // The first failure is the one to report.
+        finish().inspect_err(|_| client.delete(&volume).unwrap_or_else(|_| expect_leftovers()))
     }
 }
 

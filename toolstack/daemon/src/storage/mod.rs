@@ -1,22 +1,26 @@
 //! Volumes, through the BlkBacks that are delegated to this Toolstack. BlkBack decides whose
 //! each one is.
 
+mod disks;
 mod import;
 mod lookups;
+mod paths;
+mod stored;
+mod unfinished;
 
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 
 use xen_abi::{Class, Info};
 use xoar_api::extents::{self, Encoder};
-use xoar_api::{CreateVolume, InitDisk, Volume};
+use xoar_api::{CreateVolume, DeleteQuery, Volume};
 
 pub use lookups::Lookups;
 
 use crate::Toolstack;
 use crate::builder::Source;
 use crate::devices::OwnDisk;
-use crate::error::{Result, refusal};
+use crate::error::{Error, Result, refusal};
 
 /// A volume and the BlkBack that holds it.
 pub struct Located {
@@ -110,34 +114,41 @@ impl Toolstack {
     }
 
     fn describe_volume(&self, backend: &Info, volume: volumes::Volume) -> Volume {
+        self.describe_with(self.stored_needs().ok().as_deref(), backend, volume)
+    }
+
+    /// There are no `needs` while the stored guests cannot be read.
+    fn describe_with(
+        &self,
+        needs: Option<&[stored::Need]>,
+        backend: &Info,
+        volume: volumes::Volume,
+    ) -> Volume {
         let users = self.ledger.lock().users(backend.domid, &volume.name);
         Volume {
             used_by: users.into_iter().map(|(guest, _)| guest).collect(),
+            stored_by: needs.and_then(|needs| self.stored_users(needs, backend, &volume.name).ok()),
             name: volume.name,
             backend: backend.name().into(),
             size_bytes: volume.bytes,
         }
     }
 
-    pub fn volumes(&self) -> Result<Vec<Volume>> {
+    pub fn volumes(&self, backend: Option<&str>) -> Result<Vec<Volume>> {
         let mut all = Vec::new();
-        let backends = self.backends(Class::BlkBack, None)?;
+        let backends = self.backends(Class::BlkBack, backend)?;
         for backend in &backends {
             let volumes = match self.volume_client(backend)?.list() {
                 Err(volumes::Error::Blank | volumes::Error::Foreign) if backends.len() > 1 => {
                     continue;
                 }
-                other => other?,
+                other => other.map_err(|error| Error::from(error).about(backend.name()))?,
             };
-            let whole = volumes.into_iter().filter(|volume| volume.complete);
-            all.extend(whole.map(|volume| self.describe_volume(backend, volume)));
+            all.extend(volumes.into_iter().filter(|it| it.complete).map(|it| (backend, it)));
         }
-        Ok(all)
-    }
-
-    pub fn init_disk(&self, request: &InitDisk) -> Result<()> {
-        let backend = self.first_blkback(request.backend.as_deref())?;
-        Ok(self.change_volumes(&backend)?.init(request.erase)?)
+        let needs = self.stored_needs().ok();
+        let describe = |(backend, volume)| self.describe_with(needs.as_deref(), backend, volume);
+        Ok(all.into_iter().map(describe).collect())
     }
 
     pub fn create_volume(&self, request: &CreateVolume) -> Result<Volume> {
@@ -158,9 +169,30 @@ impl Toolstack {
         Ok(self.describe_volume(&backend, volume))
     }
 
-    pub fn delete_volume(&self, name: &str, backend: Option<&str>) -> Result<()> {
-        let Located { backend, .. } = self.sole_holder(name, backend)?;
-        Ok(self.change_volumes(&backend)?.delete(name)?)
+    pub fn delete_volume(&self, name: &str, query: &DeleteQuery) -> Result<()> {
+        let Located { backend, volume } = self.sole_holder(name, query.backend.as_deref())?;
+        let is_attached = !self.ledger.lock().users(backend.domid, name).is_empty();
+        // The stored guests' own volume must be able to go when it cannot be read.
+        if !query.force && volume.complete && name != crate::kept::VOLUME {
+            let guests = self.stored_needs().and_then(|it| self.stored_users(&it, &backend, name));
+            let guests = guests.map_err(|error| {
+                error.about("without --force, the stored guests must be read first")
+            })?;
+            if !guests.is_empty() {
+                let state = if is_attached { "is in use, and is needed" } else { "is needed" };
+                return Err(refusal!(
+                    Conflict,
+                    "volume `{name}` {state} by the stored guest {}; \
+                     forget that guest, or delete the volume with --force",
+                    guests.join(" and the stored guest ")
+                ));
+            }
+        }
+        let deleted = self.change_volumes(&backend)?.delete(&volume);
+        if !matches!(deleted, Ok(()) | Err(volumes::Error::InUse(_))) {
+            unfinished::expect_leftovers();
+        }
+        Ok(deleted?)
     }
 
     pub fn read_volume(&self, Located { backend, volume }: &Located) -> Result<Content<'_>> {
@@ -183,5 +215,22 @@ impl Toolstack {
             Ok(_) | Err(volumes::Error::Exists(_)) => self.attach_own(backend.domid, name, true),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// As [`Self::own_volume`], but a new volume appears only once it starts with `content`.
+    pub fn own_volume_holding(
+        &self,
+        name: &str,
+        bytes: u64,
+        content: &[u8],
+    ) -> Result<OwnDisk<'_>> {
+        let backend = self.first_blkback(None)?;
+        if !self.find_volume(&backend, name)?.is_some_and(|volume| volume.complete) {
+            let mut pieces = extents::pieces(content);
+            self.fill_volume(&backend, name, bytes, Default::default(), || {
+                Ok(pieces.next().transpose()?)
+            })?;
+        }
+        self.attach_own(backend.domid, name, true)
     }
 }

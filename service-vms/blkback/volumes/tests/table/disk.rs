@@ -19,11 +19,13 @@ pub struct Disk {
     pub bytes: Rc<RefCell<Vec<u8>>>,
     pub steps: Rc<RefCell<Vec<Step>>>,
     pub sector: u64,
+    /// The offset of a bad sector.
+    pub unreadable: Option<u64>,
 }
 
 impl Disk {
     pub fn holding(bytes: Vec<u8>) -> Self {
-        Self { bytes: Rc::new(bytes.into()), steps: Rc::default(), sector: 512 }
+        Self { bytes: Rc::new(bytes.into()), steps: Rc::default(), sector: 512, unreadable: None }
     }
 
     pub fn blank(mib: u64) -> Self {
@@ -35,6 +37,11 @@ impl Disk {
         let disk = Self::blank(mib);
         disk.bytes.borrow_mut()[MIB as usize..((mib - 1) * MIB) as usize].fill(0xee);
         disk
+    }
+
+    /// Whether nothing has been written since the steps were last taken.
+    pub fn is_untouched(&self) -> bool {
+        self.steps.borrow().iter().all(|step| matches!(step, Step::Flush))
     }
 
     pub fn content(&self) -> Vec<u8> {
@@ -53,6 +60,10 @@ impl Medium for Disk {
 
     fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         assert_eq!((offset | buffer.len() as u64) % self.sector, 0);
+        if self.unreadable.is_some_and(|bad| (offset..offset + buffer.len() as u64).contains(&bad))
+        {
+            return Err(io::Error::other("a bad sector"));
+        }
         buffer.copy_from_slice(&self.bytes.borrow()[offset as usize..][..buffer.len()]);
         Ok(())
     }

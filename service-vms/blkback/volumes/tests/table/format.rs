@@ -1,30 +1,29 @@
-//! The table as it lies on a disk: a sample, which never changes, and what `sfdisk` makes of it.
+//! The table as it lies on a disk: samples, which never change, and what `sfdisk` makes of it.
 
 use std::fs::File;
-use std::io::Cursor;
 use std::process::Command;
 
 use volumes::{Error, Image, Owner, Table};
 
+use crate::disk::Disk;
 use crate::{MIB, import, pattern, read};
 
 #[test]
 fn a_disk_of_format_1_is_read_and_left_as_it_is() {
-    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/disk-1.xz");
-    let bytes =
-        Command::new("xz").args(["--decompress", "--stdout", sample]).output().unwrap().stdout;
-    let mut disk = Cursor::new(bytes.clone());
-    let mut table = Table::open(Image(&mut disk)).unwrap();
+    for (sample, sector) in [("disk-1.xz", 512), ("disk-1-4k.xz", 4096)] {
+        let sample = format!("{}/tests/samples/{sample}", env!("CARGO_MANIFEST_DIR"));
+        let bytes = Command::new("xz").args(["--decompress", "--stdout", &sample]).output();
+        let disk = Disk { sector, ..Disk::holding(bytes.unwrap().stdout) };
+        let mut table = Table::open(disk.clone()).unwrap();
 
-    let found = table.extents().map(|it| (it.owner, &*it.name, it.bytes, it.is_complete()));
-    let (alice, bob) = (Owner::named("alice"), Owner::named("bob"));
-    let volumes =
-        [(alice, "kernel", 11, true), (bob, "data", 1 << 20, true), (bob, "half", 700, false)];
-    assert_eq!(Vec::from_iter(found), volumes);
-    let mut kernel = Vec::new();
-    table.export(alice, "kernel", &mut kernel).unwrap();
-    assert_eq!(kernel, b"hello, disk");
-    assert!(disk.into_inner() == bytes);
+        let found = table.extents().map(|it| (it.owner, &*it.name, it.bytes, it.is_complete()));
+        let (alice, bob) = (Owner::named("alice"), Owner::named("bob"));
+        let volumes =
+            [(alice, "kernel", 11, true), (bob, "data", 1 << 20, true), (bob, "half", 700, false)];
+        assert_eq!(Vec::from_iter(found), volumes);
+        assert_eq!(read(&mut table, "kernel"), b"hello, disk");
+        assert!(disk.is_untouched());
+    }
 }
 
 #[test]

@@ -1,12 +1,14 @@
 //! Requests to the volume table, on a disk in memory.
 
+mod controller;
+mod damage;
 mod disk;
 mod format;
 mod power_cuts;
 
 use disk::Disk;
-use volumes::protocol::{Answer, Request};
-use volumes::{Error, Extent, Host, MAX_VOLUMES, Medium, Owner, Progress, Table, Use};
+use volumes::protocol::{Answer, PAGE, Request};
+use volumes::{Error, Extent, Host, MAX_VOLUMES, Medium, Origin, Owner, Progress, Table, Use};
 
 const MIB: u64 = 1 << 20;
 
@@ -102,6 +104,71 @@ fn an_interrupted_import_is_not_usable_and_can_be_made_again() {
 }
 
 #[test]
+fn a_deleted_volume_leaves_none_of_its_bytes_on_the_disk() {
+    let clone = Request::Clone { source: "secret".into(), name: "copy".into() };
+    for sector in [512, 4096] {
+        let disk = Disk { sector, ..Disk::blank(24) };
+        let mut table = Table::format(disk.clone(), false).unwrap();
+        // An import that is replaced, a move, and a copy that is given up all leave a place.
+        assert!(table.import(alice(), "secret", MIB, &pattern(600_000)[..]).is_err());
+        import(&mut table, "secret", 300_001);
+        create_zeros(&mut table, "neighbour", 1).unwrap();
+        finish(&mut table, &resize("secret", 2 * MIB));
+        assert_eq!(table.apply(alice(), 8, &clone, &Busy(Use::Unused)), Ok(Progress::Unfinished));
+        let id = table.find(alice(), "secret").unwrap().id;
+        finish(&mut table, &Request::Delete { id });
+        let room = &disk.bytes.borrow()[MIB as usize..23 * MIB as usize];
+        assert!(room == vec![0; room.len()]);
+        assert_eq!(table.space().free, 21 * MIB);
+    }
+}
+
+#[test]
+fn a_volume_that_is_half_deleted_is_of_no_use() {
+    let disk = Disk::blank(20);
+    let mut table = Table::format(disk.clone(), false).unwrap();
+    create_zeros(&mut table, "large", 17 * MIB).unwrap();
+    let delete = Request::Delete { id: table.find(alice(), "large").unwrap().id };
+    assert_eq!(table.apply(alice(), 1, &delete, &Busy(Use::Unused)), Ok(Progress::Unfinished));
+    let mut table = Table::open(disk).unwrap();
+    assert_eq!(table.find_complete(alice(), "large"), Err(Error::Incomplete("large".into())));
+    finish(&mut table, &delete);
+    assert_eq!(table.extents().count(), 0);
+}
+
+#[test]
+fn a_volume_remembers_its_path_and_its_clone_has_none() {
+    let (disk, origin) = (Disk::blank(8), Origin::written("/xen/elm/disk"));
+    let mut table = Table::format(disk.clone(), false).unwrap();
+    import(&mut table, "disk", 700);
+    let id = table.find(alice(), "disk").unwrap().id;
+    table.run(alice(), &Request::SetOrigin { id, origin }).unwrap();
+    finish(&mut table, &Request::Clone { source: "disk".into(), name: "copy".into() });
+    table.run(alice(), &resize("disk", MIB + 1)).unwrap();
+    let table = Table::open(disk).unwrap();
+    let found = ["disk", "copy"].map(|name| table.find(alice(), name).unwrap());
+    assert_eq!(
+        found.map(|it| (it.origin, it.bytes)),
+        [(origin, MIB + 1), (Origin::default(), 700)]
+    );
+}
+
+#[test]
+fn a_part_of_a_large_sector_is_written_without_harm_to_the_rest() {
+    let mut expected = pattern(16 << 10);
+    let mut disk = Disk { sector: 4096, ..Disk::holding(expected.clone()) };
+    for (first, count) in (0..16).flat_map(|first| (1..=16).map(move |count| (first, count))) {
+        let (offset, new) = (first * 512, vec![(first * 16 + count) as u8; count * 512]);
+        let mut old = new.clone();
+        disk.read_part(offset as u64, &mut old).unwrap();
+        assert!(old == expected[offset..][..new.len()]);
+        disk.write_part(offset as u64, &new).unwrap();
+        expected[offset..][..new.len()].copy_from_slice(&new);
+        assert!(disk.content() == expected);
+    }
+}
+
+#[test]
 fn another_owner_can_neither_see_nor_touch_a_volume() {
     let (mut table, bob) = (Table::format(Disk::blank(6), false).unwrap(), Owner::named("bob"));
     import(&mut table, "secret", 100);
@@ -149,6 +216,9 @@ fn limits_are_refused() {
     assert_eq!(create_zeros(&mut table, "a", 1), Err(Error::TooMany));
     let refused = table.run(alice(), &resize(&"0".repeat(36), u64::MAX));
     assert!(matches!(refused, Err(Error::NoSpace { .. })));
+    for id in Vec::from_iter(table.extents().take(PAGE).map(|extent| extent.id)) {
+        table.run(alice(), &Request::SetOrigin { id, origin: Origin::written("/a/b") }).unwrap();
+    }
     let page = table.run(alice(), &Request::List { after: "".into() });
     assert!(serde_json::to_vec(&page).unwrap().len() < 2048, "a page must fit a XenStore node");
 }
@@ -159,11 +229,7 @@ fn a_disk_is_written_only_on_request_and_other_data_is_refused() {
     assert_eq!(Table::open(blank.clone()).err(), Some(Error::Blank));
     assert!(blank.steps.borrow().is_empty());
 
-    // The last has a backup of our table, as after mkfs on the whole disk.
-    Table::format(blank.clone(), false).unwrap();
-    blank.bytes.borrow_mut()[..1024].fill(0);
-    for (offset, disk) in [(1080, Disk::blank(4)), (4 * MIB - 1, Disk::blank(4)), (1080, blank)] {
-        disk.steps.take();
+    for (offset, disk) in [(1080, Disk::blank(4)), (4 * MIB - 1, Disk::blank(4))] {
         disk.bytes.borrow_mut()[offset as usize] = 0x53;
         assert_eq!(Table::open(disk.clone()).err(), Some(Error::Foreign));
         assert_eq!(Table::format(disk.clone(), false).err(), Some(Error::Foreign));

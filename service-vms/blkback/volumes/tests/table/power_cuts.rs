@@ -9,7 +9,8 @@ use crate::{MIB, alice, create, create_zeros, finish, import, read, resize};
 type Volumes = Vec<(String, Vec<u8>)>;
 
 fn volumes(table: &mut Table<Disk>) -> Volumes {
-    let mut names: Vec<_> = table.extents().map(|extent| extent.name.clone()).collect();
+    let mut names: Vec<_> =
+        table.extents().filter(|it| it.is_complete()).map(|extent| extent.name.clone()).collect();
     names.sort();
     names.into_iter().map(|name| (name.clone(), read(table, &name))).collect()
 }
@@ -72,6 +73,16 @@ fn a_power_cut_at_any_point_leaves_the_old_volumes_or_the_new() {
             assert!(volumes(&mut table) == after, "{request:?} repeated");
         });
     }
+}
+
+/// A rollback may leave an update in the drive's cache, where the next life finds it.
+#[test]
+fn what_opening_a_table_has_read_is_flushed() {
+    let disk = Disk::blank(4);
+    Table::format(disk.clone(), false).unwrap();
+    disk.steps.take();
+    Table::open(disk.clone()).unwrap();
+    assert!(matches!(disk.steps.take()[..], [Step::Flush]));
 }
 
 #[test]

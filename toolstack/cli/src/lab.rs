@@ -10,12 +10,14 @@ use std::{io, thread};
 
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use xoar_lab::drive::Place;
 use xoar_lab::{Boot, Lab, Options, ReadyImage};
 
 use crate::output::{Failure, field};
 use crate::session::Session;
 use crate::terminal::{ESCAPE, RawTerminal};
 use crate::time::seconds;
+use crate::volumes::Source;
 
 const DEFAULT_HOST: &str = "configs/hosts/public-cloud";
 
@@ -54,6 +56,9 @@ pub enum Command {
     /// QEMU runs this for each connection out of the lab.
     #[command(hide = true)]
     Relay { port: u16 },
+    /// The lab runs this for each disk that has a volatile cache.
+    #[command(hide = true)]
+    Drive { file: PathBuf, controller: String, port: String },
 }
 
 #[derive(clap::Args)]
@@ -122,6 +127,9 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::Database { action } if action == "stop" => lab.stop_database()?,
         Command::Database { .. } => alive().and_then(|_| lab.start_database())?,
+        Command::Drive { file, controller, port } => {
+            return xoar_lab::drive::run(&file, &Place { controller, port });
+        }
         // The standard error is the connection too, so a failure only closes it.
         Command::Relay { port } => {
             let relayed = xoar_lab::network::relay(&lab, port);
@@ -154,10 +162,19 @@ fn serial(lab: &Lab) -> Result<()> {
 }
 
 fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
-    let Up { host, volumes, uefi, cd, image, credentials, attached, no_audit, timeout } = up;
+    let Up { host, mut volumes, uefi, cd, image, credentials, attached, no_audit, timeout } = up;
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::image::read_host(host_folder)?;
     let credentials = crate::image::credentials(session, &host, credentials)?;
+    let mut converted = Vec::new();
+    for (_, file) in volumes.iter_mut().filter(|(_, file)| file.is_file()) {
+        let source =
+            Source::open(file, None).context("only `xoar volume import` takes a --format")?;
+        if let Some(raw) = source.converted()? {
+            *file = raw.path().into();
+            converted.push(raw);
+        }
+    }
     let start = Instant::now();
     // The database is no child of this process, so an interrupt has to leave time to stop it.
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -181,6 +198,7 @@ fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
         cancelled: &cancelled,
     };
     let running = lab.up(&host, &options)?;
+    drop(converted);
     session.show(&running, |running| say!("{} is ready, and is the current host", running.host))?;
     if attached {
         while !cancelled() {

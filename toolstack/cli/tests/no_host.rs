@@ -108,6 +108,8 @@ fn a_mistake_in_the_lab_file_is_named() {
         (r#"{"iomu": false}"#, "unknown field `iomu`"),
         ("\u{feff}{\r\n\"devices\": {\"netbak\": \"e1000e\"}}", "no NetBack or BlkBack 'netbak'"),
         (r#"{"devices": {"netback": "nvme"}}"#, "netback cannot drive"),
+        (r#"{"disks": {"netback": {"volatile_cache": true}}}"#, "no BlkBack 'netback'"),
+        (r#"{"disks": {"blkback": {"sector_bytes": 1000}}}"#, "512 or 4096"),
         (r#"{"extra_devices": ["edu,x=y"]}"#, "expected one of"),
     ] {
         desk.write("host/lab.json", file);

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use xoar_api::{Power, PowerAction, Route};
 use xoar_client::{Client, Contexts};
 
-use crate::{Lab, RUNNING, Running, machine, network, qemu, serial};
+use crate::{Lab, RUNNING, Running, drive, machine, network, qemu, serial};
 
 /// What a power-off may take beyond the guests' grace.
 const POWER_OFF_TIME: Duration = Duration::from_secs(120);
@@ -48,6 +48,7 @@ impl Lab {
     pub fn cut_power(&self) -> Result<()> {
         if let Some(running) = self.running()? {
             running.qemu.kill()?;
+            drive::await_end(&self.folder)?;
         }
         self.stop_database()?;
         self.forget()

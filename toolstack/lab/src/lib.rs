@@ -3,9 +3,11 @@
 //! One lab runs for each state folder, and keeps its files in `lab/` there. It trusts those
 //! files. It gives the host in it no way out but the ports in [`network`].
 
+mod cache;
 mod database;
 mod disks;
 mod down;
+pub mod drive;
 mod machine;
 pub mod network;
 mod outside;

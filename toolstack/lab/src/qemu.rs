@@ -11,8 +11,10 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rustix::io::{FdFlags, fcntl_setfd};
 use serde_json::{Value, json};
 
+use crate::drive;
 use crate::machine::Machine;
 
 pub const MONITOR: &str = "monitor";
@@ -59,6 +61,22 @@ pub fn start(home: &Path, folder: &Path, machine: &Machine, attached: bool) -> R
     }
     let log = File::create(folder.join(LOG))?;
     command.args(machine.arguments());
+    let mut drives = Vec::new();
+    for (disk, place) in machine.volatile_disks() {
+        File::create(folder.join(drive::TRACE))?;
+        drives.push((disk, drive::start(home, folder, &disk.file(), place, log.try_clone()?)?));
+    }
+    for (disk, connection) in &drives {
+        // Only QEMU inherits it, since the drives have all been started.
+        fcntl_setfd(connection, FdFlags::empty())?;
+        let server = format!("file.server.type=fd,file.server.str={}", connection.as_raw_fd());
+        command
+            .arg("-drive")
+            .arg(format!("if=none,id={},format=raw,file.driver=nbd,{server}", disk.id));
+    }
+    if !drives.is_empty() {
+        command.arg("-trace").arg(format!("enable={},file={}", drive::TRACED_EVENT, drive::TRACE));
+    }
     command.args([
         "-chardev",
         &format!("socket,id=serial,path={SERIAL},server=on,wait=off,logfile=serial.log"),

@@ -59,7 +59,8 @@ impl Lab {
         let image = xoar_image::Options { lab, credentials: credentials.clone(), audit };
         xoar_image::build(host, &parts, &image, &iso)?;
         for disk in &machine.disks {
-            disks::prepare(&self.folder, disk, &parts.folder().join("guest"), options.volumes)?;
+            let guest = parts.folder().join("guest");
+            disks::prepare(&self.folder, disk, &guest, options.volumes, options.progress)?;
         }
         Ok(credentials)
     }

@@ -35,7 +35,13 @@ impl Machine {
             option("-netdev", network::netdev(nic));
         }
         for disk in &self.disks {
-            option("-drive", format!("if=none,id={},file={},format=raw", disk.id, disk.file()));
+            let id = &disk.id;
+            if !disk.options.volatile_cache {
+                option("-drive", format!("if=none,id={id},file={},format=raw", disk.file()));
+            }
+            if let Some(file) = disk.spare_file() {
+                option("-drive", format!("if=none,id={id}.spare,file={file},format=raw"));
+            }
         }
         for (slot, (model, id)) in PORT_SLOTS.zip(&self.slots) {
             const BEHIND_IOMMU: &str = "iommu_platform=on,disable-legacy=on";
@@ -48,11 +54,18 @@ impl Machine {
                 );
                 format!("bus=port_{slot}")
             };
+            let disk = self.disks.iter().find(|disk| disk.id == *id);
+            let options = disk.map(|disk| disk.options).unwrap_or_default();
+            let size = options.sector_bytes;
+            let sectors = format!("logical_block_size={size},physical_block_size={size}");
             let device = match model {
                 Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
                 Model::E1000e => format!("e1000e,netdev={id},romfile="),
-                Model::Nvme => format!("nvme,drive={id},serial=lab{slot}"),
-                Model::VirtioBlk => format!("virtio-blk-pci,drive={id},{BEHIND_IOMMU}"),
+                Model::Nvme if options.spare => format!("nvme,serial=lab{slot}"),
+                Model::Nvme => format!("nvme,drive={id},serial=lab{slot},{sectors}"),
+                Model::VirtioBlk => {
+                    format!("virtio-blk-pci,drive={id},serial=lab{slot},{sectors},{BEHIND_IOMMU}")
+                }
                 Model::VirtioScsi => format!("virtio-scsi-pci,{BEHIND_IOMMU}"),
                 Model::Ahci => "ich9-ahci".into(),
                 Model::Megaraid => "megasas-gen2".into(),
@@ -60,12 +73,20 @@ impl Machine {
                 Model::None => continue,
             };
             option("-device", format!("{device},id=device_{slot},{place}"));
-            let disk = match model {
-                Model::VirtioScsi | Model::Megaraid => "scsi-hd",
-                Model::Ahci => "ide-hd",
-                _ => continue,
-            };
-            option("-device", format!("{disk},drive={id},bus=device_{slot}.0"));
+            let drives =
+                options.spare.then(|| format!("{id}.spare")).into_iter().chain([id.clone()]);
+            for (index, drive) in drives.enumerate() {
+                let serial = format!("serial=lab{slot}-{index}");
+                let disk = match model {
+                    Model::Nvme if options.spare => format!("nvme-ns,bus=device_{slot}"),
+                    Model::VirtioScsi | Model::Megaraid => {
+                        format!("scsi-hd,bus=device_{slot}.0,{serial}")
+                    }
+                    Model::Ahci => format!("ide-hd,bus=device_{slot}.{index},{serial}"),
+                    _ => continue,
+                };
+                option("-device", format!("{disk},drive={drive},{sectors}"));
+            }
         }
         arguments
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use xoar_config::Class;
 
@@ -19,6 +19,37 @@ pub struct LabFile {
     pub root_bus: Vec<String>,
     /// For disks that do not exist yet.
     pub disk_mib: u32,
+    /// By BlkBack.
+    pub disks: BTreeMap<String, DiskOptions>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DiskOptions {
+    /// The disk loses unflushed writes when its controller is reset or the power is cut.
+    pub volatile_cache: bool,
+    pub sector_bytes: u64,
+    /// The controller has a second disk, which Linux finds first.
+    pub spare: bool,
+}
+
+impl Default for DiskOptions {
+    fn default() -> Self {
+        Self { volatile_cache: false, sector_bytes: 512, spare: false }
+    }
+}
+
+impl DiskOptions {
+    pub fn check(&self, model: Model) -> Result<()> {
+        let Self { sector_bytes, spare, .. } = *self;
+        ensure!([512, 4096].contains(&sector_bytes), "sector_bytes is 512 or 4096");
+        ensure!(
+            sector_bytes == 512 || model != Model::Ahci,
+            "QEMU's SATA disks have sectors of 512 bytes"
+        );
+        ensure!(!spare || model != Model::VirtioBlk, "a virtio-blk device has no room for a spare");
+        Ok(())
+    }
 }
 
 impl LabFile {
@@ -39,6 +70,7 @@ impl Default for LabFile {
             extra_devices: Vec::new(),
             root_bus: Vec::new(),
             disk_mib: 16 << 10,
+            disks: BTreeMap::new(),
         }
     }
 }

@@ -9,8 +9,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use xoar_config::{Class, Host, Service};
 
+use crate::drive::Place;
 use crate::{Boot, network};
-use lab_file::{LabFile, Model};
+use lab_file::{DiskOptions, LabFile, Model};
 
 pub const IMAGE: &str = "host.iso";
 pub const OVMF: &str = "/usr/share/ovmf/OVMF.fd";
@@ -45,8 +46,10 @@ pub struct Api {
 }
 
 pub struct Disk {
-    id: String,
+    pub id: String,
     pub bytes: u64,
+    pub options: DiskOptions,
+    place: Place,
     /// Those that its BlkBack is delegated to.
     pub toolstacks: Vec<String>,
 }
@@ -54,6 +57,10 @@ pub struct Disk {
 impl Disk {
     pub fn file(&self) -> String {
         format!("disks/{}.img", self.id)
+    }
+
+    pub fn spare_file(&self) -> Option<String> {
+        self.options.spare.then(|| format!("disks/{}.spare", self.id))
     }
 }
 
@@ -91,6 +98,15 @@ impl Machine {
         if let Some(name) = file.devices.keys().chain(file.root_bus.iter().filter(absent)).next() {
             bail!("{}: the host has no NetBack or BlkBack '{name}' with a device", in_file());
         }
+        for (name, options) in &file.disks {
+            let has_disk = |(model, id): &&(Model, String)| {
+                id == name && model.driver() == Some(Class::BlkBack)
+            };
+            let Some((model, _)) = machine.slots.iter().find(has_disk) else {
+                bail!("{}: the host has no BlkBack '{name}' with a disk", in_file());
+            };
+            options.check(*model).with_context(|| format!("{}: {name}", in_file()))?;
+        }
         for (index, &model) in file.extra_devices.iter().enumerate() {
             machine.add(model, format!("extra_{index}"), &file, Vec::new(), None);
         }
@@ -109,7 +125,15 @@ impl Machine {
         if model.driver() == Some(Class::BlkBack) {
             let delegates = vm.iter().flat_map(|vm| &vm.delegations);
             let toolstacks = delegates.map(|name| name.value.clone()).collect();
+            let slot = format!("00:{:02x}.0", PORT_SLOTS.start + self.slots.len());
+            let ports = self.slots.iter().filter(|(_, id)| !self.root_bus.contains(id)).count();
+            let controller = match self.root_bus.contains(&id) {
+                true => slot.clone(),
+                false => format!("{:02x}:00.0", ports + 1),
+            };
             self.disks.push(Disk {
+                options: file.disks.get(&id).copied().unwrap_or_default(),
+                place: Place { controller, port: slot },
                 id: id.clone(),
                 bytes: u64::from(file.disk_mib) << 20,
                 toolstacks,
@@ -119,6 +143,11 @@ impl Machine {
             self.nics.push(Nic { id: id.clone(), network, apis });
         }
         self.slots.push((model, id));
+    }
+
+    /// The disks that a [`crate::drive`] serves, which [`Self::arguments`] leaves to its caller.
+    pub fn volatile_disks(&self) -> impl Iterator<Item = (&Disk, &Place)> {
+        self.disks.iter().filter(|disk| disk.options.volatile_cache).map(|disk| (disk, &disk.place))
     }
 
     /// Every Toolstack's API, the host's first.

@@ -1,5 +1,6 @@
 //! `xoar volume`: the disks and kernels on the host.
 
+mod exported;
 mod packed;
 mod packing;
 mod source;

@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use tempfile::NamedTempFile;
 use xoar_api::extents::{self, MAX_EXTENT, Piece};
 
-use super::packed;
 use super::packing::Packing;
+use super::{exported, packed};
 
 /// The endings and marks of archives, and of packers that are not unpacked.
 const ARCHIVES: [(&str, &[u8]); 4] =
@@ -50,7 +50,7 @@ impl Source {
     pub fn open(path: &Path, format: Option<Format>) -> Result<Self> {
         let shown = path.display();
         let (file, is_pipe) = seekable(path).with_context(|| format!("cannot read {shown}"))?;
-        if format == Some(Format::Raw) {
+        if format.map_or_else(|| exported::is_marked(&file), |format| format == Format::Raw) {
             return Ok(Self { is_copy: is_pipe, ..Self::raw(file) });
         }
         let is_named_packed = Packing::is_ending(&ending(path));

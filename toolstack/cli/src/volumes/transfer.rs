@@ -116,6 +116,7 @@ fn replace(decoder: Decoder<impl Read>, path: &Path) -> io::Result<()> {
     let fill = |file: &File| {
         file.set_len(decoder.size())?;
         each_extent(decoder, |offset, bytes| file.write_all_at(bytes, offset))?;
+        super::exported::mark(file);
         file.sync_all()
     };
     let draft = match open(folder, OFlags::TMPFILE | OFlags::WRONLY, Mode::RUSR | Mode::WUSR) {
@@ -159,6 +160,22 @@ mod tests {
         let mut poured = Vec::new();
         pour(Decoder::new(stream(&content)).unwrap(), &mut poured).unwrap();
         assert!(poured == content);
+    }
+
+    #[test]
+    fn an_export_is_imported_as_it_is_until_its_file_is_changed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk.gz");
+        let mut packer = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+        packer.write_all(&[7; 4096]).unwrap();
+        let packed = packer.finish().unwrap();
+        let size = || Source::open(&path, None).unwrap().read().unwrap().0;
+        export(stream(&packed), &path).unwrap();
+        let has_attributes =
+            rustix::fs::setxattr(folder.path(), "user.a", b"", rustix::fs::XattrFlags::empty());
+        assert_eq!(size(), if has_attributes.is_ok() { packed.len() as u64 } else { 4096 });
+        std::fs::write(&path, packed.repeat(2)).unwrap();
+        assert_eq!(size(), 8192);
     }
 
     #[test]

@@ -11,27 +11,46 @@ impl Database {
     /// Once a record is in, no earlier one of its boot can follow. So one that would leave a gap
     /// gives [`Error::Gap`], unless `accept_gap` says that the missing ones are lost for good.
     pub fn append(&self, host: &str, records: &[Record], accept_gap: bool) -> Result<(), Error> {
+        self.append_rows(&Vec::from_iter(records.iter().map(|it| it.row(host))), accept_gap)
+    }
+
+    /// The same, for what [`Record::row`] has made.
+    pub fn append_rows(&self, rows: &[Value], accept_gap: bool) -> Result<(), Error> {
+        // PostgreSQL 14 reads no number of more than 32 bits in the text of an interval.
         const INSERT: &str = "
             insert into audit.log (
                 host, boot, sequence, host_time, kind, count, image_hash, detail,
                 actor_serial, actor_domid, actor_class, actor_name,
                 subject_serial, subject_domid, subject_class, subject_name,
                 object_serial, object_domid, object_class, object_name)
-            select host, boot, sequence, 'epoch'::timestamptz + (sent ->> 'time_us' || ' us')::interval,
+            select host, boot, sequence,
+                'epoch'::timestamptz + (sent ->> 'time_us')::bigint * interval '1 us',
                 kind, count, image_hash, detail,
                 actor_serial, actor_domid, actor_class, actor_name,
                 subject_serial, subject_domid, subject_class, subject_name,
                 object_serial, object_domid, object_class, object_name
             from json_array_elements($1::json) sent, json_populate_record(null::audit.log, sent)
             where set_config('audit.accept_gap', $2, true) is not null";
-        let rows: Value = records.iter().map(|record| record.row(host)).collect();
-        self.query(INSERT, &[Some(&rows.to_string()), Some(&accept_gap.to_string())]).map(drop)
+        let rows = Value::from(rows).to_string();
+        self.query(INSERT, &[Some(&rows), Some(&accept_gap.to_string())]).map(drop)
+    }
+
+    /// Fails unless this connection could append records for `host`. It leaves none.
+    pub fn try_append(&self, host: &str) -> Result<(), Error> {
+        let boot = self.texts("select gen_random_uuid()::text", &[])?.concat();
+        let row = json!({
+            "host": host, "boot": boot, "sequence": 1, "time_us": 0,
+            "kind": "boot", "count": 1, "detail": "",
+        });
+        self.execute("begin")?;
+        let outcome = self.append_rows(&[row], false);
+        outcome.and(self.execute("rollback"))
     }
 }
 
 impl Record {
-    /// The record as columns of `audit.log`.
-    fn row(&self, host: &str) -> Value {
+    /// The record as columns of `audit.log`, with `time_us` since 1970 for `host_time`.
+    pub fn row(&self, host: &str) -> Value {
         let image_hash = Some(&self.image_hash).filter(|hash| **hash != [0; 32]);
         let mut row = json!({
             "host": host,

@@ -1,7 +1,7 @@
 //! A blocking connection to PostgreSQL. Over the network it is always TLS.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
@@ -47,6 +47,11 @@ pub struct Database {
 
 impl Database {
     pub fn connect(login: &Login) -> Result<Self, Error> {
+        Self::connect_at(login, SystemTime::now())
+    }
+
+    /// The server's certificate must be valid at `time`.
+    pub(crate) fn connect_at(login: &Login, time: SystemTime) -> Result<Self, Error> {
         let place = match &login.route {
             Route::Tls { address, .. } => address.clone(),
             Route::Socket(path) => path.display().to_string(),
@@ -60,7 +65,7 @@ impl Database {
                     log_in(UnixStream::connect(path).await.map_err(unreachable)?, login).await
                 }
                 Route::Tls { address, server_name, tls } => {
-                    log_in(crate::tls::connect(address, server_name, tls).await?, login).await
+                    log_in(crate::tls::connect(address, server_name, tls, time).await?, login).await
                 }
             }
         };

@@ -1,7 +1,7 @@
 //! Why the audit database could not be reached, or did not do what it was asked.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio_postgres::error::SqlState;
 
@@ -9,6 +9,9 @@ use tokio_postgres::error::SqlState;
 pub enum Error {
     #[error("cannot reach the audit database at {0}: {1}")]
     Connect(String, io::Error),
+    /// The server was reached and is not trusted. If a date is at fault, `valid_at` would do.
+    #[error("no TLS with the audit database at {address}: {why}")]
+    Tls { address: String, why: String, valid_at: Option<SystemTime> },
     #[error("the audit database's {0} cannot be used: {1}")]
     Credential(&'static str, String),
     #[error("the audit database did not answer in {} s", .0.as_secs())]
@@ -18,6 +21,9 @@ pub enum Error {
     /// The server's message and hint.
     #[error("{0}")]
     Refused(String),
+    /// The server takes no connection now, or none from this address.
+    #[error("{0}")]
+    NotAdmitted(String),
     /// Earlier records of the boot have not arrived.
     #[error("{0}")]
     Gap(String),
@@ -42,6 +48,12 @@ impl From<tokio_postgres::Error> for Error {
         let message = format!("{}{hint}", refusal.message());
         if *refusal.code() == SqlState::ADMIN_SHUTDOWN {
             return Self::Lost(message);
+        }
+        if [SqlState::CANNOT_CONNECT_NOW, SqlState::TOO_MANY_CONNECTIONS].contains(refusal.code())
+            || *refusal.code() == SqlState::INVALID_AUTHORIZATION_SPECIFICATION
+                && message.contains("pg_hba.conf")
+        {
+            return Self::NotAdmitted(message);
         }
         if *refusal.code() == SqlState::CHECK_VIOLATION && refusal.constraint().is_none() {
             return Self::Gap(message);

@@ -12,8 +12,6 @@ const EXPOSURE: &str = "select host, boot, guest, serial, domid, owner, service,
     lower(period) as since, upper(period) as until, ended_by,
     extract(epoch from lower(period)) as _since, extract(epoch from upper(period)) as _until";
 const EXPOSURE_ORDER: &str = "order by since, host, serial, service, via nulls first";
-/// How many of the names that exist an error lists.
-const MAX_SUGGESTIONS: usize = 20;
 
 /// Times as they were typed.
 #[derive(Clone, Copy)]
@@ -38,30 +36,16 @@ impl<'a> Analyst<'a> {
     /// With `host`, every question is about that host alone.
     pub fn new(database: &'a Database, zone: &str, host: Option<&'a str>) -> Result<Self, Error> {
         schema::check(database)?;
-        // PostgreSQL would give "+02:00" and "UTC+2" POSIX's meaning, which is west of Greenwich.
-        const SET_ZONE: &str = "
-            select set_config('timezone', coalesce(
-                (extract(epoch from (east || case when east ~ ':' then '' else ':00' end)::interval) / 3600)::float8::text,
-                $1), false)
-            from regexp_replace(substring($1 from '(?i)^(?:utc|gmt)?([+-]\\d\\d?(?::?\\d\\d)?)$'),
-                                '^(.\\d\\d?)(\\d\\d)$', '\\1:\\2') east";
+        const SET_ZONE: &str =
+            "select set_config('timezone', audit.zone($1), false), set_config('jit', 'off', false)";
         database.query(SET_ZONE, &[Some(zone)]).map_err(|error| match error {
             Error::Refused(_) => Error::Question(format!(
                 "{zone:?} is not a time zone; write UTC, Europe/Paris or +02:00"
             )),
             other => other,
         })?;
-        let analyst = Self { database, zone: zone.into(), host };
-        if let Some(host) = host {
-            analyst.require(
-                "host",
-                host,
-                "select from audit.hosts where host = $1",
-                "select host from audit.hosts",
-                &[],
-            )?;
-        }
-        Ok(analyst)
+        database.query("select audit.require_host($1)::text", &[host])?;
+        Ok(Self { database, zone: zone.into(), host })
     }
 
     /// The guests that depended on the service VM of that name at some time in `window`.
@@ -71,14 +55,10 @@ impl<'a> Analyst<'a> {
         window: Window,
         via_toolstacks: bool,
     ) -> Result<Report, Error> {
-        const SERVICES: &str =
-            "select subject_name from audit.log where kind = 'create' and subject_class <> 'guest'";
-        let known =
-            format!("{SERVICES} and subject_name = $1 and ($2::text is null or host = $2) limit 1");
-        self.require("service VM", service, &known, SERVICES, &[self.host])?;
         let (from, to, when) = self.resolve(window)?;
         self.report(
             format!("Guests that depended on {service} {when}"),
+            [from.as_deref(), to.as_deref()],
             &["host", "guest", "serial", "domid", "owner", "via", "since", "until", "ended_by"],
             &format!(
                 "{EXPOSURE} from audit.exposed($1, tstzrange($2::timestamptz, $3::timestamptz, '[]'), $4, $5::bool)
@@ -95,19 +75,12 @@ impl<'a> Analyst<'a> {
         service: Option<&str>,
         via_toolstacks: bool,
     ) -> Result<Report, Error> {
-        self.require(
-            "version or image",
-            wanted,
-            "select from audit.images_named($1, $2, $3) limit 1",
-            "select format('%s of %s', detail, subject_name) from audit.log
-             where kind in ('create', 'upgrade') and subject_class <> 'guest'",
-            &[service, self.host],
-        )?;
         self.report(
             format!(
                 "Guests that depended on {} while it ran {wanted}",
                 service.unwrap_or("a service VM")
             ),
+            [None, None],
             &[
                 "host", "guest", "serial", "domid", "owner", "service", "via", "version", "since",
                 "until", "ended_by",
@@ -125,6 +98,7 @@ impl<'a> Analyst<'a> {
         let moment = self.moment(moment, false)?;
         self.report(
             format!("The configuration at {moment}"),
+            [Some(&moment); 2],
             &["host", "name", "class", "serial", "domid", "owner", "state", "version", "linked_to"],
             "select host, boot, name, class, serial, domid, owner, state, version,
                  encode(image_hash, 'hex') as image_hash, linked_to
@@ -150,21 +124,43 @@ impl<'a> Analyst<'a> {
         let (from, to, when) = self.resolve(window)?;
         let mut report = self.report(
             format!("Records {when}"),
+            [from.as_deref(), to.as_deref()],
             &["host", "position", "time", "kind", "actor", "subject", "serial", "object", "detail", "count"],
-            "select host, position, boot, sequence, host_time as time, received, kind, count,
+            "select host, position, boot, sequence, time, host_time, received, kind, count,
                  actor_name as actor, actor_serial, subject_name as subject, subject_serial as serial,
                  subject_domid as domid, subject_class as class,
                  (select c.object_name from audit.log c
                   where c.boot = r.boot and c.subject_serial = r.subject_serial and c.kind = 'create' limit 1) as owner,
                  object_name as object, object_serial, detail, encode(image_hash, 'hex') as image_hash,
-                 encode(hash, 'hex') as hash, extract(epoch from host_time) as _since, extract(epoch from host_time) as _until
-             from audit.log r
-             where host_time between coalesce($1, '-infinity')::timestamptz and coalesce($2, 'infinity')::timestamptz
-                 and ($3::text is null or host = $3) and ($4::text is null or kind = $4)
-                 and ($5::text is null or $5 in (actor_name, subject_name, object_name))
-             order by host_time desc, host desc, position desc limit $6::bigint + 1",
+                 encode(hash, 'hex') as hash, extract(epoch from time) as _since, extract(epoch from time) as _until
+             from (
+                 select audit.plus(r.host_time, s.shift) as time, r.*
+                 from audit.stretches s join audit.uptimes u using (boot), lateral (
+                     select * from audit.log r
+                     where r.boot = s.boot and r.sequence between s.first and s.last
+                         and r.host_time between audit.plus(coalesce($1, '-infinity')::timestamptz, -s.shift)
+                                             and audit.plus(coalesce($2, 'infinity')::timestamptz, -s.shift)
+                         and ($4::text is null or kind = $4)
+                         and ($5::text is null or $5 in (actor_name, subject_name, object_name))
+                     order by r.sequence desc limit $6::bigint + 1
+                 ) r
+                 where ($3::text is null or u.host = $3)
+                     and u.period && tstzrange($1::timestamptz, $2::timestamptz, '[]')
+                 order by time desc, host desc, position desc limit $6::bigint + 1
+             ) r
+             order by time desc, host desc, position desc",
             &[from.as_deref(), to.as_deref(), self.host, kind, vm, Some(&limit.to_string())],
         )?;
+        if let Some(vm) = vm.filter(|_| report.rows.is_empty()) {
+            const REQUIRE_VM: &str = "
+                select audit.unknown('VM', $1, $2, array(
+                    select subject_name from audit.log
+                    where kind = 'create' and ($2::text is null or host = $2)
+                    order by host_time desc limit 1000))::text
+                where not exists (select from audit.log
+                    where $1 in (actor_name, subject_name, object_name) and ($2::text is null or host = $2))";
+            self.database.query(REQUIRE_VM, &[Some(vm), self.host])?;
+        }
         if report.rows.len() > limit as usize {
             report.rows.pop();
             report.title += &format!(", only the newest {limit}");
@@ -209,34 +205,11 @@ impl<'a> Analyst<'a> {
         Ok((from, to, words))
     }
 
-    /// Fails unless `test` finds a row for `name` and `more`, and then lists what `all` finds.
-    fn require(
-        &self,
-        what: &str,
-        name: &str,
-        test: &str,
-        all: &str,
-        more: &[Option<&str>],
-    ) -> Result<(), Error> {
-        if !self.database.query(test, &[&[Some(name)], more].concat())?.is_empty() {
-            return Ok(());
-        }
-        let list =
-            format!("select distinct * from ({all}) known order by 1 limit {MAX_SUGGESTIONS}");
-        let known =
-            Some(self.database.texts(&list, &[])?.join(", ")).filter(|known| !known.is_empty());
-        let place = self
-            .host
-            .filter(|_| !more.is_empty())
-            .map(|host| format!(" on {host}"))
-            .unwrap_or_default();
-        let known = known.as_deref().unwrap_or("none yet");
-        Err(Error::Question(format!("the audit log has no {what} {name:?}{place}; it has {known}")))
-    }
-
+    /// `from` and `to` bound the time that the question is about.
     fn report(
         &self,
         title: String,
+        [from, to]: [Option<&str>; 2],
         columns: &'static [&'static str],
         query: &str,
         parameters: &[Option<&str>],
@@ -248,6 +221,9 @@ impl<'a> Analyst<'a> {
             rows.iter().map(|row| serde_json::from_str::<Map<String, Value>>(row).map(Into::into));
         let rows =
             rows.collect::<Result<_, _>>().map_err(|error| Error::Lost(error.to_string()))?;
-        Ok(Report { title, zone: self.zone.clone(), columns, rows })
+        const GAPS: &str =
+            "select audit.gaps_in(tstzrange($1::timestamptz, $2::timestamptz, '[]'), $3)";
+        let gaps = self.database.texts(GAPS, &[from, to, self.host])?;
+        Ok(Report { title, zone: self.zone.clone(), columns, rows, gaps })
     }
 }

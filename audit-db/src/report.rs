@@ -10,6 +10,8 @@ pub struct Report {
     /// The fields that fit a table. JSON and CSV have all.
     pub columns: &'static [&'static str],
     pub rows: Vec<Row>,
+    /// A sentence for each gap in the log that could change the answer.
+    pub gaps: Vec<String>,
 }
 
 #[derive(Serialize)]

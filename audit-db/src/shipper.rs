@@ -5,14 +5,15 @@
 //! and the database passes over those. While the database keeps up, the disk is not touched, so
 //! the log goes on when BlkBack is the VM that is held.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use xen_abi::{Errno, sys};
 
+use crate::clock::Reading;
 use crate::spool::{self, Spool};
 use crate::{Database, Login, Record};
 
-const BATCH: usize = sys::XOAR_AUDIT_BATCH as usize;
+pub(crate) const BATCH: usize = sys::XOAR_AUDIT_BATCH as usize;
 /// The longest that records wait in memory for a database that has gone silent.
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -48,8 +49,12 @@ pub struct Shipper {
     database: Option<Database>,
     /// When and why the last attempt to send failed.
     outage: Option<(Instant, crate::Error)>,
+    /// The latest look at the database's clock. Its certificate is checked against that.
+    clock: Option<Reading>,
     spool: Option<Spool>,
     acknowledged: u64,
+    /// How many records the last round saw in the ring and left there.
+    left: usize,
 }
 
 impl Shipper {
@@ -61,8 +66,10 @@ impl Shipper {
             retry_after,
             database: None,
             outage: None,
+            clock: None,
             spool: None,
             acknowledged: 0,
+            left: 0,
         }
     }
 
@@ -76,10 +83,22 @@ impl Shipper {
         self.outage.as_ref().map(|(_, error)| error)
     }
 
+    /// How many records wait. Xen shows only the first batch of those in its ring.
+    pub fn waiting(&self) -> usize {
+        self.spool.as_ref().map_or(0, Spool::len) + self.left
+    }
+
+    /// What the database's clock shows, if it says so promptly.
+    pub fn database_time(&mut self) -> Option<SystemTime> {
+        let reading = self.with_database(Database::read_clock)??;
+        Some(self.clock.insert(reading).now())
+    }
+
     /// Moves every record as far as it can go now.
     pub fn ship(&mut self, ring: &mut impl Ring) -> Result<Backlog, Error> {
         loop {
             let records = ring.read(self.acknowledged).map_err(Error::Ring)?;
+            self.left = records.len();
             let spooled = self.spool.as_ref().map_or(0, Spool::len);
             let moved = if spooled == 0 && self.send(&records) {
                 records.len()
@@ -100,10 +119,12 @@ impl Shipper {
     fn send_spooled(&mut self) -> Result<bool, spool::Error> {
         let resting = self.is_resting();
         let Some(spool) = self.spool.as_mut().filter(|_| !resting) else { return Ok(false) };
-        let records = spool.oldest(4 * BATCH)?;
-        let sent = self.send(&records);
+        let slots = spool.len().min(4 * BATCH);
+        let records = spool.oldest(slots)?;
+        // Damaged slots give no record, and go all the same.
+        let sent = slots > 0 && (records.is_empty() || self.send(&records));
         if let Some(spool) = self.spool.as_mut().filter(|_| sent) {
-            spool.remove(records.len())?;
+            spool.remove(slots)?;
         }
         Ok(sent)
     }
@@ -114,22 +135,42 @@ impl Shipper {
 
     /// Says whether there were records and they are committed.
     fn send(&mut self, records: &[Record]) -> bool {
-        if records.is_empty() || self.is_resting() {
-            return false;
+        let (host, accept_gap) = (self.host.clone(), self.spool.is_some());
+        let append = |database: &Database| database.append(&host, records, accept_gap);
+        !records.is_empty() && self.with_database(append).is_some()
+    }
+
+    /// Gives `None` in an outage, which a failure of `work` begins.
+    fn with_database<T>(
+        &mut self,
+        work: impl Fn(&Database) -> Result<T, crate::Error>,
+    ) -> Option<T> {
+        if self.is_resting() {
+            return None;
         }
-        let append = |database: Database| {
-            database.append(&self.host, records, self.spool.is_some()).map(|()| database)
-        };
+        let work = |database: Database| work(&database).map(|result| (database, result));
         // A connection that died while idle is no outage.
-        let sent = match self.database.take().map(append) {
-            None | Some(Err(crate::Error::Lost(_))) => Database::connect(&self.login)
-                .and_then(|database| append(database.with_timeout(STATEMENT_TIMEOUT))),
-            Some(sent) => sent,
+        let done = match self.database.take().map(work) {
+            None | Some(Err(crate::Error::Lost(_))) => self.connect().and_then(work),
+            Some(done) => done,
         };
-        (self.database, self.outage) = match sent {
-            Ok(database) => (Some(database), None),
-            Err(error) => (None, Some((Instant::now(), error))),
+        match done {
+            Ok((database, result)) => {
+                (self.database, self.outage) = (Some(database), None);
+                Some(result)
+            }
+            Err(error) => {
+                self.outage = Some((Instant::now(), error));
+                None
+            }
+        }
+    }
+
+    fn connect(&self) -> Result<Database, crate::Error> {
+        let database = match self.clock {
+            Some(clock) => Database::connect_at(&self.login, clock.now()),
+            None => Database::connect_by_its_clock(&self.login, STATEMENT_TIMEOUT),
         };
-        self.outage.is_none()
+        Ok(database?.with_timeout(STATEMENT_TIMEOUT))
     }
 }

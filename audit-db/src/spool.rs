@@ -1,19 +1,21 @@
 //! Records that wait for the database, in a circle of sectors on a volume with no filesystem.
 //!
 //! The disk and its BlkBack are not trusted. Each sector carries a code, keyed with the host's
-//! secret, that covers the sector before it. So they can lose the end of the spool, which the
-//! database sees as a gap, but cannot change or invent a record. A write that was cut short looks
-//! the same, and its records are still in Xen's ring.
+//! secret, that covers the sector before it. So they can lose records, which the database sees as
+//! a gap, but cannot change or invent one. A write that was cut short looks the same, and its
+//! records are still in Xen's ring.
 //!
 //! Two headers take turns in saying where the oldest record is. The end is found by reading on
-//! from there, so adding records costs one write and one flush.
+//! from there, so adding records costs one write and one flush. What lies beyond the end is from
+//! earlier rounds, so a damaged sector is passed over only for a later record of the same boot.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Seek};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use ring::hmac;
+use ring::{digest, hmac};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +27,8 @@ const SECTOR: usize = 512;
 /// Each header has a page to itself, so that writing one cannot tear the other.
 const HEADERS: [u64; 2] = [0, 4096];
 const FIRST_RECORD: u64 = 8192;
+/// How many slots in a row may be damaged: two pages, and the slot whose code depends on them.
+const MAX_DAMAGED: usize = 17;
 
 type Code = [u8; 32];
 const PAYLOAD: usize = SECTOR - size_of::<Code>();
@@ -41,8 +45,12 @@ pub enum Error {
     TooSmall,
     #[error("a record does not fit a sector of the audit spool")]
     Oversized,
-    #[error("a record changed on the audit spool's disk")]
-    Changed,
+}
+
+/// The secret of the spool of a Toolstack whose API has this PEM key, however its lines end.
+pub fn secret_for(key: &str) -> String {
+    let key = String::from_iter(key.trim_start_matches('\u{feff}').split_whitespace());
+    hex::encode(digest::digest(&digest::SHA256, &[MAGIC, key.as_bytes()].concat()))
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -56,15 +64,34 @@ struct Header {
     previous: Code,
 }
 
+#[derive(Clone, Copy)]
+struct Slot {
+    code: Code,
+    /// The record's boot and sequence number, or `None` if it is damaged.
+    record: Option<([u8; 16], u64)>,
+}
+
+impl Slot {
+    fn of(record: &Record, code: Code) -> Self {
+        Self { code, record: Some((record.boot, record.sequence)) }
+    }
+
+    /// Whether it holds an earlier record of the same boot.
+    fn precedes(&self, other: &Record) -> bool {
+        self.record.is_some_and(|(boot, sequence)| boot == other.boot && sequence < other.sequence)
+    }
+}
+
 pub struct Spool {
     file: File,
-    key: hmac::Key,
+    /// The first seals, and each may have sealed what is there.
+    keys: Vec<hmac::Key>,
     header: Header,
-    /// The code of each waiting record.
-    codes: VecDeque<Code>,
+    /// Those of the waiting records.
+    slots: VecDeque<Slot>,
     /// The capacity to take on when next empty.
     wanted: u64,
-    /// Whether the volume held a spool that this key cannot read.
+    /// Whether the volume held a spool that these keys cannot read.
     pub discarded: bool,
 }
 
@@ -75,10 +102,12 @@ impl Spool {
     }
 
     /// Opens the spool on a device or file, or starts one if that is blank. It uses all the room.
-    pub fn open(mut file: File, secret: &[u8]) -> Result<Self, Error> {
+    /// It also reads what was written with a `former` secret.
+    pub fn open(mut file: File, secret: &[u8], former: &[&[u8]]) -> Result<Self, Error> {
         let room = file.seek(io::SeekFrom::End(0))?.saturating_sub(FIRST_RECORD) / SECTOR as u64;
         let wanted = Some(room).filter(|&n| n > 0).ok_or(Error::TooSmall)?;
-        let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
+        let secrets = [secret].into_iter().chain(former.iter().copied());
+        let keys = secrets.map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret)).collect();
         let header = Header {
             magic: *MAGIC,
             format: FORMAT,
@@ -88,7 +117,7 @@ impl Spool {
             previous: [0; 32],
         };
         let mut spool =
-            Self { file, key, header, codes: VecDeque::new(), wanted, discarded: false };
+            Self { file, keys, header, slots: VecDeque::new(), wanted, discarded: false };
 
         let sectors = [spool.read(HEADERS[0])?, spool.read(HEADERS[1])?];
         let marked = || sectors.iter().filter(|sector| sector.starts_with(MAGIC));
@@ -104,84 +133,136 @@ impl Spool {
             None if sectors != [[0; SECTOR]; 2] => return Err(Error::Foreign),
             None => {}
         }
-        while spool.room() > 0
-            && let Some((_, code)) = spool.record(spool.len())?
-        {
-            spool.codes.push_back(code);
-        }
+        while spool.read_on()? {}
         spool.remove(0)?;
         Ok(spool)
     }
 
+    /// Takes in the next record on the disk, and says whether there is one.
+    fn read_on(&mut self) -> io::Result<bool> {
+        let (mut damaged, mut previous) = (Vec::new(), self.code_before(self.len()));
+        for index in (self.len()..self.capacity()).take(MAX_DAMAGED + 1) {
+            let sector = self.read(self.offset(index))?;
+            if let Some((record, code)) = self.unseal::<Record>(&previous, &sector) {
+                let last = self.slots.back();
+                let goes_on = damaged.is_empty() || last.is_some_and(|last| last.precedes(&record));
+                if goes_on {
+                    self.slots.extend(damaged.into_iter().chain([Slot::of(&record, code)]));
+                }
+                return Ok(goes_on);
+            }
+            previous.copy_from_slice(&sector[PAYLOAD..]);
+            damaged.push(Slot { code: previous, record: None });
+        }
+        Ok(false)
+    }
+
+    /// How many slots are taken.
     pub fn len(&self) -> usize {
-        self.codes.len()
+        self.slots.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.codes.is_empty()
+        self.slots.is_empty()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.header.capacity as usize
     }
 
     fn room(&self) -> usize {
-        self.header.capacity as usize - self.len()
+        self.capacity() - self.len()
+    }
+
+    /// The sequence number of the oldest record.
+    pub fn first_sequence(&self) -> Option<u64> {
+        self.slots.iter().find_map(|slot| Some(slot.record?.1))
     }
 
     /// Stores as many of `records` as there is room for, durably, and returns how many.
     pub fn add(&mut self, records: &[Record]) -> Result<usize, Error> {
-        let mut codes = Vec::new();
+        let Some(first) = records.first() else { return Ok(0) };
+        // After a rollback the ring gives again what was stored and not yet acknowledged.
+        while self.slots.back().is_some_and(|slot| {
+            slot.record.is_none_or(|(boot, _)| boot == first.boot && !slot.precedes(first))
+        }) {
+            self.slots.pop_back();
+        }
+        let mut slots = Vec::new();
         let mut previous = self.code_before(self.len());
         for (index, record) in (self.len()..).zip(records).take(self.room()) {
             let sector;
             (sector, previous) = self.seal(&previous, record)?;
             self.file.write_all_at(&sector, self.offset(index))?;
-            codes.push(previous);
+            slots.push(Slot::of(record, previous));
         }
-        if !codes.is_empty() {
+        if !slots.is_empty() {
             self.file.sync_data()?;
         }
-        self.codes.extend(&codes);
-        Ok(codes.len())
+        self.slots.extend(&slots);
+        Ok(slots.len())
     }
 
-    /// The oldest records, at most `limit`. A damaged one is dropped, with all that follow it.
-    pub fn oldest(&mut self, limit: usize) -> Result<Vec<Record>, Error> {
+    /// Gives up the oldest records until `wanted` fit, or half the spool is free. Returns how many.
+    pub fn make_room(&mut self, wanted: usize) -> Result<usize, Error> {
+        let wanted = wanted.min(self.capacity().div_ceil(2));
+        let Some(short @ 1..) = wanted.checked_sub(self.room()) else { return Ok(0) };
+        let mut count = short.max(self.capacity() / 256).min(self.len());
+        // A whole boot would go without a trace, unless the next one lacks its first record.
+        if matches!(self.slots.get(count), Some(Slot { record: Some((_, 1)), .. })) {
+            count += 1;
+        }
+        self.remove(count)?;
+        // Those slots are about to be written, so the other header must not lead to them either.
+        self.write_header(self.header)?;
+        Ok(count)
+    }
+
+    /// The records in the first `limit` slots.
+    pub fn oldest(&self, limit: usize) -> Result<Vec<Record>, Error> {
+        self.records(0..self.len().min(limit))
+    }
+
+    /// The records in those of the taken slots. Damaged ones are left out.
+    pub(crate) fn records(&self, slots: Range<usize>) -> Result<Vec<Record>, Error> {
         let mut records = Vec::new();
-        for index in 0..self.len().min(limit) {
-            let Some((record, _)) = self.record(index)? else {
-                self.codes.truncate(index);
-                return Err(Error::Changed);
-            };
-            records.push(record);
+        for index in slots.filter(|&index| self.slots[index].record.is_some()) {
+            let found = self.unseal(&self.code_before(index), &self.read(self.offset(index))?);
+            records.extend(found.filter(|it| it.1 == self.slots[index].code).map(|it| it.0));
         }
         Ok(records)
     }
 
-    /// Forgets the oldest `count` records, durably.
+    /// Frees the first `count` slots, durably, and any damaged ones that follow them.
     pub fn remove(&mut self, count: usize) -> Result<(), Error> {
+        let count = count + self.slots.range(count..).take_while(|it| it.record.is_none()).count();
         let mut header = self.header;
-        header.generation += 1;
         header.previous = self.code_before(count);
         header.oldest = (header.oldest + count as u64) % header.capacity;
         if count == self.len() {
             (header.oldest, header.capacity) = (0, self.wanted);
         }
+        self.write_header(header)?;
+        self.slots.drain(..count);
+        // The next record goes to the first slot, and both headers must lead there.
+        if self.is_empty() { self.write_header(self.header) } else { Ok(()) }
+    }
+
+    fn write_header(&mut self, mut header: Header) -> Result<(), Error> {
+        header.generation += 1;
         let (sector, _) = self.seal(MAGIC, &header)?;
         self.file.write_all_at(&sector, HEADERS[header.generation as usize % 2])?;
         self.file.sync_data()?;
         self.header = header;
-        self.codes.drain(..count);
         Ok(())
     }
 
     fn code_before(&self, index: usize) -> Code {
-        index.checked_sub(1).map_or(self.header.previous, |before| self.codes[before])
+        index.checked_sub(1).map_or(self.header.previous, |before| self.slots[before].code)
     }
 
     fn offset(&self, index: usize) -> u64 {
         FIRST_RECORD + (self.header.oldest + index as u64) % self.header.capacity * SECTOR as u64
-    }
-
-    fn record(&self, index: usize) -> io::Result<Option<(Record, Code)>> {
-        Ok(self.unseal(&self.code_before(index), &self.read(self.offset(index))?))
     }
 
     fn read(&self, offset: u64) -> io::Result<[u8; SECTOR]> {
@@ -192,7 +273,9 @@ impl Spool {
     fn seal(&self, after: &[u8], value: &impl Serialize) -> Result<([u8; SECTOR], Code), Error> {
         let (mut sector, mut code) = ([0; SECTOR], Code::default());
         postcard::to_slice(value, &mut sector[..PAYLOAD]).map_err(|_| Error::Oversized)?;
-        code.copy_from_slice(hmac::sign(&self.key, &[after, &sector[..PAYLOAD]].concat()).as_ref());
+        code.copy_from_slice(
+            hmac::sign(&self.keys[0], &[after, &sector[..PAYLOAD]].concat()).as_ref(),
+        );
         sector[PAYLOAD..].copy_from_slice(&code);
         Ok((sector, code))
     }
@@ -203,7 +286,8 @@ impl Spool {
         sector: &[u8; SECTOR],
     ) -> Option<(T, Code)> {
         let (payload, code) = sector.split_last_chunk()?;
-        hmac::verify(&self.key, &[after, payload].concat(), code).ok()?;
+        let sealed = [after, payload].concat();
+        self.keys.iter().find(|key| hmac::verify(key, &sealed, code).is_ok())?;
         Some((postcard::from_bytes(payload).ok()?, *code))
     }
 }

@@ -42,6 +42,9 @@ impl Report {
                  has not ended; a pale one is exposure through another VM."
             );
         }
+        for gap in &self.gaps {
+            page += &format!("\n<p><strong>Warning:</strong> {}.", escape(gap));
+        }
         // The bars come after the columns that name the row, so that both are in view.
         let (names, details) = self.columns.split_at(2);
         let cells = |tag: &str, text: &dyn Fn(&str) -> String, lane: Option<String>| {

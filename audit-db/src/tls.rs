@@ -3,9 +3,12 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::time_provider::TimeProvider;
+use rustls::{CertificateError, ClientConfig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -16,30 +19,65 @@ use crate::Error;
 /// PostgreSQL's SSLRequest message.
 const START_TLS: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 
+/// The moment at which certificates must be valid.
+#[derive(Debug)]
+struct At(SystemTime);
+
+impl TimeProvider for At {
+    fn current_time(&self) -> Option<UnixTime> {
+        self.0.duration_since(UNIX_EPOCH).ok().map(UnixTime::since_unix_epoch)
+    }
+}
+
 pub async fn connect(
     address: &str,
     server_name: &str,
     tls: &Tls,
+    time: SystemTime,
 ) -> Result<TlsStream<TcpStream>, Error> {
-    let name = ServerName::try_from(server_name.to_owned())
-        .map_err(|error| Error::Credential("name", error.to_string()))?;
-    let connector = TlsConnector::from(Arc::new(tls_config(tls)?));
+    let name = name(server_name)?;
+    let connector = TlsConnector::from(Arc::new(tls_config(tls, time)?));
     let unreachable = |error| Error::Connect(address.into(), error);
+    let distrusted = |why, valid_at| Error::Tls { address: address.into(), why, valid_at };
     let stream = ask_for_tls(address).await.map_err(unreachable)?;
-    connector.connect(name, stream).await.map_err(unreachable)
+    let no_tls = || distrusted("it offers none; set `ssl = on` in postgresql.conf".into(), None);
+    connector.connect(name, stream.ok_or_else(no_tls)?).await.map_err(|error| {
+        match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+            Some(refusal) => distrusted(refusal.to_string(), valid_at(refusal)),
+            None => unreachable(error),
+        }
+    })
 }
 
-async fn ask_for_tls(address: &str) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
-    stream.write_all(&START_TLS).await?;
-    match stream.read_u8().await? {
-        b'S' => Ok(stream),
-        _ => Err(io::Error::other("it offers no TLS; set `ssl = on` in postgresql.conf")),
+/// The nearest moment at which a certificate is valid that was refused for its dates.
+fn valid_at(refusal: &rustls::Error) -> Option<SystemTime> {
+    match refusal {
+        rustls::Error::InvalidCertificate(
+            CertificateError::ExpiredContext { not_after: edge, .. }
+            | CertificateError::NotValidYetContext { not_before: edge, .. },
+        ) => UNIX_EPOCH.checked_add(Duration::from_secs(edge.as_secs())),
+        _ => None,
     }
 }
 
-fn tls_config(tls: &Tls) -> Result<rustls::ClientConfig, Error> {
+async fn ask_for_tls(address: &str) -> io::Result<Option<TcpStream>> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    stream.write_all(&START_TLS).await?;
+    Ok((stream.read_u8().await? == b'S').then_some(stream))
+}
+
+/// Loads the credentials as a connection would.
+pub fn check_credentials(server_name: &str, tls: &Tls) -> Result<(), Error> {
+    name(server_name).and_then(|_| tls_config(tls, SystemTime::now())).map(drop)
+}
+
+fn name(server_name: &str) -> Result<ServerName<'static>, Error> {
+    ServerName::try_from(server_name.to_owned())
+        .map_err(|error| Error::Credential("name", error.to_string()))
+}
+
+fn tls_config(tls: &Tls, time: SystemTime) -> Result<ClientConfig, Error> {
     fn bad<E: ToString>(what: &'static str) -> impl Fn(E) -> Error {
         move |error| Error::Credential(what, error.to_string())
     }
@@ -55,8 +93,8 @@ fn tls_config(tls: &Tls) -> Result<rustls::ClientConfig, Error> {
     }
     #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config =
-        rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config = ClientConfig::builder_with_details(provider, Arc::new(At(time)))
+        .with_safe_default_protocol_versions();
     let config = config.map_err(bad("TLS version"))?.with_root_certificates(roots);
     if tls.certificate.is_empty() {
         return Ok(config.with_no_client_auth());

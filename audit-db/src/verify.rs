@@ -18,7 +18,8 @@ const RECORDS: &str = "
         actor_serial::text, actor_domid::text, actor_class, actor_name,
         subject_serial::text, subject_domid::text, subject_class, subject_name,
         object_serial::text, object_domid::text, object_class, object_name,
-        detail, encode(image_hash, 'hex'), position::text, extract(epoch from received)::text]
+        detail, encode(image_hash, 'hex'), position::text, extract(epoch from received)::text],
+        subject_class is not distinct from 'guest'
     from audit.log where host = $1 order by position";
 
 /// The boots of a host for which the tables that queries read differ from the log.
@@ -26,16 +27,33 @@ const MISDERIVED: &str = "
     with logged as (
         select boot, host, min(position), (array_agg(host_time order by position))[1], max(sequence),
             max(host_time),
-            (array_agg(kind order by position desc) filter (where kind in ('shutdown', 'create', 'link')))[1]
+            (array_agg(kind order by position desc) filter (where kind = 'shutdown' or audit.reopens(r)))[1]
                 is not distinct from 'shutdown'
-        from audit.log where host = $1 group by boot, host
+        from audit.log r where host = $1 group by boot, host
     ), kept as (select * from audit.boots where host = $1)
     select boot::text from ((table logged except table kept) union (table kept except table logged)) differing
     union
     select boot::text from logged b where exists (
         with replayed as (select * from audit.replay(b.boot)),
             stored as (select * from audit.periods where boot = b.boot)
-        (table replayed except all table stored) union all (table stored except all table replayed))";
+        (table replayed except all table stored) union all (table stored except all table replayed))
+    or exists (
+        with replayed as (select * from audit.replay_corrections(b.boot)),
+            stored as (select * from audit.corrections where boot = b.boot)
+        (table replayed except table stored) union all (table stored except table replayed))
+    or exists (
+        with replayed as (select * from audit.replay_gaps(b.boot)),
+            stored as (select * from audit.gaps where boot = b.boot)
+        (table replayed except table stored) union all (table stored except table replayed))
+    union
+    select boot::text from (
+        with replayed as (
+            select c.* from logged b,
+                lateral (select * from audit.ticks(b.boot) order by sequence desc limit 1) c),
+            stored as (select * from audit.clocks where host = $1)
+        (table replayed except table stored) union all (table stored except table replayed)) differing
+    union
+    select boot::text from (select * from audit.place($1) except table audit.placements) differing";
 
 /// The latest record of a chain, whose hash stands for all before it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,7 +81,7 @@ pub enum Problem {
     Rewritten { position: i64 },
     #[error("sequence numbers {first} to {last} of boot {boot} never arrived")]
     NeverArrived { boot: String, first: i64, last: i64 },
-    #[error("the periods of boot {boot} are not those that its records give")]
+    #[error("the times or periods of boot {boot} are not those that its records give")]
     Periods { boot: String },
 }
 
@@ -87,6 +105,7 @@ pub struct Chain {
     /// The last record that is sound.
     #[serde(flatten)]
     pub head: Head,
+    /// In the order in which they ran, unless records were tampered with.
     pub boots: Vec<Boot>,
     /// Checking ends at the first record that was tampered with.
     pub problems: Vec<Problem>,
@@ -130,6 +149,10 @@ fn check_host(database: &Database, host: &str, heads: &[Head]) -> Result<Chain, 
         None => {
             let boots = database.texts(MISDERIVED, &[Some(host)])?;
             chain.problems.extend(boots.into_iter().map(|boot| Problem::Periods { boot }));
+            const ORDER: &str = "select boot::text from audit.uptimes where host = $1
+                                 order by lower(period), upper(period)";
+            let order = database.texts(ORDER, &[Some(host)])?;
+            chain.boots.sort_by_cached_key(|boot| order.iter().position(|it| *it == boot.boot));
         }
     }
     Ok(chain)
@@ -142,6 +165,7 @@ struct Stored<'a> {
     sequence: i64,
     kind: &'a str,
     hash: &'a [u8],
+    about_guest: bool,
 }
 
 impl<'a> Stored<'a> {
@@ -152,6 +176,7 @@ impl<'a> Stored<'a> {
             sequence: row.try_get(2)?,
             kind: row.try_get(3)?,
             hash: row.try_get(4)?,
+            about_guest: row.try_get(6)?,
         })
     }
 }
@@ -167,7 +192,8 @@ fn follow(
         let rows = database.query("fetch 5000 from records", &[])?;
         for row in &rows {
             let position = chain.head.position + 1;
-            let Ok(Stored { position: found, boot, sequence, kind, hash }) = Stored::read(row)
+            let Ok(Stored { position: found, boot, sequence, kind, hash, about_guest }) =
+                Stored::read(row)
             else {
                 return Ok(Some(Problem::Changed { position }));
             };
@@ -205,7 +231,8 @@ fn follow(
                 chain.boots.len() - 1
             });
             chain.boots[known].last_sequence = sequence;
-            if matches!(kind, "shutdown" | "create" | "link") {
+            // A host can live on after its closing record, if its Toolstack fails before the power-off.
+            if kind == "shutdown" || about_guest && matches!(kind, "create" | "link") {
                 chain.boots[known].complete = kind == "shutdown";
             }
             (chain.head.position, chain.head.hash, previous) = (position, text, hash.to_vec());

@@ -38,7 +38,7 @@ const COPIES: &str = "with copy as (
     select 'host' || h as name, md5(h || ' ' || day)::uuid as id, day, day * interval '1 day' as later,
         day = 0 and h % 500 = 0 as vulnerable
     from generate_series($1::int, $2::int) day, generate_series(1, 1000) h)";
-const FILL: [&str; 3] = [
+const FILL: [&str; 7] = [
     "insert into audit.log
      select position + day * 1000, sequence, host_time + later, received, count, actor_serial,
          subject_serial, object_serial, actor_domid, subject_domid, object_domid, id, name, kind,
@@ -47,11 +47,18 @@ const FILL: [&str; 3] = [
          image_hash, hash
      from copy, lateral (select * from template_log where day >= 0 offset 0) r",
     "insert into audit.periods
-     select id, sequence, subject, object, audit.span(lower(period) + later, upper(period) + later), kind, ended_by
+     select id, sequence, subject, object, audit.span(lower(period) + later, upper(period) + later), kind, ended_by, last
      from copy, lateral (select * from template_periods where day >= 0 offset 0) p",
     "insert into audit.boots
      select id, name, 1 + day * 1000, started + later, last_sequence, last_heard + later, closed
      from copy, template_boots",
+    "insert into audit.clocks
+     select id, name, position + day * 1000, sequence, received, correction, started + later,
+         latest + later, ceiling, measured, confirmed
+     from copy, template_clocks",
+    "insert into audit.corrections select id, 1, '0' from copy",
+    "insert into audit.placements select id, '0', 'host' from copy",
+    "insert into audit.hosts select name, name from copy where day = 0",
 ];
 
 pub fn run(results: &mut Results) {
@@ -70,7 +77,8 @@ pub fn run(results: &mut Results) {
         create temp table template_log as table audit.log;
         create temp table template_periods as table audit.periods;
         create temp table template_boots as table audit.boots;
-        truncate audit.log, audit.periods, audit.boots;
+        create temp table template_clocks as table audit.clocks;
+        truncate audit.log, audit.periods, audit.boots, audit.clocks, audit.corrections, audit.placements;
         alter table audit.log set unlogged, set (autovacuum_enabled = off);
         alter table audit.periods set unlogged, set (autovacuum_enabled = off)";
     owner.execute(prepare).expect("keeping the template");

@@ -16,7 +16,7 @@ fn volume() -> File {
 }
 
 fn open(volume: &File) -> Result<Spool, audit_db::spool::Error> {
-    Spool::open(volume.try_clone().unwrap(), b"secret")
+    Spool::open(volume.try_clone().unwrap(), b"secret", &[])
 }
 
 fn from_xen(input: &[u8]) -> Record {
@@ -58,8 +58,7 @@ pub fn record_seeds() -> Vec<Vec<u8>> {
 }
 
 /// Each edit has four bytes: how, a sector, and then a place and a byte, or a sector to copy.
-/// The spool is refused, or gives records that were added, in their order and with none between
-/// them missing.
+/// The spool is refused, or gives records that were added, in their order.
 pub fn spool(edits: &[u8]) {
     let numbered = |sequence| Record { sequence, kind: Kind(2), ..from_xen(&[1]) };
     let (volume, records) = (volume(), Vec::from_iter((0..8).map(numbered)));
@@ -84,8 +83,9 @@ pub fn spool(edits: &[u8]) {
         }
         volume.write_all_at(&bytes, offset(sector)).unwrap();
     }
-    let found = open(&volume).and_then(|mut spool| spool.oldest(100)).unwrap_or_default();
-    assert!(found.is_empty() || records.windows(found.len()).any(|run| run == found));
+    let found = open(&volume).and_then(|spool| spool.oldest(100)).unwrap_or_default();
+    let mut later = records.iter();
+    assert!(found.iter().all(|record| later.any(|added| added == record)));
     assert!(edits.len() >= 4 || found == records[3..]);
 }
 

@@ -31,6 +31,41 @@ pub struct HostInfo {
     /// This Toolstack's limits.
     pub max_guests: Option<u32>,
     pub max_guest_memory_mib: Option<u64>,
+    /// Only from the host's Toolstack.
+    #[serde(default)]
+    pub audit: Option<AuditStatus>,
+}
+
+/// Where the host's audit records are.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct AuditStatus {
+    /// The address of its database. With none, the host keeps its records.
+    pub database: Option<String>,
+    /// How many are on the host and in no database. Of those in Xen's ring, at most 64 count.
+    pub backlog: u64,
+    /// How many the spool has room for in all. It is 0 while there is no spool.
+    pub capacity: u64,
+    /// With no database, at least this many older records have made room for newer ones.
+    pub dropped: u64,
+    /// Why records are not reaching the database or the spool.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AuditQuery {
+    /// The `next` of an earlier answer. The default is the oldest record.
+    #[serde(default)]
+    pub from: u64,
+}
+
+/// Some of the records that a host with no audit database keeps, oldest first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct AuditRecords {
+    /// Each has the columns of `audit.log` that a host sends, and `time_us` since 1970 by its clock.
+    pub records: Vec<serde_json::Value>,
+    /// Where to go on, unless these are the last. It holds until the Toolstack restarts.
+    pub next: Option<u64>,
 }
 
 /// Xen's own accounts.
@@ -61,9 +96,41 @@ impl Clock {
         Self { wallclock_ns: since.as_nanos().try_into().unwrap_or(u64::MAX) }
     }
 
+    /// Reads a date and a time of day. They are in UTC, unless an offset east of it follows.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let time = humantime::parse_rfc3339_weak(text.trim());
-        time.map(Self::at).map_err(|_| "write the time in UTC, such as 2030-01-31T12:00:00Z")
+        Self::read(&text.trim().to_uppercase()).ok_or(
+            "write the time as 2030-01-31T12:00:00Z, or with an offset as \"2030-01-31 14:00 UTC+2\"",
+        )
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        let (date, rest) = text.split_once(['T', ' '])?;
+        let rest = rest.trim_start();
+        let end = rest.find(|c: char| !c.is_ascii_digit() && !":.".contains(c));
+        let (time, zone) = rest.split_at(end.unwrap_or(rest.len()));
+        let seconds = if time.len() == "12:00".len() { ":00" } else { "" };
+        // The library would read `12:00:00.5+02:00` as UTC, so it gets no zone.
+        let local = humantime::parse_rfc3339(&format!("{date}T{time}{seconds}Z")).ok()?;
+
+        let zone = zone.replace(' ', "");
+        let offset = ["UTC", "GMT", "Z"].iter().find_map(|name| zone.strip_prefix(name));
+        let Some((sign, offset)) = offset.unwrap_or(&zone).split_at_checked(1) else {
+            return offset.unwrap_or(&zone).is_empty().then(|| Self::at(local));
+        };
+        let (hours, minutes) = match offset.len() {
+            ..=2 => (offset, "00"),
+            length => offset.split_once(':').or(offset.split_at_checked(length - 2))?,
+        };
+        let number = |digits: &str, limit: u64| {
+            digits.parse::<u64>().ok().filter(|n| *n <= limit && !digits.starts_with('+'))
+        };
+        let offset = Duration::from_secs(number(hours, 14)? * 3600 + number(minutes, 59)? * 60);
+        match sign {
+            "+" => local.checked_sub(offset),
+            "-" => local.checked_add(offset),
+            _ => None,
+        }
+        .map(Self::at)
     }
 }
 
@@ -148,3 +215,29 @@ pub struct StoreNode {
 
 /// XenStore-State's counters, by name. `refusals/VM/QUOTA` is how often a quota stopped a VM.
 pub type StoreCounters = BTreeMap<String, u64>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clocks_offset_counts_east_of_utc() {
+        let read = |typed| Clock::parse(typed).map(|clock| clock.to_string());
+        for typed in [
+            "2030-01-31T12:00:00Z",
+            " 2030-01-31 12:00\r",
+            "2030-01-31 12:00:00 utc",
+            "2030-01-31T14:00:00.5+02:00",
+            "2030-01-31T14:00:00+0200",
+            "2030-01-31 14:00 UTC+2",
+            "2030-01-31 17:30 GMT +5:30",
+            "2030-01-31 07:00 -05",
+        ] {
+            assert_eq!(read(typed).as_deref(), Ok("2030-01-31T12:00:00Z"), "{typed}");
+        }
+        for bad in ["CET", "CET+1", "+", "+25", "+2:60", "++2", "UTC2", "+5.5", "é", "+é1", "PM"]
+        {
+            assert!(Clock::parse(&format!("2030-01-31 12:00 {bad}")).is_err(), "{bad}");
+        }
+    }
+}

@@ -77,6 +77,8 @@ routes! {
     Power = POST "host/power", Admin, Json<Power> => Json<()>;
     /// Set the host's clock
     SetClock = PUT "host/clock", Admin, Json<Clock> => Json<()>;
+    /// Read the audit records of a host that has no audit database
+    AuditRecords(query: AuditQuery) = GET "host/audit", Admin, Nothing => Json<AuditRecords>;
     /// Show who depends on what
     Graph = GET "graph", ReadOnly, Nothing => Json<Graph>;
     /// Dump XenStore
@@ -207,6 +209,7 @@ routes! {
     Privileges = GET "privileges", ReadOnly, Nothing => Json<Vec<Privileges>>;
 }
 
+impl Query for AuditQuery {}
 impl Query for ConsoleQuery {}
 impl Query for DeleteQuery {}
 impl Query for DetachQuery {}

@@ -27,9 +27,10 @@ pub enum Command {
         #[arg(num_args = 0..=1, default_missing_value = "600")]
         wait: Option<Duration>,
     },
-    /// Set the host's clock, also for its later boots
+    /// Set the host's clock, also for its later boots; one with an audit database follows that
     SetClock {
-        /// In UTC, such as 2030-01-31T12:00:00Z; the default is this machine's time
+        /// Such as 2030-01-31T12:00:00Z or "2030-01-31 14:00 UTC+2", and with no offset in UTC; the
+        /// default is this machine's time
         #[arg(value_parser = Clock::parse)]
         time: Option<Clock>,
     },
@@ -57,8 +58,12 @@ pub fn run(session: &Session, command: &Command) -> Result<()> {
         }
         Command::SetClock { time } => {
             // The handshake comes first, so that it does not make the time late.
-            client.call::<HostInfo>(&Route::Host)?;
-            client.send(&Route::SetClock, &time.unwrap_or_else(|| Clock::at(SystemTime::now())))?
+            let host: HostInfo = client.call(&Route::Host)?;
+            let time = time.unwrap_or_else(|| Clock::at(SystemTime::now()));
+            client.send::<()>(&Route::SetClock, &time)?;
+            if let Some(database) = host.audit.and_then(|audit| audit.database) {
+                note!("note: whenever the host reaches {database}, it takes that database's time");
+            }
         }
         Command::Wait { timeout } => await_boot(session, None, timeout)?,
     }

@@ -35,6 +35,7 @@ pub fn credentials(session: &Session, host: &Host, chosen: Option<PathBuf>) -> R
 
 pub fn run(session: &Session, options: &Options) -> Result<()> {
     let (host, parts) = (read_host(&options.host)?, Parts::find()?);
+    xoar_image::try_audit(&host)?.iter().for_each(|warning| note!("{warning}"));
     let credentials = credentials(session, &host, options.credentials.clone())?;
     let settings = xoar_image::Options { lab: false, credentials, audit: None };
     xoar_image::build(&host, &parts, &settings, &options.output)?;

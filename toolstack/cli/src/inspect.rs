@@ -19,6 +19,7 @@ pub struct Store {
 pub fn info(session: &Session) -> Result<()> {
     let host: HostInfo = session.client()?.call(&Route::Host)?;
     let mib = |kib: u64| json!(kib >> 10);
+    let audit = host.audit.as_ref();
     let fields = [
         ("host", json!(host.host)),
         ("machine", json!("x86_64")),
@@ -38,6 +39,10 @@ pub fn info(session: &Session) -> Result<()> {
         ("boot_id", json!(host.boot_id)),
         ("uptime", json!(host.uptime_ns / 1_000_000_000)),
         ("time", json!(Clock { wallclock_ns: host.wallclock_ns }.to_string())),
+        ("audit_database", json!(audit.map(|it| it.database.as_deref().unwrap_or("none")))),
+        ("audit_backlog", json!(audit.map(|it| it.backlog))),
+        ("audit_dropped", json!(audit.map(|it| it.dropped).filter(|dropped| *dropped > 0))),
+        ("audit_trouble", json!(audit.and_then(|it| it.trouble.as_ref()))),
     ];
     let mut object = json!(host);
     for (key, value) in &fields {

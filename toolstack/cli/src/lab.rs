@@ -84,7 +84,7 @@ pub struct Up {
     /// Stay in the foreground, and cut the power when the standard input ends
     #[arg(long)]
     attached: bool,
-    /// Start no PostgreSQL, and keep no audit log
+    /// Start no PostgreSQL; the host keeps its audit log on its disk
     #[arg(long)]
     no_audit: bool,
     /// How long the boot may take

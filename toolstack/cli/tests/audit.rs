@@ -117,6 +117,14 @@ fn an_operator_sets_up_asks_and_verifies_their_own_database() {
     expect("alice", "exposed netback --to 2025-02-28 --json", true, "[]");
     expect("alice", "at 2025-03-01 09:00", true, "netback");
     expect("alice", "exposed netback --from soon", false, "is not a time");
+    expect("alice", "log --vm wbe", false, "has no VM \"wbe\"");
+    expect("alice", "version 0.1.0 --service netbak", false, "has no service VM \"netbak\"");
+    for (zone, shown) in [("UTC+2", "02-28T22:00:00-02:00"), ("JST-9", "03-01T09:00:00+09:00")] {
+        let line = format!("TZ={zone} xoar audit exposed netback");
+        let mut shell = Command::new("/bin/sh");
+        let (_, said) = run_as(&cluster.0, "alice", "forensics", shell.args(["-c", &line]));
+        assert!(said.contains(shown), "{line}: {said}");
+    }
     expect("alice", "init --host rogue", false, "permission denied");
 
     expect("alice", "verify --against heads.json", false, "there is no file heads.json");

@@ -40,6 +40,7 @@ impl Toolstack {
             },
             max_guests: Some(limits.max_guests).filter(|limit| *limit != 0),
             max_guest_memory_mib: Some(mib(limits.max_guest_pages.into())).filter(|l| *l != 0),
+            audit: self.audit_status(),
         })
     }
 
@@ -50,7 +51,8 @@ impl Toolstack {
             _ => errno.into(),
         })?;
         // Linux reads Xen's clock only as it starts, and this VM checks certificates by its own.
-        let now = Timespec { tv_sec: (wallclock_ns / 1_000_000_000) as i64, tv_nsec: 0 };
+        let (seconds, rest) = (wallclock_ns / 1_000_000_000, wallclock_ns % 1_000_000_000);
+        let now = Timespec { tv_sec: seconds as i64, tv_nsec: rest as i64 };
         Ok(clock_settime(ClockId::Realtime, now).map_err(std::io::Error::from)?)
     }
 

@@ -1,7 +1,7 @@
 //! Prometheus metrics, read from Xen and XenStore at each request.
 
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
-use xoar_api::{DomainState, Guest, HostInfo, Service};
+use xoar_api::{AuditStatus, DomainState, Guest, HostInfo, Service};
 
 use crate::Toolstack;
 use crate::error::{Result, refusal};
@@ -20,6 +20,16 @@ const HOST: &[Column<HostInfo>] = &[
     ("free_memory_bytes", "Free memory", |host| bytes(host.memory.free_kib)),
     ("service_memory_bytes", "Memory of service VMs", |host| bytes(host.memory.service_kib)),
     ("snapshot_memory_bytes", "Memory for snapshots", |host| bytes(host.memory.snapshot_kib)),
+];
+
+const AUDIT: &[Column<AuditStatus>] = &[
+    ("database", "1 if the host has an audit database", |log| log.database.is_some().into()),
+    ("up", "1 unless records fail to reach the database or the spool", |log| {
+        log.trouble.is_none().into()
+    }),
+    ("backlog_records", "Records on the host that are in no database", |log| log.backlog as f64),
+    ("spool_capacity_records", "Records that the spool has room for", |log| log.capacity as f64),
+    ("dropped_records", "Old records that made room, at least", |log| log.dropped as f64),
 ];
 
 const GUEST: &[Column<Guest>] = &[
@@ -96,6 +106,7 @@ impl Toolstack {
         };
         let write = || {
             let sheet = Sheet::default();
+            sheet.add(("audit", AUDIT), [], host.audit.as_slice(), |_| [])?;
             sheet.add(("host", HOST), [], &[host], |_| [])?;
             sheet.add(("guest", GUEST), ["name"], &guests, |vm| [&vm.name])?;
             sheet.add(("service", SERVICE), ["name", "class"], &services, |vm| {

@@ -32,6 +32,7 @@ impl Toolstack {
                 return Ok(Response::Last(json(&()), Box::new(self.begin_power(body.json()?)?)));
             }
             Route::SetClock => json(&self.set_clock(body.json()?)?),
+            Route::AuditRecords(query) => json(&self.audit_records(query)?),
             Route::Graph => json(&self.graph()?),
             Route::Store(query) => json(&self.dump_store(query.path)?),
             Route::StoreCounters => json(&self.store_counters()?),
@@ -105,7 +106,7 @@ impl Toolstack {
             }
             Route::DeleteVolume(name, query) => json(&self.delete_volume(&name, &query)?),
             Route::Drives(query) => json(&self.drives(&query)?),
-            Route::InitDisk => json(&self.init_disk(&body.json()?)?),
+            Route::InitDisk => json(&self.init_disk(&body.json()?).inspect(|_| self.seek_spool())?),
 
             Route::Services => json(&self.services()?),
             Route::Service(name) => json(&self.service(&name)?),

@@ -3,6 +3,7 @@
 //! It runs on the administrator's machine and trusts both. The ISO holds the Toolstacks' private
 //! keys, so only its owner may read it.
 
+mod audit;
 mod credentials;
 mod error;
 mod file;
@@ -16,6 +17,7 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
+pub use audit::try_audit;
 pub use credentials::{Authority, Certificate};
 pub use error::Error;
 pub use iso::LAB_PRODUCT;

@@ -1,12 +1,11 @@
 //! What each Linux service VM is told about its host.
 
 use serde::Serialize;
-use vm_settings::{AuditTarget, BlkBack, NetBack, Privilege, Settings, Tls, Toolstack, Upgrade};
+use vm_settings::{AuditTarget, BlkBack, NetBack, Privilege, Settings, Toolstack, Upgrade};
 use xen_abi::Class;
 use xoar_config::{Host, Service};
 
-use crate::file::read_text;
-use crate::{Authority, Error, Image, Options, initrd, policy};
+use crate::{Authority, Error, Image, Options, audit, initrd, policy};
 
 /// A host, and each of its service VMs' images in the same order.
 pub struct Context<'a> {
@@ -98,23 +97,9 @@ impl Context<'_> {
     }
 
     fn audit(&self) -> Result<Option<AuditTarget>, Error> {
-        let (None, Some(audit)) = (&self.options.audit, &self.host.audit) else {
-            return Ok(self.options.audit.clone());
-        };
-        let [ca, certificate, key] = [&audit.ca, &audit.certificate, &audit.key].map(|path| {
-            let help = "name PEM files, from this file's folder";
-            match read_text(path) {
-                Ok(text) if text.contains("-----BEGIN ") => Ok(text),
-                Ok(_) => Err(audit.span.error(format!("{} is not PEM", path.display()), help)),
-                Err(error) => Err(audit.span.error(error.to_string(), help)),
-            }
-        });
-        Ok(Some(AuditTarget {
-            address: audit.address,
-            server_name: audit.server_name.clone(),
-            database: audit.database.clone(),
-            user: audit.user.clone(),
-            tls: Tls { ca: ca?, certificate: certificate?, key: key? },
-        }))
+        match (&self.options.audit, &self.host.audit) {
+            (None, Some(setting)) => Ok(Some(audit::target(setting)?)),
+            (given, _) => Ok(given.clone()),
+        }
     }
 }

@@ -20,6 +20,12 @@ impl Lab {
         self.forward(DATABASE_PORT, database.start().context("cannot start the lab's PostgreSQL")?)
     }
 
+    /// Whether the running host was given a way to this database, even if that is stopped.
+    pub fn host_has_database(&self) -> bool {
+        let forward = self.folder.join(network::FORWARDS).join(format!("{DATABASE_PORT}.json"));
+        forward.exists() && self.database().exists()
+    }
+
     /// Does nothing if it does not run.
     pub fn stop_database(&self) -> Result<()> {
         let database = self.database();
@@ -34,8 +40,11 @@ impl Lab {
 /// Runs before the image is built, and returns where the host is to send its log. That takes the
 /// place of any database in `host.cfg`, which the lab's network does not reach.
 pub fn start(lab: &Lab, host: &Host) -> Result<Option<AuditTarget>> {
-    let management = host.services.iter().find(|vm| vm.host).and_then(|vm| vm.management.as_ref());
-    let Some(management) = management else { return Ok(None) };
+    let Some(toolstack) = host.services.iter().find(|vm| vm.host) else { return Ok(None) };
+    let Some(management) = &toolstack.management else { return Ok(None) };
+    // The same disks may have been booted from what `xoar image` made, which has another key.
+    let credentials = lab.home.join("credentials").join(&host.name).join(&*toolstack.name);
+    let image_key = std::fs::read_to_string(credentials.join("server.key")).ok();
     lab.start_database()?;
     let user = lab.database().add_host(&host.name)?;
     Ok(Some(AuditTarget {
@@ -44,5 +53,6 @@ pub fn start(lab: &Lab, host: &Host) -> Result<Option<AuditTarget>> {
         database: DATABASE.into(),
         tls: lab.database().tls(&user)?,
         user,
+        former_spool_secret: image_key.as_deref().map(audit_db::spool::secret_for),
     }))
 }

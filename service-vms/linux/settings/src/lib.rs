@@ -146,6 +146,9 @@ pub struct AuditTarget {
     pub database: String,
     pub user: String,
     pub tls: Tls,
+    /// The secret of another image of this host, whose spool may be on the disk.
+    #[serde(default)]
+    pub former_spool_secret: Option<String>,
 }
 
 /// What the host's configuration says of one service VM.

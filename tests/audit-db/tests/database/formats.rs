@@ -1,7 +1,11 @@
 //! Stored formats: an earlier one is read, and a newer one refused. A sample never changes.
 
 use std::io::Write;
+use std::time::Duration;
 
+use audit_db::query::{Analyst, Window};
+use audit_db::shipper::{Backlog, Shipper};
+use audit_db::spool::Spool;
 use audit_db::verify::{Head, verify};
 use audit_db::{Error, Kind, Record, schema};
 use ring::digest::{SHA256, digest};
@@ -11,7 +15,7 @@ use crate::Log;
 /// The head that schema 3 gave the sample's first two records. Analysts keep such heads.
 const HEAD: &str = "034da936eefa822a9d516ee1316c24ef16ecef0314192a30d945df1589ad001a";
 /// A database that has had one of these never gets it again, so a change would not reach it.
-const RELEASED: [(&str, &str); 3] = [
+pub const RELEASED: [(&str, &str); 3] = [
     (include_str!("../../../../audit-db/migrations/0001-log.sql"), "70cf52b802235f95"),
     (include_str!("../../../../audit-db/migrations/0002-periods.sql"), "a85bcd0762791dfa"),
     (include_str!("../../../../audit-db/migrations/0003-queries.sql"), "910354fb00618e70"),
@@ -36,16 +40,53 @@ fn a_spool_of_format_1_is_read() {
 #[test]
 fn a_head_that_was_kept_under_schema_3_still_holds() {
     // The chain covers the time of each record's arrival.
-    const STOP_THE_CLOCK: &str = "
-        alter function pg_catalog.clock_timestamp rename to real_clock_timestamp;
-        create function pg_catalog.clock_timestamp() returns timestamptz
-            return timestamptz '2025-03-01 00:00:01+00'";
     let log = Log::new();
-    log.superuser().execute(STOP_THE_CLOCK).unwrap();
+    Log::set_clock(&log.superuser(), "2025-03-01 00:00:01+00");
     log.host("alpha").append("alpha", &spooled(), false).unwrap();
     let kept = [Head { host: "alpha".into(), position: 2, hash: HEAD.into() }];
     let chain = verify(&log.analyst(), Some("alpha"), &kept).unwrap().remove(0);
     assert_eq!((chain.head.position, chain.problems), (3, vec![]));
+}
+
+/// A host of release e5b74dc wrote these samples. It ran the guest `before`, had its clock set to
+/// 2020, ran `hidden`, lost its database, created `spooled` and lost its power.
+#[test]
+fn a_database_of_schema_3_opens_whole_with_its_heads_and_its_spool() {
+    const HOST: &str = "public-cloud";
+    const RECORDS: &str = "select r::text from audit.log r order by position";
+    let log = Log::released();
+    let owner = log.superuser();
+    owner.execute("set session_replication_role = replica").unwrap();
+    owner.execute(include_str!("../samples/schema-3/data.sql")).unwrap();
+    owner.execute("reset session_replication_role").unwrap();
+    let stored = owner.texts(RECORDS, &[]).unwrap();
+
+    assert_eq!(schema::migrate(&owner).unwrap(), schema::VERSION - 3);
+    assert_eq!(owner.texts(RECORDS, &[]).unwrap(), stored);
+    let heads: serde_json::Value =
+        serde_json::from_str(include_str!("../samples/schema-3/heads.json")).unwrap();
+    let heads: Vec<Head> = serde_json::from_value(heads["heads"].clone()).unwrap();
+    let analyst = log.analyst();
+    let check = |guests: &[&str]| {
+        assert_eq!(verify(&analyst, Some(HOST), &heads).unwrap().remove(0).problems, []);
+        let questions = Analyst::new(&analyst, "UTC", None).unwrap();
+        let that_day = Window::Between(Some("2026-12-31 06:00"), Some("2026-12-31 07:00"));
+        let exposed = questions.exposed("netback", that_day, false).unwrap();
+        assert_eq!(Vec::from_iter(exposed.rows.iter().map(|row| row.text("guest"))), guests);
+        assert!(exposed.rows.iter().all(|row| row.text("since").starts_with("2026-12-31T06:")));
+    };
+    check(&["before", "hidden"]);
+
+    let mut volume = tempfile::tempfile().unwrap();
+    volume.write_all(include_bytes!("../samples/schema-3/spool")).unwrap();
+    let former = include_bytes!("../samples/schema-3/spool-secret");
+    let role = schema::host_role(HOST);
+    schema::add_host(&owner, HOST, &role).unwrap();
+    Log::set_clock(&owner, "2027-01-05 00:00+00");
+    let mut shipper = Shipper::new(HOST, log.login(&role), Duration::ZERO);
+    shipper.use_spool(Spool::open(volume, b"a new secret", &[former]).unwrap());
+    assert_eq!(shipper.ship(&mut crate::shipping::queue(&[])).unwrap(), Backlog::None);
+    check(&["before", "hidden", "spooled"]);
 }
 
 #[test]

@@ -12,8 +12,12 @@ pub fn time(hour: u64) -> String {
 
 pub struct Boot {
     pub records: Vec<Record>,
+    /// The true hour of each record.
+    pub hours: Vec<u64>,
     id: u8,
     hour: u64,
+    /// How many seconds the host's clock is ahead.
+    error: i64,
     serials: u64,
     pub builder: Party,
     pub state: Party,
@@ -24,6 +28,11 @@ pub struct Boot {
 impl Boot {
     /// A host with its service VMs, all at version 1.0.
     pub fn new(id: u8, hour: u64) -> Self {
+        Self::with_clock(id, hour, 0)
+    }
+
+    /// The same, with a clock that is `error` seconds ahead.
+    pub fn with_clock(id: u8, hour: u64, error: i64) -> Self {
         let vm = |serial, class: Class| Party {
             serial,
             domid: serial as u16,
@@ -34,8 +43,18 @@ impl Boot {
             (vm(1, Class::Builder), vm(2, Class::XenstoreLogic), vm(3, Class::XenstoreState));
         let (netback, toolstack) = (vm(4, Class::NetBack), vm(5, Class::Toolstack));
         let services = [&builder, &logic, &state, &netback, &toolstack].map(Party::clone);
-        let mut boot =
-            Self { records: Vec::new(), id, hour, serials: 5, builder, state, netback, toolstack };
+        let mut boot = Self {
+            records: Vec::new(),
+            hours: Vec::new(),
+            id,
+            hour,
+            error,
+            serials: 5,
+            builder,
+            state,
+            netback,
+            toolstack,
+        };
         boot.add("boot", None, None).detail = "4.17.5".into();
         for service in &services {
             let record = boot.add("create", Some(service), None);
@@ -53,16 +72,24 @@ impl Boot {
         self
     }
 
+    /// Sets the host's clock to be `error` seconds ahead.
+    pub fn set_clock(&mut self, error: i64) -> &mut Self {
+        let step = error - std::mem::replace(&mut self.error, error);
+        self.add("clock", None, None).detail = format!("{step:+}.000s");
+        self
+    }
+
     pub fn add(
         &mut self,
         kind: &str,
         subject: Option<&Party>,
         object: Option<&Party>,
     ) -> &mut Record {
+        self.hours.push(self.hour);
         self.records.push_mut(Record {
             boot: [self.id; 16],
             sequence: self.records.len() as u64 + 1,
-            time_ns: (EPOCH + self.hour * 3600) * 1_000_000_000,
+            time_ns: (EPOCH + self.hour * 3600).saturating_add_signed(self.error) * 1_000_000_000,
             kind: Kind::from_name(kind).unwrap(),
             count: 1,
             actor: None,

@@ -41,6 +41,8 @@ fn nobody_updates_deletes_or_truncates() {
         "delete from audit.periods",
         "update audit.hosts set position = 0",
         "delete from audit.boots",
+        "delete from audit.corrections",
+        "call audit.keep_placements('alpha')",
         "call audit.add_login('x', 'xoar_host')",
     ] {
         for database in [log.host("alpha"), log.analyst()] {
@@ -126,13 +128,15 @@ fn verify_names_the_first_record_that_a_superuser_touched() {
         .execute(
             "set session_replication_role = replica;
              create temp table log as table audit.log; create temp table periods as table audit.periods;
-             create temp table boots as table audit.boots",
+             create temp table boots as table audit.boots; create temp table clocks as table audit.clocks;
+             create temp table corrections as table audit.corrections;
+             create temp table placements as table audit.placements",
         )
         .unwrap();
     let after = |tampering: &str| {
         superuser.execute(tampering).unwrap();
         let problems = verify(&log.analyst(), Some("alpha"), &[]).unwrap().remove(0).problems;
-        for table in ["log", "periods", "boots"] {
+        for table in ["log", "periods", "boots", "clocks", "corrections", "placements"] {
             superuser
                 .execute(&format!(
                     "delete from audit.{table}; insert into audit.{table} table {table}"
@@ -169,6 +173,10 @@ fn verify_names_the_first_record_that_a_superuser_touched() {
     let periods = [Problem::Periods { boot: "01010101-0101-0101-0101-010101010101".into() }];
     assert_eq!(after("delete from audit.periods where subject = 6 and object = 4"), periods);
     assert_eq!(after("update audit.boots set last_heard = started"), periods);
+    assert_eq!(after("update audit.corrections set correction = '1 h'"), periods);
+    assert_eq!(after("update audit.placements set shift = '1 h'"), periods);
+    let both = "update audit.clocks set measured = '1 h'; call audit.keep_placements('alpha')";
+    assert_eq!(after(both), periods);
 }
 
 #[test]
@@ -184,6 +192,7 @@ fn a_chain_that_was_rewritten_whole_differs_from_a_kept_head() {
 
     let erase =
         "set session_replication_role = replica; truncate audit.log, audit.periods, audit.boots;
+                 truncate audit.clocks, audit.corrections, audit.placements;
                  update audit.hosts set position = 0, hash = ''";
     log.superuser().execute(erase).unwrap();
     assert_eq!(check(&kept).problems, [Problem::Removed { position: 1 }]);

@@ -1,8 +1,10 @@
 //! The audit log against a real PostgreSQL, over TLS on loopback.
 
+mod clocks;
 mod formats;
 mod history;
 mod integrity;
+mod keeping;
 mod queries;
 mod shipping;
 mod spool;
@@ -43,6 +45,29 @@ impl Log {
             schema::add_host(&owner, host, &schema::host_role(host)).unwrap();
         }
         log
+    }
+
+    /// With schema 3 and no host.
+    fn released() -> Self {
+        let log = Self::blank();
+        let owner = log.superuser();
+        let start = "create schema audit;
+            create table audit.migrations (
+                version integer primary key, applied timestamptz not null default now());
+            insert into audit.migrations values (1), (2), (3)";
+        owner.execute(start).unwrap();
+        formats::RELEASED.iter().for_each(|(migration, _)| owner.execute(migration).unwrap());
+        log
+    }
+
+    /// Stops this database's clock, by which records arrive, at a time.
+    fn set_clock(owner: &Database, time: &str) {
+        const STOP: &str = "do $$ begin
+            if to_regproc('real_clock_timestamp') is null then
+                alter function pg_catalog.clock_timestamp rename to real_clock_timestamp;
+            end if; end $$;
+            create or replace function pg_catalog.clock_timestamp() returns timestamptz";
+        owner.execute(&format!("{STOP} return timestamptz '{time}'")).unwrap();
     }
 
     fn blank() -> Self {

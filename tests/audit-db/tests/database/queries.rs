@@ -2,6 +2,7 @@
 
 use audit_db::query::{Analyst, Window};
 use audit_db::report::Report;
+use audit_db::schema;
 use audit_db::verify::verify;
 
 use crate::Log;
@@ -34,7 +35,7 @@ fn scripted() -> Log {
 }
 
 /// The columns of each row, with times as hours.
-fn rows(report: Result<Report, audit_db::Error>, columns: &str) -> Vec<String> {
+pub fn rows(report: Result<Report, audit_db::Error>, columns: &str) -> Vec<String> {
     let hour = |text: String| {
         (0..48).find(|&hour| time(hour) == text).map_or(text, |hour| format!("{hour}h"))
     };
@@ -225,19 +226,55 @@ fn a_guests_name_stays_text() {
 }
 
 #[test]
-fn a_clock_that_is_set_back_stops_nothing_and_hides_no_running_guest() {
-    let log = Log::new();
-    let mut first = Boot::new(1, 20);
-    let guest = first.online_guest("early", 7);
-    first.at(19).add("destroy", Some(&guest), None);
-    let mut second = Boot::new(2, 0);
-    second.online_guest("running", 7);
-    log.ship("alpha", &first);
-    log.ship("alpha", &second);
+fn every_function_refuses_a_name_that_the_log_has_never_seen() {
+    let log = scripted();
     let database = log.analyst();
-    let exposed =
-        Analyst::new(&database, "UTC", None).unwrap().exposed("netback", Window::ALWAYS, false);
-    assert_eq!(rows(exposed, "guest since until"), ["running 0h", "early 20h 20h"]);
+    for (call, unknown) in [
+        ("exposed('netbak')", "service VM \"netbak\""),
+        ("exposed('web')", "service VM \"web\""),
+        ("exposed(null)", "service VM null"),
+        ("exposed('netback', '(,)', 'alfa')", "host \"alfa\""),
+        ("exposed_to_version('2.1')", "version or image \"2.1\""),
+        ("exposed_to_version('2.0', null, 'beta')", "version or image \"2.0\" on beta"),
+        ("exposed_to_version('2.0', 'netbak')", "service VM \"netbak\""),
+        ("exposed_to_version('2.0', 'netback', 'alfa')", "host \"alfa\""),
+        ("images_named('deadbeef')", "version or image \"deadbeef\""),
+        ("configuration(now(), 'alfa')", "host \"alfa\""),
+    ] {
+        let error = database.execute(&format!("select * from audit.{call}")).unwrap_err();
+        assert!(
+            error.to_string().contains(&format!("has no {unknown}; it has ")),
+            "{call}: {error}"
+        );
+    }
+    let beta = Analyst::new(&database, "UTC", Some("beta")).unwrap();
+    let error = beta.log(Window::ALWAYS, Some("web"), None, 1).err().unwrap().to_string();
+    assert!(error.contains("has no VM \"web\" on beta; it has builder, elsewhere"), "{error}");
+    assert_eq!(rows(beta.log(Window::ALWAYS, Some("elsewhere"), Some("hold"), 1), "kind"), [""; 0]);
+}
+
+#[test]
+fn a_boot_that_opens_its_spool_only_for_its_closing_record_is_complete() {
+    for log in [Log::new(), Log::released()] {
+        let owner = log.superuser();
+        schema::add_host(&owner, "alpha", "host-alpha").unwrap();
+        let mut first = Boot::new(1, 0);
+        first.at(1).add("shutdown", None, None);
+        first.add("link", Some(&first.toolstack.clone()), Some(&first.netback.clone()));
+        // The next boot is heard first, before it has opened the spool.
+        let mut second = Boot::new(2, 2);
+        log.ship("alpha", &second);
+        log.ship("alpha", &first);
+        second.at(3).online_guest("web", 7);
+        log.ship("alpha", &second);
+        schema::migrate(&owner).unwrap();
+
+        let chain = verify(&owner, Some("alpha"), &[]).unwrap().remove(0);
+        assert_eq!(chain.problems, []);
+        assert_eq!(Vec::from_iter(chain.boots.iter().map(|boot| boot.complete)), [true, false]);
+        const ENDS: &str = "select coalesce(ended_by, '') from audit.uptimes order by period";
+        assert_eq!(owner.texts(ENDS, &[]).unwrap(), ["shutdown", ""]);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Each record arrives exactly once, wherever the shipper is cut off.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use audit_db::shipper::{Backlog, Ring, Shipper};
 use audit_db::verify::verify;
@@ -11,8 +11,9 @@ use crate::history::Boot;
 use crate::{Log, spool};
 
 /// Holds records as Xen does. After `calls` reads it fails, before it takes the acknowledgement.
-struct Queue {
-    records: Vec<Record>,
+pub struct Queue {
+    pub records: Vec<Record>,
+    pub batch: usize,
     calls: usize,
 }
 
@@ -20,15 +21,15 @@ impl Ring for Queue {
     fn read(&mut self, acknowledged: u64) -> Result<Vec<Record>, Errno> {
         self.calls = self.calls.checked_sub(1).ok_or(Errno::EAGAIN)?;
         self.records.retain(|record| record.sequence > acknowledged);
-        Ok(self.records.iter().take(3).cloned().collect())
+        Ok(self.records.iter().take(self.batch).cloned().collect())
     }
 }
 
-fn queue(records: &[Record]) -> Queue {
-    Queue { records: records.into(), calls: usize::MAX }
+pub fn queue(records: &[Record]) -> Queue {
+    Queue { records: records.into(), batch: 3, calls: usize::MAX }
 }
 
-fn shipper(log: &Log, volume: Option<&std::fs::File>) -> Shipper {
+pub fn shipper(log: &Log, volume: Option<&std::fs::File>) -> Shipper {
     let mut shipper = Shipper::new("alpha", log.login(&schema::host_role("alpha")), Duration::ZERO);
     volume.into_iter().for_each(|volume| shipper.use_spool(spool::open(volume)));
     shipper
@@ -43,7 +44,7 @@ fn set_reachable(log: &Log, reachable: bool) {
 }
 
 /// The number of records of each boot, in a sound chain.
-fn arrived(log: &Log) -> Vec<i64> {
+pub fn arrived(log: &Log) -> Vec<i64> {
     let chain = verify(&log.superuser(), Some("alpha"), &[]).unwrap().remove(0);
     let counts: Vec<i64> = chain.boots.iter().map(|boot| boot.last_sequence).collect();
     assert_eq!((chain.problems, chain.head.position), (vec![], counts.iter().sum()));
@@ -81,6 +82,7 @@ fn a_full_spool_leaves_the_rest_in_the_ring() {
     assert_eq!(shipper.ship(&mut ring).unwrap(), Backlog::InRing);
     assert_eq!(ring.records, records[10..]);
     assert!(shipper.outage().is_some());
+    assert_eq!(shipper.waiting(), 8 + ring.batch);
 
     set_reachable(&log, true);
     assert_eq!(shipper.ship(&mut ring).unwrap(), Backlog::None);
@@ -106,4 +108,15 @@ fn the_spool_outlives_the_boot_and_nothing_overtakes_it() {
     restarted.use_spool(spool::open(&volume));
     assert_eq!(restarted.ship(&mut ring).unwrap(), Backlog::None);
     assert_eq!(arrived(&log), [16, 16]);
+}
+
+#[test]
+fn the_shipper_reads_the_databases_clock() {
+    let log = Log::new();
+    Log::set_clock(&log.superuser(), "2001-09-09 01:46:40+00");
+    let mut shipper = shipper(&log, None);
+    // A slow answer gives no time, and is no outage.
+    let time = std::iter::repeat_with(|| shipper.database_time()).take(100).flatten().next();
+    let seconds = time.unwrap().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    assert_eq!(seconds / 1000, 1_000_000);
 }

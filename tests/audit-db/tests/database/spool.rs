@@ -14,7 +14,7 @@ pub fn volume(records: u32) -> File {
 }
 
 pub fn open(volume: &File) -> Spool {
-    Spool::open(volume.try_clone().unwrap(), b"secret").unwrap()
+    Spool::open(volume.try_clone().unwrap(), b"secret", &[]).unwrap()
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_torn_header_repeats_records_and_loses_none() {
         volume.write_all_at(&[0xff; 100], header + 12).unwrap();
         open(&volume).oldest(100).unwrap()
     });
-    assert_eq!(left, [records, &records[2..]]);
+    assert_eq!(left, [&records[2..], records]);
 }
 
 #[test]
@@ -70,16 +70,45 @@ fn the_disk_cannot_change_or_move_a_record() {
     assert_eq!(open(&volume).oldest(100).unwrap(), records[..2]);
 
     volume.write_all_at(&[9], Spool::bytes_for(1) + 16).unwrap();
-    assert!(matches!(spool.oldest(100), Err(Error::Changed)));
-    assert_eq!(spool.oldest(100).unwrap(), records[..1]);
-    let rekeyed = Spool::open(volume, b"another secret").unwrap();
+    assert_eq!(spool.oldest(100).unwrap(), [records[0].clone(), records[3].clone()]);
+    let rekeyed = Spool::open(volume, b"another secret", &[]).unwrap();
     assert!(rekeyed.discarded && rekeyed.is_empty());
+}
+
+#[test]
+fn a_flipped_bit_costs_only_the_records_beside_it() {
+    let records = Boot::new(1, 0).records;
+    // In a record, in its code, and in each header of a spool that has wrapped.
+    let slot = Spool::bytes_for(5);
+    for (offset, lost) in [(slot + 20, 5..6), (slot + 500, 5..7), (12, 0..0), (4096 + 12, 0..0)] {
+        let volume = volume(12);
+        let mut spool = open(&volume);
+        spool.add(&records[..12]).unwrap();
+        assert_eq!(spool.make_room(2).unwrap(), 2);
+        spool.add(&records[12..14]).unwrap();
+        let mut byte = [0];
+        volume.read_exact_at(&mut byte, offset).unwrap();
+        volume.write_all_at(&[byte[0] ^ 1], offset).unwrap();
+        let left =
+            (2..14).filter(|index| !lost.contains(index)).map(|index| records[index].clone());
+        assert_eq!(open(&volume).oldest(100).unwrap(), Vec::from_iter(left), "at {offset}");
+    }
+}
+
+#[test]
+fn records_that_come_again_after_a_rollback_are_stored_once() {
+    let (volume, records) = (volume(8), Boot::new(1, 0).records);
+    open(&volume).add(&records[..4]).unwrap();
+    // One of them was torn.
+    volume.write_all_at(&[0xff], Spool::bytes_for(2) + 1).unwrap();
+    open(&volume).add(&records[1..6]).unwrap();
+    assert_eq!(open(&volume).oldest(100).unwrap(), records[..6]);
 }
 
 #[test]
 fn a_newer_spool_and_other_data_are_left_alone() {
     let volume = volume(8);
-    let attempt = || Spool::open(volume.try_clone().unwrap(), b"secret").err();
+    let attempt = || Spool::open(volume.try_clone().unwrap(), b"secret", &[]).err();
     volume.write_all_at(b"somebody's disk", 0).unwrap();
     assert!(matches!(attempt(), Some(Error::Foreign)));
     volume.write_all_at(b"XoarSpl\0\x02", 0).unwrap();

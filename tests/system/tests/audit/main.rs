@@ -1,11 +1,12 @@
 //! The audit log of a real host, questioned once that host is off.
 
+mod no_database;
 mod script;
 
 use std::sync::LazyLock;
 
 use script::History;
-use system_harness::{Host, Value, part};
+use system_harness::Value;
 
 static HISTORY: LazyLock<History> = LazyLock::new(script::live);
 static LOG: LazyLock<Vec<Value>> = LazyLock::new(|| audit(&["log"]));
@@ -174,11 +175,21 @@ fn every_format_shows_the_answer_and_its_zone() {
 }
 
 #[test]
-fn a_host_with_no_database_never_runs_out_of_ring() {
-    let host = Host::lab("tests/hosts/audit").volume("tiny", part("bin/pciback")).boot();
-    // Six records each: the ring's 96 and half as many again, with those of the boot.
-    for _ in 0..18 {
-        script::paused(&host, "brief").create(&["-p"]).ok();
-        host.xoar(&["destroy", "brief"]).ok();
-    }
+fn the_host_takes_the_databases_time_and_no_record_keeps_a_wrong_one() {
+    assert!(LOG.iter().any(|record| text(&record["host_time"]).as_str() < "2020-01-02"));
+    // Records are listed by their times, and each of these two boots arrived in one piece.
+    let positions = Vec::from_iter(LOG.iter().map(|record| record["position"].as_u64().unwrap()));
+    assert!(positions.is_sorted(), "{positions:?}");
+    assert!(LOG.iter().all(|record| text(&record["time"]).as_str() > "2021"));
+    assert!(LOG.last().is_some_and(|record| text(&record["host_time"]).as_str() > "2021"));
+}
+
+#[test]
+fn info_and_the_metrics_show_the_backlog_and_its_cause() {
+    let (status, metrics) = &HISTORY.backlog;
+    assert!(status["backlog"].as_u64() > status["capacity"].as_u64(), "{status}");
+    assert!(text(&status["trouble"]).contains("database"), "{status}");
+    assert!(metrics.contains("xoar_audit_up 0\n"), "{metrics}");
+    let backlog = metrics.lines().find_map(|line| line.strip_prefix("xoar_audit_backlog_records "));
+    assert!(backlog.unwrap().parse::<u64>().unwrap() > 32, "{metrics}");
 }

@@ -1,4 +1,4 @@
-//! Lives through two boots of one host, and notes what only the running host can show.
+//! Lives through two boots of one host with a database, and notes what only the running host can show.
 
 use std::fs::File;
 
@@ -21,6 +21,8 @@ pub struct History {
     pub fillers: Vec<String>,
     /// What the next create was told.
     pub refusal: String,
+    /// What `info` and `metrics` said at that point.
+    pub backlog: (Value, String),
 }
 
 pub fn live() -> History {
@@ -37,11 +39,16 @@ pub fn live() -> History {
     wait_until_spooled(&host, "last-words", 3);
 
     let host = boot(host.cut_power());
+    host.xoar(&["host", "set-clock", "2020-01-01 02:00 UTC+2"]).ok();
     let fourth = create_paused(&host, "web", true);
-    let (fillers, refusal) = fill_ring_and_spool(&host);
-    let exposed_while_running = host.json(&["audit", "exposed", "netback", "--at", "2999-01-01"]);
+    let (fillers, refusal, backlog) = fill_ring_and_spool(&host);
+    wait_until("the host to take the database's time", || {
+        !host.json(&["info"])["time"].as_str().unwrap().starts_with("2020")
+    });
+    let exposed_while_running = host.json(&["audit", "exposed", "netback", "--at", "now"]);
     let xoar = Xoar::clone(&host.power_off());
-    History { xoar, webs: [first, second, third, fourth], exposed_while_running, fillers, refusal }
+    let webs = [first, second, third, fourth];
+    History { xoar, webs, exposed_while_running, fillers, refusal, backlog }
 }
 
 fn boot(lab: HostBuilder) -> Host {
@@ -55,7 +62,7 @@ pub fn paused(host: &Host, name: &str) -> system_harness::GuestBuilder {
     host.tiny_guest(name).set("memory=16")
 }
 
-fn create_paused(host: &Host, name: &str, online: bool) -> Value {
+pub fn create_paused(host: &Host, name: &str, online: bool) -> Value {
     let guest = if online { paused(host, name).vif(VIF) } else { paused(host, name) };
     guest.create(&["-p"]).ok();
     host.json(&["list", name])[0].clone()
@@ -96,7 +103,7 @@ fn restart_during_an_outage(host: &Host) {
     wait_for_record(host, "unheard", "destroy");
 }
 
-fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String) {
+fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String, (Value, String)) {
     create_paused(host, "doomed", false);
     host.xoar(&["lab", "database", "stop"]).ok();
     let mut fillers = Vec::new();
@@ -110,18 +117,20 @@ fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String) {
         fillers.push(name);
         assert!(fillers.len() < MAX_FILLERS, "no create is refused, so records are being dropped");
     };
+    let backlog = (host.json(&["info"])["audit"].clone(), host.xoar(&["metrics"]).ok());
     host.xoar(&["destroy", "doomed"]).ok();
     assert_eq!(host.guest_names(), ["web"]);
 
     host.xoar(&["lab", "database", "start"]).ok();
     wait_for_record(host, "doomed", "destroy");
     create_paused(host, "afterwards", false);
-    (fillers, refusal)
+    (fillers, refusal, backlog)
 }
 
-fn wait_for_record(host: &Host, guest: &str, kind: &str) {
+pub fn wait_for_record(host: &Host, guest: &str, kind: &str) {
     wait_until(&format!("the {kind} record of {guest}"), || {
-        host.json(&["audit", "log", "--vm", guest, "--kind", kind])[0].is_object()
+        let records = host.json(&["audit", "log", "--kind", kind]);
+        records.as_array().unwrap().iter().any(|record| record["subject"] == guest)
     });
 }
 

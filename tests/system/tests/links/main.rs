@@ -24,6 +24,7 @@ fn boot() -> Host {
 #[test]
 fn a_guest_gets_sixteen_links_and_is_told_why_not_more() {
     let host = boot();
+    host.wait_for_serial("audit: the spool is open");
     let guest = |vifs: usize| {
         let vifs = (0..vifs).map(|number| format!("bridge=b{number}"));
         vifs.fold(host.tiny_guest("spread"), |guest, vif| guest.vif(&vif))

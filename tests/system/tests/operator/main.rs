@@ -67,6 +67,10 @@ fn a_guest_comes_back_with_its_data_after_a_power_cut() {
     desk.converse(&console, &[LOGIN[0], LOGIN[1], write], "saved0");
     assert!(desk.run(&page.next("xoar autostart")).ok().contains("web"));
     assert_eq!(page.0.next(), None);
+    // This host has no database. It also reads its records from before its disk was prepared.
+    let exposed = desk.run("xoar audit exposed blkback");
+    assert!(!exposed.stderr.contains("warning"), "{}", exposed.stderr);
+    assert!(exposed.ok().contains(" web "));
     drop(machine);
 
     // From the other medium, to try that too.

@@ -1,6 +1,6 @@
 //! All that a guest could leave behind: domains, links and XenStore nodes.
 
-use system_harness::Value;
+use system_harness::{Value, wait_until};
 
 use crate::json;
 
@@ -12,6 +12,8 @@ pub struct Traces {
 
 impl Traces {
     pub fn now() -> Self {
+        // The Toolstack attaches it by itself, soon after each start.
+        wait_until("the audit spool", || json("info")["audit"]["capacity"] != 0);
         let (graph, nodes) = (json("graph"), json("store"));
         let each = |list: &Value, show: fn(&Value) -> String| {
             Vec::from_iter(list.as_array().unwrap().iter().map(show))

@@ -1,23 +1,28 @@
-//! Which audit database a command uses: the one that the options or psql's variables name, or else
-//! the lab's, which is started for as long as the command needs it.
+//! Which audit database a command uses. It is the one that the options or psql's variables name. If
+//! they name none and the current host has none, it is a copy of that host's records. Otherwise it
+//! is the lab's. The last two run for as long as the command needs them.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use audit_db::{Database, Login, Route};
-use lab_postgres::{ANALYST, Cluster, DATABASE, SERVER_NAME, Temporary};
+use lab_postgres::{ANALYST, Cluster, DATABASE, SERVER_NAME, SUPERUSER, Temporary};
 use vm_settings::Tls;
+use xoar_api::{AuditStatus, HostInfo};
+use xoar_client::{Contexts, state};
 use xoar_lab::Lab;
 
+use super::copy;
 use crate::output::Failure;
 use crate::session::Session;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Database (a password is read from PGPASSWORD)")]
 pub struct Server {
-    /// The server's name or address, or the folder of its socket [default: the lab's]
+    /// The server's name or address, or the folder of its socket [default: the records of
+    /// a host that has no database, or else the lab's]
     #[arg(long, global = true, env = "PGHOST", value_name = "HOST")]
     db_host: Option<String>,
     #[arg(long, global = true, env = "PGPORT", value_name = "PORT", default_value_t = 5432)]
@@ -38,17 +43,27 @@ pub struct Server {
     db_key: Option<PathBuf>,
 }
 
+/// What a command wants of the log.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Ask,
+    Verify,
+    /// Verifying with heads, which only a lasting chain has.
+    CompareHeads,
+    Administer,
+}
+
 impl Server {
-    /// `lab_role` is the role to take in the lab's database.
     pub fn with_database<T>(
         &self,
         session: &Session,
-        lab_role: &str,
+        purpose: Purpose,
         work: impl FnOnce(&Database) -> Result<T>,
     ) -> Result<T> {
+        let role = if purpose == Purpose::Administer { SUPERUSER } else { ANALYST };
         match self.host() {
             Some(host) => work(&Database::connect(&self.login(host)?)?),
-            None => with_lab(session, |cluster| work(&cluster.connect(lab_role)?)),
+            None => with_private(session, purpose, |cluster| work(&cluster.connect(role)?)),
         }
     }
 
@@ -98,9 +113,9 @@ impl Server {
     pub fn psql(&self, session: &Session, arguments: &[String]) -> Result<()> {
         ensure!(
             self.host().is_none(),
-            "this is for the lab's database; run psql itself for your own"
+            "this is for the lab's database or a host that has none; run psql itself for your own"
         );
-        let status = with_lab(session, |cluster| {
+        let status = with_private(session, Purpose::Ask, |cluster| {
             let files = ["PGSSLROOTCERT", "PGSSLCERT", "PGSSLKEY"]
                 .into_iter()
                 .zip(cluster.credentials(ANALYST)?);
@@ -118,11 +133,65 @@ impl Server {
     }
 }
 
-fn with_lab<T>(session: &Session, work: impl FnOnce(&Cluster) -> Result<T>) -> Result<T> {
-    let cluster = Lab::new(&session.home()?).database();
+/// Works on a copy of the current host's records, or on the lab's database.
+fn with_private<T>(
+    session: &Session,
+    purpose: Purpose,
+    work: impl FnOnce(&Cluster) -> Result<T>,
+) -> Result<T> {
+    let lab = Lab::new(&session.home()?);
+    if purpose == Purpose::Administer || is_the_labs(session, &lab)? {
+        return with_lab(&lab, work);
+    }
+    let client = session.client()?;
+    let host: HostInfo = client.call(&xoar_api::Route::Host).context(
+        "cannot ask the host for its audit records; to ask a database, name it in --db-host or PGHOST",
+    )?;
+    match &host.audit {
+        Some(AuditStatus { database: None, .. }) => {
+            ensure!(
+                purpose != Purpose::CompareHeads,
+                "{} has no audit database, and its records get their chain only in one; \
+                 leave out --save and --against",
+                host.host
+            );
+            work(&copy::fetch(&client, &host, purpose == Purpose::Ask)?.cluster)
+        }
+        Some(AuditStatus { database: Some(address), .. }) => bail!(
+            "{} sends its audit records to {address}; name that server in --db-host or PGHOST",
+            host.host
+        ),
+        None => bail!(
+            "{} on {} does not have the audit log; use the context of the host's Toolstack, \
+             or name a database in --db-host or PGHOST",
+            host.toolstack,
+            host.host
+        ),
+    }
+}
+
+/// Whether no host is chosen, or the chosen one is the lab's and sends to the lab's database. That
+/// host is not asked, since it may be held or off.
+fn is_the_labs(session: &Session, lab: &Lab) -> Result<bool> {
+    let chosen = match session.context() {
+        Err(error) if matches!(error.downcast_ref(), Some(state::Error::NoCurrentContext)) => {
+            return Ok(true);
+        }
+        chosen => chosen?,
+    };
+    let (contexts, running) = (Contexts::load(&session.home()?)?, lab.running()?);
+    let names = running.map(|running| running.contexts).unwrap_or_default();
+    let is_chosen =
+        |name: &String| contexts.get(Some(name)).is_ok_and(|it| it.address == chosen.address);
+    Ok(lab.host_has_database() && names.iter().any(is_chosen))
+}
+
+fn with_lab<T>(lab: &Lab, work: impl FnOnce(&Cluster) -> Result<T>) -> Result<T> {
+    let cluster = lab.database();
     ensure!(
         cluster.exists(),
-        "there is no audit database; run `xoar lab up`, or name yours in --db-host or PGHOST"
+        "there is no audit database; name yours in --db-host or PGHOST, \
+         choose a running host with `xoar context use`, or run `xoar lab up`"
     );
     let lock = cluster.lock()?;
     if cluster.port().is_some() {

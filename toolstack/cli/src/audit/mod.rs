@@ -1,9 +1,11 @@
-//! `xoar audit`: questions to the audit database, which needs no running host.
+//! `xoar audit`: questions to the audit database, which needs no running host, or to the records
+//! of a host that has none.
 
 mod connection;
+mod copy;
+mod credentials;
 mod verify;
-
-use std::{env, fs};
+mod zone;
 
 use anyhow::Result;
 use audit_db::query::{Analyst, Window};
@@ -13,6 +15,7 @@ use serde_json::json;
 
 use crate::output;
 use crate::session::Session;
+use connection::Purpose;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -81,7 +84,9 @@ enum Command {
         #[arg(long = "analyst", value_name = "ROLE")]
         analysts: Vec<String>,
     },
-    /// Run psql on the lab's database, as an analyst
+    /// Make certificates for your own database, its hosts and its analysts
+    Credentials(credentials::Options),
+    /// Run psql as an analyst, on the lab's database or the records of a host that has none
     Psql {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -141,8 +146,8 @@ enum Format {
 
 pub fn run(session: &Session, Options { command, server }: Options) -> Result<()> {
     let ask = |view: &View, question: &dyn Fn(&Analyst) -> Result<Report, audit_db::Error>| {
-        let zone = view.zone.clone().unwrap_or_else(local_zone);
-        let report = server.with_database(session, lab_postgres::ANALYST, |database| {
+        let zone = view.zone.clone().unwrap_or_else(zone::local);
+        let report = server.with_database(session, Purpose::Ask, |database| {
             Ok(question(&Analyst::new(database, &zone, view.host.as_deref())?)?)
         })?;
         print(&report, if session.json { Format::Json } else { view.format })
@@ -160,6 +165,7 @@ pub fn run(session: &Session, Options { command, server }: Options) -> Result<()
         }),
         Command::Verify(options) => verify::run(session, &server, options),
         Command::Init { hosts, analysts } => init(session, &server, hosts, analysts),
+        Command::Credentials(options) => credentials::run(session, options),
         Command::Psql { arguments } => server.psql(session, arguments),
     }
 }
@@ -170,11 +176,8 @@ fn init(
     hosts: &[String],
     analysts: &[String],
 ) -> Result<()> {
-    let hosts = Vec::from_iter(hosts.iter().map(|host| match host.split_once('=') {
-        Some((host, role)) => (host, role.to_owned()),
-        None => (host.as_str(), schema::host_role(host)),
-    }));
-    server.with_database(session, lab_postgres::SUPERUSER, |database| {
+    let hosts = Vec::from_iter(hosts.iter().map(|host| credentials::host_and_role(host)));
+    server.with_database(session, Purpose::Administer, |database| {
         schema::migrate(database)?;
         hosts.iter().try_for_each(|(host, role)| schema::add_host(database, host, role))?;
         Ok(analysts.iter().try_for_each(|role| schema::add_analyst(database, role))?)
@@ -190,20 +193,10 @@ fn init(
     })
 }
 
-/// The zone of `TZ` or `/etc/localtime`, as the C library finds it.
-fn local_zone() -> String {
-    let named = env::var("TZ").unwrap_or("/etc/localtime".into());
-    let named = named.trim_start_matches(':');
-    if !named.starts_with('/') {
-        return if named.is_empty() { "UTC" } else { named }.into();
-    }
-    let file = fs::canonicalize(named).unwrap_or_default();
-    file.to_string_lossy().split_once("/zoneinfo/").map_or("UTC", |(_, zone)| zone).into()
-}
-
 /// The question and the zone go to the standard error, so that the rest can be cut and piped.
 fn print(report: &Report, format: Format) -> Result<()> {
     note!("{} (times in {}): {} rows", report.title, report.zone, report.rows.len());
+    report.gaps.iter().for_each(|gap| note!("warning: {gap}"));
     match format {
         Format::Table => {
             let header =

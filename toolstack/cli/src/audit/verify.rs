@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use xoar_client::state;
 
-use super::connection::Server;
+use super::connection::{Purpose, Server};
 use crate::output::Failure;
 use crate::session::Session;
 
@@ -37,7 +37,9 @@ pub fn run(session: &Session, server: &Server, options: &Options) -> Result<()> 
             .with_context(|| format!("there is no file {}; --save writes one", file.display()))?,
         None => Heads::default(),
     };
-    let chains = server.with_database(session, lab_postgres::ANALYST, |database| {
+    let has_heads = options.against.is_some() || options.save.is_some();
+    let purpose = if has_heads { Purpose::CompareHeads } else { Purpose::Verify };
+    let chains = server.with_database(session, purpose, |database| {
         Ok(verify(database, options.host.as_deref(), &kept.heads)?)
     })?;
     let problems = || chains.iter().flat_map(|chain| &chain.problems);

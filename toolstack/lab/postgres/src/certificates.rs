@@ -1,11 +1,12 @@
-//! The private database's own authority. A certificate's common name is the role it logs in as.
+//! An audit database's authority, in a folder that it trusts. A client certificate's common name is
+//! the role that it logs in as.
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 
 pub fn write_private(path: &Path, text: &str) -> Result<()> {
@@ -20,23 +21,44 @@ fn named(name: &str) -> Result<CertificateParams> {
     Ok(parameters)
 }
 
-/// The files of the authority, and of `name`'s certificate and key. Makes those that are missing.
+/// The files of the authority, and of `name`'s certificate and key. Makes those that are missing,
+/// and replaces none.
 pub fn issue(folder: &Path, name: &str) -> Result<[PathBuf; 3]> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.@:".contains(c);
+    ensure!(
+        !name.is_empty() && name != "ca" && name.chars().all(plain),
+        "{name:?} cannot name a certificate; use letters, digits and - _ . @ :"
+    );
     let [ca, ca_key] = ["ca.pem", "ca.key"].map(|file| folder.join(file));
     let [certificate, key] = ["pem", "key"].map(|kind| folder.join(format!("{name}.{kind}")));
-    let mut authority = named("xoar-lab-audit")?;
-    authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     if !ca.exists() {
-        fs::create_dir_all(folder)?;
-        let pair = KeyPair::generate()?;
-        write_private(&ca_key, &pair.serialize_pem())?;
-        write_private(&ca, &authority.self_signed(&pair)?.pem())?;
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let mut authority = named("xoar-audit")?;
+        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        write_private(&ca, &authority.self_signed(&key_in(&ca_key)?)?.pem())?;
     }
     if !certificate.exists() {
-        let issuer = Issuer::new(authority, KeyPair::from_pem(&fs::read_to_string(ca_key)?)?);
-        let pair = KeyPair::generate()?;
-        write_private(&key, &pair.serialize_pem())?;
-        write_private(&certificate, &named(name)?.signed_by(&pair, &issuer)?.pem())?;
+        let issuer = Issuer::from_ca_cert_pem(&read(&ca)?, read_key(&ca_key)?)
+            .with_context(|| format!("{} is no authority's certificate", ca.display()))?;
+        write_private(&certificate, &named(name)?.signed_by(&key_in(&key)?, &issuer)?.pem())?;
     }
     Ok([ca, certificate, key])
+}
+
+/// The key in a file, which is made if it is missing.
+fn key_in(file: &Path) -> Result<KeyPair> {
+    if !file.exists() {
+        write_private(file, &KeyPair::generate()?.serialize_pem())?;
+    }
+    read_key(file)
+}
+
+fn read_key(file: &Path) -> Result<KeyPair> {
+    KeyPair::from_pem(&read(file)?).with_context(|| {
+        format!("{} is no unencrypted PKCS #8 key; `openssl pkey` converts one", file.display())
+    })
+}
+
+fn read(file: &Path) -> Result<String> {
+    fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
 }

@@ -5,6 +5,7 @@
 
 mod certificates;
 mod programs;
+mod scratch;
 
 use std::fs::{self, DirBuilder, File};
 use std::net::{Ipv4Addr, TcpListener};
@@ -13,6 +14,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use audit_db::{Database, Login, Route, schema};
+pub use certificates::issue;
+pub use scratch::Scratch;
 use vm_settings::Tls;
 
 pub const DATABASE: &str = "audit";
@@ -78,12 +81,17 @@ impl Cluster {
 
     /// Makes the cluster if need be, starts it unless it runs, and brings its schema up to date.
     pub fn start(&self) -> Result<u16> {
+        self.start_with("")
+    }
+
+    /// `options` are for the server's command line.
+    fn start_with(&self, options: &str) -> Result<u16> {
         if !self.exists() {
             self.create()?;
         }
         if self.port().is_none() {
             let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-            let options = format!("-p {port}");
+            let options = format!("-p {port} {options}");
             self.run(
                 "pg_ctl",
                 &["start", "-w", "-t", "300", "-D", "@/data", "-l", "@/log", "-o", &options],

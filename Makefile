@@ -70,6 +70,7 @@ lint: xen
 
 host-tests: parts
 	cargo test --locked --workspace --exclude system-tests
+	@scripts/test-postgres-releases.sh --workspace --exclude system-tests
 
 system-tests: iso test-deb test-parts
 	@scripts/system-tests.sh

@@ -93,6 +93,7 @@ fn host_info() -> HostInfo {
         },
         max_guests: None,
         max_guest_memory_mib: None,
+        audit: None,
     }
 }
 

@@ -74,10 +74,29 @@ cross join lateral (
 ) vm
 where not exists (select from audit.log r where r.boot = gap.boot and r.subject_serial = vm.serial and r.kind = 'create');
 
+create function audit.unknown(what text, name text, on_host text, known text[]) returns void
+language plpgsql stable as $$
+begin
+    raise undefined_object using message = format('the audit log has no %s %s%s; it has %s',
+        what, coalesce(to_json(name), 'null'), ' on ' || on_host,
+        coalesce((select string_agg(one, ', ') from (select distinct one from unnest(known) one order by 1 limit 20) few),
+                 'none yet'));
+end $$;
+
+-- No name stands for every host.
+create function audit.require_host(on_host text) returns void language plpgsql stable as $$
+begin
+    if on_host is not null and not exists (select from audit.hosts where host = on_host) then
+        perform audit.unknown('host', on_host, null, array(select host from audit.hosts));
+    end if;
+end $$;
+
 -- A sentence for each gap that could change an answer about `during`. A lost record bears on all
 -- that follows it in its boot, and whole boots may be lost before a boot's first records.
 create function audit.gaps_in(during tstzrange, on_host text default null) returns setof text
 language sql stable as $$
+    select audit.require_host(on_host);
+
     select format('%s lacks records %s to %s of boot %s%s, so the answer may be incomplete; the log resumes at %s',
         u.host, g.first, g.last, u.boot, case g.first when 1 then ' and perhaps earlier boots' end,
         (select to_json(time) #>> '{}' from audit.records r where r.boot = g.boot and r.sequence = g.last + 1))
@@ -94,23 +113,6 @@ begin
     for gap in select audit.gaps_in(during, on_host) loop
         raise warning '%', gap;
     end loop;
-end $$;
-
-create function audit.unknown(what text, name text, on_host text, known text[]) returns void
-language plpgsql stable as $$
-begin
-    raise undefined_object using message = format('the audit log has no %s %s%s; it has %s',
-        what, coalesce(to_json(name), 'null'), ' on ' || on_host,
-        coalesce((select string_agg(one, ', ') from (select distinct one from unnest(known) one order by 1 limit 20) few),
-                 'none yet'));
-end $$;
-
--- No name stands for every host.
-create function audit.require_host(on_host text) returns void language plpgsql stable as $$
-begin
-    if on_host is not null and not exists (select from audit.hosts where host = on_host) then
-        perform audit.unknown('host', on_host, null, array(select host from audit.hosts));
-    end if;
 end $$;
 
 create function audit.require_service(service text, on_host text) returns void
@@ -215,7 +217,7 @@ returns table (
     host text, boot uuid, name text, class text, serial bigint, domid integer, owner text, state text,
     version text, image_hash bytea, linked_to text[]
 ) language sql stable set jit = off as $$
-    select audit.require_host(on_host), audit.warn_of_gaps(tstzrange(moment, moment, '[]'), on_host);
+    select audit.warn_of_gaps(tstzrange(moment, moment, '[]'), on_host);
 
     select u.host, u.boot, vm.*
     from audit.uptimes u, lateral (

@@ -15,14 +15,17 @@ pub const VERSION: usize = MIGRATIONS.len();
 /// PostgreSQL would silently cut a longer role name.
 const MAX_ROLE: usize = 63;
 
-/// Applies the missing migrations, all or none. Returns how many those were.
+/// Applies the missing migrations, all or none. Returns how many those were. It acts as whoever
+/// installed the schema, whose rights the triggers have and whose new tables analysts may read.
 pub fn migrate(database: &Database) -> Result<usize, Error> {
     database.transaction("", || {
         database.execute(
             "select pg_advisory_xact_lock(hashtext('audit.migrations'));
              create schema if not exists audit;
              create table if not exists audit.migrations (
-                 version integer primary key, applied timestamptz not null default now())",
+                 version integer primary key, applied timestamptz not null default now());
+             select set_config('role', pg_get_userbyid(relowner), true)
+                 from pg_class where oid = 'audit.migrations'::regclass",
         )?;
         let installed = installed(database)?;
         let missing = MIGRATIONS.get(installed..).ok_or(Error::NewerSchema(installed, VERSION))?;

@@ -61,7 +61,8 @@ fn a_database_of_schema_3_opens_whole_with_its_heads_and_its_spool() {
     owner.execute("reset session_replication_role").unwrap();
     let stored = owner.texts(RECORDS, &[]).unwrap();
 
-    assert_eq!(schema::migrate(&owner).unwrap(), schema::VERSION - 3);
+    owner.execute("create role successor login superuser").unwrap();
+    assert_eq!(schema::migrate(&log.connect("successor")).unwrap(), schema::VERSION - 3);
     assert_eq!(owner.texts(RECORDS, &[]).unwrap(), stored);
     let heads: serde_json::Value =
         serde_json::from_str(include_str!("../samples/schema-3/heads.json")).unwrap();

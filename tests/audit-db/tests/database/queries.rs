@@ -239,6 +239,7 @@ fn every_function_refuses_a_name_that_the_log_has_never_seen() {
         ("exposed_to_version('2.0', 'netbak')", "service VM \"netbak\""),
         ("exposed_to_version('2.0', 'netback', 'alfa')", "host \"alfa\""),
         ("images_named('deadbeef')", "version or image \"deadbeef\""),
+        ("gaps_in('(,)', 'alfa')", "host \"alfa\""),
         ("configuration(now(), 'alfa')", "host \"alfa\""),
     ] {
         let error = database.execute(&format!("select * from audit.{call}")).unwrap_err();

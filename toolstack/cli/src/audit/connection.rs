@@ -174,10 +174,15 @@ fn with_private<T>(
 /// host is not asked, since it may be held or off.
 fn is_the_labs(session: &Session, lab: &Lab) -> Result<bool> {
     let chosen = match session.context() {
-        Err(error) if matches!(error.downcast_ref(), Some(state::Error::NoCurrentContext)) => {
-            return Ok(true);
+        Ok(chosen) => chosen,
+        Err(error) => {
+            return match error.downcast_ref() {
+                Some(state::Error::NoCurrentContext) => Ok(true),
+                // The lab's contexts go when it ends, and its database stays.
+                Some(state::Error::NoSuchContext(name)) if name.starts_with("lab-") => Ok(true),
+                _ => Err(error),
+            };
         }
-        chosen => chosen?,
     };
     let (contexts, running) = (Contexts::load(&session.home()?)?, lab.running()?);
     let names = running.map(|running| running.contexts).unwrap_or_default();

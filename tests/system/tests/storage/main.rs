@@ -1,21 +1,28 @@
 //! BlkBack and its volumes, under guests with Debian's kernel. Xen rolls the BlkBacks back all the
-//! while.
+//! while, and their disks lose unflushed writes at each reset and power cut.
 
+mod disks;
+mod paths;
+mod power_cut;
 mod restarts;
 mod volumes;
 
+use std::fs::File;
 use std::sync::{LazyLock, Mutex};
 
-use system_harness::{GuestBuilder, Host, Xoar, part};
+use system_harness::{GuestBuilder, Host, Output, Xoar, part};
 
 const NVME: &str = "blkback";
+/// Its disk has sectors of 4 KiB.
 const VIRTIO: &str = "blkback-virtio";
+/// Its controller has a spare disk, which Linux finds first.
 const SCRAMBLED: &str = "blkback-scrambled";
 
-/// One test boots it a second time.
+/// Two tests boot it again.
 static RUNNING: LazyLock<Mutex<Option<Host>>> = LazyLock::new(|| {
     let host = Host::lab("tests/hosts/storage")
         .initrd_volume("verifier", &[part("bin/block-verifier")])
+        .volume("tiny", part("bin/ending-probe"))
         .ext4_volume("files", 4);
     Mutex::new(Some(host.boot()))
 });
@@ -32,6 +39,15 @@ fn export(name: &str, blkback: &str) -> Vec<u8> {
     let file = host().home().join(format!("{name}-{blkback}.export"));
     host().xoar(&["volume", "export", name, file.to_str().unwrap(), "--backend", blkback]).ok();
     std::fs::read(file).unwrap()
+}
+
+/// A file in the lab's `disks`, as the drive's medium has it.
+fn disk_file(host: &Xoar, name: &str) -> File {
+    File::options().read(true).write(true).open(host.home().join("lab/disks").join(name)).unwrap()
+}
+
+fn volume(words: &[&str], blkback: &str) -> Output {
+    host().xoar(&[&["volume"], words, &["--backend", blkback]].concat())
 }
 
 fn guest(name: &str) -> GuestBuilder {

@@ -1,12 +1,10 @@
 //! Volumes, as an operator and another tenant see them.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 
 use system_harness::{Output, Xoar, noise, wait_until};
 
-use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
+use crate::{NVME, VIRTIO, create, export, guest, host, volume};
 
 fn import(name: &str, content: &[u8], blkback: &str) {
     let file = host().file(name, content);
@@ -38,7 +36,8 @@ fn a_qcow2_image_is_imported_and_exported_without_its_zeros() {
     let raw = host().file("sparse.raw", &content);
     let image = raw.replace(".raw", " disk.qcow2");
     Output::of(Command::new("qemu-img").args(["convert", "-cO", "qcow2", &raw, &image]), b"").ok();
-    let volume = host().json(&["volume", "import", &image, "--backend", NVME]);
+    Output::of(Command::new("xz").args(["-0", &image]), b"").ok();
+    let volume = host().json(&["volume", "import", &format!("{image}.xz"), "--backend", NVME]);
     let name = volume["name"].as_str().unwrap();
     assert!(export(name, NVME) == content);
     let route = format!("/v1/volumes/{name}/content?extents=true");
@@ -148,20 +147,42 @@ fn another_tenant_can_neither_see_nor_use_a_volume() {
 }
 
 #[test]
-fn other_data_on_a_disk_is_left_alone_until_it_is_erased() {
-    let path = host().home().join(format!("lab/disks/{SCRAMBLED}.img"));
-    let disk = File::options().read(true).write(true).open(path).unwrap();
-    let (mut found, foreign) = ([0; 4096], noise(4096, 4));
-    let volume =
-        |words: &[&str]| host().xoar(&[&["volume"], words, &["--backend", SCRAMBLED]].concat());
-    disk.write_all_at(&foreign, 0).unwrap();
-    host().xoar(&["service", "restart", SCRAMBLED]).ok();
-    for refusal in [volume(&["create", "new", "1M"]), volume(&["init"])] {
-        let refusal = refusal.fails();
-        assert!(refusal.contains("holds data that is not Xoar's"), "{refusal}");
+fn an_unknown_backend_is_an_error_for_every_command() {
+    let file = host().file("any", "any");
+    let commands: [&[&str]; 9] = [
+        &["list"],
+        &["disks"],
+        &["init"],
+        &["create", "any", "1M"],
+        &["import", "any", &file],
+        &["export", "initrd", &file],
+        &["clone", "initrd", "any"],
+        &["resize", "initrd", "1G"],
+        &["delete", "initrd"],
+    ];
+    for words in commands {
+        let refusal = volume(words, "nosuch").fails();
+        assert!(refusal.contains("called `nosuch`"), "{words:?}: {refusal}");
     }
-    disk.read_exact_at(&mut found, 0).unwrap();
-    assert!(found[..] == foreign);
-    volume(&["init", "--erase"]).ok();
-    volume(&["create", "new", "1M"]).ok();
+}
+
+#[test]
+fn a_volume_that_a_stored_guest_needs_is_listed_so_and_kept() {
+    let needed = ["web-kernel", "web-initrd", "web+data"];
+    needed.iter().chain(&["data"]).for_each(|name| create(name, "1M", NVME));
+    let config = "name = 'web'; type = 'pvh'; kernel = '/boot/web-kernel'; ramdisk = 'web-initrd'
+        disk = ['/xen/web/data,raw,xvda,rw']";
+    host().xoar(&["define", &host().file("web.cfg", config)]).ok();
+    let list = volume(&["list"], NVME).ok();
+    for name in needed {
+        let row = list.lines().find(|row| row.starts_with(name)).expect(&list);
+        assert!(row.ends_with(" web(stored)"), "{list}");
+        let refusal = volume(&["delete", name], NVME).fails();
+        assert!(refusal.contains("stored guest web") && refusal.contains("--force"), "{refusal}");
+    }
+    // The path leads to the volume of its folder, and not to this one.
+    volume(&["delete", "data"], NVME).ok();
+    volume(&["delete", "--force", "web+data"], NVME).ok();
+    host().xoar(&["forget", "web"]).ok();
+    volume(&["delete", "web-kernel"], NVME).ok();
 }

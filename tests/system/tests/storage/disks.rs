@@ -1,0 +1,83 @@
+//! The disks below the volumes: damaged ones, other people's, and what is left on them.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use system_harness::noise;
+
+use crate::{SCRAMBLED, create, disk_file, host, volume};
+
+const MIB: u64 = 1 << 20;
+
+fn read(disk: &File, offset: u64, bytes: u64) -> Vec<u8> {
+    let mut found = vec![0; bytes as usize];
+    disk.read_exact_at(&mut found, offset).map(|()| found).unwrap()
+}
+
+/// The offsets of the first and the last MiB.
+fn ends(disk: &File) -> [u64; 2] {
+    [0, disk.metadata().unwrap().len() - MIB]
+}
+
+/// Makes BlkBack read its disks anew.
+fn restart() {
+    host().xoar(&["service", "restart", SCRAMBLED]).ok();
+}
+
+#[test]
+fn a_deleted_volume_leaves_no_data_on_the_disk() {
+    let (disk, secret) = (disk_file(&host(), &format!("{SCRAMBLED}.img")), noise(4096, 7));
+    let is_on_disk = || read(&disk, 0, 256 * MIB).chunks(4096).any(|block| block == secret);
+    volume(&["import", "erased", &host().file("erased", &secret)], SCRAMBLED).ok();
+    assert!(is_on_disk());
+    volume(&["delete", "erased"], SCRAMBLED).ok();
+    assert!(!is_on_disk());
+}
+
+#[test]
+fn other_data_on_a_disk_is_left_alone_until_it_is_erased() {
+    let [disk, spare] = ["img", "spare"].map(|it| disk_file(&host(), &format!("{SCRAMBLED}.{it}")));
+    let (own, foreign) = (ends(&disk).map(|at| read(&disk, at, MIB)), noise(MIB as usize, 4));
+    for at in ends(&disk) {
+        [&disk, &spare].iter().for_each(|file| file.write_all_at(&foreign, at).unwrap());
+    }
+    restart();
+    for words in [&["create", "new", "1M"][..], &["init"]] {
+        let refusal = volume(words, SCRAMBLED).fails();
+        assert!(refusal.contains("holds data that is not Xoar's"), "{refusal}");
+    }
+    let listed = host().json(&["volume", "disks", "--backend", SCRAMBLED]);
+    let serials = [0, 1].map(|index| listed[index]["serial"].as_str().unwrap());
+    let refusal = volume(&["init", "--erase"], SCRAMBLED).fails();
+    assert!(serials.iter().all(|serial| refusal.contains(serial)), "{refusal}");
+    assert!(read(&disk, 0, MIB) == foreign);
+
+    let report = volume(&["init", "--erase", "--disk", serials[1]], SCRAMBLED).ok();
+    for part in ["QEMU NVMe Ctrl", serials[1], "16.0 GiB"] {
+        assert!(report.contains(part), "{report}");
+    }
+    create("new", "1M", SCRAMBLED);
+    assert!(read(&spare, 0, MIB) == foreign);
+    ends(&disk).into_iter().zip(own).for_each(|(at, own)| disk.write_all_at(&own, at).unwrap());
+    restart();
+}
+
+#[test]
+fn a_disk_with_both_copies_of_its_table_damaged_never_reads_as_empty() {
+    let disk = disk_file(&host(), &format!("{SCRAMBLED}.img"));
+    let places = [0, disk.metadata().unwrap().len() - (32 << 10)];
+    let own = places.map(|at| read(&disk, at, 32 << 10));
+    places.iter().for_each(|at| disk.write_all_at(&[0; 32 << 10], *at).unwrap());
+    restart();
+    let refusals = [
+        host().xoar(&["volume", "list"]),
+        volume(&["init"], SCRAMBLED),
+        volume(&["init", "--erase"], SCRAMBLED),
+        volume(&["export", "never-seen", "-"], SCRAMBLED),
+    ];
+    places.into_iter().zip(own).for_each(|(at, own)| disk.write_all_at(&own, at).unwrap());
+    for refusal in refusals.map(|refusal| refusal.fails()) {
+        assert!(refusal.contains("is damaged") && !refusal.contains("erase"), "{refusal}");
+    }
+    assert!(volume(&["list"], SCRAMBLED).ok().contains("vmlinuz"));
+}

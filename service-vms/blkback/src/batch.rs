@@ -5,7 +5,7 @@
 //! rings, and the next life does them again: to the guest they were in flight all along.
 //!
 //! A rollback resets the controller, which may empty the drive's cache, and the guest never learns
-//! of it. So every write is flushed before its reply, and a guest's own flush has nothing left to do.
+//! of it. So every write is flushed before its reply, which leaves nothing for a guest's flush.
 
 use anyhow::Result;
 use backend::{Broken, DeviceId};

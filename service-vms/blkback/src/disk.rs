@@ -1,4 +1,4 @@
-//! A disk of the controller, opened with `O_DIRECT`: what a write has returned from is in the drive,
+//! A controller's disk, opened with `O_DIRECT`: what a write has returned from is in the drive,
 //! and nothing of it is in this VM's memory for a rollback to lose. Trusts the kernel.
 
 use std::fs::File;

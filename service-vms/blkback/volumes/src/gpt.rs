@@ -155,7 +155,7 @@ impl<M: Medium> Gpt<M> {
         Ok(entries)
     }
 
-    /// A backup can outlive a filesystem that was made on the whole disk, which a repair would harm.
+    /// A backup can outlive a filesystem made on the whole disk, which a repair would harm.
     fn check_start(&mut self, has_other_table: bool) -> Result<(), Error> {
         let start = self.read_end(0).unwrap_or_default();
         match other_content(&start).or(has_other_table.then_some("another partition table")) {

@@ -14,7 +14,7 @@ pub const REQUEST: &str = "request";
 pub const REPLY: &str = "reply";
 /// Rewritten while a long request goes on.
 pub const PROGRESS: &str = "progress";
-/// Below BlkBack's home. It says what BlkBack has last repaired, after its restart count and a colon.
+/// Below BlkBack's home. It holds the restart count, a colon, and what BlkBack has repaired.
 pub const REPAIRED: &str = "status/repaired";
 /// Volumes or disks in one reply, so that it fits a XenStore node.
 pub const PAGE: usize = 12;

@@ -1,4 +1,4 @@
-//! One power cut, with bits flipped in the table while the host is off, and all that must outlast it.
+//! One power cut, with bits flipped in the table while the host is off, and what outlasts it.
 
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};

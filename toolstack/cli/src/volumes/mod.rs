@@ -41,14 +41,15 @@ enum Command {
         #[arg(value_parser = size)]
         size: u64,
     },
-    /// Make a volume from a raw or qcow2 file, which may be packed; an import that is cut short leaves nothing
+    /// Make a volume from a raw or qcow2 file, also a packed one; a failed import leaves nothing
     #[command(allow_missing_positional = true)]
     Import {
         /// The default is the file's name
         name: Option<String>,
         /// '-' is the standard input
         file: PathBuf,
-        /// The default is qcow2 for a file named *.qcow2, and otherwise raw. With raw given, nothing is unpacked
+        /// The default is qcow2 for a file named *.qcow2, and otherwise raw.
+        /// With raw given, nothing is unpacked
         #[arg(long)]
         format: Option<source::Format>,
     },

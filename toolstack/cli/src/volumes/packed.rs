@@ -1,5 +1,5 @@
-//! Decides whether a file that starts as a packed one is a disk image to unpack. Kernels and initrds
-//! stay packed, and a guest can write any header to its own raw disk, whose export stays as it is.
+//! Decides whether a file that starts as a packed one is a disk image to unpack. Kernels and
+//! initrds stay packed. So does the export of a raw disk, to which a guest can write any header.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -54,7 +54,8 @@ pub fn unpacked(mut file: &File, name: Option<&Path>) -> Result<Option<File>> {
     }
     if has(TAR_MARK) && !is_named_disk {
         bail!(
-            "it is a tar archive; import the disk that `tar -xf` takes out of it, or give --format raw to import its bytes"
+            "it is a tar archive; import the disk that `tar -xf` takes out of it, \
+             or give --format raw to import its bytes"
         );
     }
     let disk = Sparse::filled(|disk| packing.unpack(file, disk));

@@ -57,7 +57,6 @@ fn broken_promise(vms: &[Vm], line: &str) -> Option<Error> {
     let (permit, gate) = vms[vm].permitted().find(|(_, gate)| {
         permissions.split(' ').any(|name| gate.permission == format!("{class}.{name}"))
     })?;
-    // Of the rules in `base.te`, this is the one that a permit can break.
-    let promise = gate.promise.map_or("XenStore-Logic reaches no guest", |promise| promise.text);
+    let promise = gate.promise.map_or(crate::promise::LOGIC, |promise| promise.text);
     Some(Error::Promise { vm, permit, promise })
 }

@@ -9,6 +9,9 @@ pub struct Promise {
     pub text: &'static str,
 }
 
+/// Of the rules in `base.te`, this is the one that a permit can break.
+pub const LOGIC: &str = "XenStore-Logic reaches no guest";
+
 pub const PROMISES: &[Promise] = &[
     Promise {
         key: "boot",

@@ -3,6 +3,7 @@
 
 use xen_abi::Class;
 
+use crate::promise::{LOGIC, Promise};
 use crate::tables::{GATES, Gate, RIGHTS, Right};
 
 pub const GUEST_CONTEXT: &str = "system_u:system_r:guest_t";
@@ -89,6 +90,20 @@ impl Vm {
         self.permits.iter().enumerate().flat_map(|(index, name)| {
             let opened = GATES.iter().filter(|gate| gate.operations.contains(&name.as_str()));
             opened.map(move |gate| (index, gate))
+        })
+    }
+
+    /// The index of the first of `permits` that `checkpolicy` would refuse, and the promise.
+    pub fn broken_promise(&self) -> Option<(usize, &'static str)> {
+        let kinds = self.kinds();
+        self.permitted().find_map(|(index, gate)| {
+            let excepted =
+                |promise: &&Promise| kinds.iter().any(|it| promise.except.contains(&&**it));
+            let promise = gate.promise.filter(|promise| !excepted(promise));
+            let reaches_guest = ["vm", "other"].contains(&gate.target)
+                && ["grant.", "event."].iter().any(|class| gate.permission.starts_with(class));
+            let logic = (self.class == Class::XenstoreLogic && reaches_guest).then_some(LOGIC);
+            Some((index, promise.map(|promise| promise.text).or(logic)?))
         })
     }
 

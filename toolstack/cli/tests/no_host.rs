@@ -30,6 +30,7 @@ impl Desk {
         let mut command = Command::new(env!("CARGO_BIN_EXE_xoar"));
         command.args(line.split(' ')).current_dir(&self.0).env_remove("XOAR_CONTEXT");
         command.env("XOAR_HOME", self.0.path()).env("XOAR_QEMU", "./qemu");
+        command.env("XOAR_PARTS", manual::repository("out/parts"));
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
@@ -87,6 +88,26 @@ fn a_bad_config_is_refused_with_its_line_before_any_host_is_asked() {
         let report = desk.json(&format!("check configs/{good} --json"));
         assert!(report["ok"] == true && report["warnings"] == Value::Array(vec![]), "{report}");
     }
+}
+
+#[test]
+fn check_refuses_what_image_or_create_would() {
+    let desk = Desk::new();
+    desk.write("host/host.cfg", "base = '../configs/hosts/public-cloud'\n");
+    let permit = "serviceVM { permit_hypercall('domctl.createdomain') }";
+    for (text, expected) in [(permit, "only the Builder"), ("image = './absent'", "absent")] {
+        desk.write("host/console.cfg", text);
+        for line in ["check host", "image host -o host.iso"] {
+            desk.fails(line, "console.cfg:1");
+            desk.fails(line, expected);
+        }
+    }
+    desk.write("alone.cfg", &format!("name = 'a'; image = './a'; memory = 8\n{permit}"));
+    desk.fails("check alone.cfg", "only the Builder");
+    desk.write("pci.cfg", "name = 'a'; kernel = 'k'\npci = ['03:00.0']");
+    desk.fails("check pci.cfg", "pci.cfg:2");
+    desk.write("long.cfg", &format!("name = 'a'; kernel = 'k'{}", "\n".repeat(200_000)));
+    desk.fails("check long.cfg", "larger than 256 KiB");
 }
 
 #[test]

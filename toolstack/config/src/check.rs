@@ -5,10 +5,12 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::settings::Settings;
-use crate::{Checked, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring};
+use crate::{
+    Checked, Class, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring,
+};
 
 pub struct Report {
-    /// The one error, or else the warnings.
+    /// An error comes first. A file that cannot be read has nothing else.
     pub diagnostics: Vec<Diagnostic>,
     reading: Value,
 }
@@ -33,11 +35,19 @@ fn read(source: &Source) -> Result<Checked<Value>, Diagnostic> {
     if settings.block.is_some() {
         let Checked { value, warnings } = Service::read(settings, source)?;
         wiring::devices(std::slice::from_ref(&value))?;
+        // Only host.cfg says which Toolstack is the host's.
+        wiring::promises(&Service { host: value.class == Class::Toolstack, ..value.clone() })?;
         return Ok(Checked { value: service_json(&value), warnings });
     }
-    let Checked { value: guest, warnings } = Guest::from_settings(settings, source)?;
+    let Checked { value: guest, mut warnings } = Guest::from_settings(settings, source)?;
     let mut value = json!(guest);
     value["runnable"] = guest.runnable().is_ok().into();
+    if let Err(refusal) = guest.runnable() {
+        // The reader has noted most refusals at their lines.
+        let noted = warnings.iter().position(|found| found.message == refusal.message);
+        let found = noted.map_or_else(|| refusal.into(), |index| warnings.remove(index));
+        warnings.insert(0, Diagnostic { severity: Severity::Error, ..found });
+    }
     Ok(Checked { value, warnings })
 }
 
@@ -67,16 +77,25 @@ impl Report {
         self.diagnostics.iter().all(|found| found.severity == Severity::Warning)
     }
 
+    /// Adds what a check outside this crate has found.
+    pub fn add(&mut self, found: Diagnostic) {
+        let place = if found.severity == Severity::Error { 0 } else { self.diagnostics.len() };
+        self.diagnostics.insert(place, found);
+    }
+
     pub fn json(&self) -> Value {
         let mut findings = self.diagnostics.iter().map(|found| {
             let file = found.span.as_ref().map(|span| span.file());
             json!({ "file": file, "line": found.line(), "why": found.message, "fix": found.help })
         });
         let mut json = self.reading.clone();
-        if self.ok() {
+        if !self.ok()
+            && let Some(Value::Object(error)) = findings.next()
+        {
+            error.into_iter().for_each(|(key, value)| json[key] = value);
+        }
+        if !self.reading.is_null() {
             json["warnings"] = findings.collect();
-        } else {
-            json = findings.next().unwrap_or_default();
         }
         json["ok"] = self.ok().into();
         json

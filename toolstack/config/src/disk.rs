@@ -96,6 +96,14 @@ impl Disk {
         Some(Verdict::passed_over(&setting, help))
     }
 
+    /// The protocol of a target that is no path, by QEMU's rule: a colon comes before any slash.
+    fn protocol(&self) -> Option<&str> {
+        let (protocol, _) = self.target.split_once(':')?;
+        let plain = protocol.bytes().all(|b| b.is_ascii_alphanumeric() || b"+-_".contains(&b));
+        let is_local = ["file", "host_device", "host_cdrom"].contains(&protocol);
+        (plain && protocol.starts_with(char::is_alphabetic) && !is_local).then_some(protocol)
+    }
+
     /// Whether a host can attach this, wherever it came from.
     pub fn runnable(&self) -> Result<(), Refusal> {
         self.validate()?;
@@ -119,14 +127,20 @@ impl Draft {
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), Refusal> {
-        if self.has(key) {
+        let repeatable = match key {
+            "target" => self.disk.target.is_empty(),
+            "devtype" => self.disk.cdrom == (value == "cdrom"),
+            _ => false,
+        };
+        if self.has(key) && !repeatable {
             return Err(spec::twice(key));
         }
         self.given.push(key.into());
         let disk = &mut self.disk;
         match key {
             "target" => disk.target = value.into(),
-            "format" if value.is_empty() => {}
+            "format" | "access" | "script" | "backendtype" | "specification" | "devtype"
+                if value.is_empty() => {}
             "format" => disk.format = choose("disk format", value, &FORMATS)?,
             "vdev" => match value.split_once(':') {
                 Some((vdev, devtype)) => {
@@ -135,13 +149,12 @@ impl Draft {
                 }
                 None => disk.vdev = value.into(),
             },
-            "access" if value.is_empty() => {}
             "access" => {
                 let modes = [("rw", true), ("w", true), ("ro", false), ("r", false)];
                 disk.writable = choose("access", value, &modes)?;
             }
             "devtype" => disk.cdrom = choose(key, value, &[("disk", false), ("cdrom", true)])?,
-            "backend" => disk.backend = Some(value.into()),
+            "backend" => disk.backend = spec::backend(value),
             "constraint_group" => disk.constraint_group = Some(value.into()),
             _ => {
                 let Some(setting) = unsupported::find(DISK, key) else {
@@ -181,6 +194,11 @@ impl Draft {
         let slots = ["target", "format", "vdev", "access"];
         let skipped = |slot: &str| slot == "format" && self.prefixed;
         match slots.into_iter().find(|slot| !self.has(slot) && !skipped(slot)) {
+            // The old syntax, with a prefix that `xl` does not know either.
+            Some("format") if device_number(word).is_some() && self.disk.protocol().is_some() => {
+                self.prefixed = true;
+                self.set("vdev", word)
+            }
             Some("format") if device_number(word).is_some() => Err(Refusal::new(
                 format!("`{word}` stands where the format belongs"),
                 format!("the order is target,format,vdev,access: put `raw,` before `{word}`"),
@@ -209,7 +227,7 @@ impl Draft {
                 }
             }
         }
-        self.set("target", path.join(",").trim())
+        self.set("target", path.join(",").trim().trim_end_matches(','))
     }
 }
 
@@ -262,6 +280,12 @@ impl Disk {
             disk.format = if disk.target.is_empty() { Format::Empty } else { disk.format };
         }
         disk.validate()?;
+        if let Some(protocol) = disk.protocol() {
+            let help =
+                "disks are volumes, so import the data as one; write ./ before a file's name";
+            Verdict::refused(&format!("target={protocol}:"), help)
+                .add_to(&mut disk.unsupported, &mut remarks);
+        }
         if let Some(verdict) = disk.format_remark() {
             verdict.add_to(&mut disk.unsupported, &mut remarks);
         }

@@ -91,6 +91,7 @@ impl Host {
         let index = pick(&services, Class::Toolstack, "toolstack", chosen)
             .map_err(|refusal| refusal.at(toolstack.as_ref().map_or(&start, |name| &name.span)))?;
         services[index].host = true;
+        services.iter().try_for_each(wiring::promises)?;
         for text in &bridges {
             network::add_bridge(&mut services, text).map_err(|refusal| refusal.at(&text.span))?;
         }

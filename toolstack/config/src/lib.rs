@@ -25,7 +25,7 @@ pub use block::{Device, DeviceClass, Restart};
 pub use check::{Report, check};
 pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
 pub use disk::{Disk, Format};
-pub use guest::{Action, Guest, GuestType, MAX_DEVICES, QEMU_PREFIX, check_name};
+pub use guest::{Action, Guest, GuestType, MAX_DEVICES, Pygrub, QEMU_PREFIX, check_name};
 pub use host::{Audit, HOST_FILE, Host};
 pub use service::Service;
 pub use source::{Located, Source, Span};

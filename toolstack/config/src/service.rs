@@ -128,6 +128,19 @@ impl Service {
         Ok(Checked { value, warnings })
     }
 
+    /// The VM as the FLASK policy sees it.
+    pub fn in_policy(&self) -> flask_policy::Vm {
+        flask_policy::Vm {
+            name: self.name.value.clone(),
+            class: self.class,
+            host: self.host,
+            restarted: self.restart.is_some(),
+            driver: !self.devices.is_empty(),
+            clients: self.clients.iter().map(|name| name.value.clone()).collect(),
+            permits: self.permits.iter().map(|name| name.value.clone()).collect(),
+        }
+    }
+
     pub fn is_delegated_to(&self, toolstack: &str) -> bool {
         self.delegations.iter().any(|delegate| delegate.value == toolstack)
     }

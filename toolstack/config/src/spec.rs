@@ -7,11 +7,16 @@ use xen_abi::sys::{XOAR_NAME_SIZE, XOAR_TAG_SIZE};
 
 use crate::{Class, Refusal, spelling};
 
-/// The trimmed pairs of a spec.
+/// The flags of `xl-network-configuration(5)`.
+const FLAGS: [&str; 2] = ["trusted", "untrusted"];
+
+/// The trimmed pairs of a spec. A flag has an empty value.
 pub fn pairs(spec: &str) -> Result<Vec<(&str, &str)>, Refusal> {
     let (mut pairs, mut keys) = (Vec::new(), BTreeSet::new());
     for part in spec.split(',').map(str::trim).filter(|part| !part.is_empty()) {
-        let Some((key, value)) = part.split_once('=') else {
+        let Some((key, value)) =
+            part.split_once('=').or(FLAGS.contains(&part).then_some((part, "")))
+        else {
             spelling::refuse_protection(part)?;
             return Err(Refusal::new(format!("`{part}` has no value"), "write key=value"));
         };
@@ -88,6 +93,11 @@ pub fn check_service_name(name: &str) -> Result<(), Refusal> {
 pub fn check_placement(backend: Option<&str>, group: Option<&str>) -> Result<(), Refusal> {
     backend.map_or(Ok(()), check_service_name)?;
     group.map_or(Ok(()), |tag| check_tag("a constraint group", tag))
+}
+
+/// The backend that a spec names. `xl`'s default is dom0, and here the Toolstack picks one.
+pub fn backend(value: &str) -> Option<String> {
+    (!["", "0", "Domain-0"].contains(&value)).then(|| value.into())
 }
 
 /// A path's last component.

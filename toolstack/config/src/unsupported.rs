@@ -7,7 +7,7 @@ use crate::Refusal;
 
 /// Keys that are not carried out, for one reason.
 pub struct Unsupported {
-    /// Separated by spaces.
+    /// Separated by spaces. One that ends in `*` stands for all that start as it does.
     keys: &'static str,
     /// The values that ask for what Xoar does anyway.
     harmless: Values,
@@ -42,54 +42,70 @@ pub const GUEST: &[Unsupported] = &[
         &[],
         "the policy is generated, and all guests have one label; remove it",
     ),
-    refuse("pool", &["Pool-0"], ONE_POOL),
-    refuse("usbdev vtpm p9 pvcalls virtio", OFF, DEVICES),
+    refuse("pool llc_colors", &["Pool-0"], ONE_POOL),
+    refuse("usbdev vtpm p9 pvcalls virtio tee", OFF, DEVICES),
     refuse("bios", &["seabios", "rombios"], "an HVM guest starts in SeaBIOS; remove it"),
-    refuse("bios_path_override device_model_args acpi_firmware", OFF, ONE_PC),
+    refuse(
+        "bios_path_override firmware_override acpi_firmware smbios_firmware device_model_args \
+         device_model_args_hvm device_model_args_pv",
+        OFF,
+        ONE_PC,
+    ),
     refuse("altp2m altp2mhvm device_tree", &["0", "disabled", ""], ONE_MACHINE),
     warn(
-        "bootloader_restrict bootloader_user device_model dm_restrict shadow_memory vncunused",
+        "bootloader_restrict bootloader_user device_model device_model_user dm_restrict nographic \
+         oos shadow_memory vncunused vpt_align",
         ANY,
         "",
     ),
     warn(
-        "bootloader_args",
-        &["", "-q", "--quiet"],
-        "GRUB follows the menu on the guest's disk; say it there",
-    ),
-    warn(
-        "pci_permissive pci_msitranslate pci_power_mgmt pci_seize rdm passthrough e820_host",
-        OFF,
+        "pci_permissive pci_msitranslate pci_power_mgmt pci_seize rdm rdm_mem_boundary \
+         passthrough e820_host",
+        &["0", "none", "", "default", "disabled"],
         HARDWARE,
     ),
     warn("cpus cpus_soft cpu_weight period slice latency extratime vnuma", &["all"], ONE_POOL),
     warn("cap", OFF, ONE_POOL),
     warn(
-        "vfb vkb sdl opengl spice parallel monitor",
+        "vfb vkb vkb_device sdl opengl display xauthority parallel monitor spice spicehost \
+         spiceport spicetls_port spicedisable_ticketing spicepasswd spiceagent_mouse spicevdagent \
+         spice_clipboard_sharing spiceusbredirection spice_image_compression spice_streaming_video",
         OFF,
         "use `xoar console`, or an HVM guest and `xoar vncviewer`",
     ),
     warn(
-        "vnclisten vncdisplay vncpasswd vncconsole",
+        "vnclisten vncdisplay vncpasswd vncconsole vncviewer",
         &["0", "", "127.0.0.1", "localhost"],
         "the screen is reached through the API alone; use `xoar vncviewer`",
     ),
     warn("keymap", &["en-us"], "use a viewer that sends key codes, such as TigerVNC"),
     warn("videoram", &["4", "8", "16"], "an HVM guest has 16 MiB of it; remove it"),
-    warn("usbctrl usbversion soundhw vsnd vdispl channel", OFF, DEVICES),
+    warn("usbctrl usbversion soundhw vsnd vdispl channel vif2", OFF, DEVICES),
     warn("hdtype", &["ide"], "hda is an IDE disk and sda a SCSI disk; remove it"),
     warn("device_model_version", &["qemu-xen"], "a QemuVM runs Debian's QEMU; remove it"),
+    warn(
+        "stubdomain_kernel stubdomain_ramdisk stubdomain_cmdline stubdomain_memory",
+        &[""],
+        "the host's qemu.cfg says what every QemuVM is; remove it",
+    ),
     warn(
         "timer_mode",
         &["1", "no_delay_for_missed_ticks"],
         "the guest's clock keeps up; remove it",
     ),
     warn(
-        "device_model_override viridian mmio_hole smbios acpi_s3 acpi_s4 ms_vm_genid",
+        "device_model_override viridian mmio_hole smbios acpi_s3 acpi_s4 ms_vm_genid \
+         acpi_laptop_slate vendor_device hvm_pirq",
         OFF,
         ONE_PC,
     ),
     warn("pvshim", &["1"], "a PV guest always runs in the shim; remove it"),
+    warn(
+        "pvshim_path pvshim_cmdline pvshim_extra",
+        &[""],
+        "every PV guest has the host's shim; remove it",
+    ),
+    warn("gic_version vuart nr_spis sve", OFF, "it is for Arm, as in xl; remove it"),
     warn(
         "pae acpi apic nx hap hpet device_model_stubdomain_override",
         &["1"],
@@ -102,8 +118,9 @@ pub const GUEST: &[Unsupported] = &[
     ),
     warn(
         "nestedhvm cpuid msr_relaxed tsc_mode vpmu nomigrate max_grant_frames \
-         max_maptrack_frames max_grant_version max_event_channels on_soft_reset",
-        OFF,
+         max_maptrack_frames max_grant_version max_event_channels on_soft_reset mca_caps \
+         vmtrace_buf_kb xend_suspend_evtchn_compat",
+        &["0", "none", "", "default"],
         ONE_MACHINE,
     ),
     warn("uuid", &[], "a guest is known by its name and serial number; remove it"),
@@ -123,6 +140,7 @@ pub const DISK: &[Unsupported] = &[
     refuse("untrusted", &[], "boot the guest with xen_blkfront.trusted=0"),
     refuse("specification", &["xen"], "disks use Xen's block protocol; remove it"),
     warn("backendtype", &["phy"], "BlkBack serves every disk; remove it"),
+    warn("grant_usage", ANY, ""),
     warn("discard", &["0", "off"], "volumes are fully allocated; remove it"),
 ];
 
@@ -133,11 +151,13 @@ pub const VIF: &[Unsupported] = &[
     // A routed guest would land on a bridge that it was kept off.
     refuse("script", &["vif-bridge", "/etc/xen/scripts/vif-bridge"], NO_SCRIPTS),
     refuse("vlan", &[], "declare a bridge with that vlan in host.cfg and use bridge="),
-    refuse("trusted", &["1"], DISTRUST),
+    refuse("forwarddev colo_*", &[], "vifs are not replicated; remove it"),
+    refuse("trusted", &["", "1"], DISTRUST),
     refuse("untrusted", &["0"], DISTRUST),
     warn("gatewaydev netdev", &[], NO_SCRIPTS),
     warn("vifname devid", &[], "vifs are numbered in order and have no host-side name; remove it"),
     warn("rate", &[], "NetBack does not limit rates; remove it"),
+    warn("accel", ANY, ""),
     warn("mtu", &["1500"], "the MTU is 1500; remove it"),
 ];
 
@@ -188,7 +208,9 @@ pub fn all(table: &'static [Unsupported]) -> impl Iterator<Item = Setting> {
 }
 
 pub fn find(table: &'static [Unsupported], key: &str) -> Option<Setting> {
-    all(table).find(|setting| setting.key == key)
+    let is =
+        |name: &str| name.strip_suffix('*').map_or(name == key, |start| key.starts_with(start));
+    all(table).find(|setting| is(setting.key))
 }
 
 /// Every key that is not carried out, in a guest's file or in a disk or vif spec, and whether it

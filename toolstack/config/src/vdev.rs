@@ -1,7 +1,14 @@
 //! The names of virtual disks, and their numbers in XenStore (Xen's `xen-vbd-interface(7)`).
 
+/// Only leading zeros could make a name longer.
+pub const MAX_VDEV: usize = 16;
+
 pub fn device_number(vdev: &str) -> Option<u32> {
+    if vdev.len() > MAX_VDEV || !vdev.bytes().all(|b| b.is_ascii_alphanumeric()) {
+        return None;
+    }
     let digits = |text: &str| text.parse::<u32>().ok().filter(|n| n.to_string() == text);
+    let number = |text: &str| crate::settings::number("vdev", text).ok();
     let lettered = |prefix: &str| {
         let rest = vdev.strip_prefix(prefix)?;
         let (letters, partition) =
@@ -14,7 +21,7 @@ pub fn device_number(vdev: &str) -> Option<u32> {
     let numbered = || {
         let rest = vdev.strip_prefix('d')?;
         let (disk, partition) = rest.split_once('p').unwrap_or((rest, "0"));
-        Some((digits(disk)?, digits(partition)?))
+        Some((number(disk)?, number(partition)?))
     };
     match (lettered("xvd").or_else(numbered), lettered("hd"), lettered("sd")) {
         (Some((disk @ ..16, part @ ..16)), ..) => Some(202 << 8 | disk << 4 | part),
@@ -22,6 +29,6 @@ pub fn device_number(vdev: &str) -> Option<u32> {
         (_, Some((disk @ ..2, part @ ..64)), _) => Some(3 << 8 | disk << 6 | part),
         (_, Some((disk @ 2..4, part @ ..64)), _) => Some(22 << 8 | (disk - 2) << 6 | part),
         (.., Some((disk @ ..16, part @ ..16))) => Some(8 << 8 | disk << 4 | part),
-        _ => digits(vdev).filter(|number| (1..1 << 29).contains(number)),
+        _ => number(vdev).filter(|&number| i32::try_from(number).is_ok()),
     }
 }

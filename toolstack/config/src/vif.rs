@@ -111,7 +111,7 @@ impl Vif {
             match key {
                 "mac" => vif.mac = Some(value.parse()?),
                 "bridge" => vif.bridge = Some(value.into()),
-                "backend" => vif.backend = Some(value.into()),
+                "backend" => vif.backend = spec::backend(value),
                 "constraint_group" => vif.constraint_group = Some(value.into()),
                 "type" if value == "ioemu" => {}
                 "type" | "model" if ["vif", "netfront"].contains(&value) => {

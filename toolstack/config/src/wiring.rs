@@ -48,6 +48,15 @@ pub fn devices(services: &[Service]) -> Result<(), Diagnostic> {
     Ok(())
 }
 
+/// Refuses a permit that the host's policy would not compile with.
+pub fn promises(vm: &Service) -> Result<(), Diagnostic> {
+    vm.in_policy().broken_promise().map_or(Ok(()), |(permit, promise)| {
+        let permit = &vm.permits[permit];
+        let message = format!("`{}` may not have {}: {promise}", *vm.name, **permit);
+        Err(permit.span.error(message, "remove the line"))
+    })
+}
+
 fn delegations(services: &[Service], vm: &Service) -> Result<(), Diagnostic> {
     for name in &vm.delegations {
         if !matches!(vm.class, Class::NetBack | Class::BlkBack | Class::Custom) {

@@ -180,7 +180,7 @@ fn what_a_host_cannot_do_is_refused_by_name() {
         ("type='hvm'; kernel=''; bios='ovmf'", "`bios`"),
         ("type='hvm'; kernel=''; usbdevice='host:1.2'", "`usbdevice = "),
         ("type='hvm'; kernel='bzImage'", "`kernel`"),
-        ("bootloader='pygrub'; kernel='/boot/vmlinuz'", "`kernel`"),
+        ("firmware='pvgrub64'; kernel='/boot/vmlinuz'", "`kernel`"),
         ("pci=['03:00.0']", "`pci`"),
         ("disk=['drbd:r0,xvda,w']", "`script`"),
         ("vif=['script=vif-route']", "`script`"),
@@ -198,7 +198,7 @@ fn what_a_host_cannot_do_is_refused_by_name() {
 #[test]
 fn a_sample_runs_unedited_unless_it_needs_a_script_or_hardware() {
     let mut refused = Vec::new();
-    for (path, _) in samples().into_iter().filter(|(_, reading)| reading["ok"] == true) {
+    for (path, _) in samples().into_iter().filter(|(_, reading)| reading["name"].is_string()) {
         let guest = Guest::parse(&Source::read(&path).unwrap(), &[]).unwrap().value;
         refused
             .extend(guest.runnable().err().map(|why| format!("{}: {}", guest.name, why.message)));
@@ -223,7 +223,7 @@ fn pygrub_and_its_kin_boot_from_the_guests_disk() {
         "kernel=''; type='pv'; firmware='pvgrub64'",
         "kernel='/usr/lib/grub-xen/grub-i386-xen_pvh.bin'",
     ] {
-        let guest = read(line).unwrap().value;
+        let guest = read(&format!("disk=['a,,xvda']; {line}")).unwrap().value;
         assert_eq!((guest.bootloader, &guest.kernel, guest.runnable()), (true, &None, Ok(())));
     }
 }

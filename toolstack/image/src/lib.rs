@@ -37,6 +37,15 @@ pub struct Options {
     pub audit: Option<AuditTarget>,
 }
 
+/// Does what [`build`] does, short of the ISO and the audit database's credentials, and keeps
+/// nothing.
+pub fn rehearse(host: &Host, parts: &Parts) -> Result<(), Error> {
+    let work = tempfile::tempdir().map_err(Error::file(&std::env::temp_dir()))?;
+    let options = Options { lab: false, credentials: work.path().join("credentials"), audit: None };
+    compile_policy(host, parts, work.path())?;
+    plan::archive(&Host { audit: None, ..host.clone() }, parts, &options).map(drop)
+}
+
 /// Writes the ISO. After a failure, an earlier file at that path is as it was.
 pub fn build(host: &Host, parts: &Parts, options: &Options, iso: &Path) -> Result<(), Error> {
     let parts = &if options.lab { parts.lean() } else { parts.clone() };

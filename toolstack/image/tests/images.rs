@@ -4,8 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use tempfile::TempDir;
-use xoar_config::Host;
-use xoar_image::{Options, Parts, build, compile_policy};
+use xoar_config::{Class, Host};
+use xoar_image::{Options, Parts, build, compile_policy, rehearse};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
@@ -14,11 +14,16 @@ fn parts() -> Parts {
 }
 
 /// The partitioned host, with `text` added to `file`.
-fn host(file: &str, text: &str) -> (TempDir, Host) {
+fn folder(file: &str, text: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let base = format!("base = '{ROOT}/configs/hosts/partitioned'");
     std::fs::write(folder.path().join("host.cfg"), base).unwrap();
     std::fs::write(folder.path().join(file), text).unwrap();
+    folder
+}
+
+fn host(file: &str, text: &str) -> (TempDir, Host) {
+    let folder = folder(file, text);
     let host = Host::read(folder.path()).unwrap().value;
     (folder, host)
 }
@@ -27,7 +32,8 @@ fn permit(vm: &str, hypercall: &str) -> Result<(), String> {
     let rest = if vm == "netback-a" { "allow_delegation(toolstack-a)" } else { "" };
     let block =
         format!("serviceVM {{ restart_policy [event]\n permit_hypercall('{hypercall}'); {rest} }}");
-    let (folder, host) = host(&format!("{vm}.cfg"), &block);
+    let folder = folder(&format!("{vm}.cfg"), &block);
+    let host = Host::read(folder.path()).map_err(|error| error.to_string())?.value;
     compile_policy(&host, &parts(), folder.path()).map(drop).map_err(|error| error.to_string())
 }
 
@@ -56,6 +62,30 @@ fn a_permit_that_breaks_a_promise_fails_with_its_file_and_line() {
     }
     permit("netback-a", "sysctl.physinfo").unwrap();
     permit("toolstack-a", "platform_op.settime64").unwrap();
+}
+
+#[test]
+fn the_config_and_checkpolicy_agree_on_which_permits_break_a_promise() {
+    let (folder, host) = host("notes.txt", "");
+    let definitions = parts().path("xen/flask").unwrap();
+    for service in ["toolstack-a", "xenstore-logic"].map(|name| host.service(name).unwrap()) {
+        let with = |permits: &[&str]| flask_policy::Vm {
+            permits: permits.iter().map(|name| name.to_string()).collect(),
+            ..service.in_policy()
+        };
+        let compiles = |permits: &[&str]| {
+            let others = host.services.iter().filter(|other| *other.name != *service.name);
+            let mut vms = Vec::from_iter(others.chain(&host.qemu).map(|vm| vm.in_policy()));
+            vms.extend([with(permits), flask_policy::Vm::new("pciback", Class::PciBack)]);
+            flask_policy::compile(&vms, false, &definitions, folder.path()).is_ok()
+        };
+        let (allowed, mut refused): (Vec<&str>, Vec<&str>) =
+            flask_policy::operations().partition(|name| with(&[name]).broken_promise().is_none());
+        assert!(compiles(&allowed), "{}", *service.name);
+        refused.sort_by_key(|name| with(&[name]).broken_promise());
+        refused.dedup_by_key(|name| with(&[name]).broken_promise());
+        assert!(refused.iter().all(|name| !compiles(&[name])), "{}", *service.name);
+    }
 }
 
 #[test]
@@ -96,5 +126,6 @@ fn an_image_that_could_not_boot_is_refused_at_its_line() {
         let error = image(folder.path(), &host).expect_err(line);
         assert!(error.contains("netback-a.cfg:1") && error.contains(expected), "{error}");
         assert!(!folder.path().join("host.iso").exists());
+        assert_eq!(rehearse(&host, &parts()).unwrap_err().to_string(), error);
     }
 }

@@ -3,17 +3,27 @@
 use super::reader::Reader;
 use crate::spec::file_name;
 use crate::unsupported::Verdict;
-use crate::{Diagnostic, GuestType, Located, Refusal};
+use crate::{Diagnostic, GuestType, Located, Pygrub, Refusal};
 
 /// Each of these reads a boot menu on the guest's own disk, as Xoar's GRUB does.
-const GRUBS: [&str; 6] = [
+const GRUBS: [&str; 8] = [
     "pygrub",
     "pvgrub64",
     "pv-grub-x86_64.gz",
     "pv-grub-x86_64",
     "grub-x86_64-xen.bin",
     "grub-i386-xen_pvh.bin",
+    "grub.xen",
+    "grub.xen_pvh",
 ];
+/// The ends of the paths of their kin for 32-bit PV guests, whose kernels Xoar's GRUB cannot start.
+const SMALL_GRUBS: [&str; 4] =
+    ["pv-grub-x86_32.gz", "pv-grub-x86_32", "grub-i386-xen.bin", "i386-xen/grub.xen"];
+const BIOSES: [&str; 3] = ["bios", "seabios", "rombios"];
+
+fn is_small_grub(path: &str) -> bool {
+    SMALL_GRUBS.iter().any(|end| path.ends_with(end))
+}
 
 impl Reader {
     fn path(&mut self, key: &'static str) -> Result<Option<Located<String>>, Diagnostic> {
@@ -22,12 +32,19 @@ impl Reader {
 
     pub(super) fn boot(&mut self) -> Result<(), Diagnostic> {
         let hvm = self.guest.kind == GuestType::Hvm;
-        let is_grub = |path: &str| !hvm && GRUBS.contains(&file_name(path));
+        let is_grub = |path: &str| !hvm && GRUBS.contains(&file_name(path)) && !is_small_grub(path);
+        let mut is_pygrub = false;
         for key in ["bootloader", "firmware"] {
             match self.path(key)? {
-                Some(path) if is_grub(&path) => self.guest.bootloader = true,
-                Some(path)
-                    if hvm && key == "firmware" && ["bios", "seabios"].contains(&&**path) => {}
+                Some(path) if is_grub(&path) => {
+                    self.guest.bootloader = true;
+                    is_pygrub |= key == "bootloader";
+                }
+                Some(path) if hvm && key == "firmware" && BIOSES.contains(&&**path) => {}
+                Some(path) if hvm && key == "bootloader" => {
+                    let help = "as in xl, an HVM guest starts in its BIOS; remove it";
+                    self.note(Verdict::passed_over(key, help), &path.span);
+                }
                 Some(path) => {
                     let help = match hvm {
                         true => "an HVM guest starts in SeaBIOS; remove it",
@@ -45,10 +62,20 @@ impl Reader {
         let ramdisk = self.path("ramdisk")?;
         let cmdline = self.command_line()?;
 
-        if !hvm && !self.guest.bootloader {
-            [self.guest.kernel, self.guest.ramdisk, self.guest.cmdline] =
+        if let Some(path) = kernel.as_ref().filter(|path| is_small_grub(path)) {
+            let message = "the host has no GRUB for 32-bit PV guests";
+            self.warn([Refusal::new(message, "import this one as a volume")], &path.span);
+        }
+
+        if is_pygrub || !hvm && !self.guest.bootloader {
+            let [kernel, ramdisk, cmdline] =
                 [kernel, ramdisk, cmdline].map(|text| text.map(|text| text.value));
-            return Ok(());
+            self.guest.cmdline = cmdline;
+            match is_pygrub {
+                true => self.guest.pygrub = Pygrub { kernel, ramdisk, entry: None },
+                false => (self.guest.kernel, self.guest.ramdisk) = (kernel, ramdisk),
+            }
+            return self.bootloader_args(is_pygrub);
         }
         let help = "this guest boots by the menu on its own disk; say it there";
         for (key, path) in [("kernel", kernel), ("ramdisk", ramdisk)] {
@@ -57,7 +84,7 @@ impl Reader {
         if let Some(cmdline) = cmdline {
             self.warn([Refusal::new("this command line has no effect", help)], &cmdline.span);
         }
-        Ok(())
+        self.bootloader_args(false)
     }
 
     fn command_line(&mut self) -> Result<Option<Located<String>>, Diagnostic> {

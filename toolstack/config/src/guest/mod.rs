@@ -2,19 +2,28 @@
 
 mod boot;
 mod pc;
+mod pygrub;
 mod reader;
 
+use domain_builder::{EMULATED_MIB, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
 use serde::{Deserialize, Serialize};
 use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
-use crate::{Disk, Refusal, Vif};
+use crate::vdev::MAX_VDEV;
+use crate::{Disk, Format, Refusal, Vif};
+pub use pygrub::Pygrub;
 
 /// As in `xl`.
 const DEFAULT_MEMORY_MIB: u32 = 32;
-const MAX_CMDLINE: usize = 2047;
+/// The least that the Builder lays a domain out in.
+const MIN_MEMORY_MIB: u32 = 2;
+/// GRUB's settings travel as a command line, and must leave room for the names of all disks.
+const MAX_GRUB_SCRIPT: usize = MAX_COMMAND_LINE - MAX_DEVICES * (MAX_VDEV + "xen/ ".len());
 /// What Xen's start-of-day page holds.
 const MAX_PV_CMDLINE: usize = 1023;
+/// What the shim is built for.
+const MAX_PV_VCPUS: u32 = 32;
 /// A QemuVM has its guest's name behind this, which no guest's name can start with.
 pub const QEMU_PREFIX: &str = "qemu/";
 /// The most disks of one guest, and the most vifs.
@@ -49,10 +58,11 @@ pub struct Guest {
     /// A path as written; `volumes::names_for` says which volume it means.
     pub kernel: Option<String>,
     pub ramdisk: Option<String>,
-    /// `cmdline`, or else `root` and `extra` joined.
+    /// `cmdline`, or else `root` and `extra` joined. GRUB adds it to that of its menu.
     pub cmdline: Option<String>,
     /// GRUB boots the kernel on the guest's own disk.
     pub bootloader: bool,
+    pub pygrub: Pygrub,
     /// An HVM guest has one, and no other.
     pub pc: Option<Pc>,
     pub disks: Vec<Disk>,
@@ -76,6 +86,7 @@ impl Default for Guest {
             ramdisk: None,
             cmdline: None,
             bootloader: false,
+            pygrub: Pygrub::default(),
             pc: None,
             disks: Vec::new(),
             vifs: Vec::new(),
@@ -123,20 +134,54 @@ impl Guest {
             disk.runnable()?;
             clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;
         }
-        self.vifs.iter().try_for_each(Vif::runnable)
+        self.vifs.iter().try_for_each(Vif::runnable)?;
+        self.check_sharing()
+    }
+
+    /// Refuses what a host would, once it had two of the guest's own devices side by side.
+    fn check_sharing(&self) -> Result<(), Refusal> {
+        for (index, disk) in self.disks.iter().enumerate() {
+            let shares = |other: &&Disk| {
+                (&other.target, &other.backend) == (&disk.target, &disk.backend)
+                    && (other.writable || disk.writable)
+            };
+            if let Some(other) = self.disks[..index].iter().find(shares) {
+                let message =
+                    format!("{} and {} are both `{}`", other.vdev, disk.vdev, disk.target);
+                return Err(Refusal::new(message, "only read-only disks can share a volume"));
+            }
+        }
+        for (index, vif) in self.vifs.iter().enumerate() {
+            let shares = |other: &Vif| {
+                (other.mac, &other.bridge, &other.backend) == (vif.mac, &vif.bridge, &vif.backend)
+            };
+            if let Some(mac) = vif.mac.filter(|_| self.vifs[..index].iter().any(shares)) {
+                let message = format!("two vifs on one bridge are {mac}");
+                return Err(Refusal::new(message, "give each its own mac, or none"));
+            }
+        }
+        Ok(())
     }
 
     fn check_limits(&self) -> Result<(), Refusal> {
         let cmdline = self.cmdline.as_deref().unwrap_or_default();
         let hvm = self.kind == GuestType::Hvm;
-        let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_CMDLINE };
+        let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_COMMAND_LINE };
+        let most_vcpus = if self.kind == GuestType::Pv { MAX_PV_VCPUS } else { MAX_VCPUS };
+        let least = MIN_MEMORY_MIB + if hvm { EMULATED_MIB } else { 0 };
         let longest_hvm_name = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
         let (message, help) = if self.kernel.is_none() && !self.bootloader && !hvm {
             ("`kernel` is not set", "name a volume with a kernel, or set bootloader".into())
         } else if hvm && self.name.len() > longest_hvm_name {
             ("the name is too long for an HVM guest", format!("use {longest_hvm_name} bytes"))
-        } else if self.memory() == 0 || self.vcpu_count() == 0 {
-            ("`memory` or `vcpus` is 0", "give 1 or more".into())
+        } else if self.bootloader && self.disks.iter().all(|disk| disk.format == Format::Empty) {
+            ("GRUB has no disk to boot from", "add one to `disk`, or name a kernel".into())
+        } else if !(least..=MAX_MEMORY_MIB).contains(&self.memory()) {
+            ("`memory` is out of range", format!("give {least} to {MAX_MEMORY_MIB} MiB"))
+        } else if !(1..=most_vcpus).contains(&self.vcpu_count()) {
+            ("`vcpus` is out of range", format!("this type of guest has 1 to {most_vcpus}"))
+        } else if self.bootloader && self.grub_script([]).len() > MAX_GRUB_SCRIPT {
+            ("the command line does not fit", "move some of it into the guest's menu".into())
         } else if cmdline.len() > longest || cmdline.contains('\0') {
             ("the command line does not fit", format!("use at most {longest} bytes, no NUL"))
         } else if self.disks.len().max(self.vifs.len()) > MAX_DEVICES {

@@ -24,8 +24,8 @@ const ACTIONS: [(&str, (Action, Option<&str>)); 7] = [
 ];
 
 impl Guest {
-    /// Reads a file, then `key=value` overrides. Whether a host can run the result is in the
-    /// warnings, and in [`Guest::runnable`]. An empty CD drive is left out.
+    /// Reads a file, then `key=value` overrides. [`Guest::runnable`] says whether a host
+    /// can run the result. An empty CD drive is left out.
     pub fn parse(source: &Source, overrides: &[String]) -> Result<Checked<Self>, Diagnostic> {
         let mut checked = Self::from_settings(overridden(source, overrides)?, source)?;
         checked.value.disks.retain(|disk| disk.format != Format::Empty);
@@ -60,11 +60,10 @@ impl Guest {
         reader.vifs()?;
         reader.unsupported();
         let Reader { mut guest, settings } = reader;
-        let mut warnings = settings.finish()?;
+        let warnings = settings.finish()?;
         let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
         check_name(&name).map_err(|refusal| refusal.at(&name.span))?;
         guest.name = name.value;
-        warnings.extend(guest.check_limits().err().map(|r| Diagnostic::from(r).warning()));
         Ok(Checked { value: guest, warnings })
     }
 }
@@ -118,6 +117,13 @@ impl Reader {
             return Err(error.against(&kind.span));
         }
         self.guest.kind = kind.or(builder).map(|kind| kind.value).unwrap_or_default();
+        // This is how `xl` is asked for a PV guest in the shim.
+        if self.guest.kind == GuestType::Pvh
+            && let Some(shim) = self.settings.text("pvshim")?
+            && settings::number("pvshim", &shim).map_err(|refusal| refusal.at(&shim.span))? != 0
+        {
+            self.guest.kind = GuestType::Pv;
+        }
         Ok(())
     }
 

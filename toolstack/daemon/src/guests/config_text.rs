@@ -70,6 +70,8 @@ fn text(guest: &Guest, devices: &[(&Device, String)]) -> String {
         [("kernel", &guest.kernel), ("ramdisk", &guest.ramdisk), ("cmdline", &guest.cmdline)];
     settings.extend(texts.iter().filter_map(|(key, text)| Some((*key, quoted(text.as_ref()?)))));
     settings.extend(guest.bootloader.then(|| ("bootloader", quoted("pygrub"))));
+    let options = Vec::from_iter(guest.pygrub.options().map(|option| quoted(&option))).join(", ");
+    settings.extend((!options.is_empty()).then(|| ("bootloader_args", format!("[{options}]"))));
     settings.extend(guest.pc.iter().flat_map(pc_settings));
     for (key, bus) in [("disk", Bus::Vbd), ("vif", Bus::Vif)] {
         let on_bus = devices.iter().filter(|(device, _)| device.bus() == bus);
@@ -112,6 +114,7 @@ mod tests {
         for settings in [
             r#"type='pvh'; kernel='/k'; ramdisk='r'; root='/dev/xvda'; extra="a='\"\\\n\x1b é #""#,
             "bootloader='pygrub'; on_crash='preserve'; on_reboot='destroy'",
+            "bootloader='pygrub'; kernel='/k'; extra='a'; bootloader_args=['--entry', 'b c']",
             "type='hvm'; boot='dc'; vga='stdvga'; vnc=0; usbdevice='tablet'; xen_platform_pci=0",
         ] {
             let guest = read(&format!("name='a\"b'; memory=99; vcpus=2; {settings}"));

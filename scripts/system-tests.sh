@@ -15,6 +15,7 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     an_upgrade_and_a_failed_upgrade_keep_a_download_alive
     debian_runs_on_emulated_devices_alone_and_shows_its_screen
     debian_boots_from_its_own_disk_with_the_kernel_that_it_has_chosen
+    a_pvh_guest_boots_each_kind_of_menu_from_its_first_disk
     the_lab_boots_again_and_again_without_a_fault
     no_domain_crashes_when_qemu_is_stopped_and_continued
     the_same_image_boots_with_a_bios

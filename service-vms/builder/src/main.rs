@@ -106,6 +106,7 @@ impl Builder {
                 self.qemu_sid.ok_or(Error::NoFirmware)?,
                 describe_qemu(&mut identity, &mut buffer)?,
             ),
+            Kind::PvGrub | Kind::PvhGrub => (self.guest_sid, &[][..]),
             _ => (self.guest_sid, content.command_line.as_bytes()),
         };
         let blueprint = Blueprint::new(&mut images, platform, memory_mib, vcpus, command_line)?;

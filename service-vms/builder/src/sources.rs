@@ -24,6 +24,8 @@ pub struct Sources<'a> {
     channel: &'a Channel,
     /// By [`Part`], with its size.
     parts: [(Source, u64); 3],
+    /// GRUB reads no command line, so a guest's is written into its copy of GRUB.
+    grub_settings: &'a [u8],
 }
 
 /// Fills `to`, and returns the size of the whole image.
@@ -32,7 +34,7 @@ pub fn read_kept(image: KeptImage, offset: u64, to: &mut [u8]) -> Result<usize, 
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(channel: &'a Channel, kind: Kind, content: Content) -> Result<Self, Error> {
+    pub fn new(channel: &'a Channel, kind: Kind, content: Content<'a>) -> Result<Self, Error> {
         use {KeptImage::*, Source::*};
         let (kernel, ramdisk) = (Sent(Part::Kernel), Sent(Part::Module));
         let (platform, sources) = match kind {
@@ -52,7 +54,7 @@ impl<'a> Sources<'a> {
                 Absent => 0,
             };
         }
-        Ok(Self { platform, channel, parts })
+        Ok(Self { platform, channel, parts, grub_settings: content.command_line.as_bytes() })
     }
 }
 
@@ -96,7 +98,18 @@ impl Images for Sources<'_> {
                 pieces.try_for_each(|(offset, size, to)| {
                     read_kept(image, offset, &mut buffer[..size])?;
                     XEN.copy_in(domid, to, &buffer[..size]).map_err(Error::Load)
-                })
+                })?;
+                if matches!(image, KeptImage::GrubPv | KeptImage::GrubPvh) {
+                    // The image ends with the offset of a place for the longest command line.
+                    let mut place = [0; 4];
+                    read_kept(image, self.size(part) - 4, &mut place)?;
+                    let place = u64::from(u32::from_le_bytes(place));
+                    if range.contains(&place) && !self.grub_settings.is_empty() {
+                        let to = address + (place - range.start);
+                        XEN.copy_in(domid, to, self.grub_settings).map_err(Error::Load)?;
+                    }
+                }
+                Ok(())
             }
             Source::Absent => Ok(()),
         }

@@ -3,6 +3,7 @@
 //! The guest may take QEMU over, so nothing relies on this VM: Xen limits it to that one guest.
 //! Its console is the guest's serial port. When QEMU ends, the VM crashes.
 
+mod last_resort;
 mod options;
 mod screen;
 
@@ -45,6 +46,7 @@ fn emulate() -> Result<Infallible> {
             linux_agent::crash(&error)
         });
     }
+    fs::write(last_resort::PATH, last_resort::rom())?;
     let options = options::of(&machine, &Vec::from_iter(taps.iter().map(AsRawFd::as_raw_fd)));
     let qemu = Command::new(QEMU).args(options).stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
     let mut qemu = qemu.context("cannot start QEMU")?;

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 
 use vm_settings::qemu::{BootDevice, Machine, NicModel, Place, VIDEO_MIB, Vga};
 
-use crate::screen;
+use crate::{last_resort, screen};
 
 /// `taps` has a file for each of the machine's NICs.
 pub fn of(machine: &Machine, taps: &[RawFd]) -> Vec<String> {
@@ -16,6 +16,12 @@ pub fn of(machine: &Machine, taps: &[RawFd]) -> Vec<String> {
         "-nodefaults -no-user-config -no-shutdown -display none -xen-domid {guest} \
          -machine {board},max-ram-below-4g={hole} -m {ram_mib} -smp {vcpus} -boot order={order}"
     )];
+    options.push(format!(
+        "-global PIIX4_PM.romfile={} -chardev file,id=resort,path=/dev/hvc0,append=on \
+         -device isa-debugcon,iobase={},chardev=resort",
+        last_resort::PATH,
+        last_resort::PORT
+    ));
     let mut add = |wanted: bool, option: String| options.extend(wanted.then_some(option));
     let card = if pc.vga == Vga::Stdvga { "VGA" } else { "cirrus-vga" };
     add(pc.vga != Vga::None, format!("-device {card},vgamem_mb={VIDEO_MIB}"));

@@ -109,6 +109,9 @@ pub struct Exit {
     pub restarted_as: Option<u64>,
     /// Why a restart that was due did not happen.
     pub restart_error: Option<String>,
+    /// Why it found nothing to start. That counts as a crash, and no restart follows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot_error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -68,11 +68,8 @@ impl Builder {
     }
 
     /// The same for a domain that starts in what the host's boot image holds.
-    pub fn create_from_firmware(&mut self, guest: Guest) -> Result<DomId> {
-        self.create(
-            guest,
-            Image { kernel_name: "", elf: &mut Vec::new(), ramdisk: None, cmdline: "" },
-        )
+    pub fn create_from_firmware(&mut self, guest: Guest, cmdline: &str) -> Result<DomId> {
+        self.create(guest, Image { kernel_name: "", elf: &mut Vec::new(), ramdisk: None, cmdline })
     }
 
     /// Loads and starts a service VM that Xen has stopped for an upgrade.

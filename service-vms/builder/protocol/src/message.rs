@@ -7,7 +7,7 @@ use xen_abi::{DomId, sys};
 
 use crate::{ANSWER_SIZE, Error, Part, REQUEST_SIZE, WINDOW_SIZE};
 
-/// What to build. Only the first two take any [`Content`]; the rest come from the boot image.
+/// What to build. Only the first two take images; the rest come from the boot image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Pvh,
@@ -37,6 +37,7 @@ pub struct Content<'a> {
     pub kernel_size: u64,
     /// 0 for none.
     pub module_size: u64,
+    /// For GRUB, the script of its settings.
     pub command_line: &'a str,
 }
 

@@ -1,9 +1,12 @@
 //! PV guests, unikernels, large guests, and guests that boot from their own disks.
 
+mod bootloader;
+mod disks;
+
 use system_harness::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256};
 
 static HOST: Shared = Shared::new(|| {
-    Host::lab("tests/hosts/guests")
+    disks::add(Host::lab("tests/hosts/guests"))
         .volume("hello", part("bin/hello"))
         .volume("debian", part("guest/debian-disk"))
         .boot()
@@ -11,7 +14,7 @@ static HOST: Shared = Shared::new(|| {
 
 #[test]
 fn a_pv_guest_runs_in_the_shim_and_uses_its_disk_and_network() {
-    let guest = HOST.guest("classic").set("type='pv'").set("memory=256");
+    let guest = HOST.guest("classic").set("type='pv'").set("memory=128");
     let mut guest = guest.disk("demo-disk,raw,xvda,rw").mount("/dev/xvda").vif("").start();
     assert_eq!(guest.run("cat /sys/hypervisor/guest_type").ok(), "PV");
     let body = noise(300_000, 1);
@@ -20,6 +23,29 @@ fn a_pv_guest_runs_in_the_shim_and_uses_its_disk_and_network() {
     let read_back = "sync; echo 3 >/proc/sys/vm/drop_caches; sha256sum </mnt/file";
     assert_eq!(guest.run(read_back).ok(), format!("{}  -", sha256(&body)));
     HOST.xoar(&["shutdown", "--wait", "classic"]).ok();
+}
+
+#[test]
+fn a_pv_guest_has_its_memory_and_the_shims_share_comes_on_top() {
+    let unikernel = |mib: u64, vcpus: u32| {
+        let guest =
+            HOST.guest("small").set("type='pv'").set("kernel='unikernel'").set("ramdisk=''");
+        guest.set(&format!("memory={mib}")).set(&format!("vcpus={vcpus}"))
+    };
+    for (mib, vcpus) in [(2, 1), (8, 1), (16, 1), (64, 32), (4096, 1)] {
+        unikernel(mib, vcpus).set("on_poweroff=preserve").create(&["-F"]).ok();
+        let console = HOST.xoar(&["logs", "small"]).ok();
+        let pages = u64::from_str_radix(&console.split_once("pages=").unwrap().1[..8], 16).unwrap();
+        let listed = HOST.json(&["list", "small"])[0]["memory_mib"].as_u64().unwrap();
+        println!("memory={mib}: the guest has {} KiB of a domain of {listed} MiB", 4 * pages);
+        assert!((mib..listed).contains(&(pages / 256)), "{pages} pages of {listed} MiB");
+        HOST.xoar(&["destroy", "small"]).ok();
+    }
+    let free = HOST.free_kib() / 1024;
+    let refusal = unikernel(free - free / 100, 1).create(&[]).fails();
+    assert!(refusal.contains("MiB for the PV shim: not enough memory"), "{refusal}");
+    let refusal = HOST.guest("small").set("type='pv'").set("memory=32").create(&[]).fails();
+    assert!(refusal.contains("the kernel and ramdisk alone need"), "{refusal}");
 }
 
 #[test]
@@ -60,12 +86,4 @@ fn debian_boots_from_its_own_disk_with_the_kernel_that_it_has_chosen() {
 
     let mut guest = from_disk("debian", "debian").start();
     assert_eq!(guest.run(facts).ok(), "12 cloud-amd64 PVH");
-}
-
-#[test]
-fn a_disk_with_no_boot_menu_says_so() {
-    HOST.xoar(&["volume", "create", "blank", "1M"]).ok();
-    from_disk("lost", "blank").create(&[]).ok();
-    HOST.xoar(&["wait", "lost", "--for", "no disk has a boot menu"]).ok();
-    HOST.xoar(&["wait", "lost"]).ok();
 }

@@ -124,6 +124,16 @@ fn the_boot_order_chooses_between_disk_and_cd() {
 }
 
 #[test]
+fn a_pc_with_nothing_to_boot_has_failed_and_is_not_restarted() {
+    HOST.xoar(&["volume", "create", "blank", "1M"]).ok();
+    let restart = ["on_poweroff=restart", "on_crash=restart"];
+    small_pc("blank", &[&["disk=['blank,raw,hda,rw']", "serial=none"], &restart[..]].concat());
+    let end = HOST.xoar(&["wait", "blank"]);
+    assert!(end.status == 3 && end.stderr.contains("no disk or CD is bootable"), "{end:?}");
+    assert!(!HOST.guest_names().contains(&"blank".into()));
+}
+
+#[test]
 fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
     small_pc("doomed", &[]);
     small_pc("bystander", &["vif=['']"]);

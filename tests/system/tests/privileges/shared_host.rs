@@ -68,6 +68,7 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     let host = Host::lab(&folder.0)
         .volume("probe", part("bin/privilege-probe"))
         .volume("half", half_a_kernel(&folder))
+        .volume("sector", halting_disk(&folder))
         .volume("operations", folder.0.join("operations"))
         .boot();
     let (info, services) = (host.json(&["info"]), host.json(&["list", "--services"]));
@@ -142,6 +143,15 @@ fn half_a_kernel(folder: &Folder) -> PathBuf {
     file.with_extension("gz")
 }
 
+/// A PC that has nothing to boot would end by itself.
+fn halting_disk(folder: &Folder) -> PathBuf {
+    let (file, mut disk) = (folder.0.join("sector"), vec![0; 1 << 20]);
+    disk[..3].copy_from_slice(&[0xf4, 0xeb, 0xfd]);
+    disk[510..512].copy_from_slice(&[0x55, 0xaa]);
+    std::fs::write(&file, disk).unwrap();
+    file
+}
+
 fn start_guest(host: &Host, name: &str, script: &str, more: &str) -> Guest {
     let settings = ["kernel='probe'", "ramdisk='operations'", "memory=4", more];
     let guest = settings.iter().fold(host.guest(name), |guest, line| guest.set(line));
@@ -175,7 +185,7 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     // It ends in mid-build, and the Builder clears up.
     let message = host.tiny_guest("half").set("kernel='half'").create(&[]).fails();
     assert!(message.contains("`half`"), "{message}");
-    let pc = host.file("pc.cfg", "name = 'pc'\ntype = 'hvm'");
+    let pc = host.file("pc.cfg", "name = 'pc'\ntype = 'hvm'\ndisk = ['sector,,hda']");
     host.xoar(&["create", &pc]).ok();
     host.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/pc/screen"), b"").ok();
     host.xoar(&["vcpu-list", "pc"]).ok();

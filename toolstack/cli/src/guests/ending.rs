@@ -100,7 +100,8 @@ pub fn await_end(
         ExitReason::Crash | ExitReason::Watchdog => 3,
         ExitReason::Destroyed => 4,
     };
-    Err(Failure { status, message: None }.into())
+    let message = exit.boot_error.map(|cause| format!("{} cannot boot: {cause}", exit.name));
+    Err(Failure { status, message: message.filter(|_| !session.json) }.into())
 }
 
 pub fn await_exit(

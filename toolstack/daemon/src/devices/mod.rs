@@ -82,6 +82,13 @@ impl Device {
             Kind::Vif { .. } => None,
         }
     }
+
+    pub fn vdev(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Disk { vdev, .. } => Some(vdev),
+            Kind::Vif { .. } => None,
+        }
+    }
 }
 
 impl fmt::Display for Device {

@@ -92,7 +92,7 @@ impl Toolstack {
             self.ledger.lock().check_sharing(&device)?;
         }
         let qemu = config.pc.as_ref().map(|_| self.build_qemu(&mut builder, config)).transpose()?;
-        let domid = self.build(&mut builder, config, kernel, ramdisk)?;
+        let domid = self.build(&mut builder, launch, kernel, ramdisk)?;
 
         let mut record = Record {
             domid,
@@ -114,7 +114,7 @@ impl Toolstack {
     fn build(
         &self,
         builder: &mut Builder,
-        config: &xoar_config::Guest,
+        Launch { config, devices, .. }: &Launch,
         kernel: Option<&Located>,
         ramdisk: Option<&Located>,
     ) -> Result<DomId> {
@@ -125,9 +125,14 @@ impl Toolstack {
             (GuestType::Pv, Some(_)) => Kind::Pv,
             (GuestType::Pv, None) => Kind::PvGrub,
         };
-        let (memory_mib, vcpus) = (config.memory(), config.vcpu_count());
+        let (memory_mib, vcpus) =
+            (self.domain_memory(config, kernel, ramdisk)?, config.vcpu_count());
         let guest = builder_protocol::Guest { name: &config.name, memory_mib, vcpus, kind };
-        let Some(kernel) = kernel else { return builder.create_from_firmware(guest) };
+        let Some(kernel) = kernel else {
+            let vdevs = devices.iter().filter_map(|wanted| wanted.device.vdev());
+            let settings = config.bootloader.then(|| config.grub_script(vdevs));
+            return builder.create_from_firmware(guest, &settings.unwrap_or_default());
+        };
 
         let memory = u64::from(memory_mib) << 20;
         // The shim unpacks a PV kernel inside the guest.
@@ -169,7 +174,8 @@ impl Toolstack {
         }
         for device in &record.devices {
             let ends = Ends::of(record.domid, device);
-            ends.plug(&mut store, device).map_err(|error| error.about(device))?;
+            ends.plug(&mut store, &record.presented(device))
+                .map_err(|error| error.about(device))?;
         }
         for device in &record.devices {
             let ends = Ends::of(record.domid, device);

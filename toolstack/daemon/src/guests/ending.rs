@@ -76,7 +76,7 @@ fn stop_reason<'a>(record: &Record, find: impl Fn(u64) -> Option<&'a Info>) -> O
 
 fn exit(record: &Record, reason: ExitReason) -> Exit {
     let (name, domid, serial) = (record.config.name.clone(), record.domid, record.serial);
-    Exit { name, domid, serial, reason, restarted_as: None, restart_error: None }
+    Exit { name, domid, serial, reason, restarted_as: None, restart_error: None, boot_error: None }
 }
 
 impl Toolstack {
@@ -139,6 +139,7 @@ impl Toolstack {
             let shutdown = stop_reason(&record, find);
             let now_ns = self.xen.host()?.uptime_ns;
             let next = next_phase(&record, info.is_some(), shutdown, now_ns);
+            let next = self.unless_unbootable(&record, next);
             if next == Phase::Running && record.phase == Phase::Starting {
                 info.filter(|info| info.is(sys::XOAR_STATE_paused))
                     .map_or(Ok(()), |info| self.xen.unpause(info.domid))?;
@@ -200,6 +201,7 @@ impl Toolstack {
     }
 
     fn note_exit(&self, exit: Exit) -> Result<()> {
+        let exit = self.with_boot_error(exit);
         // One at a time, so that the newest list is the one that stays in XenStore.
         let _turn = self.saving_exits.lock();
         if self.ledger.lock().exits.iter().all(|known| known.serial != exit.serial) {

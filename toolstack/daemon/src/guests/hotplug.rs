@@ -81,7 +81,7 @@ impl Toolstack {
         self.save(record)?;
         record.unsettled.iter().try_for_each(|device| {
             let ends = Ends::of(record.domid, device);
-            let plugged = ends.plug(&mut Store::open()?, device);
+            let plugged = ends.plug(&mut Store::open()?, &record.presented(device));
             let ready = plugged.and_then(|()| ends.wait_within(readiness, patience));
             ready.map_err(|error| error.about(device))
         })

@@ -11,6 +11,7 @@ mod listing;
 mod qemu;
 mod rename;
 mod room;
+mod unbootable;
 mod writeback;
 
 use xen_abi::{Class, Errno, Info, sys};

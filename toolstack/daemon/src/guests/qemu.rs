@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use vm_settings::qemu::{Drive, MACHINE, Machine, Nic, NicModel, Pc};
 use xen_abi::{Info, sys};
 use xenstore_client::path::home;
-use xoar_config::{Disk, QEMU_PREFIX};
+use xoar_config::{Disk, GuestType, QEMU_PREFIX};
 
 use super::ledger::{Domain, Record};
 use crate::builder::Builder;
@@ -58,6 +58,19 @@ fn twin(device: &Device) -> Result<Device> {
     Ok(twin)
 }
 
+impl Record {
+    /// A device as the guest's frontend is told of it. In a PVH or HVM guest, blkfront leaves a CD
+    /// drive to the emulator, so one that no QemuVM emulates is a read-only disk.
+    pub fn presented(&self, device: &Device) -> Device {
+        let emulated = self.qemu.as_ref().is_some_and(|qemu| qemu.emulates.contains(device));
+        let mut device = device.clone();
+        if let Kind::Disk { cdrom, .. } = &mut device.kind {
+            *cdrom &= emulated || self.config.kind == GuestType::Pv;
+        }
+        device
+    }
+}
+
 impl Toolstack {
     /// The memory of a guest's QemuVM, in MiB; 0 if it needs none.
     pub(super) fn qemu_memory(&self, config: &xoar_config::Guest) -> Result<u32> {
@@ -79,7 +92,7 @@ impl Toolstack {
         let (name, memory_mib) =
             (&format!("{QEMU_PREFIX}{}", config.name), self.qemu_memory(config)?);
         let qemu = builder_protocol::Guest { name, memory_mib, vcpus: 1, kind: QEMU_VM };
-        let domid = builder.create_from_firmware(qemu).map_err(|error| error.about(name))?;
+        let domid = builder.create_from_firmware(qemu, "").map_err(|error| error.about(name))?;
         Ok(Domain::from(&self.xen.info(domid)?))
     }
 

@@ -4,6 +4,7 @@
 
 mod cache;
 pub mod confined;
+mod shim;
 
 use std::fs::File;
 use std::io::{self, Read};

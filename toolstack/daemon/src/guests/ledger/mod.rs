@@ -220,7 +220,15 @@ mod tests {
 
     fn exit(name: &str, serial: u64) -> Exit {
         let (name, reason) = (name.into(), ExitReason::Crash);
-        Exit { name, domid: 8, serial, reason, restarted_as: None, restart_error: None }
+        Exit {
+            name,
+            domid: 8,
+            serial,
+            reason,
+            restarted_as: None,
+            restart_error: None,
+            boot_error: None,
+        }
     }
 
     fn store() -> Peer {

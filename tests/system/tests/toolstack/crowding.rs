@@ -21,7 +21,7 @@ fn streams_and_strangers_shut_nobody_out_and_a_burst_waits_its_turn() {
     let follow = |_| {
         let (client, opened) = (client(context.clone()), opened.clone());
         std::thread::spawn(move || {
-            let mut query = ConsoleQuery { serial: None, offset: 0, wait_ms: 10_000, kind: None };
+            let mut query = ConsoleQuery { wait_ms: 10_000, ..Default::default() };
             loop {
                 let chunk: ConsoleChunk =
                     client.call(&Route::ReadConsole("watched".into(), query)).unwrap();

@@ -81,6 +81,10 @@ impl Log {
                 _folder: folder,
             };
             server.cluster().start().unwrap();
+            // No test crashes the server, and each makes a database.
+            let owner = server.cluster().connect(SUPERUSER).unwrap();
+            owner.execute("alter system set fsync = off").unwrap();
+            owner.execute("select pg_reload_conf()").unwrap();
             for host in ["alpha", "beta"] {
                 server.cluster().tls(&server.cluster().add_host(host).unwrap()).unwrap();
             }

@@ -31,6 +31,7 @@ impl Desk {
         let script = format!("set -e; xoar() {{ \"$0\" \"$@\"; }}; {script}");
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_xoar")]).current_dir(&self.folder);
+        shell.env("XOAR_PARTS", manual::repository("out/parts"));
         let output = shell.env("XOAR_HOME", self.folder.path()).output().unwrap();
         (
             output.status.success(),

@@ -39,6 +39,6 @@ fn a_netback_knows_the_toolstacks_on_its_networks() {
         let all = host.reservations(host.service(netback).unwrap());
         Vec::from_iter(all.into_iter().map(|reservation| reservation.toolstack))
     };
-    assert_eq!(reserved("netback-a"), ["toolstack-b", "toolstack-a"]);
+    assert_eq!(reserved("netback-a"), ["toolstack-b", "toolstack-a", "toolstack-c"]);
     assert!(reserved("netback-x").is_empty());
 }

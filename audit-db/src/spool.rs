@@ -41,6 +41,8 @@ pub enum Error {
     Newer(u8),
     #[error("the audit spool's volume holds other data; delete or rename that volume")]
     Foreign,
+    #[error("the audit spool has another image's key, or both of its headers are damaged")]
+    OtherKey,
     #[error("the audit spool's volume has room for no record")]
     TooSmall,
     #[error("a record does not fit a sector of the audit spool")]
@@ -91,8 +93,6 @@ pub struct Spool {
     slots: VecDeque<Slot>,
     /// The capacity to take on when next empty.
     wanted: u64,
-    /// Whether the volume held a spool that these keys cannot read.
-    pub discarded: bool,
 }
 
 impl Spool {
@@ -116,8 +116,7 @@ impl Spool {
             oldest: 0,
             previous: [0; 32],
         };
-        let mut spool =
-            Self { file, keys, header, slots: VecDeque::new(), wanted, discarded: false };
+        let mut spool = Self { file, keys, header, slots: VecDeque::new(), wanted };
 
         let sectors = [spool.read(HEADERS[0])?, spool.read(HEADERS[1])?];
         let marked = || sectors.iter().filter(|sector| sector.starts_with(MAGIC));
@@ -129,7 +128,7 @@ impl Spool {
         let headers = marked().filter_map(|sector| spool.unseal::<Header>(MAGIC, sector));
         match headers.map(|(header, _)| header).max_by_key(|header| header.generation) {
             Some(header) => spool.header = header,
-            None if marked().count() > 0 => spool.discarded = true,
+            None if marked().count() > 0 => return Err(Error::OtherKey),
             None if sectors != [[0; SECTOR]; 2] => return Err(Error::Foreign),
             None => {}
         }

@@ -71,8 +71,15 @@ fn the_disk_cannot_change_or_move_a_record() {
 
     volume.write_all_at(&[9], Spool::bytes_for(1) + 16).unwrap();
     assert_eq!(spool.oldest(100).unwrap(), [records[0].clone(), records[3].clone()]);
-    let rekeyed = Spool::open(volume, b"another secret", &[]).unwrap();
-    assert!(rekeyed.discarded && rekeyed.is_empty());
+}
+
+#[test]
+fn a_spool_with_another_key_is_left_as_it_is() {
+    let (volume, records) = (volume(8), &Boot::new(1, 0).records[..4]);
+    open(&volume).add(records).unwrap();
+    let rekeyed = Spool::open(volume.try_clone().unwrap(), b"another secret", &[]);
+    assert!(matches!(rekeyed, Err(audit_db::spool::Error::OtherKey)));
+    assert_eq!(open(&volume).oldest(100).unwrap(), records);
 }
 
 #[test]

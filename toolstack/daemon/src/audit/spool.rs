@@ -4,8 +4,9 @@
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use audit_db::spool::{Spool, secret_for};
+use audit_db::spool::{Error, Spool, secret_for};
 use linux_agent::log;
+use ring::digest::{SHA256, digest};
 
 use super::{Message, Trouble};
 use crate::Toolstack;
@@ -62,9 +63,6 @@ impl Toolstack {
             let sought = |state: &State| (!matches!(state, State::Failed(_))).then_some(());
             STATE.wait_for(Instant::now() + RETRY, sought);
         };
-        if spool.discarded {
-            log!("audit: the spool was damaged or had another key; it starts afresh");
-        }
         log!("audit: the spool is open, and holds {} records", spool.len());
         let capacity = spool.capacity() as u64;
         // The receiver lasts as long as this VM.
@@ -80,10 +78,25 @@ impl Toolstack {
         let former =
             settings.audit.iter().flat_map(|it| it.former_spool_secret.iter().chain([&it.tls.key]));
         let former = Vec::from_iter(former.map(String::as_bytes));
-        let disk = self.own_volume(VOLUME, BYTES)?;
-        let spool = Spool::open(disk.file.try_clone()?, secret.as_bytes(), &former)?;
-        // It stays attached for the rest of this life.
-        std::mem::forget(disk);
-        Ok(spool)
+        let open = |volume: &str| -> anyhow::Result<Spool> {
+            let disk = self.own_volume(volume, BYTES)?;
+            let spool = Spool::open(disk.file.try_clone()?, secret.as_bytes(), &former)?;
+            // It stays attached for the rest of this life.
+            std::mem::forget(disk);
+            Ok(spool)
+        };
+        // A spool that another image can read may be the only copy of its records, so it stays.
+        let own =
+            format!("{VOLUME}.{}", hex::encode(&digest(&SHA256, secret.as_bytes()).as_ref()[..4]));
+        if self.find_volume(&self.first_blkback(None)?, &own)?.is_some() {
+            return open(&own);
+        }
+        match open(VOLUME) {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::OtherKey)) => {
+                log!("audit: {error}; {VOLUME} is left as it is, and new records go to {own}");
+                open(&own)
+            }
+            outcome => outcome,
+        }
     }
 }

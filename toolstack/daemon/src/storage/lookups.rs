@@ -83,7 +83,7 @@ impl Toolstack {
         Ok(Changing(client, &self.lookups))
     }
 
-    pub(super) fn find_volume(&self, backend: &Info, name: &str) -> Result<Option<Volume>> {
+    pub fn find_volume(&self, backend: &Info, name: &str) -> Result<Option<Volume>> {
         let question = (backend.domid, name.to_owned());
         let lookups = self.lookups.lock();
         if let Some(answer) = lookups.answers.get(&question) {

@@ -65,7 +65,7 @@ impl Toolstack {
         Ok(volumes::Client::open(backend.domid, self.domid)?)
     }
 
-    fn first_blkback(&self, name: Option<&str>) -> Result<Info> {
+    pub fn first_blkback(&self, name: Option<&str>) -> Result<Info> {
         Ok(self.backends(Class::BlkBack, name)?[0])
     }
 

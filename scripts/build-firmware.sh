@@ -31,14 +31,13 @@ grub() {
 }
 
 build() {
-    local out=$1/firmware file package boot
+    local out=$1/firmware file package
     say "Gathering the firmware and QEMU"
     cd "$1"
     mkdir "$out"
     mkdir xen
     package=grub-xen-bin=$(dpkg-query --show --showformat '${Version}' grub-common)
     unpack_package xen
-    boot=$(xen_utils)/usr/lib/xen-4.17/boot
     cp "$boot/xen-shim" "$out/shim"
     cp "$boot/hvmloader" "$out/hvmloader"
     cp /usr/share/seabios/bios-256k.bin "$out/seabios"
@@ -61,7 +60,8 @@ build() {
 }
 
 mapfile -t libraries < <(ldd "$QEMU" | grep --only-matching '/[^ ]*')
+boot=$("$ROOT/scripts/xen-source.sh")/../boot
 key=$(dpkg-query --show libxen-dev seabios grub-common |
-    hash_inputs "$0" "$GRUB"/renamed.txt "$GRUB"/scripts/* "$QEMU" "${libraries[@]}")
+    hash_inputs "$0" "$boot"/{xen-shim,hvmloader} "$GRUB"/renamed.txt "$GRUB"/scripts/* "$QEMU" "${libraries[@]}")
 folder=$(cached firmware "$key" build)
 install_part firmware "$key" "$folder"

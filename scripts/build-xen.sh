@@ -1,23 +1,40 @@
 #!/usr/bin/env bash
 # Builds the hypervisor into out/parts/xen: xen.gz, its symbols, its public headers, and the
 # definitions that a FLASK policy for it starts from. XEN_DEBUG=1 turns Xen's assertions on.
+# XEN_SOURCE names a Xen tree to build in place of Debian's, with or without our patches in it.
 # With --lines, prints instead how many lines it compiles, and how many Xen's default config does.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 INPUTS=$ROOT/xen-patches
-source=$("$ROOT/scripts/xen-source.sh")
+# shellcheck source=xen-patches/source.conf
+. "$INPUTS/source.conf"
 
-# Builds the configured tree in the current folder, and counts its C and assembly into $1/lines.
+if [ -n "${XEN_SOURCE:-}" ]; then
+    [ -f "$XEN_SOURCE/xen/Rules.mk" ] || die "XEN_SOURCE: $XEN_SOURCE is not the top of a Xen tree"
+    source=$(realpath "$XEN_SOURCE")
+    version=local-$(cd "$source" && find xen -type f -print0 | sort -z | xargs -0 sha256sum | hash_inputs)
+else
+    source=$("$ROOT/scripts/xen-source.sh")
+    version=$(cat "$source/../version")
+fi
+if [ "$version" != "$XEN_TESTED" ]; then
+    say "Xen's source is $version, and the tested one is $XEN_TESTED; run 'make test' before you rely on it"
+    version+=' (not the tested one)'
+fi
+
+# Builds the configured tree in the current folder. Into $1/lines it counts every C and assembly
+# file that the compiler has read for the hypervisor, also where one includes another.
 compile() {
     logged "$1/log" make -j "$JOBS"
-    find . -name '*.o' -not -path './tools/*' | sed -E 's/(\.init)?\.o$//' | sort -u |
-        while read -r stem; do cat "$stem".[cS] 2>/dev/null || true; done | wc -l >"$1/lines"
+    find . -name '.*.o.cmd' -not -path './tools/*' -not -name '.*xen[-.][se][yf]*' -exec cat {} + |
+        sed -nE 's/^(source_.* := |  )([^ ]+\.[cS])( \\)?$/\2/p' | xargs realpath | sort -u |
+        xargs cat | wc -l >"$1/lines"
 }
 
 build_default() {
     say "Building Xen with its default config"
-    cp -a "$source" "$1/src"
+    cp -a "$debian" "$1/src"
     cd "$1/src/xen"
     logged "$1/log" make defconfig
     compile "$1"
@@ -25,15 +42,15 @@ build_default() {
 }
 
 build() {
-    local out=$1/xen patch
+    local out=$1/xen
     say "Building Xen"
     cp -a "$source" "$1/src"
-    for patch in "$INPUTS"/*.patch; do
-        logged "$1/log" patch --strip 1 --directory "$1/src" --input "$patch"
-    done
+    [ -d "$1/src/xen/arch/x86/xoar" ] || logged "$1/log" "$ROOT/scripts/xen-patches.sh" apply "$1/src"
 
     cd "$1/src/xen"
-    export XEN_WHOAMI=xoar XEN_DOMAIN=xoar XEN_BUILD_HOST=xoar XEN_VENDORVERSION=-xoar
+    # Xen answers XENVER_changeset with this, and `xoar info` shows it.
+    echo "$version" >../.scmversion
+    export XEN_WHOAMI=xoar XEN_DOMAIN=xoar XEN_BUILD_HOST=xoar XEN_VENDORVERSION=-xoar DEB_VERSION=$version
     sed "${XEN_DEBUG:+s/^# CONFIG_DEBUG is not set/CONFIG_DEBUG=y/}" "$INPUTS/xen.config" >xen.config
     cp xen.config .config
     logged "$1/log" make olddefconfig
@@ -47,11 +64,13 @@ build() {
     rm -rf "$1/src"
 }
 
-key=$(hash_inputs "$0" "$INPUTS/xen.config" "$INPUTS"/*.patch <<<"$source ${XEN_DEBUG:-}")
-folder=$(cached xen "$key" build)
+key=$(hash_inputs "$0" "$INPUTS/xen.config" "$INPUTS"/*.patch <<<"$version ${XEN_DEBUG:-}")
 if [ "${1:-}" = --lines ]; then
-    default=$(cached xen-default "$(hash_inputs "$0" <<<"$source")" build_default)
+    debian=$("$ROOT/scripts/xen-source.sh")
+    default=$(cached xen-default "$(hash_inputs "$0" <<<"$debian")" build_default)
+    folder=$(cached xen "$key" build)
     printf 'xoar %s\ndefault %s\n' "$(cat "$folder/lines")" "$(cat "$default/lines")"
 else
+    folder=$(cached xen "$key" build)
     install_part xen "$key" "$folder"
 fi

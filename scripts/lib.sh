@@ -73,7 +73,7 @@ check_kconfig() {
     done <"$1"
 }
 
-# Prints a folder with the files of Debian's xen-utils, in the version of the installed libraries.
+# Prints a folder with the files of Debian 12's xen-utils, in the version of the installed libraries.
 # It is only unpacked: installing it would add services.
 xen_utils() {
     local package

@@ -58,5 +58,6 @@ counts=$(scripts/build-xen.sh --lines)
 compiled() { awk -v config="$1" '$1 == config { print $2 }' <<<"$counts"; }
 row "our config, with our patches" "$(compiled xoar)"
 row "Xen's default config" "$(compiled default)"
+row "fewer than the default, in percent" $((100 * ($(compiled default) - $(compiled xoar)) / $(compiled default)))
 
 [ "$ours" -le "$LIMIT" ] || die "the Builder and nanOS have $ours lines of our own, over the limit of $LIMIT"

@@ -1,15 +1,32 @@
 #!/usr/bin/env bash
-# Usage: xen-patches.sh checkout FOLDER | export FOLDER
+# Usage: xen-patches.sh apply FOLDER | checkout FOLDER | export FOLDER
+# `apply` patches the Xen tree in that folder, and reports every patch that does not fit.
 # `checkout` makes a git repository of Xen with a commit for each patch, after the tag `base`.
 # `export` writes that repository's commits back to xen-patches/.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# = 2 ] || die "usage: $0 checkout|export FOLDER"
+[ $# = 2 ] || die "usage: $0 apply|checkout|export FOLDER"
 in_tree() { git -C "$tree" "$@"; }
 tree=$2
 
 case $1 in
+apply)
+    [ -f "$tree/xen/Rules.mk" ] || die "$tree is not the top of a Xen tree: it has no xen/Rules.mk"
+    [ ! -e "$tree/xen/arch/x86/xoar" ] || die "$tree has the patches already"
+    patches=("$ROOT"/xen-patches/*.patch) failed=0
+    for patch in "${patches[@]}"; do
+        verdict=applied
+        output=$(LC_ALL=C patch --strip 1 --forward --batch --no-backup-if-mismatch \
+            --directory "$tree" --input "$patch" 2>&1) || verdict=FAILED failed=$((failed + 1))
+        printf '%-8s%s\n' "$verdict" "${patch##*/}"
+        # A hunk that has only moved is not worth a line. One whose context has changed is.
+        awk '/^patching file / { file = $3; next }
+            !/succeeded/ || /fuzz/ { print "        " (/^Hunk/ ? file ": " : "") $0 }' <<<"$output"
+    done
+    [ "$failed" = 0 ] ||
+        die "$failed of ${#patches[@]} patches failed; what did not fit is in the .rej files named above"
+    ;;
 checkout)
     [ ! -e "$tree" ] || die "$tree exists already"
     cp -a "$("$ROOT/scripts/xen-source.sh")" "$tree"
@@ -36,5 +53,5 @@ export)
     done
     rm -r "$new"
     ;;
-*) die "unknown action '$1'; use checkout or export" ;;
+*) die "unknown action '$1'; use apply, checkout or export" ;;
 esac

@@ -1,40 +1,81 @@
 #!/usr/bin/env bash
-# Prints the folder that holds Debian's pinned, unpatched Xen source, fetching it if need be.
+# Usage: xen-source.sh [SUITE RELEASE]
+# Prints the folder that holds Debian's newest source of Xen, without our patches, fetching it if
+# need be. Beside that folder, `version` names the package, and `boot` has its shim and hvmloader.
+# The default is the release of xen-patches/source.conf. It trusts Debian's keys, and no mirror.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=xen-patches/source.conf
 . "$ROOT/xen-patches/source.conf"
 
-# Writes the machine's own Debian sources into the folder $1 as source-package entries.
+suite=${1:-$XEN_SUITE}
+release=${2:-$(cut -d. -f1,2 <<<"$XEN_TESTED")}
+# A private state leaves the machine's apt configuration as it is.
+state=$CACHE/xen-apt-$suite
+options=(-o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null
+    -o "Dir::State::Lists=$state/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$state"
+    -o "APT::Sandbox::User=$(id -un)")
+
+# Prints the suite's entries on the mirrors from which this machine takes Debian.
 mirror_sources() {
-    local file
-    for file in /etc/apt/sources.list /etc/apt/sources.list.d/*; do
-        [ -f "$file" ] || continue
-        case $file in
-        *.list) sed -nE 's/^deb[[:space:]]/deb-src /p' "$file" ;;
-        *.sources) sed -E 's/^Types:.*/Types: deb-src/' "$file" ;;
-        esac >"$1/$(basename "$file")"
-    done
+    local entry='[arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]'
+    # shellcheck disable=SC2016
+    apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' 'Identifier: Packages' |
+        sed -nE "s#^(.*) (bookworm|(old)*stable)(-security)?\$#$entry \1 $suite\4 main#p" |
+        sort -u | sed 's/.*/deb &\ndeb-src &/'
+}
+
+# Prints the versions of the release that the mirrors offer, the newest first.
+offered() {
+    mkdir -p "$state/lists/partial"
+    mirror_sources >"$state/sources.list"
+    # A repository that is not Debian's fails here, and offers nothing below.
+    apt-get "${options[@]}" update >"$state/log" 2>&1 ||
+        say "Some mirrors gave no list of $suite's sources; see $state/log"
+    apt-cache "${options[@]}" showsrc --only-source xen 2>>"$state/log" |
+        awk -v prefix="$release." '$1 == "Version:" && index($2, prefix) == 1 { print $2 }' |
+        sort --unique --reverse --version-sort
 }
 
 fetch() {
-    local work=$1/apt
-    say "Fetching Debian's Xen $XEN_VERSION"
-    mkdir -p "$work/sources" "$work/lists/partial"
-    mirror_sources "$work/sources"
-    # A private set of lists leaves the machine's apt configuration as it is.
-    local apt=(apt-get -o Dir::Etc::SourceList=/dev/null -o "Dir::Etc::SourceParts=$work/sources"
-        -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
-    # Third-party repositories often have no source index; a missing Xen shows in the next step.
-    "${apt[@]}" update >"$1/log" 2>&1 || true
-    cd "$work"
-    logged "$1/log" "${apt[@]}" source --download-only "xen=$XEN_VERSION"
-    sha256sum --quiet --check <<<"$XEN_SHA256  $(echo xen_*.orig.tar.xz)" ||
-        die "the Xen source does not have the hash that XEN_SHA256 pins"
+    say "Fetching Debian's Xen $version"
+    mkdir "$1/package"
+    cd "$1/package"
+    apt-get "${options[@]}" source --download-only "xen=$version" >>"$state/log" 2>&1
+    # A rebuild of the binaries adds to their version.
+    apt-get "${options[@]}" download "xen-utils-$release=$version*" >>"$state/log" 2>&1
+    dpkg-deb --extract ./*.deb utils
+    mv "utils/usr/lib/xen-$release/boot" "$1"
     logged "$1/log" dpkg-source --extract ./xen_*.dsc "$1/src"
-    cd "$1"
-    rm -rf "$work"
+    echo "$version" >"$1/version"
+    rm -r "$1/package"
 }
 
-folder=$(cached xen-source "$(hash_inputs /dev/null <<<"$XEN_VERSION $XEN_SHA256")" fetch)
-printf '%s/src\n' "$folder"
+# Writes to the file `newest` the folder of the newest version that is offered and can be fetched.
+refresh() {
+    local version folder
+    for version in $(offered); do
+        folder=$("$0" "$suite" "$release" "$version") && echo "$folder" >"$state/newest" && return
+        say "Debian's Xen $version could not be fetched; see $state/log"
+    done
+}
+
+# Each version is fetched by a process of its own, so that its failure does not end the search.
+if [ $# = 3 ]; then
+    version=$3
+    folder=$(cached xen-source "$(hash_inputs "$0" <<<"$version")" fetch)
+    printf '%s/src\n' "$folder"
+    exit
+fi
+
+mkdir -p "$state"
+exec 8>"$state/lock"
+flock 8
+# The mirrors are asked once an hour, and whenever this script or source.conf has changed.
+if [ -z "$(find "$state/newest" -mmin -60 -newer "$0" -newer "$ROOT/xen-patches/source.conf" 2>/dev/null)" ] ||
+    [ ! -d "$(cat "$state/newest")" ]; then
+    refresh
+fi
+folder=$(cat "$state/newest" 2>/dev/null) || true
+[ -d "$folder" ] || die "no mirror in this machine's apt sources gave Xen $release from Debian $suite; see $state/log"
+echo "$folder"

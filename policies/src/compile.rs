@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::{Vm, generate};
 
-/// The newest format that Xen 4.17 loads.
+/// The newest format that Xen 4.20 loads.
 const POLICY_VERSION: &str = "30";
 
 #[derive(Debug, thiserror::Error)]

@@ -141,9 +141,14 @@ impl<H: Hypercall> Xen<H> {
         Ok(((version >> 16) as u16, version as u16))
     }
 
-    /// The text of `XENVER_extraversion`, `XENVER_capabilities` or `XENVER_commandline`.
+    /// The text of `XENVER_extraversion`, `_capabilities`, `_changeset` or `_commandline`.
     pub fn version_text<'a>(&self, which: u32, to: &'a mut [i8; 1024]) -> Result<&'a str> {
-        let texts = [sys::XENVER_extraversion, sys::XENVER_capabilities, sys::XENVER_commandline];
+        let texts = [
+            sys::XENVER_extraversion,
+            sys::XENVER_capabilities,
+            sys::XENVER_changeset,
+            sys::XENVER_commandline,
+        ];
         if !texts.contains(&which) {
             return Err(Errno::EINVAL);
         }

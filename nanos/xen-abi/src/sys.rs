@@ -161,7 +161,7 @@ pub const XENMEM_add_to_physmap: u32 = 7;
 pub const XENMEM_add_to_physmap_batch: u32 = 23;
 pub const XENMEM_memory_map: u32 = 9;
 pub const XENMEM_set_memory_map: u32 = 13;
-pub const XEN_DOMCTL_INTERFACE_VERSION: u32 = 21;
+pub const XEN_DOMCTL_INTERFACE_VERSION: u32 = 23;
 pub const XEN_DOMCTL_CDF_hvm: u32 = 1;
 pub const XEN_DOMCTL_CDF_hap: u32 = 2;
 pub const XEN_DOMCTL_CDF_s3_integrity: u32 = 4;
@@ -215,9 +215,15 @@ pub const SHUTDOWN_crash: u32 = 3;
 pub const SHUTDOWN_watchdog: u32 = 4;
 pub const SHUTDOWN_soft_reset: u32 = 5;
 pub const SHUTDOWN_MAX: u32 = 5;
+pub const VCPUOP_register_runstate_memory_area: u32 = 5;
+pub const VCPUOP_register_vcpu_info: u32 = 10;
+pub const VCPUOP_register_vcpu_time_memory_area: u32 = 13;
+pub const VCPUOP_register_runstate_phys_area: u32 = 14;
+pub const VCPUOP_register_vcpu_time_phys_area: u32 = 15;
 pub const XENVER_version: u32 = 0;
 pub const XENVER_extraversion: u32 = 1;
 pub const XENVER_capabilities: u32 = 3;
+pub const XENVER_changeset: u32 = 4;
 pub const XENVER_commandline: u32 = 9;
 pub const __HYPERVISOR_xoar_op: u32 = 55;
 pub const XOAR_NAME_SIZE: u32 = 64;
@@ -1385,6 +1391,7 @@ pub struct xen_domctl_createdomain {
     pub max_grant_frames: i32,
     pub max_maptrack_frames: i32,
     pub grant_opts: u32,
+    pub altp2m_opts: u32,
     pub vmtrace_size: u32,
     pub cpupool_id: u32,
     pub arch: xen_arch_domainconfig,
@@ -1690,6 +1697,12 @@ pub struct xen_domctl_irq_permission {
     pub pirq: u32,
     pub allow_access: u8,
     pub pad: [u8; 3usize],
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_domctl_gsi_permission {
+    pub gsi: u32,
+    pub flags: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -2348,6 +2361,22 @@ impl Default for __guest_handle_const_xen_domctl_vmtrace_op_t {
     }
 }
 #[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct xen_domctl_set_llc_colors {
+    pub num_llc_colors: u32,
+    pub pad: u32,
+    pub llc_colors: __guest_handle_uint32,
+}
+impl Default for xen_domctl_set_llc_colors {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct xen_domctl {
     pub cmd: u32,
@@ -2373,6 +2402,7 @@ pub union xen_domctl__bindgen_ty_1 {
     pub setdomainhandle: xen_domctl_setdomainhandle,
     pub setdebugging: xen_domctl_setdebugging,
     pub irq_permission: xen_domctl_irq_permission,
+    pub gsi_permission: xen_domctl_gsi_permission,
     pub iomem_permission: xen_domctl_iomem_permission,
     pub ioport_permission: xen_domctl_ioport_permission,
     pub hypercall_init: xen_domctl_hypercall_init,
@@ -2411,6 +2441,7 @@ pub union xen_domctl__bindgen_ty_1 {
     pub vuart_op: xen_domctl_vuart_op,
     pub vmtrace_op: xen_domctl_vmtrace_op,
     pub paging_mempool: xen_domctl_paging_mempool,
+    pub set_llc_colors: xen_domctl_set_llc_colors,
     pub pad: [u8; 128usize],
 }
 impl Default for xen_domctl__bindgen_ty_1 {
@@ -2818,6 +2849,30 @@ pub struct xen_ondemand {
     pub up_threshold: u32,
 }
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_cppc_para {
+    pub features: u32,
+    pub lowest: u32,
+    pub lowest_nonlinear: u32,
+    pub nominal: u32,
+    pub highest: u32,
+    pub minimum: u32,
+    pub maximum: u32,
+    pub desired: u32,
+    pub energy_perf: u32,
+    pub activity_window: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_set_cppc_para {
+    pub set_params: u32,
+    pub minimum: u32,
+    pub maximum: u32,
+    pub desired: u32,
+    pub energy_perf: u32,
+    pub activity_window: u32,
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct xen_get_cpufreq_para {
     pub cpu_num: u32,
@@ -2830,18 +2885,47 @@ pub struct xen_get_cpufreq_para {
     pub cpuinfo_cur_freq: u32,
     pub cpuinfo_max_freq: u32,
     pub cpuinfo_min_freq: u32,
-    pub scaling_cur_freq: u32,
-    pub scaling_governor: [core::ffi::c_char; 16usize],
-    pub scaling_max_freq: u32,
-    pub scaling_min_freq: u32,
     pub u: xen_get_cpufreq_para__bindgen_ty_1,
     pub turbo_enabled: i32,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub union xen_get_cpufreq_para__bindgen_ty_1 {
+    pub s: xen_get_cpufreq_para__bindgen_ty_1__bindgen_ty_1,
+    pub cppc_para: xen_cppc_para,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct xen_get_cpufreq_para__bindgen_ty_1__bindgen_ty_1 {
+    pub scaling_cur_freq: u32,
+    pub scaling_governor: [core::ffi::c_char; 16usize],
+    pub scaling_max_freq: u32,
+    pub scaling_min_freq: u32,
+    pub u: xen_get_cpufreq_para__bindgen_ty_1__bindgen_ty_1__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union xen_get_cpufreq_para__bindgen_ty_1__bindgen_ty_1__bindgen_ty_1 {
     pub userspace: xen_userspace,
     pub ondemand: xen_ondemand,
+}
+impl Default for xen_get_cpufreq_para__bindgen_ty_1__bindgen_ty_1__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for xen_get_cpufreq_para__bindgen_ty_1__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 impl Default for xen_get_cpufreq_para__bindgen_ty_1 {
     fn default() -> Self {
@@ -2885,6 +2969,7 @@ pub union xen_sysctl_pm_op__bindgen_ty_1 {
     pub get_para: xen_get_cpufreq_para,
     pub set_gov: xen_set_cpufreq_gov,
     pub set_para: xen_set_cpufreq_para,
+    pub set_cppc: xen_set_cppc_para,
     pub get_avgfreq: u64,
     pub set_sched_opt_smt: u32,
     pub get_max_cstate: u32,
@@ -3474,7 +3559,7 @@ impl Default for xen_sysctl_livepatch_action {
 #[derive(Copy, Clone)]
 pub struct xen_sysctl_livepatch_op {
     pub cmd: u32,
-    pub pad: u32,
+    pub flags: u32,
     pub u: xen_sysctl_livepatch_op__bindgen_ty_1,
 }
 #[repr(C)]

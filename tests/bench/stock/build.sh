@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the baseline into out/parts/stock: Xen with its default config, and Debian as its dom0.
+# Builds the baseline into out/parts/stock: Xen 4.17 with its default config, and Debian as its dom0.
 #   pvh.iso, pv.iso   Xen, and Debian's kernel as that kind of dom0
 #   disk              dom0's root filesystem with the guests' kernels, then the guest's disk
 #   xen-syms          the hypervisor's symbols
@@ -8,7 +8,7 @@
 
 HERE=$ROOT/tests/bench/stock
 # Without the first Xen traps every RDTSC in the emulator, and without the second domains crash there.
-PATCHES=("$ROOT"/xen-patches/*-{tsc-stable,svm-exit-after-irq}.patch)
+PATCHES=("$HERE"/{tsc-stable,svm-exit-after-irq}.patch)
 # The lab's cures, as docs/lab.md gives them. The memory is that of the paper's dom0.
 XEN_OPTIONS='dom0_mem=750M,max:750M com1=115200,8n1 console=com1 iommu=no-sharept
     spec-ctrl=no,eager-fpu bootscrub=0 smt=1 tsc=stable svm-exit-after-irq'
@@ -77,7 +77,8 @@ build_disk() {
 
 key_of() { hash_inputs "${@:2}" <<<"$(declare -f "$1")${context:-}"; }
 
-source=$("$ROOT/scripts/xen-source.sh")
+# Debian 12's xl talks to no other release of Xen.
+source=$("$ROOT/scripts/xen-source.sh" bookworm 4.17)
 generic=$(debian_kernel linux-image-amd64)
 kernels=("$PARTS"/guest/{vmlinuz,initrd} "$PARTS/bin/hello")
 xen=$(cached stock-xen "$(context=$source key_of build_xen "${PATCHES[@]}")" build_xen)

@@ -18,6 +18,9 @@ pub struct HostInfo {
     pub host_controls: bool,
     pub xoar_version: String,
     pub xen_version: String,
+    /// The package that Xen was built from, with a remark if it is not the tested one.
+    #[serde(default)]
+    pub xen_source: String,
     /// In hexadecimal. New at each boot.
     pub boot_id: String,
     pub uptime_ns: u64,

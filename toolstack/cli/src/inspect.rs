@@ -31,6 +31,7 @@ pub fn info(session: &Session) -> Result<()> {
         ("snapshot_memory", mib(host.memory.snapshot_kib)),
         ("image_memory", mib(host.memory.image_kib)),
         ("xen_version", json!(host.xen_version)),
+        ("xen_source", json!(host.xen_source)),
         ("xoar_version", json!(host.xoar_version)),
         ("toolstack", json!(host.toolstack)),
         ("host_controls", json!(host.host_controls)),

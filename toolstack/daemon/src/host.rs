@@ -23,6 +23,7 @@ impl Toolstack {
             host_controls: self.host_controls,
             xoar_version: env!("CARGO_PKG_VERSION").into(),
             xen_version: format!("{major}.{minor}{extra}"),
+            xen_source: self.xen.version_text(sys::XENVER_changeset, &mut [0; _])?.to_owned(),
             boot_id: hex::encode(host.boot_id),
             uptime_ns: host.uptime_ns,
             wallclock_ns: host.wallclock_ns,

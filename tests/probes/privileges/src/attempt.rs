@@ -140,6 +140,7 @@ impl Operation {
                 }
                 _ => self.plain(a),
             },
+            "physdev_op" if name.ends_with("map_pirq") => self.plain(a.target(0)),
             "physdev_op" => self.plain(a),
             // It continues a `shadow_op` that was allowed and preempted, and there is none.
             "arch_1" => {
@@ -182,6 +183,8 @@ impl Operation {
             "set_target" | "shadow_op" if a.target == own_id() => {
                 return refused_with(Errno::EINVAL, domctl(a.u16(16, own_id())));
             }
+            // The timer's line, 0, has no interrupt to give.
+            "gsi_permission" => a.u32(16, 9),
             "ioport_permission" => a.u32(20, 1),
             "iomem_permission" | "ioport_mapping" => a.u64(24, 1),
             "memory_mapping" => a.u64(16, HOLE).u64(32, 1),
@@ -223,9 +226,8 @@ impl Operation {
                 let frame = if name == "decrease_reservation" { 0 } else { HOLE };
                 return self.extents(self.command, a.u64(SCRATCH, frame));
             }
-            // Xen has no such domain to claim for, and no memory access without EPT.
+            // Xen has no such domain to claim for.
             "claim_pages" => return refused_with(Errno::EINVAL, self.plain(a.target(24))),
-            "access_op" => return refused_with(Errno::EINVAL, self.plain(a.target(2))),
             "exchange" => a.pointer(0, 0).u64(8, 1).target(24).pointer(32, 8).u64(40, 1).target(56),
             "add_to_physmap" => {
                 a.target(0).u32(4, sys::XENMAPSPACE_gmfn).u64(8, HOLE + 1).u64(16, HOLE + 2)
@@ -245,7 +247,7 @@ impl Operation {
             }
             "remove_from_physmap" => a.target(0).u64(8, HOLE + 1),
             "set_pod_target" | "get_pod_target" => a.target(32),
-            "paging_op" | "sharing_op" => a.target(2),
+            "access_op" | "paging_op" | "sharing_op" => a.target(2),
             "current_reservation"
             | "maximum_reservation"
             | "maximum_gpfn"

@@ -5,6 +5,7 @@
 #![cfg_attr(nanos, no_std, no_main)]
 #![allow(unsafe_code)]
 
+mod areas;
 mod cost;
 mod faults;
 mod lending;

@@ -8,6 +8,7 @@ use nanos::event::Port;
 use nanos::grant::{self, Mapping};
 use nanos::{DOMID_SELF, DomId, Errno, PAGE_SIZE, Shared, XEN, log, memory, time};
 
+use crate::areas::Areas;
 use crate::machine::{self, RETURN_7, TwoPages};
 use crate::peer::{Command, Peer, SPARE};
 
@@ -40,6 +41,8 @@ pub fn run(partner: DomId) -> Result<(), Errno> {
     let recovery = nanos::recoverybox_balloc(PAGE_SIZE)?;
     let subject = Subject { peer: Peer::connect(partner)?, recovery, pages: TwoPages::new()? };
     let (peer, scratch) = (&subject.peer, memory::allocate(DECAY_PAGES)?);
+    let (early_areas, late_areas) = (Areas::new()?, Areas::new()?);
+    early_areas.register()?;
     grant::give(Shared::ring(1)?, partner, RING)?;
     grant::give(Shared::allocate(1)?, partner, EARLY)?;
     grant::give(recovery, partner, BOX)?;
@@ -111,7 +114,14 @@ pub fn run(partner: DomId) -> Result<(), Errno> {
             time::sleep(Duration::from_secs(60));
         }
         7 => log!("after its own event: cause={cause}"),
-        8..DECAY_START => {}
+        8 => {
+            log!("areas from before the snapshot: written={:?}", early_areas.written()?);
+            late_areas.register()?;
+            log!("areas of this run: written={:?}", late_areas.written()?);
+            late_areas.register_vcpu_info()?;
+        }
+        9 => log!("areas of the last run: written={:?}", late_areas.written()?),
+        10..DECAY_START => {}
         _ => {
             let step = (run - DECAY_START) as usize;
             let Some(action) = DECAY_WRITES.get(step) else {

@@ -60,7 +60,8 @@ fn list_info_and_domid_print_what_xl_prints() {
     );
 
     let info = xoar("info").ok();
-    for key in ["xen_version", "nr_cpus", "total_memory", "free_memory", "virt_caps"] {
+    for key in ["xen_version", "xen_source", "nr_cpus", "total_memory", "free_memory", "virt_caps"]
+    {
         assert!(
             info.lines().map(words).any(|line| line.len() > 2 && line[..2] == [key, ":"]),
             "{info}"

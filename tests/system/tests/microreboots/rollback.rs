@@ -29,6 +29,13 @@ fn registers_are_undone() {
 }
 
 #[test]
+fn areas_registered_by_physical_address_are_forgotten() {
+    assert_eq!(seen("areas of this run"), "written=[true, true, false]");
+    assert_eq!(seen("areas of the last run"), "written=[false, false, false]");
+    assert_eq!(seen("areas from before the snapshot"), "written=[false, false, false]");
+}
+
+#[test]
 fn the_recovery_box_is_kept_and_time_moves_on() {
     assert_eq!(seen("kept"), "marker=0xfeed count=1 cause=self forward=true");
 }

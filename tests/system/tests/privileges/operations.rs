@@ -3,7 +3,7 @@
 use system_harness::part;
 
 /// A hypercall with commands: its header, and the prefix of their names there.
-const FAMILIES: [(&str, &str, &str); 13] = [
+const FAMILIES: [(&str, &str, &str); 14] = [
     ("domctl", "domctl.h", "XEN_DOMCTL_"),
     ("sysctl", "sysctl.h", "XEN_SYSCTL_"),
     ("platform_op", "platform.h", "XENPF_"),
@@ -12,6 +12,7 @@ const FAMILIES: [(&str, &str, &str); 13] = [
     ("hvm_op", "hvm/hvm_op.h", "HVMOP_"),
     ("physdev_op", "physdev.h", "PHYSDEVOP_"),
     ("sched_op", "sched.h", "SCHEDOP_"),
+    ("vcpu_op", "vcpu.h", "VCPUOP_"),
     ("event_channel_op", "event_channel.h", "EVTCHNOP_"),
     ("grant_table_op", "grant_table.h", "GNTTABOP_"),
     ("xen_version", "version.h", "XENVER_"),
@@ -20,12 +21,14 @@ const FAMILIES: [(&str, &str, &str); 13] = [
 ];
 
 /// These name no other domain, and would stop the probe or disturb its own ports.
-const NOT_TRIED: [&str; 8] = [
+const NOT_TRIED: [&str; 10] = [
     "sched_op.block",
     "sched_op.poll",
     "sched_op.watchdog",
     "sched_op.shutdown",
     "sched_op.shutdown_code",
+    "vcpu_op.down",
+    "vcpu_op.send_nmi",
     "event_channel_op.init_control",
     "event_channel_op.reset_cont",
     "grant_table_op.unmap_grant_ref",

@@ -229,8 +229,9 @@ impl Operation {
             // Xen has no such domain to claim for.
             "claim_pages" => return refused_with(Errno::EINVAL, self.plain(a.target(24))),
             "exchange" => a.pointer(0, 0).u64(8, 1).target(24).pointer(32, 8).u64(40, 1).target(56),
+            // There is no second page of shared info.
             "add_to_physmap" => {
-                a.target(0).u32(4, sys::XENMAPSPACE_gmfn).u64(8, HOLE + 1).u64(16, HOLE + 2)
+                a.target(0).u32(4, sys::XENMAPSPACE_shared_info).u64(8, 1).u64(16, HOLE + 2)
             }
             "add_to_physmap_batch" => {
                 // The foreign map: the target's first frame, into this domain.

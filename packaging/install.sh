@@ -30,7 +30,7 @@ put lib/xoar "${files[@]}" "${@/#/bin/}"
 
 cd "$ROOT"
 put share/xoar configs/hosts
-put share/doc/xoar README.md docs LICENSE-MIT
+put share/doc/xoar README.md CHANGELOG.md docs LICENSE-MIT
 install --mode 644 packaging/copyright "$prefix/share/doc/xoar/"
 mkdir -p "$prefix/share/man/man1"
 "$xoar" manual "$prefix/share/man/man1" >/dev/null

@@ -77,6 +77,7 @@ fn host_info() -> HostInfo {
         host_controls: true,
         xoar_version: String::new(),
         xen_version: String::new(),
+        xen_source: String::new(),
         boot_id: String::new(),
         uptime_ns: 0,
         wallclock_ns: 0,

@@ -23,6 +23,9 @@ use crate::watch::Watch;
 
 /// How long a read may be silent, beyond the wait that it asks for, before it is sent again.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a connection for a read may wait to be accepted. To try again is to join the end of
+/// the queue, which a burst of commands makes long.
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A connection that has been quiet for longer is proved by a read before it carries a change.
 const PROOF_LASTS: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(250);
@@ -175,7 +178,9 @@ impl Link {
         let start = Instant::now();
         let mut timeout = READ_TIMEOUT.min(self.patience);
         loop {
-            let response = self.exchange(route, (), None, Some(timeout + wait), true);
+            let left = self.patience.saturating_sub(start.elapsed());
+            let connect = ACCEPT_TIMEOUT.min(self.patience / 2).min(left).max(timeout);
+            let response = self.exchange(route, (), None, Some([connect, timeout + wait]), true);
             let error = match response.and_then(|response| self.collect(response)) {
                 Ok(answer) => return answer,
                 Err(error) => error,
@@ -207,12 +212,13 @@ impl Link {
         }
     }
 
+    /// The `timeouts` are for connecting, and for each later step.
     fn exchange(
         &self,
         route: &Route,
         body: impl AsSendBody,
         length: Option<u64>,
-        timeout: Option<Duration>,
+        timeouts: Option<[Duration; 2]>,
         can_repeat: bool,
     ) -> Result<Response<Body>, ureq::Error> {
         let (method, target) = route.request_line();
@@ -225,9 +231,12 @@ impl Link {
             let wait = TURN.min(self.patience / 2).as_secs();
             request = request.header("Prefer", format!("wait={wait}"));
         }
+        let (connect, step) = timeouts.map_or((self.patience, None), |[it, step]| (it, Some(step)));
         let request = (self.agent.configure_request(request.body(body)?))
-            .timeout_global(timeout)
-            .timeout_connect(Some(self.patience))
+            .timeout_connect(Some(connect))
+            .timeout_send_request(step)
+            .timeout_recv_response(step)
+            .timeout_recv_body(step)
             .build();
         let response = self.agent.run(request)?;
         if let Some(Ok(warning)) = response.headers().get(WARNING_HEADER).map(|it| it.to_str()) {

@@ -3,6 +3,7 @@
 //! One lab runs for each state folder, and keeps its files in `lab/` there. It trusts those
 //! files. It gives the host in it no way out but the ports in [`network`].
 
+mod backlog;
 mod cache;
 mod database;
 mod disks;

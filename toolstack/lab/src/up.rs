@@ -82,6 +82,10 @@ impl Lab {
         let mut monitor = qemu::Monitor::connect(&self.folder)?;
         monitor.allow_reboots(true)?;
         let forwards = monitor.command_line("info usernet")?;
+        // Some containers forbid a process to take its child's descriptors.
+        if let Err(error) = crate::backlog::raise(&qemu, &forwards) {
+            progress(&format!("QEMU will drop connections that come in a burst: {error}"));
+        }
         for (name, (nic, api)) in running.contexts.iter().zip(toolstacks) {
             let context = Context {
                 address: network::find_forward(&forwards, &nic.id, api.address)?.to_string(),

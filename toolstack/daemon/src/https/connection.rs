@@ -96,6 +96,11 @@ impl Connection {
 
     /// Goes on with the handshake, and returns whether it is finished.
     pub fn shake_hands(&mut self) -> io::Result<bool> {
+        // A hello whose sender has given up would take the CPU from those who still wait.
+        let hang_up = &mut [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        if self.received == 0 && poll(hang_up, Some(&Default::default()))? > 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
         while self.tls.is_handshaking() {
             if self.received > MAX_HANDSHAKE_BYTES {
                 return Err(ErrorKind::InvalidData.into());

@@ -84,9 +84,9 @@ impl Lane {
         matches!(self, Self::Authority | Self::Transfer | Self::Stream(_))
     }
 
-    /// Whether its threads give way to those of the other lanes.
-    pub fn gives_way(self) -> bool {
-        matches!(self, Self::ReadOnly | Self::Stream(_))
+    /// How far its threads give way to the Toolstack's others.
+    pub fn niceness(self) -> i32 {
+        if matches!(self, Self::ReadOnly | Self::Stream(_)) { 15 } else { 0 }
     }
 
     /// The answer to a request that can wait no longer for a thread.

@@ -16,6 +16,7 @@ use linux_agent::log;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::process::{getpriority_process, setpriority_process};
 use xoar_api::{ErrorKind, Role};
 
 use super::connection::Connection;
@@ -29,6 +30,8 @@ const QUIET: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// Few are accepted at a time, so that the handshakes that have begun are finished first.
 const ACCEPTS: usize = 8;
 const EVENTS: usize = 32;
+/// The lobby gets the CPU first, since a client cannot tell that the host runs before its handshake.
+const NICENESS: i32 = -5;
 /// Epoll's tokens. Those of connections follow.
 const LISTENER: u64 = 0;
 const BELL: u64 = 1;
@@ -56,6 +59,8 @@ pub struct Lobby {
     queues: BTreeMap<Lane, Queue>,
     /// The latest token or ticket's number.
     count: u64,
+    /// That of the Toolstack's other threads. On Linux each thread has its own.
+    niceness: i32,
 }
 
 impl Lobby {
@@ -64,11 +69,14 @@ impl Lobby {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
         epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        let niceness = getpriority_process(None)?;
         let (done, peers, queues) = (mpsc::channel(), Peers::new(), BTreeMap::new());
-        Ok(Self { listener, tls, api, epoll, bell, done, peers, queues, count: BELL })
+        Ok(Self { listener, tls, api, epoll, bell, done, peers, queues, count: BELL, niceness })
     }
 
     pub fn run(mut self) -> io::Result<Infallible> {
+        // Only root may raise a priority, and a host test does without.
+        let _ = setpriority_process(None, self.niceness + NICENESS);
         let (mut events, mut swept) = (Vec::with_capacity(EVENTS), Instant::now());
         loop {
             match epoll::wait(&self.epoll, spare_capacity(&mut events), Some(&QUIET)) {
@@ -229,7 +237,9 @@ impl Lobby {
                     continue;
                 };
                 let (api, done, bell) = (self.api, self.done.0.clone(), self.bell.clone());
+                let niceness = self.niceness + lane.niceness();
                 let started = std::thread::Builder::new().spawn(move || {
+                    let _ = setpriority_process(None, niceness);
                     let outcome = worker::serve(api, &mut peer.connection, &caller, head);
                     peer.connection.may_wait = false;
                     // The lobby never ends, and its bell's count cannot overflow.

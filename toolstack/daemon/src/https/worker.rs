@@ -13,7 +13,6 @@ use super::peer::LINGER;
 
 /// How long a stream keeps its thread between two long polls.
 const NEXT_POLL: Duration = Duration::from_secs(5);
-const NICENESS: i32 = 10;
 
 /// Serves a request. Returns the connection's next one, if that has been read and is for another
 /// lane.
@@ -24,10 +23,6 @@ pub fn serve(
     mut head: Head,
 ) -> io::Result<Option<Head>> {
     let lane = Lane::of(caller, &head);
-    if lane.gives_way() {
-        // On Linux this concerns the calling thread alone.
-        rustix::process::nice(NICENESS)?;
-    }
     connection.may_wait = lane.waits_for_peers();
     loop {
         // The certificate may have been revoked while the request waited.

@@ -86,7 +86,7 @@ impl Lane {
 
     /// How far its threads give way to the Toolstack's others.
     pub fn niceness(self) -> i32 {
-        if matches!(self, Self::ReadOnly | Self::Stream(_)) { 15 } else { 0 }
+        if matches!(self, Self::ReadOnly | Self::Stream(_)) { 8 } else { 0 }
     }
 
     /// The answer to a request that can wait no longer for a thread.

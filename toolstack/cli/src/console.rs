@@ -116,16 +116,27 @@ pub fn await_text(client: &Client, guest: &str, text: &str, deadline: Deadline) 
 struct Output {
     guest: String,
     query: ConsoleQuery,
+    has_read: bool,
 }
 
 impl Output {
     fn new(guest: &str, serial: Option<u64>, kind: Option<ConsoleType>) -> Self {
-        Self { guest: guest.into(), query: ConsoleQuery { serial, kind, ..Default::default() } }
+        let query = ConsoleQuery { serial, kind, ..Default::default() };
+        Self { guest: guest.into(), query, has_read: false }
     }
 
     fn next(&mut self, client: &Client, wait_ms: u64) -> Result<ConsoleChunk> {
         let route = Route::ReadConsole(self.guest.clone(), ConsoleQuery { wait_ms, ..self.query });
-        let chunk: ConsoleChunk = client.call(&route)?;
+        let chunk: ConsoleChunk = match (client.call(&route), self.query.serial) {
+            // The Console keeps only so many dead guests, and a burst of them can overtake a reader.
+            (Err(error), Some(serial)) if error.is_not_found() && self.has_read => {
+                note!("warning: the guest has ended, and its last output is no longer kept");
+                let offset = self.query.offset;
+                ConsoleChunk { serial, offset, data: vec![], ended: true, restarting_from: None }
+            }
+            (outcome, _) => outcome?,
+        };
+        self.has_read = true;
         if let lost @ 1.. = chunk.offset.saturating_sub(self.query.offset) {
             note!("warning: {lost} bytes of the console are no longer kept");
         }

@@ -9,7 +9,11 @@ mod power;
 use system_harness::{Host, Output, Shared, Xoar, part};
 
 static HOST: Shared = Shared::new(|| {
-    Host::lab("tests/hosts/tenants").volume("tiny", part("bin/ending-probe")).boot()
+    let lab =
+        Host::lab("tests/hosts/tenants").with_audit().volume("tiny", part("bin/ending-probe"));
+    // It holds 8 records, so the rest wait in Xen's ring while the database is away.
+    let spool = lab.file("spool", [0; 12 << 10]);
+    lab.volume("audit-spool", spool).boot()
 });
 
 /// Destroys the tenant's guests when it is dropped.

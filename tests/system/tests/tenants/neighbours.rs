@@ -9,25 +9,20 @@ const SHARED: [&str; 2] = ["netback-a", "blkback-a"];
 #[test]
 fn a_tenant_that_fills_its_share_of_the_audit_ring_stops_nobody_else() {
     let (a, b) = Tenant::both();
-    a.tiny_guest("calm").create(&["-p"]).ok();
     b.tiny_guest("restless").create(&[]).ok();
-    // No record leaves the ring while the disk of the spool stands still.
-    a.run("service hold blkback-a").ok();
+    a.run("lab database stop").ok();
     // Each word of the list is one request.
     let path = format!("/v1/guests/restless/{{{}}}", ["pause,unpause"; 40].join(","));
     wait_until("the ring to refuse B", || {
         let answers = HOST.curl("toolstack-b", Some("toolstack-b"), ("POST", &path), b"").ok();
         answers.contains("audit ring is full")
     });
-    let refused = b.tiny_guest("more").create(&[]);
-    let allowed = ["network-attach --no-wait calm bridge=xenbr0", "service hold toolstack-b"]
-        .map(|line| a.run(line));
-    for name in ["toolstack-b", "blkback-a"] {
-        a.xoar(&["service", "release", name]).ok();
-    }
+    assert!(b.tiny_guest("more").create(&[]).fails().contains("audit ring is full"));
+    a.tiny_guest("more").vif("bridge=xenbr0").create(&[]).ok();
+    a.run("service hold toolstack-b").ok();
+    a.run("service release toolstack-b").ok();
 
-    assert!(refused.fails().contains("audit ring is full"));
-    allowed.into_iter().for_each(|outcome| drop(outcome.ok()));
+    a.run("lab database start").ok();
     wait_until("B's records to go", || b.tiny_guest("more").create(&[]).status == 0);
 }
 

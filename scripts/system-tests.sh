@@ -7,7 +7,7 @@
 # These find what goes wrong between CPUs.
 ALONE='/(demo|microreboots)-[0-9a-f]+$'
 # These start first, so that no lab is left running by itself at the end.
-LONGEST='/(links|operator|toolstack|hvm|storage|network)-[0-9a-f]+$'
+LONGEST='/(toolstack|storage|network|guests|hvm|audit|tenants)-[0-9a-f]+$'
 # Slow variants of what other tests cover, which only `make soak` has the time for.
 export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     guests_come_and_go_while_netback_restarts

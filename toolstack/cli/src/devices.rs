@@ -26,7 +26,7 @@ pub enum Command {
     BlockDetach {
         guest: String,
         disk: String,
-        /// Take it at once, and lose what the guest has not written out
+        /// Take it without asking, and lose what the guest has not written out
         #[arg(short, long)]
         force: bool,
     },

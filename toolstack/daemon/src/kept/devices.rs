@@ -55,8 +55,7 @@ impl Definition {
             self.overrides.retain(|text| *text != outdated);
             self.overrides.push(assignment(bus, &after));
         }
-        // A later start would refuse a seventeenth device, for one.
-        Ok(Guest::parse(&Source::new("config", &self.config), &self.overrides)?.value.runnable()?)
+        Ok(())
     }
 
     /// Those of its vifs, in order.
@@ -82,7 +81,9 @@ impl Definition {
             specs.retain(|other| !describes(other, device));
             specs.push(device.mac().map_or(spec.into(), |mac| with_mac(spec, mac)));
             Ok(())
-        })
+        })?;
+        // A later start would refuse a seventeenth device, for one.
+        Ok(Guest::parse(&Source::new("config", &self.config), &self.overrides)?.value.runnable()?)
     }
 
     pub fn detach(&mut self, device: &Device) -> Result<()> {

@@ -26,7 +26,7 @@ fn folder() -> PathBuf {
     let read =
         |name: &str| std::fs::read(part(&format!("bin/{name}"))).expect("run `make test-parts`");
     let base = repository("configs/hosts/public-cloud");
-    write("host.cfg", format!("base = {base:?}\nname = 'soak'\n").as_bytes());
+    write("host.cfg", format!("base = {base:?}\nname = 'soak'\ndebug_keys = 1\n").as_bytes());
     write("lab.json", br#"{ "disk_mib": 512 }"#);
     write("xenstore-logic.cfg", b"image = 'rogue-logic'\n");
     for (name, memory, block) in SABOTAGED {

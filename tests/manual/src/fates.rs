@@ -49,6 +49,8 @@ const NOT_RUN: &[(&str, &str)] = &[
     ("make ", "the tests run inside make, which has built the image and the package for them"),
     ("cargo ", "it starts a test or a fuzzer itself"),
     ("scripts/", "it builds, or it changes the source tree"),
+    ("cp -a \"$(scripts/xen-source.sh)\" ", "it copies Xen's source for a build"),
+    ("patch ", "it needs the file of a security advisory"),
     ("sudo apt install ", "it would change this machine; `operator` unpacks the package instead"),
     ("sudo dd ", "it erases a USB stick; `operator` gives the image to the lab as one"),
     ("{\"kind\": ", "it is an answer of the API"),

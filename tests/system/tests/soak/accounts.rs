@@ -21,6 +21,8 @@ pub struct Accounts {
 
 impl Accounts {
     fn now(host: &Host) -> Self {
+        // A restarted Toolstack attaches the volume of its stored guests only when it needs them.
+        host::insist(host, &["list", "--stored"]);
         let mut counts = ports_and_grants(host);
         let store = host::json(host, &["store", "--counters"]);
         for name in ["clients", "nodes", "watches", "transactions"] {

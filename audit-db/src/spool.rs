@@ -6,8 +6,8 @@
 //! records are still in Xen's ring.
 //!
 //! Two headers take turns in saying where the oldest record is. The end is found by reading on
-//! from there, so adding records costs one write and one flush. What lies beyond the end is from
-//! earlier rounds, so a damaged sector is passed over only for a later record of the same boot.
+//! from there, so adding records mostly costs one write and one flush. What lies beyond the end is
+//! from earlier rounds, so damaged sectors are passed over only for a record with a later stamp.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -22,13 +22,14 @@ use serde::{Deserialize, Serialize};
 use crate::Record;
 
 const MAGIC: &[u8; 8] = b"XoarSpl\0";
-const FORMAT: u8 = 1;
+/// Format 1 has zeros in place of the stamps and of the header's `length`.
+const FORMAT: u8 = 2;
 const SECTOR: usize = 512;
 /// Each header has a page to itself, so that writing one cannot tear the other.
 const HEADERS: [u64; 2] = [0, 4096];
 const FIRST_RECORD: u64 = 8192;
-/// How many slots in a row may be damaged: two pages, and the slot whose code depends on them.
-const MAX_DAMAGED: usize = 17;
+/// How many slots may be added before a header says so. The search for the end goes that far.
+const UNCOUNTED: usize = 256;
 
 type Code = [u8; 32];
 const PAYLOAD: usize = SECTOR - size_of::<Code>();
@@ -64,18 +65,28 @@ struct Header {
     /// The slot of the oldest record, and the code of the one before it.
     oldest: u64,
     previous: Code,
+    /// No waiting record has this stamp or an earlier one.
+    removed: Stamp,
+    /// How many slots were taken.
+    length: u32,
 }
+
+/// Orders all that was ever written: the header's generation, and a count of the records.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Stamp(u64, u64);
 
 #[derive(Clone, Copy)]
 struct Slot {
     code: Code,
+    /// A damaged slot has that of the last whole one.
+    stamp: Stamp,
     /// The record's boot and sequence number, or `None` if it is damaged.
     record: Option<([u8; 16], u64)>,
 }
 
 impl Slot {
-    fn of(record: &Record, code: Code) -> Self {
-        Self { code, record: Some((record.boot, record.sequence)) }
+    fn of(record: &Record, stamp: Stamp, code: Code) -> Self {
+        Self { code, stamp, record: Some((record.boot, record.sequence)) }
     }
 
     /// Whether it holds an earlier record of the same boot.
@@ -93,6 +104,7 @@ pub struct Spool {
     slots: VecDeque<Slot>,
     /// The capacity to take on when next empty.
     wanted: u64,
+    written: u64,
 }
 
 impl Spool {
@@ -115,8 +127,10 @@ impl Spool {
             capacity: wanted,
             oldest: 0,
             previous: [0; 32],
+            removed: Stamp::default(),
+            length: 0,
         };
-        let mut spool = Self { file, keys, header, slots: VecDeque::new(), wanted };
+        let mut spool = Self { file, keys, header, slots: VecDeque::new(), wanted, written: 0 };
 
         let sectors = [spool.read(HEADERS[0])?, spool.read(HEADERS[1])?];
         let marked = || sectors.iter().filter(|sector| sector.starts_with(MAGIC));
@@ -133,6 +147,9 @@ impl Spool {
             None => {}
         }
         while spool.read_on()? {}
+        // The newer header may be the damaged one, and its generation must not come again.
+        let Stamp(last, _) = spool.stamp_before(spool.len());
+        spool.header.generation = spool.header.generation.max(last);
         spool.remove(0)?;
         Ok(spool)
     }
@@ -140,18 +157,18 @@ impl Spool {
     /// Takes in the next record on the disk, and says whether there is one.
     fn read_on(&mut self) -> io::Result<bool> {
         let (mut damaged, mut previous) = (Vec::new(), self.code_before(self.len()));
-        for index in (self.len()..self.capacity()).take(MAX_DAMAGED + 1) {
+        let latest = self.stamp_before(self.len());
+        let end = self.len().max(self.header.length as usize) + UNCOUNTED;
+        for index in self.len()..self.capacity().min(end) {
             let sector = self.read(self.offset(index))?;
-            if let Some((record, code)) = self.unseal::<Record>(&previous, &sector) {
-                let last = self.slots.back();
-                let goes_on = damaged.is_empty() || last.is_some_and(|last| last.precedes(&record));
-                if goes_on {
-                    self.slots.extend(damaged.into_iter().chain([Slot::of(&record, code)]));
-                }
-                return Ok(goes_on);
+            if let Some(((record, stamp), code)) = self.unseal(&previous, &sector)
+                && (damaged.is_empty() || stamp > latest)
+            {
+                self.slots.extend(damaged.into_iter().chain([Slot::of(&record, stamp, code)]));
+                return Ok(true);
             }
             previous.copy_from_slice(&sector[PAYLOAD..]);
-            damaged.push(Slot { code: previous, record: None });
+            damaged.push(Slot { code: previous, stamp: latest, record: None });
         }
         Ok(false)
     }
@@ -190,15 +207,20 @@ impl Spool {
         let mut slots = Vec::new();
         let mut previous = self.code_before(self.len());
         for (index, record) in (self.len()..).zip(records).take(self.room()) {
+            self.written += 1;
+            let stamp = Stamp(self.header.generation, self.written);
             let sector;
-            (sector, previous) = self.seal(&previous, record)?;
+            (sector, previous) = self.seal(&previous, &(record, stamp))?;
             self.file.write_all_at(&sector, self.offset(index))?;
-            slots.push(Slot::of(record, previous));
+            slots.push(Slot::of(record, stamp, previous));
         }
         if !slots.is_empty() {
             self.file.sync_data()?;
         }
         self.slots.extend(&slots);
+        if self.len() > self.header.length as usize + UNCOUNTED {
+            self.remove(0)?;
+        }
         Ok(slots.len())
     }
 
@@ -238,8 +260,10 @@ impl Spool {
         let mut header = self.header;
         header.previous = self.code_before(count);
         header.oldest = (header.oldest + count as u64) % header.capacity;
+        (header.removed, header.length) = (self.stamp_before(count), (self.len() - count) as u32);
         if count == self.len() {
             (header.oldest, header.capacity) = (0, self.wanted);
+            header.removed = Stamp(header.generation, u64::MAX);
         }
         self.write_header(header)?;
         self.slots.drain(..count);
@@ -248,7 +272,7 @@ impl Spool {
     }
 
     fn write_header(&mut self, mut header: Header) -> Result<(), Error> {
-        header.generation += 1;
+        (header.format, header.generation) = (FORMAT, header.generation + 1);
         let (sector, _) = self.seal(MAGIC, &header)?;
         self.file.write_all_at(&sector, HEADERS[header.generation as usize % 2])?;
         self.file.sync_data()?;
@@ -258,6 +282,10 @@ impl Spool {
 
     fn code_before(&self, index: usize) -> Code {
         index.checked_sub(1).map_or(self.header.previous, |before| self.slots[before].code)
+    }
+
+    fn stamp_before(&self, index: usize) -> Stamp {
+        index.checked_sub(1).map_or(self.header.removed, |before| self.slots[before].stamp)
     }
 
     fn offset(&self, index: usize) -> u64 {

@@ -1,5 +1,6 @@
 //! Stored formats: an earlier one is read, and a newer one refused. A sample never changes.
 
+use std::fs::File;
 use std::io::Write;
 use std::time::Duration;
 
@@ -21,10 +22,20 @@ pub const RELEASED: [(&str, &str); 3] = [
     (include_str!("../../../../audit-db/migrations/0003-queries.sql"), "910354fb00618e70"),
 ];
 
-fn spooled() -> Vec<Record> {
+fn volume_with(sample: &[u8]) -> File {
     let mut volume = tempfile::tempfile().unwrap();
-    volume.write_all(include_bytes!("../samples/spool-1")).unwrap();
-    crate::spool::open(&volume).oldest(100).unwrap()
+    volume.write_all(sample).unwrap();
+    volume
+}
+
+fn spooled() -> Vec<Record> {
+    crate::spool::open(&volume_with(include_bytes!("../samples/spool-1"))).oldest(100).unwrap()
+}
+
+#[test]
+fn a_spool_of_format_2_is_read() {
+    let volume = volume_with(include_bytes!("../samples/spool-2"));
+    assert_eq!(crate::spool::open(&volume).oldest(100).unwrap(), spooled());
 }
 
 #[test]
@@ -78,8 +89,7 @@ fn a_database_of_schema_3_opens_whole_with_its_heads_and_its_spool() {
     };
     check(&["before", "hidden"]);
 
-    let mut volume = tempfile::tempfile().unwrap();
-    volume.write_all(include_bytes!("../samples/schema-3/spool")).unwrap();
+    let volume = volume_with(include_bytes!("../samples/schema-3/spool"));
     let former = include_bytes!("../samples/schema-3/spool-secret");
     let role = schema::host_role(HOST);
     schema::add_host(&owner, HOST, &role).unwrap();

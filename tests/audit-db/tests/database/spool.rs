@@ -1,8 +1,10 @@
 //! The spool on a file: wrapping, reopening, torn writes and a disk that lies.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use audit_db::Record;
 use audit_db::spool::{Error, Spool};
 
 use crate::history::Boot;
@@ -102,6 +104,55 @@ fn a_flipped_bit_costs_only_the_records_beside_it() {
     }
 }
 
+/// `count` records of each of two boots.
+fn two_boots(count: u64) -> Vec<Record> {
+    let boot = |number| {
+        let first = Boot::new(number, 0).records.remove(0);
+        (1..=count).map(move |sequence| Record { sequence, ..first.clone() })
+    };
+    boot(1).chain(boot(2)).collect()
+}
+
+fn damage(volume: &File, slots: Range<u32>) {
+    let noise = vec![0x5a; slots.len() * 512];
+    volume.write_all_at(&noise, Spool::bytes_for(slots.start)).unwrap();
+}
+
+#[test]
+fn damage_of_any_place_and_size_costs_no_later_record() {
+    let records = two_boots(400);
+    // The oldest record, the end of a boot, the start of the next, and most of both.
+    for slots in [0..1, 399..400, 400..401, 0..700, 20..790] {
+        let volume = volume(1000);
+        records.chunks(400).for_each(|boot| assert_eq!(open(&volume).add(boot).unwrap(), 400));
+        damage(&volume, slots.clone());
+        // A record's code covers the sector before it.
+        let (before, after) = (..slots.start as usize, slots.end as usize + 1..);
+        let left = [&records[before], &records[after]].concat();
+        assert!(open(&volume).oldest(1000).unwrap() == left, "{slots:?}");
+    }
+}
+
+#[test]
+fn no_record_returns_from_an_earlier_round_or_a_torn_write() {
+    let (volume, records) = (volume(1000), two_boots(400));
+    let mut spool = open(&volume);
+    spool.add(&records[..20]).unwrap();
+    spool.remove(20).unwrap();
+    spool.add(&records[20..24]).unwrap();
+    assert_eq!(open(&volume).oldest(1000).unwrap(), records[20..24]);
+
+    // The power fails in a write of which only the end reaches the disk, and no header.
+    let mut headers = [0; 8192];
+    let mut spool = open(&volume);
+    volume.read_exact_at(&mut headers, 0).unwrap();
+    spool.add(&records[24..400]).unwrap();
+    volume.write_all_at(&headers, 0).unwrap();
+    damage(&volume, 4..300);
+    open(&volume).add(&records[400..600]).unwrap();
+    assert!(open(&volume).oldest(1000).unwrap() == [&records[20..24], &records[400..600]].concat());
+}
+
 #[test]
 fn records_that_come_again_after_a_rollback_are_stored_once() {
     let (volume, records) = (volume(8), Boot::new(1, 0).records);
@@ -118,6 +169,6 @@ fn a_newer_spool_and_other_data_are_left_alone() {
     let attempt = || Spool::open(volume.try_clone().unwrap(), b"secret", &[]).err();
     volume.write_all_at(b"somebody's disk", 0).unwrap();
     assert!(matches!(attempt(), Some(Error::Foreign)));
-    volume.write_all_at(b"XoarSpl\0\x02", 0).unwrap();
-    assert!(matches!(attempt(), Some(Error::Newer(2))));
+    volume.write_all_at(b"XoarSpl\0\x03", 0).unwrap();
+    assert!(matches!(attempt(), Some(Error::Newer(3))));
 }

@@ -8,7 +8,7 @@ use crate::{Database, Error, Login};
 
 /// An answer that took longer says too little of the time.
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(1);
-/// How many certificates of a server's chain may each be out of date by this machine's clock.
+/// How many certificates of a server's chain may each be too new by this machine's clock.
 const MAX_CHAIN: usize = 4;
 
 /// What the database's clock showed at one instant.
@@ -36,12 +36,17 @@ impl Database {
         Ok((round_trip <= MAX_ROUND_TRIP).then_some(Reading(asked + round_trip / 2, time)))
     }
 
-    /// Connects from a machine whose clock may be wrong. If the server's certificate is out of date
-    /// by that clock, a first connection only asks the time, and the second is checked against that.
-    pub(crate) fn connect_by_its_clock(login: &Login, patience: Duration) -> Result<Self, Error> {
-        let mut attempt = Self::connect(login);
+    /// Connects from a machine whose clock shows `own`, and may be behind. If the server's
+    /// certificate is too new by that clock, a first connection only asks the time, and the second
+    /// is checked against that. One that has expired is refused, since its key may be anybody's.
+    pub fn connect_by_its_clock(
+        login: &Login,
+        own: SystemTime,
+        patience: Duration,
+    ) -> Result<Self, Error> {
+        let mut attempt = Self::connect_at(login, own);
         for _ in 0..MAX_CHAIN {
-            let Err(Error::Tls { valid_at: Some(time), .. }) = attempt else { break };
+            let Err(Error::Tls { valid_from: Some(time), .. }) = attempt else { break };
             attempt = match Self::connect_at(login, time) {
                 Ok(first) => return Self::connect_at(login, first.with_timeout(patience).time()?),
                 failed => failed,

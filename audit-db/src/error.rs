@@ -9,9 +9,9 @@ use tokio_postgres::error::SqlState;
 pub enum Error {
     #[error("cannot reach the audit database at {0}: {1}")]
     Connect(String, io::Error),
-    /// The server was reached and is not trusted. If a date is at fault, `valid_at` would do.
+    /// The server was reached and is not trusted. A certificate that is too new has `valid_from`.
     #[error("no TLS with the audit database at {address}: {why}")]
-    Tls { address: String, why: String, valid_at: Option<SystemTime> },
+    Tls { address: String, why: String, valid_from: Option<SystemTime> },
     #[error("the audit database's {0} cannot be used: {1}")]
     Credential(&'static str, String),
     #[error("the audit database did not answer in {} s", .0.as_secs())]

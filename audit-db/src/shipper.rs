@@ -169,7 +169,9 @@ impl Shipper {
     fn connect(&self) -> Result<Database, crate::Error> {
         let database = match self.clock {
             Some(clock) => Database::connect_at(&self.login, clock.now()),
-            None => Database::connect_by_its_clock(&self.login, STATEMENT_TIMEOUT),
+            None => {
+                Database::connect_by_its_clock(&self.login, SystemTime::now(), STATEMENT_TIMEOUT)
+            }
         };
         Ok(database?.with_timeout(STATEMENT_TIMEOUT))
     }

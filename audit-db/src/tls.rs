@@ -38,26 +38,22 @@ pub async fn connect(
     let name = name(server_name)?;
     let connector = TlsConnector::from(Arc::new(tls_config(tls, time)?));
     let unreachable = |error| Error::Connect(address.into(), error);
-    let distrusted = |why, valid_at| Error::Tls { address: address.into(), why, valid_at };
+    let distrusted = |why, valid_from| Error::Tls { address: address.into(), why, valid_from };
     let stream = ask_for_tls(address).await.map_err(unreachable)?;
     let no_tls = || distrusted("it offers none; set `ssl = on` in postgresql.conf".into(), None);
     connector.connect(name, stream.ok_or_else(no_tls)?).await.map_err(|error| {
         match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
-            Some(refusal) => distrusted(refusal.to_string(), valid_at(refusal)),
+            Some(refusal) => distrusted(refusal.to_string(), valid_from(refusal)),
             None => unreachable(error),
         }
     })
 }
 
-/// The nearest moment at which a certificate is valid that was refused for its dates.
-fn valid_at(refusal: &rustls::Error) -> Option<SystemTime> {
-    match refusal {
-        rustls::Error::InvalidCertificate(
-            CertificateError::ExpiredContext { not_after: edge, .. }
-            | CertificateError::NotValidYetContext { not_before: edge, .. },
-        ) => UNIX_EPOCH.checked_add(Duration::from_secs(edge.as_secs())),
-        _ => None,
-    }
+/// The start of a certificate that was refused as too new.
+fn valid_from(refusal: &rustls::Error) -> Option<SystemTime> {
+    let rustls::Error::InvalidCertificate(why) = refusal else { return None };
+    let CertificateError::NotValidYetContext { not_before, .. } = why else { return None };
+    UNIX_EPOCH.checked_add(Duration::from_secs(not_before.as_secs()))
 }
 
 async fn ask_for_tls(address: &str) -> io::Result<Option<TcpStream>> {

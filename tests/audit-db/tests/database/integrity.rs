@@ -1,5 +1,7 @@
 //! Who may do what to the log, and what `verify` makes of a superuser's changes.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use audit_db::verify::{Head, Problem, verify};
 use audit_db::{Database, Error, Login, Route, schema};
 use lab_postgres::{ANALYST, Cluster, SUPERUSER};
@@ -217,4 +219,14 @@ fn gaps_and_boots_with_no_closing_record_are_reported() {
         chain.problems,
         [Problem::NeverArrived { boot: chain.boots[1].boot.clone(), first: 4, last: 6 }]
     );
+}
+
+#[test]
+fn a_clock_that_is_behind_is_no_obstacle_and_an_expired_certificate_is() {
+    // The server's certificate is valid from 1975 to 4096.
+    let (log, year) = (Log::new(), Duration::from_secs(365 * 24 * 3600));
+    let connect = |own| Database::connect_by_its_clock(&log.login(ANALYST), own, year).map(drop);
+    connect(UNIX_EPOCH + year).unwrap();
+    let refusal = connect(UNIX_EPOCH + 3000 * year).unwrap_err().to_string();
+    assert!(refusal.contains("expired"), "{refusal}");
 }

@@ -92,18 +92,28 @@ begin
 end $$;
 
 -- A sentence for each gap that could change an answer about `during`. A lost record bears on all
--- that follows it in its boot, and whole boots may be lost before a boot's first records.
+-- that follows it in its boot, and whole boots may be lost before a boot's first records. A boot
+-- that has no closing record may have had more after its last.
 create function audit.gaps_in(during tstzrange, on_host text default null) returns setof text
 language sql stable as $$
     select audit.require_host(on_host);
 
-    select format('%s lacks records %s to %s of boot %s%s, so the answer may be incomplete; the log resumes at %s',
-        u.host, g.first, g.last, u.boot, case g.first when 1 then ' and perhaps earlier boots' end,
-        (select to_json(time) #>> '{}' from audit.records r where r.boot = g.boot and r.sequence = g.last + 1))
-    from audit.gaps g join audit.uptimes u using (boot)
-    where (on_host is null or u.host = on_host)
-        and during && case g.first when 1 then tstzrange(null, upper(u.period), '[]') else u.period end
-    order by u.host, lower(u.period), g.first
+    select sentence from (
+        select u.host, lower(u.period), g.first,
+            format('%s lacks records %s to %s of boot %s%s, so the answer may be incomplete; the log resumes at %s',
+                u.host, g.first, g.last, u.boot, case g.first when 1 then ' and perhaps earlier boots' end,
+                (select to_json(time) #>> '{}' from audit.records r where r.boot = g.boot and r.sequence = g.last + 1))
+        from audit.gaps g join audit.uptimes u using (boot)
+        where during && case g.first when 1 then tstzrange(null, upper(u.period), '[]') else u.period end
+        union all
+        select u.host, lower(u.period), null,
+            format('boot %s of %s has no closing record, so the answer may lack what began there after %s',
+                u.boot, u.host, to_json(u.last_heard) #>> '{}')
+        from audit.boots b join audit.uptimes u using (boot)
+        where not b.closed and u.ended_by = 'lost' and during && audit.span(u.last_heard, upper(u.period))
+    ) gap (host, started, first, sentence)
+    where on_host is null or host = on_host
+    order by host, started, first
 $$;
 
 create function audit.warn_of_gaps(during tstzrange, on_host text) returns void language plpgsql stable as $$

@@ -165,6 +165,9 @@ pub struct Power {
     /// How long guests have to shut down before they are destroyed. The default is a minute.
     #[serde(default)]
     pub grace_ms: Option<u64>,
+    /// Goes ahead although audit records would be lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force: bool,
 }
 
 /// Who depends on what, among the domains that Xen shows to this Toolstack.

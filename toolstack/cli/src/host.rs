@@ -12,16 +12,11 @@ use crate::time::{Deadline, seconds};
 pub enum Command {
     /// Stop the guests, the disks and the audit log, and power off
     #[command(alias = "poweroff")]
-    PowerOff {
-        /// How long guests have to shut down before they are destroyed
-        #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
-        grace: Duration,
-    },
+    PowerOff(Ending),
     /// Stop the guests, the disks and the audit log, and boot again
     Reboot {
-        /// How long guests have to shut down before they are destroyed
-        #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
-        grace: Duration,
+        #[command(flatten)]
+        ending: Ending,
         /// Wait until the host is ready again, for this long at most
         #[arg(short, long, value_name = "SECONDS", value_parser = seconds)]
         #[arg(num_args = 0..=1, default_missing_value = "600")]
@@ -41,17 +36,27 @@ pub enum Command {
     },
 }
 
+#[derive(Clone, Copy, clap::Args)]
+pub struct Ending {
+    /// How long guests have to shut down before they are destroyed
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
+    grace: Duration,
+    /// Go ahead although audit records would be lost
+    #[arg(long)]
+    force: bool,
+}
+
 pub fn run(session: &Session, command: &Command) -> Result<()> {
     let client = session.client()?;
-    let power = |action, grace: Duration| {
-        client
-            .send::<()>(&Route::Power, &Power { action, grace_ms: Some(grace.as_millis() as u64) })
+    let power = |action, Ending { grace, force }| {
+        let grace_ms = Some(grace.as_millis() as u64);
+        client.send::<()>(&Route::Power, &Power { action, grace_ms, force })
     };
     match *command {
-        Command::PowerOff { grace } => power(PowerAction::Poweroff, grace)?,
-        Command::Reboot { grace, wait } => {
+        Command::PowerOff(ending) => power(PowerAction::Poweroff, ending)?,
+        Command::Reboot { ending, wait } => {
             let before: HostInfo = client.call(&Route::Host)?;
-            power(PowerAction::Reboot, grace)?;
+            power(PowerAction::Reboot, ending)?;
             if let Some(timeout) = wait {
                 await_boot(session, Some(&before.boot_id), timeout)?;
             }

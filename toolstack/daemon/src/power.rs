@@ -70,6 +70,9 @@ impl Toolstack {
                 held.name()
             ));
         }
+        if !request.force {
+            self.require_room_to_close_audit()?;
+        }
         if self.closing.swap(true, Ordering::SeqCst) {
             return Err(refusal!(Conflict, "the host is shutting down already"));
         }

@@ -13,7 +13,8 @@ const HELP: &str = "\
 info | list | list --services | list --stored
 start | shutdown | reboot | destroy | pause | unpause  GUEST
 service restart | hold | release | logs  NAME
-host power-off | host reboot | host set-clock 2030-01-31T12:00:00Z";
+host power-off | reboot  [--force]
+host set-clock 2030-01-31T12:00:00Z";
 /// The line is slow.
 const LOG_LINES: usize = 40;
 
@@ -38,7 +39,12 @@ impl Toolstack {
         if !self.settings.service.serial_admin {
             return Err(refusal!(Forbidden, "this host has serial_admin = 0"));
         }
-        let power = |action| self.begin_power(Power { action, grace_ms: None }).map(|end| end());
+        let (words, force) = match words {
+            ["host", "power-off" | "poweroff" | "reboot", "--force"] => (&words[..2], true),
+            _ => (words, false),
+        };
+        let power =
+            |action| self.begin_power(Power { action, grace_ms: None, force }).map(|end| end());
         let unknown = || refusal!(Invalid, "no such command; `help` lists them");
         match *words {
             [] | ["help" | "?"] => return Ok(format!("{HELP}\n")),

@@ -27,8 +27,9 @@ impl Lab {
         let contexts = Contexts::load(&self.home)?;
         let context = contexts.get(running.contexts.first().map(String::as_str));
         let client = Client::new(context.context("it was not ready yet")?, patience)?;
-        let power =
-            Power { action: PowerAction::Poweroff, grace_ms: Some(grace.as_millis() as u64) };
+        // A refusal would end in a power cut, which loses more.
+        let grace_ms = Some(grace.as_millis() as u64);
+        let power = Power { action: PowerAction::Poweroff, grace_ms, force: true };
         // Xen reboots after a panic. QEMU may also have ended by now.
         let _ = qemu::Monitor::connect(&self.folder).and_then(|mut qemu| qemu.allow_reboots(false));
         let logged = fs::metadata(self.serial_log())?.len();

@@ -136,6 +136,11 @@ fn the_boot_that_lost_power_is_incomplete_and_the_chain_has_no_gap() {
     assert_eq!(LOG.len() as u64, written);
     let said = HISTORY.xoar.xoar(&["audit", "verify"]).ok();
     assert!(said.contains(&format!("boot {} is incomplete", text(&boots[0]["boot"]))), "{said}");
+    let warned = |window: &[&str]| {
+        let asked = HISTORY.xoar.xoar(&[&["audit", "exposed", "netback"], window].concat());
+        asked.stderr.contains("has no closing record")
+    };
+    assert!(warned(&[]) && !warned(&["--at", &times("create", "offline", "")[0]]));
 }
 
 #[test]

@@ -118,6 +118,8 @@ fn fill_ring_and_spool(host: &Host) -> (Vec<String>, String, (Value, String)) {
         assert!(fillers.len() < MAX_FILLERS, "no create is refused, so records are being dropped");
     };
     let backlog = (host.json(&["info"])["audit"].clone(), host.xoar(&["metrics"]).ok());
+    let power_off = host.xoar(&["host", "power-off"]).fails();
+    assert!(power_off.contains("audit records would be lost"), "{power_off}");
     host.xoar(&["destroy", "doomed"]).ok();
     assert_eq!(host.guest_names(), ["web"]);
 

@@ -38,6 +38,8 @@ const HEAD_START: Duration = Duration::from_secs(15);
 /// How long a power-off waits for the database, and how long anything waits for the spool.
 const DATABASE_PATIENCE: Duration = Duration::from_secs(15);
 const SPOOL_PATIENCE: Duration = Duration::from_secs(60);
+/// About how many records a VM adds as the host shuts down.
+const CLOSING_RECORDS: usize = 8;
 const RECORDS_PER_ANSWER: usize = 1024;
 
 /// What the latest finished round left.
@@ -222,6 +224,26 @@ impl Toolstack {
         let (records, next) = answer.recv_timeout(SPOOL_PATIENCE).map_err(|_| late())??;
         let records = records.iter().map(|record| record.row(&self.settings.host)).collect();
         Ok(AuditRecords { records, next })
+    }
+
+    /// Fails if the database is away and the spool could not take the rest of this boot's records.
+    pub fn require_room_to_close_audit(&self) -> Result<()> {
+        let Some(target) = &self.settings.service.audit else { return Ok(()) };
+        let (capacity, spool) = match spool::STATE.lock().clone() {
+            spool::State::Open(capacity) => (capacity as usize, "the spool is full".into()),
+            spool::State::Failed(why) => (0, why),
+            spool::State::Sought | spool::State::SoughtAgain => return Ok(()),
+        };
+        let waiting = PROGRESS.lock().as_ref().map_or(0, |round| round.waiting);
+        if waiting == 0 || waiting + CLOSING_RECORDS * self.domains()?.len() <= capacity {
+            return Ok(());
+        }
+        Err(refusal!(
+            Conflict,
+            "audit records would be lost, because they have not reached the database at {} and \
+             {spool}; bring the database back, or add --force",
+            target.address
+        ))
     }
 
     /// Writes the boot's closing record, and waits a while until that is safe.

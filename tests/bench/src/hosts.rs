@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use system_harness::{DEADLINE, HostBuilder, Output, Xoar, part, repository};
 use workloads::Network;
 use workloads::control::{Control, DISK};
-use xoar_lab::Lab;
+use xoar_lab::{Boot, Lab};
 
 use crate::counts::Probes;
 use crate::plan::Real;
@@ -86,7 +86,13 @@ impl Host {
         let (image, disk) = (part(&format!("stock/{kind}.iso")), home.join("disk"));
         Output::of(Command::new("cp").arg(part("stock/disk")).arg(&disk), b"").ok();
         let clock = time_boot(&home, "dom0: ready");
-        let qemu = Lab::new(&home).start_other(&repository(HOST), &image, &disk, &part("bin/xoar"));
+        let qemu = Lab::new(&home).start_other(
+            &repository(HOST),
+            &image,
+            &disk,
+            &part("bin/xoar"),
+            Boot::default(),
+        );
         let mut qemu = qemu.expect("starting QEMU");
         thread::spawn(move || qemu.wait());
         let (xoar, boot_seconds) = (Xoar::new(&home), clock.join().expect("a boot"));

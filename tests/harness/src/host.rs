@@ -82,6 +82,12 @@ impl HostBuilder {
         self
     }
 
+    /// Lets [`Xoar::instructions`] measure the host, which then has one CPU.
+    pub fn counting_instructions(mut self) -> Self {
+        self.options.push("--icount".into());
+        self
+    }
+
     /// Makes its commands outwait a Toolstack that hangs.
     pub fn patient(mut self) -> Self {
         self.xoar.patient = true;

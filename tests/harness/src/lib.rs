@@ -22,6 +22,7 @@ mod data;
 mod figures;
 mod guest;
 mod host;
+mod instructions;
 mod shell;
 mod store_probe;
 mod stream;

@@ -75,6 +75,9 @@ pub struct Up {
     /// Boot from a CD instead of a USB stick
     #[arg(long)]
     cd: bool,
+    /// Give the machine one CPU whose clock is its count of instructions, to measure work by
+    #[arg(long)]
+    icount: bool,
     /// Boot what `xoar image` has made of HOSTDIR, with blank disks and no audit database
     #[arg(long, value_name = "FILE.iso", conflicts_with = "volumes")]
     image: Option<PathBuf>,
@@ -162,7 +165,8 @@ fn serial(lab: &Lab) -> Result<()> {
 }
 
 fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
-    let Up { host, mut volumes, uefi, cd, image, credentials, attached, no_audit, timeout } = up;
+    let Up { host, mut volumes, uefi, cd, icount, image, credentials, attached, no_audit, timeout } =
+        up;
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::image::read_host(host_folder)?;
     let credentials = crate::image::credentials(session, &host, credentials)?;
@@ -188,7 +192,7 @@ fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
     };
     let options = Options {
         host_folder,
-        boot: Boot { uefi, cd },
+        boot: Boot { uefi, cd, icount },
         image: image.map(|iso| ReadyImage { iso, credentials }),
         volumes: &volumes,
         attached,

@@ -9,6 +9,7 @@ mod database;
 mod disks;
 mod down;
 pub mod drive;
+pub mod icount;
 mod machine;
 pub mod network;
 mod outside;
@@ -41,6 +42,8 @@ pub struct Lab {
 pub struct Boot {
     pub uefi: bool,
     pub cd: bool,
+    /// The machine has one CPU, and counts its instructions; see [`icount`].
+    pub icount: bool,
 }
 
 /// What `xoar image` has made of the host.

@@ -11,7 +11,7 @@ use xoar_config::Host;
 
 use crate::machine::{self, Machine};
 use crate::process::Process;
-use crate::{Lab, RUNNING, Running, network, qemu};
+use crate::{Boot, Lab, RUNNING, Running, network, qemu};
 
 impl Lab {
     /// Starts the machine of the host in `folder` from `image`, in a state folder with no lab.
@@ -23,8 +23,10 @@ impl Lab {
         image: &Path,
         disk: &Path,
         xoar: &Path,
+        boot: Boot,
     ) -> Result<Child> {
-        let machine = Machine::for_host(&Host::read(folder)?.value, folder)?;
+        let mut machine = Machine::for_host(&Host::read(folder)?.value, folder)?;
+        machine.boot = boot;
         let first = self.folder.join(machine.disks.first().context("the host has no disk")?.file());
         fs::create_dir_all(first.parent().unwrap_or(&first))?;
         fs::rename(disk, first)?;

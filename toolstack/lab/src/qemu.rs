@@ -124,7 +124,7 @@ impl Monitor {
         Ok(answer.as_str().unwrap_or_default().to_owned())
     }
 
-    fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+    pub(crate) fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
         let request = json!({ "execute": command, "arguments": arguments }).to_string();
         self.0.get_mut().write_all(request.as_bytes())?;
         for line in (&mut self.0).lines() {

@@ -15,7 +15,10 @@ impl Machine {
     pub fn arguments(&self) -> Vec<String> {
         let mut arguments: Vec<String> = SETTINGS.split_whitespace().map(String::from).collect();
         let mut option = |name: &str, value: String| arguments.extend([name.into(), value]);
-        option("-smp", self.cpus.to_string());
+        option("-smp", if self.boot.icount { 1 } else { self.cpus }.to_string());
+        if self.boot.icount {
+            option("-icount", crate::icount::option());
+        }
         if self.iommu {
             option("-device", "intel-iommu,intremap=on".into());
         }

@@ -9,10 +9,21 @@ use crate::Monitor;
 /// How far the machine's clocks advance for each instruction.
 pub const NANOSECONDS_PER_INSTRUCTION: u64 = 2;
 
-/// The value of QEMU's `-icount`. An idle machine's clocks follow real time, so its timeouts still
-/// leave this machine the time to answer.
-pub(crate) fn option() -> String {
-    format!("shift={},sleep=on", NANOSECONDS_PER_INSTRUCTION.ilog2())
+/// Properties of QEMU's devices without which the count misleads, or does not repeat.
+const PROPERTIES: [&str; 3] = [
+    // Each round of a string instruction counts as an instruction. With ERMS, Linux copies and
+    // clears memory in rounds of one byte, and without it in rounds of eight.
+    "max-x86_64-cpu.erms=off",
+    // The NIC sends by the machine's clock, and not whenever another of QEMU's threads gets to run.
+    "virtio-net-pci.tx=timer",
+    "virtio-net-pci.ioeventfd=off",
+];
+
+/// QEMU's options and their values. An idle machine's clocks follow real time, so its timeouts
+/// still leave this machine the time to answer.
+pub(crate) fn options() -> impl Iterator<Item = (&'static str, String)> {
+    let icount = format!("shift={},sleep=on", NANOSECONDS_PER_INSTRUCTION.ilog2());
+    PROPERTIES.into_iter().map(|property| ("-global", property.into())).chain([("-icount", icount)])
 }
 
 impl Monitor {

@@ -17,7 +17,7 @@ impl Machine {
         let mut option = |name: &str, value: String| arguments.extend([name.into(), value]);
         option("-smp", if self.boot.icount { 1 } else { self.cpus }.to_string());
         if self.boot.icount {
-            option("-icount", crate::icount::option());
+            crate::icount::options().for_each(|(name, value)| option(name, value));
         }
         if self.iommu {
             option("-device", "intel-iommu,intremap=on".into());

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: run.sh [TOPIC...]
-# Builds the baseline and runs the benchmarks. docs/performance.md has the settings.
+# Builds the baseline and runs the benchmarks. docs/benchmarks.md has the settings.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/../../scripts/lib.sh"
 

@@ -8,7 +8,7 @@ use workloads::control::{self, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Recorder, Sizes};
 
 use crate::counts::Counter;
-use crate::hosts::{Emulated, Host, Toolstack};
+use crate::hosts::{Clock, Emulated, Host, Toolstack};
 use crate::plan::Plan;
 use crate::results::{Results, Side, folder};
 use crate::samples::Profiler;
@@ -92,8 +92,10 @@ struct Contender {
 
 impl Contender {
     fn start(side: Side, plan: &Plan, count: bool, results: &mut Results) -> Self {
-        let Host { mut toolstack, network, lab } =
-            plan.real.as_ref().map_or_else(|| Host::boot(side), |real| Host::real(real, side));
+        let Host { mut toolstack, network, lab } = plan
+            .real
+            .as_ref()
+            .map_or_else(|| Host::boot(side, Clock::Wall), |real| Host::real(real, side));
         if let Some(lab) = lab.as_ref().filter(|_| plan.has("boot")) {
             results.add(side, Figure::cost("host-boot", lab.boot_seconds, "s"));
         }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use workloads::{Figure, Recorder};
 use xoar_lab::Lab;
 
+use crate::qemu_log;
 use crate::results::{Counts, Results, Side};
 use crate::symbols::Symbols;
 
@@ -42,8 +43,7 @@ impl Probes {
 }
 
 pub struct Counter<'a> {
-    lab: Lab,
-    log: PathBuf,
+    home: PathBuf,
     probes: &'a Probes,
     sums: Counts,
     results: &'a mut Results,
@@ -52,25 +52,17 @@ pub struct Counter<'a> {
 
 impl<'a> Counter<'a> {
     pub fn new(home: &Path, probes: &'a Probes, results: &'a mut Results, side: Side) -> Self {
-        let (lab, log) = (Lab::new(home), home.join("lab/counts.log"));
-        Self { lab, log, probes, sums: Counts::new(), results, side }
-    }
-
-    fn ask(&self, line: &str) {
-        let answer = self.lab.monitor().and_then(|mut monitor| monitor.command_line(line));
-        assert_eq!(answer.expect("QEMU's monitor"), "", "after `{line}`");
+        Self { home: home.into(), probes, sums: Counts::new(), results, side }
     }
 }
 
 impl Recorder for Counter<'_> {
     fn measuring(&mut self, on: bool) {
+        let qemu = &mut Lab::new(&self.home).monitor().expect("QEMU's monitor");
         if on {
-            self.ask("logfile counts.log");
-            return self.ask("log exec,nochain");
+            return qemu_log::start(qemu, "exec,nochain");
         }
-        self.ask("log none");
-        let log = fs::read_to_string(&self.log).expect("reading QEMU's log");
-        fs::remove_file(&self.log).expect("removing it");
+        let log = qemu_log::finish(qemu, &self.home);
         for (count, address) in &self.probes.0 {
             // A block that QEMU gives up before its first instruction is logged again.
             let lines = |pattern: String| log.matches(&pattern).count() as f64;

@@ -16,7 +16,13 @@ enum Goal {
 use Goal::*;
 
 /// The paper loses 8% with a restart every 10 s and 58% with one every second.
-const GOALS: [(&str, Goal); 24] = [
+const GOALS: [(&str, Goal); 30] = [
+    ("cost-wget-null", AtMost(0.8)),
+    ("cost-wget-disk", AtMost(0.8)),
+    ("cost-ab", AtMost(0.9)),
+    ("cost-postmark", AtMost(1.0)),
+    ("cost-kernel-build", AtMost(1.0)),
+    ("cost-kernel-build-nfs", AtMost(1.0)),
     ("postmark", AtLeast(0.98)),
     ("wget-null", AtLeast(0.99)),
     ("wget-disk", AtLeast(1.0)),
@@ -72,7 +78,7 @@ pub fn report(rows: &[Row]) -> String {
 }
 
 /// With three significant digits, or all of a whole number's.
-fn short(value: f64) -> String {
+pub fn short(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize;
     format!("{value:.decimals$}")
 }

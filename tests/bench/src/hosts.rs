@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use system_harness::{DEADLINE, HostBuilder, Output, Xoar, part, repository};
 use workloads::Network;
-use workloads::control::{Control, DISK};
+use workloads::control::{Control, DISK, GUEST};
 use xoar_lab::{Boot, Lab};
 
 use crate::counts::Probes;
@@ -19,6 +19,13 @@ use crate::symbols::Symbols;
 
 /// Stock Xen boots on the same machine as this host.
 pub const HOST: &str = "configs/hosts/public-cloud";
+
+/// What the clocks of a lab's machine follow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Clock {
+    Wall,
+    Instructions,
+}
 
 pub enum Toolstack {
     Xoar(Xoar),
@@ -55,22 +62,25 @@ pub fn xoar_lab(folder: impl AsRef<Path>) -> HostBuilder {
 }
 
 impl Host {
-    pub fn boot(side: Side) -> Self {
+    pub fn boot(side: Side, clock: Clock) -> Self {
         match side {
-            Side::Xoar => Self::boot_xoar(),
-            Side::Stock => Self::boot_stock("pvh"),
-            Side::StockPv => Self::boot_stock("pv"),
+            Side::Xoar => Self::boot_xoar(clock),
+            Side::Stock => Self::boot_stock("pvh", clock),
+            Side::StockPv => Self::boot_stock("pv", clock),
         }
     }
 
-    fn boot_xoar() -> Self {
-        let builder = xoar_lab(HOST);
+    fn boot_xoar(clock: Clock) -> Self {
+        let builder = match clock {
+            Clock::Wall => xoar_lab(HOST),
+            Clock::Instructions => xoar_lab(HOST).counting_instructions(),
+        };
         let home = builder.home().to_owned();
         let xen = Symbols::of(&part("xen/xen-syms"));
         let probes = Probes::set(&home, &xen);
-        let clock = time_boot(&home, "xoar: toolstack ready");
+        let timer = time_boot(&home, "xoar: toolstack ready");
         let host = builder.boot();
-        let (xoar, boot_seconds) = (host.clone(), clock.join().expect("a boot"));
+        let (xoar, boot_seconds) = (host.clone(), timer.join().expect("a boot"));
         let lab = Emulated { home, xen, probes, boot_seconds, _xoar: Some(host) };
         Self {
             toolstack: Toolstack::Xoar(xoar.clone()),
@@ -79,23 +89,19 @@ impl Host {
         }
     }
 
-    fn boot_stock(kind: &str) -> Self {
+    fn boot_stock(kind: &str, clock: Clock) -> Self {
         let home = system_harness::Host::fresh_home();
         let xen = Symbols::of(&part("stock/xen-syms"));
         let probes = Probes::set(&home, &xen);
         let (image, disk) = (part(&format!("stock/{kind}.iso")), home.join("disk"));
         Output::of(Command::new("cp").arg(part("stock/disk")).arg(&disk), b"").ok();
-        let clock = time_boot(&home, "dom0: ready");
-        let qemu = Lab::new(&home).start_other(
-            &repository(HOST),
-            &image,
-            &disk,
-            &part("bin/xoar"),
-            Boot::default(),
-        );
+        let timer = time_boot(&home, "dom0: ready");
+        let (lab, boot) =
+            (Lab::new(&home), Boot { icount: clock == Clock::Instructions, ..Boot::default() });
+        let qemu = lab.start_other(&repository(HOST), &image, &disk, &part("bin/xoar"), boot);
         let mut qemu = qemu.expect("starting QEMU");
         thread::spawn(move || qemu.wait());
-        let (xoar, boot_seconds) = (Xoar::new(&home), clock.join().expect("a boot"));
+        let (xoar, boot_seconds) = (Xoar::new(&home), timer.join().expect("a boot"));
         let shell = xoar.xoar(&["lab", "expose", "10.0.2.15:443"]).ok().replace(':', " ");
         let dom0 = Dom0::open(&format!("busybox nc {shell}"), &home);
         let lab = Emulated { home, xen, probes, boot_seconds, _xoar: None };
@@ -118,6 +124,23 @@ impl Toolstack {
             Self::Xoar(xoar) => xoar,
             Self::Stock(dom0) => dom0,
         }
+    }
+
+    /// The id and the name of each domain, while the workloads' guest runs.
+    pub fn domains(&mut self) -> Vec<(u16, String)> {
+        let (mut domains, guest) = match self {
+            Self::Stock(dom0) => (vec![(0, "dom0".into())], dom0.domid(GUEST)),
+            Self::Xoar(xoar) => {
+                let services = xoar.json(&["list", "--services"]);
+                let services = services.as_array().expect("an array").iter().map(|vm| {
+                    let id = vm["domid"].as_u64().expect("an id") as u16;
+                    (id, vm["name"].as_str().expect("a name").to_owned())
+                });
+                (services.collect(), xoar.xoar(&["domid", GUEST]).ok())
+            }
+        };
+        domains.push((guest.parse().expect("a domain id"), "guest".into()));
+        domains
     }
 
     /// In MiB: what the control plane takes, and that with Xen's own.

@@ -4,12 +4,14 @@
 
 mod audit;
 mod compare;
+mod cost;
 mod counts;
 mod figures;
 mod goals;
 mod hosts;
 mod microreboots;
 mod plan;
+mod qemu_log;
 mod restarts;
 mod results;
 mod samples;
@@ -17,6 +19,7 @@ mod stock;
 mod storage;
 mod symbols;
 mod variants;
+mod xen_memory;
 
 use std::process::ExitCode;
 
@@ -48,12 +51,13 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let mut results = Results::open();
+    cost::run(&plan, &mut results);
     compare::run(&plan, &mut results);
     for (name, run) in OTHERS.into_iter().filter(|(name, _)| plan.has(name)) {
         println!("==> {name}");
         run(&plan, &mut results);
     }
-    print!("{}", goals::report(results.rows()));
+    print!("{}{}", cost::table::report(results.rows()), goals::report(results.rows()));
     figures::draw(results.rows(), &results::folder());
     ExitCode::SUCCESS
 }

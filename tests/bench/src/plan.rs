@@ -10,6 +10,8 @@ use crate::{OTHERS, compare};
 
 /// Topics that need an emulator to boot or to watch.
 const LAB_ONLY: [&str; 5] = ["boot", "counts", "restarts", "microreboots", "storage"];
+/// The topics that `cost` stands for. They need the emulator too.
+const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 const SIDES: [(&str, Side); 3] =
     [("xoar", Side::Xoar), ("pvh", Side::Stock), ("pv", Side::StockPv)];
 
@@ -21,6 +23,8 @@ pub struct Plan {
     pub runs: usize,
     /// How often the sides take turns at each of the guest's workloads in one run.
     pub turns: usize,
+    /// How often each workload runs in one boot, for the median of its costs.
+    pub cost_turns: usize,
     pub sides: Vec<Side>,
     pub real: Option<Real>,
 }
@@ -50,6 +54,7 @@ impl Plan {
             count.filter(|count| *count > 0).ok_or(format!("{name} must be a whole number above 0"))
         };
         let (runs, turns) = (count("RUNS", 3)?, count("TURNS", 1)?);
+        let cost_turns = count("TURNS", 3)?;
         let side = |name: &str| {
             let found = SIDES.iter().find(|(known, _)| *known == name).map(|(_, side)| *side);
             found.ok_or(format!("SIDES has {name:?}; choose from xoar, pvh and pv"))
@@ -71,7 +76,7 @@ impl Plan {
             Some(_) => return Err("SAMPLE must be 1 or empty, and needs the lab".into()),
         };
         let topics = topics(wanted, real.is_some())?;
-        Ok(Self { topics, paper, sample, runs, turns, sides, real })
+        Ok(Self { topics, paper, sample, runs, turns, cost_turns, sides, real })
     }
 
     pub fn has(&self, topic: &str) -> bool {
@@ -84,9 +89,11 @@ impl Plan {
 }
 
 fn topics(wanted: &[String], real: bool) -> Result<Vec<String>, String> {
-    let all = compare::TOPICS.into_iter().chain(OTHERS.map(|(name, _)| name));
-    let known = Vec::from_iter(all.filter(|name| !real || !LAB_ONLY.contains(name)));
+    let all = COSTS.into_iter().chain(compare::TOPICS).chain(OTHERS.map(|(name, _)| name));
+    let needs_lab = |name: &&str| LAB_ONLY.contains(name) || COSTS.contains(name);
+    let known = Vec::from_iter(all.filter(|name| !real || !needs_lab(name)));
     let wanted = wanted.iter().flat_map(|name| match name.as_str() {
+        "cost" => COSTS.into(),
         "network" => vec!["wget", "ab", "restarts"],
         name => vec![name],
     });
@@ -143,12 +150,19 @@ mod tests {
     }
 
     #[test]
+    fn cost_stands_for_every_cost_and_for_no_time() {
+        let costs = plan(&["cost"], &[]).unwrap();
+        assert!(COSTS.iter().all(|topic| costs.has(topic)) && !costs.has("wget"));
+        assert!(plan(&[], &[]).unwrap().has("cost-kernel-build"));
+    }
+
+    #[test]
     fn a_real_host_is_the_only_side_and_is_never_booted() {
         let real =
             [("BENCH_XOAR", "/x"), ("BENCH_ADDRESS", "192.0.2.1"), ("BENCH_GUEST", "192.0.2.9/24")];
         let all = plan(&[], &real).unwrap();
         assert_eq!(all.sides, [Side::Xoar]);
-        assert!(all.has("postmark") && !all.has("boot"));
+        assert!(all.has("postmark") && !all.has("boot") && !all.has("cost-ab"));
         assert!(plan(&["restarts"], &real).err().unwrap().contains("for a real host"));
     }
 }

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use workloads::{Better, Figure, Recorder, median};
 
+use crate::cost::model::Breakdown;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Side {
@@ -14,6 +16,16 @@ pub enum Side {
     /// With a PVH dom0, or whatever else a row is compared with.
     Stock,
     StockPv,
+}
+
+impl Side {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Xoar => "Xoar",
+            Self::Stock => "PVH dom0",
+            Self::StockPv => "PV dom0",
+        }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -31,6 +43,19 @@ pub struct Row {
     pub counts_per: String,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub counts: BTreeMap<Side, Counts>,
+    /// What each run of a `cost-` row is made of.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub breakdown: BTreeMap<Side, Vec<Breakdown>>,
+}
+
+impl Row {
+    fn runs(&mut self, side: Side) -> &mut Vec<f64> {
+        match side {
+            Side::Xoar => &mut self.xoar,
+            Side::Stock => &mut self.stock,
+            Side::StockPv => &mut self.stock_pv,
+        }
+    }
 }
 
 pub type Counts = BTreeMap<String, f64>;
@@ -68,18 +93,29 @@ impl Results {
     /// Prints and saves one more run.
     pub fn add(&mut self, side: Side, Figure { name, unit, better, value, .. }: Figure) {
         println!("{name} ({side:?}): {value:.2} {unit}");
-        let first = self.renewed.insert((name.clone(), side));
-        self.edit(&name, unit, better, |row| {
-            let runs = match side {
-                Side::Xoar => &mut row.xoar,
-                Side::Stock => &mut row.stock,
-                Side::StockPv => &mut row.stock_pv,
-            };
-            if first {
-                runs.clear();
-            }
-            runs.push(value);
+        self.renew(&name, side);
+        self.edit(&name, unit, better, |row| row.runs(side).push(value));
+    }
+
+    /// Prints and saves one more run of a cost, which is that of one `per`.
+    pub fn add_cost(&mut self, side: Side, name: &str, per: &str, breakdown: Breakdown) {
+        let (cost, unit) = (breakdown.host.cost(), format!("instructions/{per}"));
+        println!("{name} ({side:?}): {cost:.0} {unit}");
+        self.renew(name, side);
+        self.edit(name, &unit, Better::Lower, |row| {
+            row.runs(side).push(cost);
+            row.breakdown.entry(side).or_default().push(breakdown);
         });
+    }
+
+    /// Forgets the runs that an earlier program made of a row and side.
+    fn renew(&mut self, name: &str, side: Side) {
+        if self.renewed.insert((name.into(), side))
+            && let Some(row) = self.rows.iter_mut().find(|row| row.name == name)
+        {
+            row.runs(side).clear();
+            row.breakdown.remove(&side);
+        }
     }
 
     pub fn add_counts(&mut self, side: Side, figure: &Figure, per: &str, counts: Counts) {

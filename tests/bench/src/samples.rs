@@ -9,22 +9,17 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use workloads::{Figure, Recorder};
-use xoar_lab::Lab;
+use xoar_lab::{Lab, Monitor};
 
 use crate::results::{Side, folder};
 use crate::symbols::Symbols;
+use crate::xen_memory::{IDLE_DOMAIN, XEN_IMAGE, XenMemory, hex_after};
 
 const INTERVAL: Duration = Duration::from_millis(4);
-/// Where Xen maps all memory, and its own image.
-const DIRECT_MAP: u64 = 0xffff_8300_0000_0000;
-const XEN_IMAGE: u64 = 0xffff_82d0_4000_0000;
-/// The offset of `domain` in Xen's `struct vcpu`. `struct domain` starts with the id.
-const VCPU_DOMAIN: u64 = 16;
-const IDLE_DOMAIN: u64 = 0x7fff;
 const HOTTEST: usize = 12;
 
 struct Sample {
-    domain: u64,
+    domain: u16,
     address: u64,
     in_user_space: bool,
 }
@@ -46,7 +41,7 @@ impl<'a> Profiler<'a> {
     /// Each domain's share by privilege level, and then Xen's by function.
     fn report(&self, samples: &[Sample]) -> String {
         let each = 100.0 / samples.len() as f64;
-        let mut domains = BTreeMap::<u64, [f64; 3]>::new();
+        let mut domains = BTreeMap::<u16, [f64; 3]>::new();
         let mut functions = BTreeMap::<&str, f64>::new();
         for sample in samples {
             let function = self.xen.name(sample.address).filter(|_| sample.address >= XEN_IMAGE);
@@ -77,14 +72,13 @@ impl Recorder for Profiler<'_> {
             self.samples.extend(thread.join().expect("sampling"));
         }
         if on {
-            let current = self.xen.address("per_cpu__curr_vcpu").expect("Xen's current vCPU");
-            let mut machine = Machine(Lab::new(&self.home).monitor().expect("a monitor"));
-            let current = machine.physical(current);
+            let mut qemu = Lab::new(&self.home).monitor().expect("QEMU's monitor");
+            let xen = XenMemory::find(&mut qemu, self.xen);
             let (stop, stopped) = mpsc::channel();
             let thread = thread::spawn(move || {
                 let mut samples = Vec::new();
                 while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                    samples.push(machine.sample(current));
+                    samples.push(sample(&mut qemu, &xen));
                 }
                 samples
             });
@@ -106,41 +100,11 @@ impl Recorder for Profiler<'_> {
     }
 }
 
-struct Machine(xoar_lab::Monitor);
-
-impl Machine {
-    fn ask(&mut self, line: &str) -> String {
-        self.0.command_line(line).expect("QEMU's monitor")
+fn sample(qemu: &mut Monitor, xen: &XenMemory) -> Sample {
+    let registers = qemu.command_line("info registers").expect("QEMU's monitor");
+    Sample {
+        domain: xen.current_domain(qemu),
+        address: hex_after(&registers, "IP=").expect("an instruction pointer"),
+        in_user_space: registers.contains("CPL=3"),
     }
-
-    /// Of an address in Xen, which only Xen's own page tables translate.
-    fn physical(&mut self, address: u64) -> u64 {
-        loop {
-            if let Some(physical) = hex_after(&self.ask(&format!("gva2gpa {address:#x}")), "gpa: ")
-            {
-                return physical;
-            }
-            thread::sleep(INTERVAL);
-        }
-    }
-
-    fn read(&mut self, physical: u64) -> u64 {
-        hex_after(&self.ask(&format!("xp /1gx {physical:#x}")), ": ").expect("a word of memory")
-    }
-
-    fn sample(&mut self, current: u64) -> Sample {
-        let registers = self.ask("info registers");
-        let vcpu = self.read(current) - DIRECT_MAP;
-        let domain = self.read(vcpu + VCPU_DOMAIN) - DIRECT_MAP;
-        Sample {
-            domain: self.read(domain) & 0xffff,
-            address: hex_after(&registers, "IP=").expect("an instruction pointer"),
-            in_user_space: registers.contains("CPL=3"),
-        }
-    }
-}
-
-fn hex_after(text: &str, label: &str) -> Option<u64> {
-    let word = text.split_once(label)?.1.split_whitespace().next()?;
-    u64::from_str_radix(word.trim_start_matches("0x"), 16).ok()
 }

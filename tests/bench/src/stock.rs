@@ -25,6 +25,10 @@ impl Dom0 {
         Self { command: command.into(), logs: logs.into(), shell: open("dom0", command, logs) }
     }
 
+    pub fn domid(&mut self, name: &str) -> String {
+        self.shell.run(&format!("xl domid {name}")).ok()
+    }
+
     /// In MiB: dom0's memory, and all that is not free.
     pub fn memory(&mut self) -> [f64; 2] {
         let own = "xl list 0 | awk 'NR == 2 { print $3 }'";

@@ -4,15 +4,15 @@
 //! repeats them together, so that most are dropped again. A second `listen` raises the backlog.
 
 use std::io;
-use std::process::Child;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 const BACKLOG: i32 = 1024;
 
 /// `usernet` is the monitor's `info usernet`, which has each listening socket's descriptor.
-pub fn raise(qemu: &Child, usernet: &str) -> io::Result<()> {
-    let process = pidfd_open(Pid::from_child(qemu), PidfdFlags::empty())?;
+pub fn raise(qemu: u32, usernet: &str) -> io::Result<()> {
+    let pid = i32::try_from(qemu).ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
+    let process = pidfd_open(pid, PidfdFlags::empty())?;
     for line in usernet.lines() {
         let mut words = line.split_whitespace();
         if let (Some("TCP[HOST_FORWARD]"), Some(Ok(fd))) =

@@ -51,6 +51,11 @@ impl Lab {
                 "cannot reach {target} through {backend}: {}",
                 complaint.trim()
             );
+            if let Some(running) = self.running()? {
+                // The port works without this, and only drops connections that come in a burst.
+                let usernet = self.monitor()?.command_line("info usernet")?;
+                let _ = crate::backlog::raise(running.qemu.pid, &usernet);
+            }
             find()
         })
     }

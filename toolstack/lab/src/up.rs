@@ -83,7 +83,7 @@ impl Lab {
         monitor.allow_reboots(true)?;
         let forwards = monitor.command_line("info usernet")?;
         // Some containers forbid a process to take its child's descriptors.
-        if let Err(error) = crate::backlog::raise(&qemu, &forwards) {
+        if let Err(error) = crate::backlog::raise(qemu.id(), &forwards) {
             progress(&format!("QEMU will drop connections that come in a burst: {error}"));
         }
         for (name, (nic, api)) in running.contexts.iter().zip(toolstacks) {

@@ -35,8 +35,9 @@ impl Bench<'_> {
             "job() {{ read began _ </proc/uptime; {command} && read ended _ </proc/uptime && \
              echo @began $began @ended $ended; }}"
         ));
+        let wait = if self.sizes.settles { "sleep 0.2;" } else { "" };
         self.recorder.measuring(true);
-        self.run("sleep 0.2; job >/tmp/output 2>&1 || ! cat /tmp/output");
+        self.run(&format!("{wait} job >/tmp/output 2>&1 || ! cat /tmp/output"));
         self.recorder.measuring(false);
         let output = self.run("cat /tmp/output");
         let seconds = number_after(&output, "@ended") - number_after(&output, "@began");

@@ -3,6 +3,8 @@
 pub struct Sizes {
     pub guest_mib: u32,
     pub guest_vcpus: u32,
+    /// Whether the guest waits for its console to fall quiet before it starts to time a command.
+    pub settles: bool,
     /// Files, transactions and subdirectories.
     pub postmark: &'static [(u32, u32, u32)],
     /// In MiB. The first gives the row its figure.
@@ -24,6 +26,7 @@ impl Sizes {
     pub const SHORT: Self = Self {
         guest_mib: 512,
         guest_vcpus: 1,
+        settles: true,
         postmark: &[(200, 500, 10)],
         downloads: &[4],
         requests: 50,
@@ -44,6 +47,17 @@ impl Sizes {
         creates: 3,
         crowd: 100,
         small_creates: 41,
+        ..Self::SHORT
+    };
+
+    /// Small, but enough for a cost in instructions to repeat. A wait would only add to that cost.
+    pub const COST: Self = Self {
+        postmark: &[(200, 1000, 10)],
+        downloads: &[8],
+        requests: 300,
+        // With one, nearly all the work is to read the compiler, which varies by 5%.
+        objects: 2,
+        settles: false,
         ..Self::SHORT
     };
 

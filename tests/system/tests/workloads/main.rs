@@ -5,6 +5,7 @@ use std::time::Duration;
 use system_harness::{Host, Shared, Shell, part};
 use workloads::control::{self, DISK, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Sizes};
+use xoar_lab::Lab;
 
 const SIZES: &Sizes = &Sizes::SHORT;
 
@@ -59,4 +60,10 @@ fn the_control_planes_workloads_give_their_figures() {
     control::create(&mut HOST.clone(), SIZES, &mut figures);
     control::first_and_last(&mut HOST.clone(), SIZES, &mut figures);
     assert_rows(&figures, &["create-linux", "create-unikernel", "create-1st", "create-100th"]);
+}
+
+#[test]
+fn a_lab_that_counts_no_instructions_gives_no_count() {
+    let count = Lab::new(HOST.home()).monitor().unwrap().instructions();
+    assert!(count.unwrap_err().to_string().contains("--icount"));
 }

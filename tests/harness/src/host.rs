@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::stream::Stream;
-use crate::{Output, Xoar, part, repository, wait_for};
+use crate::{Output, SerialLog, Xoar, part, repository};
 
 const NO_AUDIT: &str = "--no-audit";
 
@@ -18,21 +18,21 @@ const NO_AUDIT: &str = "--no-audit";
 const BOOT_TIME: Duration = Duration::from_secs(1800);
 
 /// A host that the tests of one program share. The first test to use it boots it.
-pub struct Shared {
-    boot: fn() -> Host,
-    host: OnceLock<Option<Host>>,
+pub struct Shared<H = Host> {
+    boot: fn() -> H,
+    host: OnceLock<Option<H>>,
 }
 
-impl Shared {
-    pub const fn new(boot: fn() -> Host) -> Self {
+impl<H> Shared<H> {
+    pub const fn new(boot: fn() -> H) -> Self {
         Self { boot, host: OnceLock::new() }
     }
 }
 
-impl Deref for Shared {
-    type Target = Host;
+impl<H> Deref for Shared<H> {
+    type Target = H;
 
-    fn deref(&self) -> &Host {
+    fn deref(&self) -> &H {
         let host = self.host.get_or_init(|| std::panic::catch_unwind(self.boot).ok());
         host.as_ref().expect("the host did not boot; the first failure says why")
     }
@@ -149,29 +149,25 @@ impl Host {
         home
     }
 
+    pub fn serial_log(&self) -> SerialLog {
+        SerialLog(self.home().join("lab/serial.log"))
+    }
+
     /// Everything that the host has written to its serial line in this boot.
     pub fn serial(&self) -> String {
-        let log = fs::read(self.home().join("lab/serial.log")).expect("reading the serial log");
-        String::from_utf8_lossy(&log).replace('\r', "")
+        self.serial_log().read()
     }
 
     /// Waits for a line with `text` on the serial line, and returns the first.
     #[track_caller]
     pub fn wait_for_serial(&self, text: &str) -> String {
-        wait_for(&format!("'{text}' on the serial line in {}", self.home().display()), || {
-            let log = self.serial();
-            let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-            lines.find(|line| line.contains(text)).map(|line| line.trim_end().to_owned())
-        })
+        self.serial_log().wait_for(text)
     }
 
-    /// Fails if Xen has complained of itself in this boot. A debug build does so more readily.
+    /// Fails if Xen has complained of itself in this boot.
     #[track_caller]
     pub fn assert_xen_is_well(&self) {
-        let signs = ["Assertion '", "Xen BUG", "Xen WARN", "Panic on CPU", "cannot restore"];
-        let serial = self.serial();
-        let line = serial.lines().find(|line| signs.iter().any(|sign| line.contains(sign)));
-        assert_eq!(line, None, "the serial log is in {}", self.home().display());
+        self.serial_log().assert_xen_is_well();
     }
 
     /// Powers the host off in order. The result boots it again from the same disks.

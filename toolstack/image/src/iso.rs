@@ -13,7 +13,7 @@ const BOOTSTRAPPER_MIB: usize = 16;
 /// Each Toolstack's share of the audit ring.
 const AUDIT_RECORDS: usize = 4096;
 /// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
-const LAB_OPTIONS: &str = "console=com1 iommu=no-sharept spec-ctrl=no,eager-fpu xoar-avoid-cpu0 \
+const LAB_OPTIONS: &str = "console=com1 iommu=no-sharept spec-ctrl=no xoar-avoid-cpu0 \
                            bootscrub=0 smt=1 tsc=stable svm-exit-after-irq";
 /// The SMBIOS product name of the lab's machine.
 pub const LAB_PRODUCT: &str = "xoar-lab";

@@ -17,6 +17,7 @@ const COST_RUNS: u32 = 40;
 const FIRST_RUN: usize = 0;
 const SUM: usize = 4;
 const PAGES: usize = 8;
+const TOLD: usize = 12;
 
 /// Takes the snapshot, and returns in each of a batch's `runs` with its number.
 fn batch(recovery: Shared, runs: u32) -> Result<u32, Errno> {
@@ -66,14 +67,21 @@ pub fn measure() -> Result<(), Errno> {
     nanos::rollback()
 }
 
-/// Says when its first runs are due to end, and never lets go of the CPU in three. Then it rests.
+/// Says when six runs are due to end, and never lets go of the CPU in three. Then it rests.
+/// It counts them itself, because on a busy host a run can end before it has had the CPU.
 pub fn spin() -> Result<(), Errno> {
+    let recovery = nanos::recoverybox_balloc(PAGE_SIZE)?;
     let run = nanos::vm_snapshot()?;
-    if run < 6 {
-        let (due, now) = (XEN.info(DOMID_SELF)?.restarts.due_ns, XEN.host()?.uptime_ns);
-        log!("run {run}: now={now} due={due}");
+    let told = recovery.load(TOLD).opaque();
+    if told < 6 {
+        let (own, now) = (XEN.info(DOMID_SELF)?, XEN.host()?.uptime_ns);
+        log!("run {run}: cause={} now={now} due={}", own.last_cause(), own.restarts.due_ns);
+        if told == 5 {
+            log!("finished: runs={run}");
+        }
+        recovery.store(TOLD, told + 1);
     }
-    if run < 3 {
+    if told < 3 {
         crate::machine::spin_with_interrupts_off();
     }
     crate::rest()

@@ -8,7 +8,13 @@ const ADDRESS: usize = 0x000f_ffff_ffff_f000;
 const NO_EXECUTE: usize = 1 << 63;
 const LARGE: usize = 0x80;
 const WRITE_PROTECT: usize = 1 << 16;
-const KERNEL_GS_BASE: u32 = 0xc000_0102;
+/// An MSR's name, its index, and a bit that is clear at first and has no effect on the program.
+type Msr = (&'static str, u32, u64);
+const COMMON_MSRS: &[Msr] =
+    &[("kernel_gs", 0xc000_0102, 1), ("debugctl", 0x1d9, 2), ("mcg_status", 0x17a, 1)];
+/// QEMU has no SPEC_CTRL, and one PAT for Xen and all domains.
+const INTEL_MSRS: &[Msr] = &[("pat", 0x277, 1 << 56), ("spec_ctrl", 0x48, 4)];
+const AMD_MSRS: &[Msr] = &[("vm_hsave_pa", 0xc001_0117, 1 << 12)];
 /// `mov eax, 7; ret`
 pub const RETURN_7: [u8; 6] = [0xb8, 7, 0, 0, 0, 0xc3];
 
@@ -21,7 +27,7 @@ unsafe extern "C" {
 
 /// Runs the function at `address`.
 pub fn call(address: *const u8) -> u32 {
-    // SAFETY: callers put `RETURN_7` there, and expect a fault if it cannot be executed.
+    // SAFETY: callers put `RETURN_7` there, or expect a fault that ends the run.
     unsafe { core::mem::transmute::<*const u8, extern "C" fn() -> u32>(address)() }
 }
 
@@ -90,19 +96,38 @@ impl TwoPages {
     }
 }
 
+pub fn read_msr(index: u32) -> u64 {
+    let (low, high): (u32, u32);
+    // SAFETY: it changes only its outputs.
+    unsafe { asm!("rdmsr", in("ecx") index, out("eax") low, out("edx") high) };
+    u64::from(high) << 32 | u64::from(low)
+}
+
+/// # Safety
+/// The program does not depend on the register.
+pub unsafe fn write_msr(index: u32, value: u64) {
+    // SAFETY: the caller's promise.
+    unsafe { asm!("wrmsr", in("ecx") index, in("eax") value as u32, in("edx") value >> 32) }
+}
+
+fn msrs() -> impl Iterator<Item = &'static Msr> {
+    let is_intel = core::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    COMMON_MSRS.iter().chain(if is_intel { INTEL_MSRS } else { AMD_MSRS })
+}
+
 /// One register of each kind that Xen keeps in a different place, by name.
-pub fn registers() -> [(&'static str, usize); 6] {
-    let (cr0, dr0, msr, mm0): (usize, usize, usize, usize);
+pub fn registers() -> impl Iterator<Item = (&'static str, u64)> {
+    let (cr0, dr0, mm0): (u64, u64, u64);
     let (mut mxcsr, mut idt) = (0_u32, [0_u16; 5]);
     // SAFETY: these only read registers, into the outputs and the two variables.
     unsafe {
         asm!("mov {}, cr0", "mov {}, dr0", out(reg) cr0, out(reg) dr0);
-        asm!("rdmsr", in("ecx") KERNEL_GS_BASE, out("rax") msr, out("rdx") _);
         asm!("movq {}, mm0", "emms", out(reg) mm0);
         asm!("stmxcsr [{}]", "sidt [{}]", in(reg) &mut mxcsr, in(reg) &mut idt);
     }
-    let (mxcsr, idt) = (mxcsr as usize, idt[0].into());
-    [("cr0", cr0), ("dr0", dr0), ("msr", msr), ("mm0", mm0), ("mxcsr", mxcsr), ("idt", idt)]
+    let (mxcsr, idt) = (mxcsr.into(), idt[0].into());
+    let others = [("cr0", cr0), ("dr0", dr0), ("mm0", mm0), ("mxcsr", mxcsr), ("idt", idt)];
+    others.into_iter().chain(msrs().map(|&(name, index, _)| (name, read_msr(index))))
 }
 
 /// Changes all of [`registers`] but CR0.
@@ -112,7 +137,7 @@ pub fn overwrite_registers() {
     // exception before its rollback.
     unsafe {
         asm!("mov dr0, {0}", "movq mm0, {0}", "emms", in(reg) 0xbad_usize, out("mm0") _);
-        asm!("wrmsr", in("ecx") KERNEL_GS_BASE, in("eax") 0xbad, in("edx") 0);
+        msrs().for_each(|&(_, index, bit)| write_msr(index, read_msr(index) | bit));
         asm!("ldmxcsr [{}]", "lidt [{}]", in(reg) &mxcsr, in(reg) &idt);
     }
 }

@@ -1,10 +1,11 @@
 //! Snapshots and rollbacks (P6), the Builder, and nanOS, with the VMs of `tests/probes/rollback`.
 
+mod accounts;
 mod builder;
 mod nanos;
 mod rollback;
 
-use system_harness::{GuestBuilder, Host, Shared, part};
+use system_harness::{GuestBuilder, Host, SerialLog, Shared, part};
 
 static HOST: Shared = Shared::new(|| {
     let host = Host::lab("tests/hosts/microreboots");
@@ -13,6 +14,10 @@ static HOST: Shared = Shared::new(|| {
     let host = host.volume("hello", part("bin/hello")).volume("probe", part("bin/rollback-probe"));
     host.volume("cut", cut).volume("slow", slow).boot()
 });
+
+fn serial() -> SerialLog {
+    HOST.serial_log()
+}
 
 /// A guest of 4 MiB that runs the nanOS program in the volume `kernel`.
 fn unikernel(name: &str, kernel: &str) -> GuestBuilder {

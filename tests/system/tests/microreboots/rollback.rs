@@ -1,15 +1,15 @@
 //! What a rollback undoes and keeps. The subject goes through its attempts once, at boot.
+//!
+//! These tests read only the serial line, so that the program `intel` runs them too, on VT-x.
 
-use system_harness::{soak, wait_for, wait_until};
-
-use crate::HOST;
+use crate::serial;
 
 /// The `name=value` words of the subject's lines on `topic`.
 #[track_caller]
 fn seen(topic: &str) -> String {
-    HOST.wait_for_serial("(subject) finished");
-    let (serial, start) = (HOST.serial(), format!("(subject) {topic}: "));
-    let lines = serial.lines().filter_map(|line| Some(line.split_once(&start)?.1));
+    serial().wait_for("(subject) finished");
+    let (log, start) = (serial().read(), format!("(subject) {topic}: "));
+    let lines = log.lines().filter_map(|line| Some(line.split_once(&start)?.1));
     lines.collect::<Vec<_>>().join(" ")
 }
 
@@ -23,9 +23,30 @@ fn data_code_page_tables_ports_and_mappings_are_undone() {
 #[test]
 fn registers_are_undone() {
     let (before, damaged) = (seen("before registers"), seen("damaged registers"));
-    let changed = before.split(' ').zip(damaged.split(' ')).filter(|(old, new)| old != new);
-    assert_eq!(changed.count(), 6, "{before}\n{damaged}");
+    let pairs = Vec::from_iter(before.split(' ').zip(damaged.split(' ')));
+    assert!(pairs.len() >= 9 && pairs.iter().all(|(old, new)| old != new), "{pairs:?}");
     assert_eq!(seen("restored registers"), before);
+}
+
+/// Stock Xen switches lazily on most CPUs, where the lab would then test other code than hosts run.
+#[test]
+fn every_host_switches_the_fpu_eagerly() {
+    assert!(!serial().wait_for("Command line:").contains("eager-fpu"));
+    assert!(serial().wait_for("Support for HVM VMs:").contains("EAGER_FPU"));
+}
+
+#[test]
+fn an_interrupt_that_was_pending_is_dropped() {
+    assert_eq!(serial().words("interrupts", "raised"), "pending=true");
+    assert_eq!(serial().words("interrupts", "after the interrupt"), "cause=self");
+    assert_eq!(serial().words("interrupts", "with interrupts on"), "pending=false");
+}
+
+/// VT-x refuses to enter a VM that has this shadow and the snapshot's clear interrupt flag.
+#[test]
+fn a_vm_that_is_stopped_in_the_shadow_of_sti_runs_again() {
+    let line = serial().wait_for_any(&["(interrupts) after the shadow", "vmentry failure"]);
+    assert!(line.ends_with("after the shadow: cause=crash run=3"), "{line}");
 }
 
 #[test]
@@ -64,20 +85,22 @@ fn a_vm_that_finds_work_waiting_starts_its_own_watchdog() {
 
 #[test]
 fn the_timer_ends_a_spin_with_interrupts_off() {
-    wait_until("three rollbacks", || HOST.restarts("timer") >= 3);
-    assert_eq!(HOST.service("timer")["rollbacks"]["last_cause"], "timer");
+    serial().wait_for("(timer) finished");
+    let log = serial().read();
+    let runs = Vec::from_iter(log.lines().filter(|line| line.contains("(timer) run ")).skip(1));
+    assert!(runs.len() >= 5 && runs.iter().all(|run| run.contains("cause=timer")), "{runs:?}");
 }
 
 #[test]
 fn a_vm_is_told_when_its_timer_is_due() {
     const INTERVAL_NS: u64 = 500_000_000;
-    wait_until("six rollbacks", || HOST.restarts("timer") >= 6);
+    serial().wait_for("(timer) finished");
     let times = |line: &str| {
         let (now, due) =
             line.split_once("(timer) run ")?.1.split_once("now=")?.1.split_once(" due=")?;
         Some((now.parse::<u64>().ok()?, due.parse::<u64>().ok()?))
     };
-    let runs = Vec::from_iter(HOST.serial().lines().filter_map(times));
+    let runs = Vec::from_iter(serial().read().lines().filter_map(times));
     assert!(runs.len() > 1, "{runs:?}");
     for (&(_, due), &(now, next_due)) in runs.iter().zip(&runs[1..]) {
         // The next run's timer was set between this one's expiry and that run's look at the clock.
@@ -96,18 +119,8 @@ fn a_peer_reaches_nothing_but_rings_after_the_snapshot() {
 
 #[test]
 fn what_a_backend_writes_through_a_raised_read_only_mapping_is_undone() {
-    assert!(HOST.wait_for_serial("(lender) before the rollback").ends_with("word=7"));
-    assert!(HOST.wait_for_serial("(lender) after the rollback").ends_with("word=0"));
-}
-
-#[test]
-fn a_vm_that_gave_its_recovery_box_back_gets_no_snapshot() {
-    assert!(HOST.wait_for_serial("(hollow) hollow: removed").ends_with("=true"));
-    let hollow = wait_for("its snapshot to end", || {
-        let vm = HOST.service("hollow");
-        (vm["state"] == "crashed" || vm["has_snapshot"] == true).then_some(vm)
-    });
-    assert_eq!(hollow["has_snapshot"], false);
+    assert!(serial().wait_for("(lender) before the rollback").ends_with("word=7"));
+    assert!(serial().wait_for("(lender) after the rollback").ends_with("word=0"));
 }
 
 #[test]
@@ -135,23 +148,4 @@ fn retained_copies_decay() {
         assert_eq!(*retained > steps[0].0 + 32, decay > 0, "step {index} of {steps:?}");
         decay = if *writes { (decay + 2).min(8) } else { decay }.saturating_sub(1);
     }
-}
-
-#[test]
-fn many_rollbacks_leave_free_memory_unchanged() {
-    let batch = || {
-        let end = HOST.restarts("churn") + 1001;
-        HOST.xoar(&["service", "restart", "churn"]).ok();
-        HOST.wait_for_serial(&format!("(churn) resting: restarts={end}"));
-    };
-    HOST.wait_for_serial("(churn) resting");
-    // The first batch makes Xen allocate its tables of ports and mappings.
-    batch();
-    let mut last = 0;
-    let before = wait_for("earlier guests' memory to return", || {
-        Some(HOST.free_kib()).filter(|now| std::mem::replace(&mut last, *now) == *now)
-    });
-    (0..soak(3, 100)).for_each(|_| batch());
-    assert_eq!(HOST.free_kib(), before);
-    assert_eq!(HOST.crashes("churn"), 0);
 }

@@ -52,7 +52,9 @@ guest: packages
 
 # Probes and test builds, which only the hosts in tests/hosts name.
 test-parts: parts
-	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe random-probe
+	@scripts/build-xen.sh --intel-lab
+	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe random-probe \
+		toolstack-probe
 	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur
 	@tests/xenstored/build.sh
 	@tests/guest/build-debian.sh

@@ -3,6 +3,8 @@
 # definitions that a FLASK policy for it starts from. XEN_DEBUG=1 turns Xen's assertions on.
 # XEN_SOURCE names a Xen tree to build in place of Debian's, with or without our patches in it.
 # With --lines, prints instead how many lines it compiles, and how many Xen's default config does.
+# With --intel-lab, writes out/parts/intel-lab instead: a Xen that boots with no IOMMU, which is for
+# tests alone, and Debian's own build to compare it with.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -41,6 +43,15 @@ build_default() {
     rm -rf "$1/src"
 }
 
+# Configures the tree in the current folder as the file xen.config there says.
+configure() {
+    export XEN_WHOAMI=xoar XEN_DOMAIN=xoar XEN_BUILD_HOST=xoar XEN_VENDORVERSION=-xoar DEB_VERSION=$version
+    cp xen.config .config
+    logged "$1/log" make olddefconfig
+    check_kconfig xen.config
+}
+
+# The objects stay in the cache, for build_intel_lab.
 build() {
     local out=$1/xen
     say "Building Xen"
@@ -50,27 +61,46 @@ build() {
     cd "$1/src/xen"
     # Xen answers XENVER_changeset with this, and `xoar info` shows it.
     echo "$version" >../.scmversion
-    export XEN_WHOAMI=xoar XEN_DOMAIN=xoar XEN_BUILD_HOST=xoar XEN_VENDORVERSION=-xoar DEB_VERSION=$version
     sed "${XEN_DEBUG:+s/^# CONFIG_DEBUG is not set/CONFIG_DEBUG=y/}" "$INPUTS/xen.config" >xen.config
-    cp xen.config .config
-    logged "$1/log" make olddefconfig
-    check_kconfig xen.config
+    configure "$1"
     compile "$1"
 
     mkdir -p "$out/flask"
     cp xen.gz xen-syms "$out"
     cp -r include/public "$out"
     cp xsm/flask/policy/{access_vectors,security_classes,initial_sids} "$out/flask"
+}
+
+build_intel_lab() {
+    local out=$1/intel-lab
+    say "Building the Intel lab's Xen"
+    cp -a "$built/src" "$1/src"
+    cd "$1/src/xen"
+    sed -i '/CONFIG_XOAR_INTEL_LAB/d' xen.config
+    echo CONFIG_XOAR_INTEL_LAB=y >>xen.config
+    configure "$1"
+    # Left to itself, the build forgets the old config first, and then compiles every file again.
+    logged "$1/log" make syncconfig
+    logged "$1/log" make -j "$JOBS"
+
+    mkdir "$out"
+    cp xen.gz xen-syms "$out"
+    cp "$debian/../stock-xen.gz" "$out"
     rm -rf "$1/src"
 }
 
 key=$(hash_inputs "$0" "$INPUTS/xen.config" "$INPUTS"/*.patch <<<"$version ${XEN_DEBUG:-}")
-if [ "${1:-}" = --lines ]; then
+built=$(cached xen "$key" build)
+case ${1:-} in
+--lines)
     debian=$("$ROOT/scripts/xen-source.sh")
     default=$(cached xen-default "$(hash_inputs "$0" <<<"$debian")" build_default)
-    folder=$(cached xen "$key" build)
-    printf 'xoar %s\ndefault %s\n' "$(cat "$folder/lines")" "$(cat "$default/lines")"
-else
-    folder=$(cached xen "$key" build)
-    install_part xen "$key" "$folder"
-fi
+    printf 'xoar %s\ndefault %s\n' "$(cat "$built/lines")" "$(cat "$default/lines")"
+    ;;
+--intel-lab)
+    debian=$("$ROOT/scripts/xen-source.sh")
+    lab=$(cached intel-lab "$key" build_intel_lab)
+    install_part intel-lab "$key" "$lab"
+    ;;
+*) install_part xen "$key" "$built" ;;
+esac

@@ -22,7 +22,10 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     a_tenant_changes_the_group_of_a_shared_backend_once_a_minute
     sata_and_scsi_disks_keep_their_data_through_a_rollback
     a_host_with_no_database_never_runs_out_of_ring
-    linux_gets_its_devices_when_others_have_drained_the_common_pool'
+    linux_gets_its_devices_when_others_have_drained_the_common_pool
+    a_linux_vm_serves_again_after_each_rollback_on_vt_x
+    the_builder_builds_guests_that_run_on_vt_x
+    bochs_withholds_interrupts_from_stock_xen_too'
 SOAK_PROGRAMS='/(random|soak)-[0-9a-f]+$'
 if [ "${XOAR_SOAK:-}" = 1 ]; then
     ALONE=.

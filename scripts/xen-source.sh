@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: xen-source.sh [SUITE RELEASE]
 # Prints the folder that holds Debian's newest source of Xen, without our patches, fetching it if
-# need be. Beside that folder, `version` names the package, and `boot` has its shim and hvmloader.
+# need be. Beside that folder, `version` names the package, `boot` has its shim and hvmloader, and
+# `stock-xen.gz` is Debian's build of it.
 # The default is the release of xen-patches/source.conf. It trusts Debian's keys, and no mirror.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -43,9 +44,11 @@ fetch() {
     cd "$1/package"
     apt-get "${options[@]}" source --download-only "xen=$version" >>"$state/log" 2>&1
     # A rebuild of the binaries adds to their version.
-    apt-get "${options[@]}" download "xen-utils-$release=$version*" >>"$state/log" 2>&1
-    dpkg-deb --extract ./*.deb utils
+    apt-get "${options[@]}" download {"xen-utils-$release","xen-hypervisor-$release-amd64"}"=$version*" >>"$state/log" 2>&1
+    dpkg-deb --extract ./xen-utils-*.deb utils
     mv "utils/usr/lib/xen-$release/boot" "$1"
+    dpkg-deb --extract ./xen-hypervisor-*.deb hypervisor
+    mv "hypervisor/boot/xen-$release-amd64.gz" "$1/stock-xen.gz"
     logged "$1/log" dpkg-source --extract ./xen_*.dsc "$1/src"
     echo "$version" >"$1/version"
     rm -r "$1/package"

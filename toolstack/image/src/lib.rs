@@ -7,6 +7,7 @@ mod audit;
 mod credentials;
 mod error;
 mod file;
+mod hypervisor;
 mod initrd;
 mod iso;
 mod parts;
@@ -48,6 +49,7 @@ pub fn rehearse(host: &Host, parts: &Parts) -> Result<(), Error> {
 
 /// Writes the ISO. After a failure, an earlier file at that path is as it was.
 pub fn build(host: &Host, parts: &Parts, options: &Options, iso: &Path) -> Result<(), Error> {
+    hypervisor::check(parts)?;
     let parts = &if options.lab { parts.lean() } else { parts.clone() };
     let temporary = std::env::temp_dir();
     let work = credentials::private_draft(&temporary).map_err(Error::file(&temporary))?;

@@ -10,7 +10,6 @@ mod config;
 mod dhcp;
 mod disk_image;
 mod gpt;
-mod http;
 mod kernel;
 mod net;
 mod recovery_box;
@@ -45,7 +44,6 @@ pub const TARGETS: &[Target] = &[
     target("kernel-packing", kernel::packing, kernel::packing_seeds),
     target("config", config::read, config::seeds),
     target("dhcp", dhcp::reply, dhcp::seeds),
-    target("http", http::connection, http::seeds),
     target("api-route", api::route, api::route_seeds),
     target("api-body", api::body, api::body_seeds),
     target("gpt", gpt::open, gpt::seeds),

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
+/// The name in every Toolstack's certificate. Its own authority tells one from another.
+pub const SERVER_NAME: &str = "toolstack.xoar";
 /// A client certificate with this DNS name is read-only.
 pub const READ_ONLY_NAME: &str = "read-only.xoar";
 /// The most keys that one Toolstack keeps revoked.
@@ -12,9 +14,7 @@ pub const MAX_REVOCATIONS: usize = 1024;
 /// The header of a response that tells its client of a certificate that is about to expire.
 pub const WARNING_HEADER: &str = "Xoar-Warning";
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Changes nothing, and sees no guest's disk, console or screen.
@@ -48,7 +48,7 @@ impl Role {
 }
 
 /// The client of a connection.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Caller {
     /// The SHA-256 of its public key (the DER SubjectPublicKeyInfo), in lower-case hexadecimal.
     pub key_id: String,
@@ -64,7 +64,7 @@ pub struct Caller {
 }
 
 /// What a Toolstack checks certificates against.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct RevocationList {
     /// The ids of the keys that are shut out.
     pub revoked: BTreeSet<String>,

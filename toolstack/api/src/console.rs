@@ -1,9 +1,10 @@
 //! What the API says about a guest's console and its screen.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct ConsoleQuery {
     /// Read this run of the guest, and not the latest one of that name.
@@ -22,14 +23,15 @@ pub struct ConsoleQuery {
 }
 
 /// The default is the serial port of a guest that has one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ConsoleType {
     Pv,
     Serial,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct InputQuery {
     /// Type to this run of the guest, whatever it is called by now.
@@ -39,13 +41,17 @@ pub struct InputQuery {
 }
 
 /// A connection to an HVM guest's VNC server. The next one ends it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, IntoParams,
+)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct Viewer {
     pub session: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct ScreenQuery {
     pub session: u64,
@@ -56,24 +62,24 @@ pub struct ScreenQuery {
     pub wait_ms: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ScreenChunk {
     /// What the VNC server sent from the offset on; base64 in JSON.
     #[serde(with = "base64_text")]
-    #[schemars(with = "String")]
+    #[schema(value_type = String)]
     pub data: Vec<u8>,
     /// The session is over and nothing follows `data`.
     pub ended: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ConsoleChunk {
     pub serial: u64,
     /// Where `data` starts: later than was asked for if the buffer has dropped those bytes.
     pub offset: u64,
     /// Raw bytes; base64 in JSON.
     #[serde(with = "base64_text")]
-    #[schemars(with = "String")]
+    #[schema(value_type = String)]
     pub data: Vec<u8>,
     /// This run is over and nothing follows `data`.
     pub ended: bool,

@@ -1,11 +1,11 @@
 //! The one shape of every refusal.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fmt;
+use utoipa::ToSchema;
 
 /// The body of every response whose status is not 200.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Error {
     pub kind: ErrorKind,
     /// One line that names the cause and, where there is one, the fix.
@@ -15,7 +15,7 @@ pub struct Error {
     pub line: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     /// The request, its config or its kernel is malformed.
@@ -65,6 +65,22 @@ impl ErrorKind {
     /// An error of this kind.
     pub fn because(self, message: impl fmt::Display) -> Error {
         Error { kind: self, message: message.to_string(), line: None }
+    }
+}
+
+/// An error that the Toolstack's code keeps as a type, until the API turns it into an [`Error`].
+pub trait Fault: std::error::Error + Send + Sync + 'static {
+    fn kind(&self) -> ErrorKind;
+
+    /// The line of the config that is at fault.
+    fn line(&self) -> Option<u32> {
+        None
+    }
+}
+
+impl<F: Fault> From<F> for Error {
+    fn from(fault: F) -> Self {
+        Self { kind: fault.kind(), message: fault.to_string(), line: fault.line() }
     }
 }
 

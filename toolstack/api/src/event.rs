@@ -1,14 +1,14 @@
 //! What the event stream says.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 /// How many events a Toolstack keeps for a client that comes back.
 pub const MAX_EVENTS: usize = 1024;
 /// The [`EventQuery::after`] that means the oldest event that is kept.
 pub const EVENTS_START: &str = "start";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     /// What to pass as `after` to go on from here.
     pub id: String,
@@ -19,7 +19,7 @@ pub struct Event {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     /// The subject is a guest, and the detail its domain id.
@@ -41,7 +41,8 @@ pub enum EventKind {
     Lost,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct EventQuery {
     /// The id of the last event seen, or `start`. The default is now. `Last-Event-ID` overrides it.

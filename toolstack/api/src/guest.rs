@@ -1,9 +1,9 @@
 //! What the API says about a guest, from its creation to its end.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateGuest {
     /// The text of an `xl.cfg` file.
@@ -16,13 +16,13 @@ pub struct CreateGuest {
     pub paused: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Created {
     pub guest: Guest,
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Guest {
     pub name: String,
     pub domid: u16,
@@ -38,7 +38,7 @@ pub struct Guest {
     pub vifs: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Vcpu {
     pub id: u32,
     /// The CPU that it last ran on, unless it is offline.
@@ -48,13 +48,13 @@ pub struct Vcpu {
     pub cpu_ns: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rename {
     pub name: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DomainState {
     Running,
@@ -69,7 +69,7 @@ pub enum DomainState {
     Upgrading,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum GuestAction {
     /// Asks the guest, and does not wait.
@@ -80,7 +80,7 @@ pub enum GuestAction {
     Unpause,
 }
 
-impl crate::Word for GuestAction {
+impl crate::target::Word for GuestAction {
     const ALL: &[(&str, Self)] = &[
         ("shutdown", Self::Shutdown),
         ("reboot", Self::Reboot),
@@ -89,7 +89,8 @@ impl crate::Word for GuestAction {
     ];
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct WaitQuery {
     /// Wait for this run of the guest, and not for the latest one of that name.
@@ -99,7 +100,7 @@ pub struct WaitQuery {
 }
 
 /// How a run of a guest ended. It is known once `on_poweroff` or its kin has been carried out.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Exit {
     pub name: String,
     pub domid: u16,
@@ -114,7 +115,7 @@ pub struct Exit {
     pub boot_error: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ExitReason {
     Poweroff,

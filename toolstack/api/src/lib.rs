@@ -4,6 +4,7 @@
 //! nobody and checks only syntax. `docs/api.md` is the manual.
 
 mod access;
+pub mod body;
 mod console;
 mod device;
 mod error;
@@ -11,8 +12,8 @@ mod event;
 pub mod extents;
 mod guest;
 mod host;
+mod limits;
 mod openapi;
-mod operation;
 mod route;
 mod service;
 mod stored;
@@ -26,6 +27,7 @@ pub use error::*;
 pub use event::*;
 pub use guest::*;
 pub use host::*;
+pub use limits::*;
 pub use openapi::openapi;
 pub use route::*;
 pub use service::*;
@@ -37,16 +39,3 @@ pub use volume::*;
 pub fn word(value: impl serde::Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().to_owned()
 }
-
-/// The name in every Toolstack's certificate. Its own authority tells one from another.
-pub const SERVER_NAME: &str = "toolstack.xoar";
-/// The most bytes in a request's line and headers.
-pub const MAX_HEAD_BYTES: usize = 8 << 10;
-/// The most bytes in a JSON body.
-pub const MAX_JSON_BYTES: u64 = 256 << 10;
-/// The most bytes in one write to a console or a screen.
-pub const MAX_CONSOLE_WRITE_BYTES: u64 = 4 << 10;
-/// The longest that one request waits for an event. Longer waits are cut to this.
-pub const MAX_WAIT_MS: u64 = 60_000;
-/// How long a connection may be silent before the Toolstack closes it.
-pub const IDLE_SECONDS: u64 = 120;

@@ -1,225 +1,318 @@
-//! The routes under `/v1`. One table gives [`Route`], its request line both ways, the role that
-//! it needs, and the OpenAPI document.
+//! The routes of version 1, in one table.
+//!
+//! The table yields [`Route`] for clients, the trait [`Handlers`] for the server, and the OpenAPI
+//! description. So the compiler refuses a server that lacks a route or answers with another type
+//! than the description states, and a row whose path does not have exactly its fields.
 
-use schemars::SchemaGenerator;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use crate::operation::{Bytes, Content, EventStream, Json, Metrics, Nothing, Operation};
-use crate::target::{Field, Query, Target};
-use crate::*;
+use crate::access::*;
+use crate::body::*;
+use crate::console::*;
+use crate::device::*;
+use crate::error::*;
+use crate::event::*;
+use crate::guest::*;
+use crate::host::*;
+use crate::service::*;
+use crate::stored::*;
+use crate::target::{Router, Segment, Target, with_query};
+use crate::volume::*;
 
-/// A row reads `Name(fields) = METHOD "path", least role, request body => response body;`.
-/// Fields fill the path's blanks in order, and a last one may be the query.
+/// What the table says of a route beyond the description that utoipa derives.
+pub(crate) struct Row {
+    pub name: &'static str,
+    pub role: Role,
+    /// The name of each field of the path, and the words that it can be if it is a choice.
+    pub segments: Vec<(&'static str, Vec<&'static str>)>,
+}
+
+#[rustfmt::skip]
+macro_rules! method {
+    (get) => { "GET" };
+    (post) => { "POST" };
+    (put) => { "PUT" };
+    (delete) => { "DELETE" };
+}
+
+/// A row reads `Name(fields, ?query) = method "path", least role, handler(body) -> answer;`.
+/// A body or an answer is JSON, unless `as` gives another media type.
 macro_rules! routes {
     ($(
-        $(#[doc = $doc:literal])+
-        $name:ident $(($($field:ident: $type:ty),+))? =
-            $method:ident $path:literal, $role:ident, $request:ty => $response:ty;
+        $(#[doc = $doc:tt])+
+        $name:ident $((
+            $($field:ident: $field_type:ident $(,)?)*
+            $(? $query:ident: $query_type:ident)?
+        ))? = $method:ident $path:tt, $role:ident,
+        $handler:ident($($body:ty $(as $body_media:tt)?)?) -> $answer:ty $(as $media:tt)?;
     )+) => {
         /// Success is always status 200. A guest or a service VM is named by its name or its id.
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum Route {
-            $($(#[doc = $doc])+ $name $(($($type),+))?,)+
+            $($(#[doc = $doc])+ $name $(($($field_type,)* $($query_type)?))?,)+
         }
 
+        /// What a server does for each route.
+        pub trait Handlers {
+            type Error: Into<Error>;
+
+            $(
+                $(#[doc = $doc])+
+                fn $handler(
+                    &self,
+                    call: &mut Call,
+                    $($($field: $field_type,)* $($query: $query_type,)?)?
+                    $(body: $body)?
+                ) -> Result<$answer, Self::Error>;
+            )+
+        }
+
+        $(
+            $(#[doc = $doc])+
+            #[utoipa::path(
+                $method,
+                path = $path,
+                operation_id = stringify!($name),
+                $($(params($query_type),)?)?
+                $(request_body(content = $body $(, content_type = $body_media)?),)?
+                responses(
+                    (status = 200, description = "Done", body = $answer $(, content_type = $media)?),
+                    (status = "default", description = "Refused", body = Error),
+                ),
+            )]
+            fn $handler(
+                handlers: &impl Handlers,
+                call: &mut Call,
+                $($($field: $field_type,)* $($query: $query_type,)?)?
+                _body: Body,
+            ) -> Result<Reply, Error> {
+                let answer = handlers.$handler(
+                    call,
+                    $($($field,)* $($query,)?)?
+                    $(<$body as FromBody>::from_body(_body)?)?
+                );
+                answer.map(IntoReply::into_reply).map_err(Into::into)
+            }
+        )+
+
+        #[derive(utoipa::OpenApi)]
+        #[openapi(paths($($handler),+), components(schemas(ConsoleType, Event)))]
+        pub(crate) struct Description;
+
+        pub(crate) fn rows() -> Vec<Row> {
+            vec![$(Row {
+                name: stringify!($name),
+                role: Role::$role,
+                segments: vec![$($((stringify!($field), $field_type::words())),*)?],
+            }),+]
+        }
+
+        static ROUTER: LazyLock<Router<Route>> = LazyLock::new(|| {
+            let mut router = Router::default();
+            $(router.add(method!($method), $path, |_target: &mut Target| {
+                Ok(Route::$name $((
+                    $(_target.segment(stringify!($field))?,)*
+                    $(_target.query::<$query_type>()?)?
+                ))?)
+            });)+
+            router
+        });
+
         impl Route {
-            /// The method, and the path with its query.
+            /// Returns the method, and the path with its query.
             pub fn request_line(&self) -> (&'static str, String) {
-                let mut target = Target::default();
                 match self {
-                    $(Self::$name $(($($field),+))? => {
-                        $($(Field::write($field, &mut target);)+)?
-                        (stringify!($method), target.write($path))
+                    $(Self::$name $(($($field,)* $($query)?))? => {
+                        let target = format!($path $($(, $field = $field.encode())*)?);
+                        $($(let target = with_query(target, $query);)?)?
+                        (method!($method), target)
                     })+
                 }
             }
 
-            /// The least that a certificate must be.
+            /// This is the inverse of [`Route::request_line`].
+            pub fn parse(method: &str, target: &str) -> Result<Self, Error> {
+                ROUTER.parse(method, target)
+            }
+
+            /// Returns the least that a certificate must be.
             pub fn role(&self) -> Role {
                 match self {
                     $(Self::$name { .. } => Role::$role,)+
                 }
             }
 
-            /// The inverse of [`Route::request_line`].
-            pub fn parse(method: &str, target: &str) -> Result<Self, Error> {
-                $(if method == stringify!($method)
-                    && let Some(rest) = &mut Target::read($path, target)
-                    $($(&& let Some($field) = Field::read(rest)?)+)?
-                {
-                    return std::mem::take(rest).finish().map(|()| Self::$name $(($($field),+))?);
-                })+
-                let why = format!("this Toolstack has no route {method} {target}; it serves /v1");
-                Err(ErrorKind::NotFound.because(why))
+            /// Decodes the body, calls the route's handler, and encodes its answer.
+            pub fn serve(
+                self,
+                handlers: &impl Handlers,
+                call: &mut Call,
+                body: Body,
+            ) -> Result<Reply, Error> {
+                match self {
+                    $(Self::$name $(($($field,)* $($query)?))? => {
+                        self::$handler(handlers, call, $($($field,)* $($query,)?)? body)
+                    })+
+                }
             }
-        }
-
-        pub(crate) fn operations(generator: &mut SchemaGenerator) -> Vec<Operation> {
-            vec![$(Operation {
-                name: stringify!($name),
-                summary: concat!($($doc),+),
-                method: stringify!($method),
-                path: $path,
-                role: Role::$role,
-                fields: vec![$($(<$type as Field<_>>::shape(generator)),+)?],
-                request: <$request>::media(generator),
-                response: <$response>::media(generator),
-            }),+]
         }
     };
 }
 
-routes! {
-    /// Describe the host
-    Host = GET "host", ReadOnly, Nothing => Json<HostInfo>;
-    /// Read Xen's log
-    Dmesg = GET "host/dmesg", ReadOnly, Nothing => Json<Dmesg>;
-    /// Power the host off or reboot it
-    Power = POST "host/power", Admin, Json<Power> => Json<()>;
-    /// Set the host's clock
-    SetClock = PUT "host/clock", Admin, Json<Clock> => Json<()>;
-    /// Read the audit records of a host that has no audit database
-    AuditRecords(query: AuditQuery) = GET "host/audit", Admin, Nothing => Json<AuditRecords>;
-    /// Show who depends on what
-    Graph = GET "graph", ReadOnly, Nothing => Json<Graph>;
-    /// Dump XenStore
-    Store(query: StoreQuery) = GET "store", ReadOnly, Nothing => Json<Vec<StoreNode>>;
-    /// Read XenStore's counters
-    StoreCounters = GET "store/counters", ReadOnly, Nothing => Json<StoreCounters>;
-    /// Read the metrics of the host, its guests and its service VMs
-    Metrics = GET "metrics", ReadOnly, Nothing => Metrics;
-    /// Follow what happens, as server-sent events whose data is an Event
-    Events(query: EventQuery) = GET "events", ReadOnly, Nothing => EventStream;
-    /// Read this document
-    OpenApi = GET "openapi.json", ReadOnly, Nothing => Json<serde_json::Value>;
-
-    /// Describe the client's own certificate
-    Caller = GET "caller", ReadOnly, Nothing => Json<Caller>;
-    /// List the key ids that are revoked
-    Revocations = GET "revocations", ReadOnly, Nothing => Json<Vec<String>>;
-    /// Refuse every certificate with that key from now on
-    Revoke(key_id: String) = PUT "revocations/{key_id}", Admin, Nothing => Json<()>;
-    /// Read all that certificates are checked against
-    RevocationList = GET "revocation-list", ReadOnly, Nothing => Json<RevocationList>;
-    /// Add to that list and set its time, or start one; only with the authority's own key
-    MergeRevocations = PUT "revocation-list", Admin, Json<RevocationList> => Json<RevocationList>;
-
-    /// List the guests
-    Guests = GET "guests", ReadOnly, Nothing => Json<Vec<Guest>>;
-    /// Create a guest, wholly or not at all
-    CreateGuest = POST "guests", Admin, Json<CreateGuest> => Json<Created>;
-    /// Describe a guest
-    Guest(guest: String) = GET "guests/{guest}", ReadOnly, Nothing => Json<Guest>;
-    /// Destroy a guest, and wait until its domain and XenStore nodes are gone
-    DestroyGuest(guest: String) = DELETE "guests/{guest}", Admin, Nothing => Json<()>;
-    /// Act on a guest, without waiting for it
-    GuestAction(guest: String, action: GuestAction) =
-        POST "guests/{guest}/{action}", Admin, Nothing => Json<()>;
-    /// Rename a guest, and the stored guest of that name
-    RenameGuest(guest: String) = POST "guests/{guest}/rename", Admin, Json<Rename> => Json<()>;
-    /// Write a config for a guest as it runs now
-    GuestConfig(guest: String) =
-        GET "guests/{guest}/config", ReadOnly, Nothing => Json<DefineGuest>;
-    /// List a guest's vCPUs
-    Vcpus(guest: String) = GET "guests/{guest}/vcpus", ReadOnly, Nothing => Json<Vec<Vcpu>>;
-    /// Wait for a guest's end, also one that was lately; null if it still runs
-    WaitGuest(guest: String, query: WaitQuery) =
-        GET "guests/{guest}/exit", ReadOnly, Nothing => Json<Option<Exit>>;
-    /// Read a guest's console, also shortly after its end
-    ReadConsole(guest: String, query: ConsoleQuery) =
-        GET "guests/{guest}/console", Admin, Nothing => Json<ConsoleChunk>;
-    /// Type on a guest's console
-    WriteConsole(guest: String, query: InputQuery) =
-        POST "guests/{guest}/console", Admin, Bytes => Json<()>;
-    /// Connect to an HVM guest's VNC server
-    OpenScreen(guest: String) = POST "guests/{guest}/screen", Admin, Nothing => Json<Viewer>;
-    /// Read from that connection
-    ReadScreen(guest: String, query: ScreenQuery) =
-        GET "guests/{guest}/screen", Admin, Nothing => Json<ScreenChunk>;
-    /// Write to that connection
-    WriteScreen(guest: String, query: Viewer) =
-        PUT "guests/{guest}/screen", Admin, Bytes => Json<()>;
-    /// List a guest's disks
-    Disks(guest: String) = GET "guests/{guest}/disks", ReadOnly, Nothing => Json<Vec<Disk>>;
-    /// Attach a disk, and wait until both ends are connected
-    AttachDisk(guest: String) = POST "guests/{guest}/disks", Admin, Json<Attach> => Json<Disk>;
-    /// Have the guest write a disk out, and detach it, by vdev or device number
-    DetachDisk(guest: String, disk: String, query: DetachQuery) =
-        DELETE "guests/{guest}/disks/{disk}", Admin, Nothing => Json<()>;
-    /// List a guest's vifs
-    Vifs(guest: String) = GET "guests/{guest}/vifs", ReadOnly, Nothing => Json<Vec<Vif>>;
-    /// Attach a vif, and wait until both ends are connected
-    AttachVif(guest: String) = POST "guests/{guest}/vifs", Admin, Json<Attach> => Json<Vif>;
-    /// Detach a vif, by device number or MAC
-    DetachVif(guest: String, vif: String) =
-        DELETE "guests/{guest}/vifs/{vif}", Admin, Nothing => Json<()>;
-
-    /// List the stored guests
-    StoredGuests = GET "stored", ReadOnly, Nothing => Json<Vec<StoredGuest>>;
-    /// Store a guest's config on the host's disk
-    DefineGuest = POST "stored", Admin, Json<DefineGuest> => Json<StoredGuest>;
-    /// Describe a stored guest
-    StoredGuest(name: String) = GET "stored/{name}", ReadOnly, Nothing => Json<StoredGuest>;
-    /// Remove a stored guest; its volumes and a running guest stay
-    ForgetGuest(name: String) = DELETE "stored/{name}", Admin, Nothing => Json<()>;
-    /// Create a stored guest
-    StartGuest(name: String, query: StartQuery) =
-        POST "stored/{name}/start", Admin, Nothing => Json<Created>;
-    /// Choose whether a stored guest starts with the host
-    SetAutostart(name: String) =
-        PUT "stored/{name}/autostart", Admin, Json<Autostart> => Json<StoredGuest>;
-
-    /// List the volumes
-    Volumes(query: VolumeQuery) = GET "volumes", ReadOnly, Nothing => Json<Vec<Volume>>;
-    /// Make a volume of zeros
-    CreateVolume = POST "volumes", Admin, Json<CreateVolume> => Json<Volume>;
-    /// Make a volume from the body, or leave nothing
-    ImportVolume(volume: String, query: ImportQuery) =
-        PUT "volumes/{volume}/content", Admin, Bytes => Json<Volume>;
-    /// Read a volume
-    ExportVolume(volume: String, query: ExportQuery) =
-        GET "volumes/{volume}/content", Admin, Nothing => Bytes;
-    /// Copy a volume on its disk
-    CloneVolume(volume: String, query: VolumeQuery) =
-        POST "volumes/{volume}/clone", Admin, Json<CloneVolume> => Json<Volume>;
-    /// Grow a volume
-    ResizeVolume(volume: String, query: VolumeQuery) =
-        POST "volumes/{volume}/resize", Admin, Json<ResizeVolume> => Json<Volume>;
-    /// Delete a volume
-    DeleteVolume(volume: String, query: DeleteQuery) =
-        DELETE "volumes/{volume}", Admin, Nothing => Json<()>;
-    /// List the disks of the BlkBacks' controllers
-    Drives(query: VolumeQuery) = GET "disk", ReadOnly, Nothing => Json<Vec<Drive>>;
-    /// Prepare a disk for volumes
-    InitDisk = POST "disk/init", Admin, Json<InitDisk> => Json<()>;
-
-    /// List the service VMs
-    Services = GET "services", ReadOnly, Nothing => Json<Vec<Service>>;
-    /// Describe a service VM
-    Service(service: String) = GET "services/{service}", ReadOnly, Nothing => Json<Service>;
-    /// Act on a service VM
-    ServiceAction(service: String, action: ServiceAction) =
-        POST "services/{service}/{action}", Admin, Nothing => Json<Service>;
-    /// Replace a driver VM's image under running guests
-    UpgradeService(service: String) =
-        POST "services/{service}/upgrade", Admin, Json<Upgrade> => Json<Service>;
-    /// Read a service VM's log, and what Xen has refused it
-    ServiceLogs(service: String) =
-        GET "services/{service}/logs", ReadOnly, Nothing => Json<ServiceLogs>;
-    /// Show what service VMs may do beyond any guest
-    Privileges = GET "privileges", ReadOnly, Nothing => Json<Vec<Privileges>>;
+impl Route {
+    /// Whether the request waits for something to happen, for as long as its client likes.
+    pub fn is_stream(&self) -> bool {
+        match self {
+            Self::Events(query) => query.follow != Some(false),
+            Self::WaitGuest(_, query) => query.wait_ms > 0,
+            Self::ReadConsole(_, query) => query.wait_ms > 0,
+            Self::ReadScreen(_, query) => query.wait_ms > 0,
+            _ => false,
+        }
+    }
 }
 
-impl Query for AuditQuery {}
-impl Query for ConsoleQuery {}
-impl Query for DeleteQuery {}
-impl Query for DetachQuery {}
-impl Query for EventQuery {}
-impl Query for ExportQuery {}
-impl Query for ImportQuery {}
-impl Query for InputQuery {}
-impl Query for ScreenQuery {}
-impl Query for StartQuery {}
-impl Query for StoreQuery {}
-impl Query for Viewer {}
-impl Query for VolumeQuery {}
-impl Query for WaitQuery {}
+routes! {
+    /// Describe the host
+    Host = get "/v1/host", ReadOnly, host() -> HostInfo;
+    /// Read Xen's log
+    Dmesg = get "/v1/host/dmesg", ReadOnly, dmesg() -> Dmesg;
+    /// Power the host off or reboot it
+    Power = post "/v1/host/power", Admin, power(Power) -> ();
+    /// Set the host's clock
+    SetClock = put "/v1/host/clock", Admin, set_clock(Clock) -> ();
+    /// Read the audit records of a host that has no audit database
+    AuditRecords(?query: AuditQuery) = get "/v1/host/audit", Admin, audit_records() -> AuditRecords;
+    /// Show who depends on what
+    Graph = get "/v1/graph", ReadOnly, graph() -> Graph;
+    /// Dump XenStore
+    Store(?query: StoreQuery) = get "/v1/store", ReadOnly, store() -> Vec<StoreNode>;
+    /// Read XenStore's counters
+    StoreCounters = get "/v1/store/counters", ReadOnly, store_counters() -> BTreeMap<String, u64>;
+    /// Read the metrics of the host, its guests and its service VMs
+    Metrics = get "/v1/metrics", ReadOnly, metrics() -> Metrics as "text/plain";
+    /// Follow what happens, as server-sent events whose data is an Event
+    Events(?query: EventQuery) = get "/v1/events", ReadOnly,
+        events() -> EventStream as "text/event-stream";
+    /// Read this document
+    OpenApi = get "/v1/openapi.json", ReadOnly, openapi() -> serde_json::Value;
+
+    /// Describe the client's own certificate
+    Caller = get "/v1/caller", ReadOnly, caller() -> Caller;
+    /// List the key ids that are revoked
+    Revocations = get "/v1/revocations", ReadOnly, revocations() -> Vec<String>;
+    /// Refuse every certificate with that key from now on
+    Revoke(key_id: String) = put "/v1/revocations/{key_id}", Admin, revoke() -> ();
+    /// Read all that certificates are checked against
+    RevocationList = get "/v1/revocation-list", ReadOnly, revocation_list() -> RevocationList;
+    /// Add to that list and set its time, or start one; only with the authority's own key
+    MergeRevocations = put "/v1/revocation-list", Admin,
+        merge_revocations(RevocationList) -> RevocationList;
+
+    /// List the guests
+    Guests = get "/v1/guests", ReadOnly, guests() -> Vec<Guest>;
+    /// Create a guest, wholly or not at all
+    CreateGuest = post "/v1/guests", Admin, create_guest(CreateGuest) -> Created;
+    /// Describe a guest
+    Guest(guest: String) = get "/v1/guests/{guest}", ReadOnly, guest() -> Guest;
+    /// Destroy a guest, and wait until its domain and XenStore nodes are gone
+    DestroyGuest(guest: String) = delete "/v1/guests/{guest}", Admin, destroy_guest() -> ();
+    /// Act on a guest, without waiting for it
+    GuestAction(guest: String, action: GuestAction) = post "/v1/guests/{guest}/{action}", Admin,
+        guest_action() -> ();
+    /// Rename a guest, and the stored guest of that name
+    RenameGuest(guest: String) = post "/v1/guests/{guest}/rename", Admin,
+        rename_guest(Rename) -> ();
+    /// Write a config for a guest as it runs now
+    GuestConfig(guest: String) = get "/v1/guests/{guest}/config", ReadOnly,
+        guest_config() -> DefineGuest;
+    /// List a guest's vCPUs
+    Vcpus(guest: String) = get "/v1/guests/{guest}/vcpus", ReadOnly, vcpus() -> Vec<Vcpu>;
+    /// Wait for a guest's end, also one that was lately; null if it still runs
+    WaitGuest(guest: String, ?query: WaitQuery) = get "/v1/guests/{guest}/exit", ReadOnly,
+        wait_guest() -> Option<Exit>;
+    /// Read a guest's console, also shortly after its end
+    ReadConsole(guest: String, ?query: ConsoleQuery) = get "/v1/guests/{guest}/console", Admin,
+        read_console() -> ConsoleChunk;
+    /// Type on a guest's console
+    WriteConsole(guest: String, ?query: InputQuery) = post "/v1/guests/{guest}/console", Admin,
+        write_console(Input as "application/octet-stream") -> ();
+    /// Connect to an HVM guest's VNC server
+    OpenScreen(guest: String) = post "/v1/guests/{guest}/screen", Admin, open_screen() -> Viewer;
+    /// Read from that connection
+    ReadScreen(guest: String, ?query: ScreenQuery) = get "/v1/guests/{guest}/screen", Admin,
+        read_screen() -> ScreenChunk;
+    /// Write to that connection
+    WriteScreen(guest: String, ?query: Viewer) = put "/v1/guests/{guest}/screen", Admin,
+        write_screen(Input as "application/octet-stream") -> ();
+    /// List a guest's disks
+    Disks(guest: String) = get "/v1/guests/{guest}/disks", ReadOnly, disks() -> Vec<Disk>;
+    /// Attach a disk, and wait until both ends are connected
+    AttachDisk(guest: String) = post "/v1/guests/{guest}/disks", Admin, attach_disk(Attach) -> Disk;
+    /// Have the guest write a disk out, and detach it, by vdev or device number
+    DetachDisk(guest: String, disk: String, ?query: DetachQuery) =
+        delete "/v1/guests/{guest}/disks/{disk}", Admin, detach_disk() -> ();
+    /// List a guest's vifs
+    Vifs(guest: String) = get "/v1/guests/{guest}/vifs", ReadOnly, vifs() -> Vec<Vif>;
+    /// Attach a vif, and wait until both ends are connected
+    AttachVif(guest: String) = post "/v1/guests/{guest}/vifs", Admin, attach_vif(Attach) -> Vif;
+    /// Detach a vif, by device number or MAC
+    DetachVif(guest: String, vif: String) = delete "/v1/guests/{guest}/vifs/{vif}", Admin,
+        detach_vif() -> ();
+
+    /// List the stored guests
+    StoredGuests = get "/v1/stored", ReadOnly, stored_guests() -> Vec<StoredGuest>;
+    /// Store a guest's config on the host's disk
+    DefineGuest = post "/v1/stored", Admin, define_guest(DefineGuest) -> StoredGuest;
+    /// Describe a stored guest
+    StoredGuest(name: String) = get "/v1/stored/{name}", ReadOnly, stored_guest() -> StoredGuest;
+    /// Remove a stored guest; its volumes and a running guest stay
+    ForgetGuest(name: String) = delete "/v1/stored/{name}", Admin, forget_guest() -> ();
+    /// Create a stored guest
+    StartGuest(name: String, ?query: StartQuery) = post "/v1/stored/{name}/start", Admin,
+        start_guest() -> Created;
+    /// Choose whether a stored guest starts with the host
+    SetAutostart(name: String) = put "/v1/stored/{name}/autostart", Admin,
+        set_autostart(Autostart) -> StoredGuest;
+
+    /// List the volumes
+    Volumes(?query: VolumeQuery) = get "/v1/volumes", ReadOnly, volumes() -> Vec<Volume>;
+    /// Make a volume of zeros
+    CreateVolume = post "/v1/volumes", Admin, create_volume(CreateVolume) -> Volume;
+    /// Make a volume from the body, or leave nothing
+    ImportVolume(volume: String, ?query: ImportQuery) = put "/v1/volumes/{volume}/content", Admin,
+        import_volume(Upload as "application/octet-stream") -> Volume;
+    /// Read a volume
+    ExportVolume(volume: String, ?query: ExportQuery) = get "/v1/volumes/{volume}/content", Admin,
+        export_volume() -> Download as "application/octet-stream";
+    /// Copy a volume on its disk
+    CloneVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/clone", Admin,
+        clone_volume(CloneVolume) -> Volume;
+    /// Grow a volume
+    ResizeVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/resize", Admin,
+        resize_volume(ResizeVolume) -> Volume;
+    /// Delete a volume
+    DeleteVolume(volume: String, ?query: DeleteQuery) = delete "/v1/volumes/{volume}", Admin,
+        delete_volume() -> ();
+    /// List the disks of the BlkBacks' controllers
+    Drives(?query: VolumeQuery) = get "/v1/disk", ReadOnly, drives() -> Vec<Drive>;
+    /// Prepare a disk for volumes
+    InitDisk = post "/v1/disk/init", Admin, init_disk(InitDisk) -> ();
+
+    /// List the service VMs
+    Services = get "/v1/services", ReadOnly, services() -> Vec<Service>;
+    /// Describe a service VM
+    Service(service: String) = get "/v1/services/{service}", ReadOnly, service() -> Service;
+    /// Act on a service VM
+    ServiceAction(service: String, action: ServiceAction) =
+        post "/v1/services/{service}/{action}", Admin, service_action() -> Service;
+    /// Replace a driver VM's image under running guests
+    UpgradeService(service: String) = post "/v1/services/{service}/upgrade", Admin,
+        upgrade_service(Upgrade) -> Service;
+    /// Read a service VM's log, and what Xen has refused it
+    ServiceLogs(service: String) = get "/v1/services/{service}/logs", ReadOnly,
+        service_logs() -> ServiceLogs;
+    /// Show what service VMs may do beyond any guest
+    Privileges = get "/v1/privileges", ReadOnly, privileges() -> Vec<Privileges>;
+}

@@ -1,10 +1,10 @@
 //! What the API says about service VMs.
 
-use crate::DomainState;
-use schemars::JsonSchema;
+use crate::guest::DomainState;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Service {
     pub name: String,
     pub domid: u16,
@@ -38,7 +38,7 @@ pub struct Service {
     pub devices: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RestartPolicy {
     None,
@@ -47,7 +47,7 @@ pub enum RestartPolicy {
 }
 
 /// Xen's counters.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Rollbacks {
     /// Restarts by crash or watchdog.
     pub crashes: u64,
@@ -63,7 +63,7 @@ pub struct Rollbacks {
     pub reserved_pages: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ServiceAction {
     /// Returns once a driver VM serves again. A Toolstack that restarts itself answers first.
@@ -72,13 +72,13 @@ pub enum ServiceAction {
     Release,
 }
 
-impl crate::Word for ServiceAction {
+impl crate::target::Word for ServiceAction {
     const ALL: &[(&str, Self)] =
         &[("restart", Self::Restart), ("hold", Self::Hold), ("release", Self::Release)];
 }
 
 /// Replaces a driver VM's image. The parts are volumes, imported beforehand.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Upgrade {
     pub kernel: String,
@@ -93,7 +93,7 @@ pub struct Upgrade {
     pub timeout_ms: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ServiceLogs {
     /// Raw: clean it before it reaches a terminal.
     pub text: String,
@@ -101,7 +101,7 @@ pub struct ServiceLogs {
 }
 
 /// Something that Xen has refused a service VM.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Denial {
     /// FLASK's `class.permission`.
     pub permission: String,
@@ -113,7 +113,7 @@ pub struct Denial {
 }
 
 /// A row of the paper's Table 2.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Privileges {
     pub name: String,
     pub class: String,

@@ -1,13 +1,13 @@
 //! What the API says about the guests that are kept on the host's disk.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 /// The most bytes that a Toolstack's stored guests and revocations take together, as JSON.
 pub const MAX_STORED_BYTES: usize = 2000 << 10;
 
 /// Replaces the config of a stored guest of that name, and keeps its other settings.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DefineGuest {
     /// The text of an `xl.cfg` file.
@@ -17,7 +17,7 @@ pub struct DefineGuest {
     pub overrides: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct StoredGuest {
     pub name: String,
     pub config: String,
@@ -30,7 +30,7 @@ pub struct StoredGuest {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Autostart {
     /// Whether the guest is started when the host boots.
@@ -40,7 +40,8 @@ pub struct Autostart {
     pub order: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct StartQuery {
     /// Leave the guest paused.

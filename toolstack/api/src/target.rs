@@ -1,75 +1,11 @@
-//! How the fields of a route are spelt in a request's path and query.
-
-use std::collections::VecDeque;
+//! How the fields of a route are spelt in a request's path and query. A client is not trusted.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
-/// Every path starts with this, which is the API's version.
-pub(crate) const PREFIX: &str = "/v1/";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-
-/// What fills a template such as `guests/{guest}/disks`, and the query.
-#[derive(Default)]
-pub(crate) struct Target {
-    blanks: VecDeque<String>,
-    query: String,
-}
-
-impl Target {
-    /// `None` if the path is not of that template.
-    pub fn read(template: &str, target: &str) -> Option<Self> {
-        let (path, query) = target.split_once('?').unwrap_or((target, ""));
-        let mut segments = path.strip_prefix(PREFIX)?.split('/');
-        let mut blanks = VecDeque::new();
-        for expected in template.split('/') {
-            let segment = percent_decode_str(segments.next()?).decode_utf8_lossy();
-            if expected.starts_with('{') {
-                blanks.push_back(segment.into());
-            } else if segment != expected {
-                return None;
-            }
-        }
-        segments.next().is_none().then(|| Self { blanks, query: query.into() })
-    }
-
-    pub fn write(mut self, template: &str) -> String {
-        let mut fill = |segment: &str| match segment.starts_with('{') {
-            true => utf8_percent_encode(&self.blanks.pop_front().unwrap_or_default(), ESCAPED)
-                .to_string(),
-            false => segment.into(),
-        };
-        let path = Vec::from_iter(template.split('/').map(&mut fill)).join("/");
-        let mark = if self.query.is_empty() { "" } else { "?" };
-        format!("{PREFIX}{path}{mark}{}", self.query)
-    }
-
-    /// Refuses a query that no field has taken.
-    pub fn finish(self) -> Result<(), Error> {
-        if self.query.is_empty() {
-            return Ok(());
-        }
-        Err(ErrorKind::Invalid.because("this route takes no query"))
-    }
-}
-
-/// What a field is, for the OpenAPI document.
-pub(crate) enum Shape {
-    Name,
-    OneOf(Vec<&'static str>),
-    Query(Schema),
-}
-
-/// A field of a route. `Kind` only keeps the three implementations apart.
-pub(crate) trait Field<Kind>: Sized {
-    fn write(&self, target: &mut Target);
-    /// `None` if the path means another route.
-    fn read(target: &mut Target) -> Result<Option<Self>, Error>;
-    fn shape(generator: &mut SchemaGenerator) -> Shape;
-}
 
 /// A choice that is one segment of the path.
 pub trait Word: Copy + PartialEq + 'static {
@@ -80,54 +16,94 @@ pub trait Word: Copy + PartialEq + 'static {
     }
 }
 
-/// A structure that is the query.
-pub(crate) trait Query: Serialize + DeserializeOwned + JsonSchema {}
+/// A field of a route that is one segment of the path.
+pub(crate) trait Segment: Sized {
+    fn encode(&self) -> String;
+    fn decode(text: &str) -> Option<Self>;
+    /// Lists the words that it can be. A name can be anything, and has none.
+    fn words() -> Vec<&'static str>;
+}
 
-pub(crate) struct AsName;
-pub(crate) struct AsWord;
-pub(crate) struct AsQuery;
-
-impl Field<AsName> for String {
-    fn write(&self, target: &mut Target) {
-        target.blanks.push_back(self.clone());
+impl Segment for String {
+    fn encode(&self) -> String {
+        utf8_percent_encode(self, ESCAPED).to_string()
     }
 
-    fn read(target: &mut Target) -> Result<Option<Self>, Error> {
-        Ok(target.blanks.pop_front())
+    fn decode(text: &str) -> Option<Self> {
+        Some(percent_decode_str(text).decode_utf8_lossy().into())
     }
 
-    fn shape(_: &mut SchemaGenerator) -> Shape {
-        Shape::Name
+    fn words() -> Vec<&'static str> {
+        Vec::new()
     }
 }
 
-impl<T: Word> Field<AsWord> for T {
-    fn write(&self, target: &mut Target) {
-        let own = T::ALL.iter().filter(|(_, choice)| choice == self);
-        target.blanks.extend(own.map(|(word, _)| word.to_string()));
+impl<T: Word> Segment for T {
+    fn encode(&self) -> String {
+        T::ALL.iter().filter(|(_, choice)| choice == self).map(|(word, _)| *word).collect()
     }
 
-    fn read(target: &mut Target) -> Result<Option<Self>, Error> {
-        Ok(target.blanks.pop_front().and_then(|word| T::named(&word)))
+    fn decode(text: &str) -> Option<Self> {
+        T::named(text)
     }
 
-    fn shape(_: &mut SchemaGenerator) -> Shape {
-        Shape::OneOf(T::ALL.iter().map(|(word, _)| *word).collect())
+    fn words() -> Vec<&'static str> {
+        T::ALL.iter().map(|(word, _)| *word).collect()
     }
 }
 
-impl<T: Query> Field<AsQuery> for T {
-    fn write(&self, target: &mut Target) {
-        // A query is a flat structure, which always encodes.
-        target.query = serde_urlencoded::to_string(self).unwrap_or_default();
+pub(crate) fn with_query(path: String, query: &impl Serialize) -> String {
+    // A query is a flat structure, which always encodes.
+    let query = serde_urlencoded::to_string(query).unwrap_or_default();
+    if query.is_empty() { path } else { format!("{path}?{query}") }
+}
+
+/// A request whose method and path have matched a route.
+pub(crate) struct Target<'a> {
+    segments: matchit::Params<'a, 'a>,
+    query: &'a str,
+    no_route: &'a dyn Fn() -> Error,
+}
+
+impl Target<'_> {
+    pub fn segment<T: Segment>(&self, name: &str) -> Result<T, Error> {
+        self.segments.get(name).and_then(T::decode).ok_or_else(self.no_route)
     }
 
-    fn read(target: &mut Target) -> Result<Option<Self>, Error> {
-        let query = serde_urlencoded::from_str(&std::mem::take(&mut target.query));
-        query.map(Some).map_err(|error| ErrorKind::Invalid.because(format!("bad query: {error}")))
+    pub fn query<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        serde_urlencoded::from_str(std::mem::take(&mut self.query))
+            .map_err(|error| ErrorKind::Invalid.because(format!("bad query: {error}")))
+    }
+}
+
+type Constructor<R> = fn(&mut Target) -> Result<R, Error>;
+
+pub(crate) struct Router<R>(matchit::Router<Constructor<R>>);
+
+impl<R> Default for Router<R> {
+    fn default() -> Self {
+        Self(matchit::Router::new())
+    }
+}
+
+impl<R> Router<R> {
+    pub fn add(&mut self, method: &str, path: &str, constructor: Constructor<R>) {
+        self.0.insert(format!("{method} {path}"), constructor).expect("no two routes are alike");
     }
 
-    fn shape(generator: &mut SchemaGenerator) -> Shape {
-        Shape::Query(T::json_schema(generator))
+    pub fn parse(&self, method: &str, target: &str) -> Result<R, Error> {
+        let no_route = &|| {
+            let why = format!("this Toolstack has no route {method} {target}; it serves /v1");
+            ErrorKind::NotFound.because(why)
+        };
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let line = format!("{method} {path}");
+        let found = self.0.at(&line).map_err(|_| no_route())?;
+        let mut target = Target { segments: found.params, query, no_route };
+        let route = (found.value)(&mut target)?;
+        if !target.query.is_empty() {
+            return Err(ErrorKind::Invalid.because("this route takes no query"));
+        }
+        Ok(route)
     }
 }

@@ -1,125 +1,102 @@
 //! Feeds images to the Builder, which is trusted to check them and to make the domain.
 
-use builder_protocol::{ClientError, Content, Guest, Part, Request, WINDOW_SIZE};
-use xen_abi::DomId;
-use xoar_api::ErrorKind;
+use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use anyhow::Context;
+use builder_protocol::{Client, ClientError, Content, Guest, Part, Request, WINDOW_SIZE};
+use xen_abi::{Class, DomId};
+use xoar_guests::host::{self, Image, Payload};
+use xoar_guests::sync::Monitor;
 
 use crate::channel::Channel;
-use crate::error::{Error, Result, refusal};
-
-/// Bytes that the Builder may ask for in any order.
-pub trait Source {
-    fn size(&self) -> u64;
-
-    /// Fills `buffer` from a range that lies within [`Source::size`].
-    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()>;
-
-    /// A last check, when the Builder has all that it needs.
-    fn finish(&mut self) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl Source for Vec<u8> {
-    fn size(&self) -> u64 {
-        self.len() as u64
-    }
-
-    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        buffer.copy_from_slice(&self[offset as usize..][..buffer.len()]);
-        Ok(())
-    }
-}
-
-pub struct Image<'a> {
-    pub kernel_name: &'a str,
-    /// For a PV guest, the kernel as it is.
-    pub elf: &'a mut dyn Source,
-    pub ramdisk: Option<&'a mut dyn Source>,
-    pub cmdline: &'a str,
-}
+use crate::error::{Error, Result, is_about_kernel};
+use crate::vm::Vm;
 
 pub struct Builder {
-    pub domid: DomId,
-    client: builder_protocol::Client<Channel>,
-    /// The Toolstack's last life may have left a build open.
-    stale: bool,
+    id: DomId,
+    client: Monitor<Client<Channel>>,
+    /// Whether a build may still be open from before the Toolstack's restart.
+    is_stale: AtomicBool,
 }
 
+/// The sole use of the Builder, until it is dropped.
+pub struct Turn<'a>(MutexGuard<'a, Client<Channel>>);
+
 impl Builder {
-    pub fn open(domid: DomId, slot: u8, stale: bool) -> Result<Self> {
-        let references = Vec::from_iter(builder_protocol::grant_references(slot.into()));
-        let channel = Channel::open(domid, &references, builder_protocol::OPEN)?;
-        Ok(Self { domid, client: builder_protocol::Client(channel), stale })
+    pub fn open(vm: &Vm) -> Result<Self> {
+        let id = vm.linked(Class::Builder).context("this Toolstack is linked to no Builder")?;
+        let references =
+            Vec::from_iter(builder_protocol::grant_references(vm.settings().slot.into()));
+        let channel = Channel::open(id, &references, builder_protocol::OPEN)?;
+        Ok(Self { id, client: Monitor::new(Client(channel)), is_stale: (vm.restarts() > 0).into() })
     }
 
-    /// Has the Builder destroy what the Toolstack's last life left half built.
-    pub fn end_stale_build(&mut self) -> Result<()> {
-        if self.stale {
-            self.client.abort().map_err(|error| explain(error, ""))?;
-            self.stale = false;
+    pub fn id(&self) -> DomId {
+        self.id
+    }
+
+    /// Waits until the Builder is free.
+    pub fn take_turn(&self) -> Result<Turn<'_>> {
+        let mut client = self.client.lock();
+        if self.is_stale.load(SeqCst) {
+            client.abort().map_err(|error| explain(error, ""))?;
+            self.is_stale.store(false, SeqCst);
+        }
+        Ok(Turn(client))
+    }
+}
+
+impl host::Builder for Builder {
+    fn abort_stale_build(&self) -> xoar_guests::Result<()> {
+        if self.is_stale.load(SeqCst) {
+            self.take_turn()?;
         }
         Ok(())
     }
 
-    /// Makes a paused guest. After an error, one may be left for the caller to destroy.
-    pub fn create(&mut self, guest: Guest, image: Image) -> Result<DomId> {
-        self.build(Request::Create(guest, content(&image)), image)
+    fn build(&self, domain: Guest, payload: Payload) -> xoar_guests::Result<DomId> {
+        Ok(self.take_turn()?.build(Request::Create(domain, content(&payload)), payload)?)
     }
+}
 
-    /// The same for a domain that starts in what the host's boot image holds.
-    pub fn create_from_firmware(&mut self, guest: Guest, cmdline: &str) -> Result<DomId> {
-        self.create(guest, Image { kernel_name: "", elf: &mut Vec::new(), ramdisk: None, cmdline })
-    }
-
+impl Turn<'_> {
     /// Loads and starts a service VM that Xen has stopped for an upgrade.
-    pub fn refill(&mut self, service: DomId, image: Image) -> Result<()> {
-        self.build(Request::Refill(service, content(&image)), image).map(drop)
+    pub fn refill(mut self, service: DomId, payload: Payload) -> Result<()> {
+        self.build(Request::Refill(service, content(&payload)), payload).map(drop)
     }
 
-    fn build(&mut self, request: Request, image: Image) -> Result<DomId> {
-        self.end_stale_build()?;
-        let Image { kernel_name, elf, mut ramdisk, .. } = image;
+    fn build(&mut self, request: Request, payload: Payload) -> Result<DomId> {
+        let Payload { kernel_name, mut kernel, mut ramdisk, .. } = payload;
         let mut window = vec![0; WINDOW_SIZE];
-        let built = self.client.build(request, |part, offset, size, write| {
-            let source: Option<&mut dyn Source> = match part {
-                Part::Kernel => Some(elf),
-                Part::Module => ramdisk.as_mut().map(|ramdisk| &mut **ramdisk as _),
+        let built = self.0.build(request, |part, offset, size, write| {
+            let image = match part {
+                Part::Kernel => kernel.as_mut(),
+                Part::Module => ramdisk.as_mut(),
                 Part::SecondModule => None,
             };
-            let source =
-                source.filter(|source| offset.saturating_add(size as u64) <= source.size());
-            let source =
-                source.ok_or_else(|| refusal!(Internal, "the Builder asks for too much"))?;
-            source.read_at(offset, &mut window[..size])?;
+            let image = image.filter(|image| offset.saturating_add(size as u64) <= image.size());
+            let image = image.ok_or(Error::BuilderAsksTooMuch)?;
+            image.read_at(offset, &mut window[..size]).map_err(Error::from)?;
             write(&window[..size]);
             Ok(())
         });
-        let domid = built.map_err(|error| explain(error, kernel_name))?;
-        elf.finish()?;
-        ramdisk.map_or(Ok(()), Source::finish).map(|()| domid)
+        built.map_err(|error| explain(error, kernel_name))
     }
 }
 
-fn content<'a>(image: &Image<'a>) -> Content<'a> {
-    let module_size = image.ramdisk.as_ref().map_or(0, |ramdisk| ramdisk.size());
-    Content { kernel_size: image.elf.size(), module_size, command_line: image.cmdline }
+fn content<'a>(payload: &Payload<'a>) -> Content<'a> {
+    let size = |image: &Option<&mut dyn Image>| image.as_ref().map_or(0, |image| image.size());
+    let (kernel_size, module_size) = (size(&payload.kernel), size(&payload.ramdisk));
+    Content { kernel_size, module_size, command_line: payload.cmdline }
 }
 
-fn explain(error: ClientError<Error>, kernel: &str) -> Error {
-    use builder_protocol::Error::*;
-    let kind = match error {
-        ClientError::Transport(error) => return error,
-        ClientError::Refused(
-            NotElf | NotX86 | Truncated | BadSegment(_) | TooManySegments | NotPvh | BadEntry,
-        ) => return refusal!(Invalid, "`{kernel}`: {error}"),
-        ClientError::Refused(
-            TooLittleMemory(_) | TooMuchMemory | ModuleTooLarge | Vcpus | CommandLine | Name,
-        ) => ErrorKind::Invalid,
-        ClientError::Refused(HostMemory(_) | OverLimit | AuditFull) => ErrorKind::Exhausted,
-        ClientError::Refused(NameTaken) => ErrorKind::Conflict,
-        ClientError::Refused(Stalled) | ClientError::Silent => ErrorKind::Timeout,
-        _ => ErrorKind::Internal,
-    };
-    Error(kind.because(error))
+fn explain(error: ClientError<Box<Error>>, kernel: &str) -> Error {
+    match error {
+        ClientError::Transport(error) => *error,
+        ClientError::Refused(refusal) if is_about_kernel(refusal) => {
+            Error::Builder(error).about(format_args!("`{kernel}`"))
+        }
+        _ => Error::Builder(error),
+    }
 }

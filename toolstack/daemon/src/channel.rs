@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use builder_protocol::{MAGIC, PORT, Transport};
 use linux_agent::{EventChannel, SharedPages};
 use xen_abi::DomId;
+use xoar_guests::PATIENCE;
+use xoar_guests::sync::Monitor;
 
-use crate::PATIENCE;
-use crate::error::{Error, Result, refusal};
-use crate::sync::Monitor;
+use crate::error::{Error, Result};
+use crate::vm::spawn_vital;
 
 /// What the threads that use one channel share.
 pub struct Shared {
@@ -34,18 +35,17 @@ impl Channel {
                 Ok(pages) if pages.load_u32(MAGIC).opaque() == magic => break pages,
                 _ if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
                 Ok(_) => {
-                    return Err(refusal!(Timeout, "domain {service} has not opened its channel"));
+                    return Err(Error::ChannelClosed(service));
                 }
                 Err(error) => return Err(error.into()),
             }
         };
         let port = EventChannel::bind(service, pages.load_u32(PORT).opaque())?;
         let shared = Arc::new(Shared { pages, port, events: Monitor::new(0) });
-        let counted = shared.clone();
-        crate::spawn_vital(move || {
+        spawn_vital(&shared, |shared| {
             loop {
-                counted.port.wait(None)?;
-                counted.events.update(|events| *events += 1);
+                shared.port.wait(None)?;
+                shared.events.update(|events| *events += 1);
             }
         })?;
         Ok(Self { shared, events_seen: 0 })
@@ -53,7 +53,7 @@ impl Channel {
 }
 
 impl Transport for Channel {
-    type Error = Error;
+    type Error = Box<Error>;
 
     fn load(&self, offset: usize) -> u32 {
         self.shared.pages.load_u32(offset).opaque()
@@ -71,11 +71,11 @@ impl Transport for Channel {
         self.shared.pages.write(offset, bytes);
     }
 
-    fn notify(&mut self) -> Result<()> {
-        Ok(self.shared.port.notify()?)
+    fn notify(&mut self) -> std::result::Result<(), Self::Error> {
+        Ok(self.shared.port.notify().map_err(Error::from)?)
     }
 
-    fn wait(&mut self, timeout: Duration) -> Result<()> {
+    fn wait(&mut self, timeout: Duration) -> std::result::Result<(), Self::Error> {
         let newer = |events: &u64| Some(*events).filter(|n| *n != self.events_seen);
         let events = self.shared.events.wait_for(Instant::now() + timeout, newer);
         self.events_seen = events.unwrap_or(self.events_seen);

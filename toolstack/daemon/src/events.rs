@@ -3,38 +3,44 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xen_abi::Info;
-use xoar_api::{Caller, EVENTS_START, Event, EventKind, EventQuery, MAX_EVENTS};
+use xoar_api::{EVENTS_START, Event, EventKind, EventQuery, MAX_EVENTS};
+use xoar_guests::sync::Monitor;
 
-use crate::Toolstack;
-use crate::json::json;
+use crate::error::Result;
+use crate::vm::Vm;
 
 /// How often a quiet stream sends something, which finds a client that has gone.
 const HEARTBEAT: Duration = Duration::from_secs(5);
-/// Of an event's subject and of its detail.
+/// How often the service VMs are looked at for crashes.
+const CRASH_POLL: Duration = Duration::from_secs(5);
+/// An event's subject and its detail are each cut to this length.
 const MAX_CHARS: usize = 300;
 
-pub struct Journal {
-    /// Starts each id, and is another after a boot or a restart.
-    life: String,
+pub struct Events {
+    vm: Arc<Vm>,
+    journal: Monitor<Journal>,
+}
+
+struct Journal {
+    /// Each id starts with this, which is new after a boot or a restart.
+    epoch: String,
     /// How many events there have been. The first has the number 1.
     count: u64,
     latest: VecDeque<Event>,
-    /// How often each service VM had crashed at the last look, by serial number.
-    crashes: BTreeMap<u64, u64>,
 }
 
 impl Journal {
-    pub fn new(life: String) -> Self {
-        Self { life, count: 0, latest: VecDeque::new(), crashes: BTreeMap::new() }
+    fn new(epoch: String) -> Self {
+        Self { epoch, count: 0, latest: VecDeque::new() }
     }
 
     fn add(&mut self, wallclock_ns: u64, kind: EventKind, texts: [String; 2]) {
         let [subject, detail] = texts.map(|text| text.chars().take(MAX_CHARS).collect());
         self.count += 1;
-        let id = format!("{}-{}", self.life, self.count);
+        let id = format!("{}-{}", self.epoch, self.count);
         self.latest.push_back(Event { id, wallclock_ns, kind, subject, detail });
         if self.latest.len() > MAX_EVENTS {
             self.latest.pop_front();
@@ -45,13 +51,13 @@ impl Journal {
         self.count - self.latest.len() as u64
     }
 
-    /// How many events a client has seen; `None` if its id is not of this life.
+    /// Says how many events a client has seen, or `None` if its id is of another epoch.
     fn position(&self, after: Option<&str>) -> Option<u64> {
         match after {
             None => Some(self.count),
             Some(EVENTS_START) => Some(self.forgotten()),
             Some(id) => {
-                let number = id.strip_prefix(&self.life)?.strip_prefix('-')?.parse().ok();
+                let number = id.strip_prefix(&self.epoch)?.strip_prefix('-')?.parse().ok();
                 number.filter(|number| *number <= self.count)
             }
         }
@@ -60,7 +66,7 @@ impl Journal {
     fn since(&self, seen: Option<u64>, wallclock_ns: u64) -> Vec<Event> {
         let known = seen.and_then(|seen| seen.checked_sub(self.forgotten()));
         let lost = known.is_none().then(|| Event {
-            id: format!("{}-{}", self.life, self.forgotten()),
+            id: format!("{}-{}", self.epoch, self.forgotten()),
             wallclock_ns,
             kind: EventKind::Lost,
             subject: String::new(),
@@ -71,14 +77,20 @@ impl Journal {
     }
 }
 
-/// As a server-sent event. JSON has no line end in it, whatever the event's text.
+/// Writes a server-sent event. JSON has no line end in it, whatever the event's text.
 fn frame(event: &Event) -> Vec<u8> {
-    [format!("id: {}\ndata: ", event.id).into_bytes(), json(event), b"\n\n".into()].concat()
+    let json = serde_json::to_string(event).unwrap_or_default();
+    format!("id: {}\ndata: {json}\n\n", event.id).into_bytes()
 }
 
-impl Toolstack {
+impl Events {
+    pub fn new(vm: &Arc<Vm>) -> Result<Self> {
+        let epoch = format!("{}-{}", hex::encode(&vm.xen().host()?.boot_id[..4]), vm.restarts());
+        Ok(Self { vm: vm.clone(), journal: Monitor::new(Journal::new(epoch)) })
+    }
+
     fn wallclock_ns(&self) -> u64 {
-        self.xen.host().map_or(0, |host| host.wallclock_ns)
+        self.vm.xen().host().map_or(0, |host| host.wallclock_ns)
     }
 
     pub fn announce(&self, kind: EventKind, subject: impl Display, detail: impl Display) {
@@ -86,29 +98,38 @@ impl Toolstack {
         self.journal.update(|journal| journal.add(now, kind, texts));
     }
 
-    pub fn announce_crashes(&self, domains: &[Info]) {
-        for vm in domains.iter().filter(|vm| vm.restarts.crashes > 0) {
-            let count = vm.restarts.crashes;
-            if self.journal.lock().crashes.insert(vm.serial, count) != Some(count) {
-                self.announce(EventKind::ServiceCrashed, vm.name(), count);
+    pub fn watch_for_crashes(&self) -> ! {
+        let mut known = BTreeMap::new();
+        loop {
+            for service in self.vm.service_domains().unwrap_or_default() {
+                let count = service.restarts.crashes;
+                if count > 0 && known.insert(service.serial, count) != Some(count) {
+                    self.announce(EventKind::ServiceCrashed, service.name(), count);
+                }
             }
+            std::thread::sleep(CRASH_POLL);
         }
     }
 
-    /// The pieces of a stream, which ends when the client's certificate is revoked.
-    pub fn events(&self, caller: Caller, query: EventQuery) -> impl Iterator<Item = Vec<u8>> {
-        let mut seen = self.journal.lock().position(query.after.as_deref());
+    /// Returns the pieces of a stream, which ends when its client is no longer admitted.
+    pub fn stream<F: Fn() -> bool>(
+        self: &Arc<Self>,
+        query: EventQuery,
+        is_admitted: F,
+    ) -> impl Iterator<Item = Vec<u8>> + use<F> {
+        let (events, mut seen) =
+            (self.clone(), self.journal.lock().position(query.after.as_deref()));
         let pieces = (0..).map_while(move |turn| {
             if turn > 0 {
                 let news = |journal: &Journal| (Some(journal.count) != seen).then_some(());
-                self.journal.wait_for(Instant::now() + HEARTBEAT, news);
+                events.journal.wait_for(Instant::now() + HEARTBEAT, news);
             }
-            self.admit(&caller).ok()?;
-            let (now, journal) = (self.wallclock_ns(), self.journal.lock());
-            let events = journal.since(seen.replace(journal.count), now);
+            is_admitted().then_some(())?;
+            let (now, journal) = (events.wallclock_ns(), events.journal.lock());
+            let new = journal.since(seen.replace(journal.count), now);
             // A client that comes back after a quiet stream goes on from this id.
-            let mark = format!("id: {}-{}\n\n", journal.life, journal.count);
-            Some(events.iter().flat_map(frame).chain(mark.into_bytes()).collect())
+            let mark = format!("id: {}-{}\n\n", journal.epoch, journal.count);
+            Some(new.iter().flat_map(frame).chain(mark.into_bytes()).collect())
         });
         pieces.take(if query.follow == Some(false) { 1 } else { usize::MAX })
     }

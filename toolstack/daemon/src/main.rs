@@ -1,49 +1,61 @@
-//! The `/init` of a Toolstack VM: serves the API, and runs the guests that it has had built.
+//! The `/init` of a Toolstack VM. It serves the API, and runs the guests that it has had built.
+//!
+//! The guests' lifecycle is the library `xoar-guests`, and the HTTPS server is `api-server`. This
+//! program gives them a real host, and adds the other parts: volumes, stored guests, service VMs,
+//! access, the audit log and power. Each part keeps its state to itself, and is handed the parts
+//! that it needs when [`serve`] makes it.
 //!
 //! It trusts Xen, XenStore, the Builder and its settings. It trusts backends and the Console only
-//! with their own jobs, and guests and their images with nothing. Its own checks give good
-//! messages; what it may do is Xen's decision.
+//! with their own jobs, and guests and their images with nothing. Its own checks exist to give
+//! good messages, because Xen decides what it may do.
 
 mod access;
 mod audit;
 mod builder;
 mod channel;
 mod console;
-mod devices;
-mod domain;
 mod error;
 mod events;
-mod followers;
-mod guests;
 mod host;
-mod https;
-mod json;
-mod kept;
 mod kernel;
 mod management;
 mod metrics;
+mod observer;
+mod own_devices;
 mod power;
 mod routes;
-mod screen;
 mod serial;
 mod services;
+mod state;
 mod storage;
-mod store;
-mod sync;
-mod toolstack;
+mod stored;
+mod vm;
+mod xenstore;
 
 use std::convert::Infallible;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::Context;
-use linux_agent::log;
+use linux_agent::{EventChannel, log};
+use xoar_guests::Guests;
+use xoar_guests::host::{Builder as _, Host, SystemClock};
 
-use domain::{is_called, is_driver, mib};
-use toolstack::{Settings, Toolstack, spawn_vital};
-
-/// How long another domain gets for one step. It only bounds a failure, so it is generous.
-const PATIENCE: Duration = Duration::from_secs(120);
+use access::revocations::Access;
+use audit::log::AuditLog;
+use builder::Builder;
+use console::{reader::Console, screen::Screens};
+use events::Events;
+use kernel::cache::ImageCache;
+use management::Management;
+use own_devices::OwnDevices;
+use power::Power;
+use services::upgrade::Upgrader;
+use state::volume::StateVolume;
+use storage::{admin::VolumeAdmin, catalog::Catalog, disks::Disks, for_guests::GuestVolumes};
+use storage::{imports::Imports, needs::Needs};
+use stored::{configs::StoredConfigs, starter::Starter};
+use vm::{Settings, Vm, spawn, spawn_vital};
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -58,34 +70,88 @@ fn main() -> ExitCode {
 fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     // An unpacker reserves more than it touches; see `kernel::confined` for its limits.
     std::fs::write("/proc/sys/vm/overcommit_memory", "1").context("cannot allow overcommit")?;
-    let tls = https::Tls::new(&settings.service.tls)?;
-    https::raise_limits()?;
+    let tls = api_server::Tls::new(&settings.service.tls)?;
+    api_server::raise_limits()?;
     let restarts = linux_agent::snapshot()?;
 
-    let toolstack = &*Box::leak(Box::new(Toolstack::open(settings, restarts)?));
-    toolstack.remove_own_devices().context("cannot remove the last life's devices")?;
-    if toolstack.host_controls {
-        std::thread::spawn(|| toolstack.serve_serial_line());
-    }
-    std::thread::spawn(|| toolstack.resume_from_disk());
-    std::thread::spawn(|| toolstack.tend_disks());
-    // The Builder may be busy or held, and the API must not wait for it.
-    std::thread::spawn(|| {
-        if let Err(error) = toolstack.builder.lock().end_stale_build() {
-            log!("cannot end the last life's build: {error}");
-        }
-    });
-    if let Some(console) = &toolstack.console {
-        std::thread::spawn(|| console.wake_followers());
-    }
-    toolstack.prepare_for_power_off()?;
-    spawn_vital(|| toolstack.watch_guests())?;
-    toolstack.start_audit()?;
+    // Each part is made from those above it.
+    let vm = Arc::new(Vm::open(settings, restarts)?);
+    let events = Arc::new(Events::new(&vm)?);
+    let builder = Arc::new(Builder::open(&vm).context("cannot reach the Builder")?);
+    let console = Arc::new(Console::open(&vm).context("cannot reach the Console")?);
+    let screens = Arc::new(Screens::new(&vm));
+    let devices = Arc::new(OwnDevices::open(&vm).context("cannot remove its former devices")?);
+    let catalog = Arc::new(Catalog::new(&vm, &devices));
+    let imports = Arc::new(Imports::new(&catalog, &devices));
+    let disks = Arc::new(Disks::new(&vm, &catalog, &imports, &events));
+    let state = Arc::new(StateVolume::new(&catalog, &imports, &events));
+    let access = Arc::new(Access::recall(&vm, &state)?);
+    let configs = Arc::new(StoredConfigs::new(&state));
+    let needs = Arc::new(Needs::new(&catalog, &configs));
+    let host = Host {
+        xen: vm.hypervisor(),
+        xenstore: vm.xenstore(),
+        builder: builder.clone(),
+        volumes: Arc::new(GuestVolumes::new(&catalog, &needs, ImageCache::new(&catalog))),
+        console: console.clone(),
+        stored: configs.clone(),
+        observer: Arc::new(observer::Observer::new(&events, &screens)),
+        clock: Arc::new(SystemClock),
+    };
+    let settings = xoar_guests::Settings { qemu_mib: vm.settings().qemu_mib };
+    let guests = Arc::new(Guests::open(host, vm.services().clone(), settings)?);
+    let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
+    let audit = AuditLog::start(&vm, &catalog)?;
+    let power = Power::start(&vm, &guests, &audit)?;
+    let management = Arc::new(Management::new(&vm));
 
-    toolstack.connect_management().context("cannot connect the management interface")?;
-    let port = toolstack.settings.service.management.port;
-    let listener = https::listen((std::net::Ipv4Addr::UNSPECIFIED, port).into())?;
-    log!("xoar: {} ready", toolstack.settings.name);
-    toolstack.access.await_first_reading();
-    Ok(https::serve(listener, tls, toolstack)?)
+    if vm.has_host_controls() {
+        let line = serial::SerialLine::new(&vm, &guests, &starter, &console, &power, &management);
+        spawn(&Arc::new(line), serial::SerialLine::serve)?;
+    }
+    spawn(&access, |access| access.keep_list_on_disk())?;
+    spawn(&starter, |starter| starter.autostart())?;
+    spawn(&disks, |disks| disks.tend())?;
+    spawn(&console, |console| console.wake_followers())?;
+    spawn(&events, |events| events.watch_for_crashes())?;
+    // The Builder may be busy or held, and the API must not wait for it.
+    spawn(&builder, |builder| {
+        if let Err(error) = builder.abort_stale_build() {
+            log!("cannot end the build from before the restart: {error}");
+        }
+    })?;
+    spawn_vital(&guests, |guests| monitor(&guests))?;
+
+    management.connect(&devices).context("cannot connect the management interface")?;
+    let port = vm.settings().management.port;
+    let listener = api_server::listen((std::net::Ipv4Addr::UNSPECIFIED, port).into())?;
+    log!("xoar: {} ready", vm.name());
+    access.await_first_reading();
+    let routes = routes::Routes {
+        volumes: VolumeAdmin::new(&catalog, &imports, &needs, &guests),
+        upgrader: Upgrader::new(&vm, &catalog, &builder, &guests),
+        vm,
+        access,
+        events,
+        guests,
+        configs,
+        starter,
+        console,
+        screens,
+        disks,
+        audit,
+        power,
+    };
+    Ok(api_server::serve(listener, tls, Arc::new(routes))?)
+}
+
+/// Looks after the guests, and wakes whenever Xen reports a change to a domain.
+fn monitor(guests: &Guests) -> error::Result<Infallible> {
+    let changes = EventChannel::virq(xen_abi::sys::VIRQ_DOM_EXC)?;
+    loop {
+        guests.monitor(|timeout| match changes.wait(Some(timeout)) {
+            Ok(_) => true,
+            Err(error) => linux_agent::crash(&error.into()),
+        });
+    }
 }

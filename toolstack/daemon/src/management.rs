@@ -2,36 +2,53 @@
 //! server for as long as they take; the serial line works meanwhile.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use linux_agent::{log, network};
 use vm_settings::Address;
-use xoar_api::ErrorKind;
+use xoar_api::{ErrorKind, Fault};
+use xoar_guests::PATIENCE;
+use xoar_guests::sync::Monitor;
+use xoar_guests::xenbus::Readiness;
 
-use crate::devices::Readiness;
 use crate::error::Result;
-use crate::{PATIENCE, Toolstack};
+use crate::own_devices::OwnDevices;
+use crate::vm::{Vm, spawn_vital};
 
 const INTERFACE: &str = "eth0";
 
-impl Toolstack {
+pub struct Management {
+    vm: Arc<Vm>,
+    address: Monitor<Option<Address>>,
+}
+
+impl Management {
+    pub fn new(vm: &Arc<Vm>) -> Self {
+        Self { vm: vm.clone(), address: Monitor::default() }
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        *self.address.lock()
+    }
+
     /// Returns once the interface has an address.
-    pub fn connect_management(&'static self) -> Result<()> {
-        let ends = persist(|| self.plug_management())?;
-        persist(|| ends.wait_until(Readiness::Connected))?;
+    pub fn connect(self: &Arc<Self>, devices: &OwnDevices) -> Result<()> {
+        let ends = persist(|| devices.plug_management())?;
+        persist(|| Ok(ends.wait_until(Readiness::Connected, PATIENCE)?))?;
         network::wait_for_interface(INTERFACE, PATIENCE)?;
         network::set_up(INTERFACE)?;
-        if let Some(address) = self.settings.service.management.address {
+        if let Some(address) = self.vm.settings().management.address {
             return self.use_address(Some(address));
         }
-        crate::spawn_vital(|| self.keep_a_lease())?;
+        spawn_vital(self, |management| management.keep_a_lease())?;
         drop(self.address.lock_when(Option::is_some));
         Ok(())
     }
 
     fn keep_a_lease(&self) -> Result<Infallible> {
-        let mac: xoar_config::Mac = self.settings.service.management.mac.parse()?;
+        let mac: xoar_config::Mac = self.vm.settings().management.mac.parse()?;
         let mut wire = dhcp_client::Broadcast::open(INTERFACE)?;
-        let mut client = dhcp_client::Client::new(mac.0, &self.settings.host);
+        let mut client = dhcp_client::Client::new(mac.0, self.vm.host_name());
         loop {
             let address = client.next_change(&mut wire)?;
             match address {
@@ -43,7 +60,7 @@ impl Toolstack {
     }
 
     fn use_address(&self, new: Option<Address>) -> Result<()> {
-        if let Some(Address { ip, prefix, .. }) = *self.address.lock() {
+        if let Some(Address { ip, prefix, .. }) = self.address() {
             network::remove_address(INTERFACE, ip, prefix)?;
         }
         if let Some(Address { ip, prefix, gateway }) = new {

@@ -3,9 +3,10 @@
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use xoar_api::{AuditStatus, DomainState, Guest, HostInfo, Service};
 
-use crate::Toolstack;
-use crate::error::{Result, refusal};
-use crate::store::{QuotaRefusal, TOTALS};
+use crate::error::Result;
+use crate::services::status;
+use crate::vm::Vm;
+use crate::xenstore::{self, QuotaRefusal, TOTALS};
 
 /// A metric's name, its help, and its value for a `T`. Names that end in `_total` are counters.
 type Column<T> = (&'static str, &'static str, fn(&T) -> f64);
@@ -95,37 +96,22 @@ impl Sheet {
     }
 }
 
-impl Toolstack {
-    /// In the text format, version 0.0.4.
-    pub fn metrics(&self) -> Result<String> {
-        let (host, guests, services) = (self.host_info()?, self.guests()?, self.services()?);
-        // A held XenStore must not hold the scrape that would show it.
-        let (totals, refusals) = match self.store_is_held()? {
-            true => Default::default(),
-            false => (self.store_totals()?, self.quota_refusals()?),
-        };
-        let write = || {
-            let sheet = Sheet::default();
-            sheet.add(("audit", AUDIT), [], host.audit.as_slice(), |_| [])?;
-            sheet.add(("host", HOST), [], &[host], |_| [])?;
-            sheet.add(("guest", GUEST), ["name"], &guests, |vm| [&vm.name])?;
-            sheet.add(("service", SERVICE), ["name", "class"], &services, |vm| {
-                [&vm.name, &vm.class]
-            })?;
-            sheet.add(("xenstore", REFUSAL), ["name", "quota"], &refusals, |it| {
-                [&it.vm, &it.quota]
-            })?;
-            for ((name, help), total) in TOTALS.into_iter().zip(totals) {
-                let name = if name == "requests" { "requests_total" } else { name };
-                sheet.add(
-                    ("xenstore", &[(name, help, |n: &u64| *n as f64)]),
-                    [],
-                    &[total],
-                    |_| [],
-                )?;
-            }
-            TextEncoder::new().encode_to_string(&sheet.0.gather())
-        };
-        write().map_err(|error| refusal!(Internal, "cannot write the metrics: {error}"))
+/// Writes the text format, version 0.0.4.
+pub fn render(vm: &Vm, host: HostInfo, guests: &[Guest]) -> Result<String> {
+    // A held XenStore must not hold up the scrape that would show it.
+    let (totals, refusals) = match vm.is_store_held()? {
+        true => Default::default(),
+        false => (xenstore::totals(vm)?, xenstore::quota_refusals(vm)?),
+    };
+    let (sheet, services) = (Sheet::default(), status::list(vm)?);
+    sheet.add(("audit", AUDIT), [], host.audit.as_slice(), |_| [])?;
+    sheet.add(("host", HOST), [], &[host], |_| [])?;
+    sheet.add(("guest", GUEST), ["name"], guests, |vm| [&vm.name])?;
+    sheet.add(("service", SERVICE), ["name", "class"], &services, |vm| [&vm.name, &vm.class])?;
+    sheet.add(("xenstore", REFUSAL), ["name", "quota"], &refusals, |it| [&it.vm, &it.quota])?;
+    for ((name, help), total) in TOTALS.into_iter().zip(totals) {
+        let name = if name == "requests" { "requests_total" } else { name };
+        sheet.add(("xenstore", &[(name, help, |n: &u64| *n as f64)]), [], &[total], |_| [])?;
     }
+    Ok(TextEncoder::new().encode_to_string(&sheet.0.gather())?)
 }

@@ -1,131 +1,354 @@
-//! Takes each route of the API to the code that serves it. The caller has shown a certificate of
-//! this Toolstack's authority; its input is checked where it is used.
+//! Takes each route of the API to the part that serves it. The caller has shown a certificate of
+//! this Toolstack's authority, and its input is checked where it is used.
 
-use api_http::{Body, Response};
-use xoar_api::{
-    Caller, CloneVolume, EventKind, MAX_CONSOLE_WRITE_BYTES, Rename, ResizeVolume, Role, Route,
-    ServiceAction,
-};
+use std::sync::Arc;
 
-use crate::Toolstack;
-use crate::builder::Source;
-use crate::error::Result;
-use crate::json::json;
+use xoar_api::body::{Body, Call, Download, EventStream, Input, Metrics, Reply, Upload};
+use xoar_api::*;
+use xoar_guests::Guests;
 
-impl Toolstack {
-    pub fn handle(&self, caller: &Caller, route: Route, body: &mut Body) -> Result<Response<'_>> {
-        self.authorize(caller, &route)?;
-        let (method, target) = route.request_line();
-        let is_typing = matches!(route, Route::WriteConsole(..) | Route::WriteScreen(..));
-        let response = self.dispatch(caller, route, body)?;
-        if method != "GET" && !is_typing {
-            self.announce(EventKind::Request, format_args!("{method} {target}"), &caller.key_id);
-        }
-        Ok(response)
+use crate::access::revocations::Access;
+use crate::audit::log::AuditLog;
+use crate::console::{reader::Console, screen::Screens};
+use crate::error::{Error, Result};
+use crate::events::Events;
+use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
+use crate::storage::{admin::VolumeAdmin, disks::Disks};
+use crate::stored::{configs::StoredConfigs, starter::Starter};
+use crate::vm::Vm;
+use crate::{host, metrics, power, xenstore};
+
+/// The parts that the routes lead to. It has no state of its own, and only the server gets it.
+pub struct Routes {
+    pub vm: Arc<Vm>,
+    pub access: Arc<Access>,
+    pub events: Arc<Events>,
+    pub guests: Arc<Guests>,
+    pub configs: Arc<StoredConfigs>,
+    pub starter: Arc<Starter>,
+    pub console: Arc<Console>,
+    pub screens: Arc<Screens>,
+    pub volumes: VolumeAdmin,
+    pub disks: Arc<Disks>,
+    pub upgrader: Upgrader,
+    pub audit: Arc<AuditLog>,
+    pub power: Arc<power::Power>,
+}
+
+impl api_server::Service for Routes {
+    fn admit(&self, caller: &Caller) -> std::result::Result<Option<String>, xoar_api::Error> {
+        Ok(self.access.admit(caller)?)
     }
 
-    fn dispatch(&self, caller: &Caller, route: Route, body: &mut Body) -> Result<Response<'_>> {
-        Ok(Response::Json(match route {
-            Route::Host => json(&self.host_info()?),
-            Route::Dmesg => json(&self.dmesg()?),
-            Route::Power => {
-                return Ok(Response::Last(json(&()), Box::new(self.begin_power(body.json()?)?)));
-            }
-            Route::SetClock => json(&self.set_clock(body.json()?)?),
-            Route::AuditRecords(query) => json(&self.audit_records(query)?),
-            Route::Graph => json(&self.graph()?),
-            Route::Store(query) => json(&self.dump_store(query.path)?),
-            Route::StoreCounters => json(&self.store_counters()?),
-            Route::Metrics => return Ok(Response::Metrics(self.metrics()?)),
-            Route::Events(query) => {
-                return Ok(Response::Events(Box::new(self.events(caller.clone(), query))));
-            }
-            Route::OpenApi => json(&xoar_api::openapi()),
+    fn handle(
+        &self,
+        call: &mut Call,
+        route: Route,
+        body: Body,
+    ) -> std::result::Result<Reply, xoar_api::Error> {
+        self.access.authorize(&call.caller, &route)?;
+        let (method, target) = route.request_line();
+        let is_typing = matches!(route, Route::WriteConsole(..) | Route::WriteScreen(..));
+        let reply = route.serve(self, call, body)?;
+        if method != "GET" && !is_typing {
+            let line = format_args!("{method} {target}");
+            self.events.announce(EventKind::Request, line, &call.caller.key_id);
+        }
+        Ok(reply)
+    }
+}
 
-            Route::Caller => json(caller),
-            Route::Revocations => json(&self.revocation_list()?.revoked),
-            Route::RevocationList => json(&self.revocation_list()?),
-            Route::MergeRevocations => json(&self.merge_revocations(caller, body.json()?)?),
-            Route::Revoke(key) => json(&self.revoke(caller, key)?),
+impl Handlers for Routes {
+    type Error = Error;
 
-            Route::Guests => json(&self.guests()?),
-            Route::CreateGuest => json(&self.create_guest(&body.json()?)?),
-            Route::Guest(guest) => json(&self.guest(&guest)?),
-            Route::DestroyGuest(guest) => json(&self.destroy_guest(&guest)?),
-            Route::GuestAction(guest, action) => json(&self.act_on_guest(&guest, action)?),
-            Route::RenameGuest(guest) => {
-                json(&self.rename_guest(&guest, &body.json::<Rename>()?.name)?)
-            }
-            Route::GuestConfig(guest) => json(&self.guest_config(&guest)?),
-            Route::Vcpus(guest) => json(&self.vcpus(&guest)?),
-            Route::WaitGuest(guest, query) => json(&self.wait_for_exit(&guest, query)?),
-            Route::ReadConsole(guest, query) => json(&self.read_console(&guest, query)?),
-            Route::WriteConsole(guest, query) => {
-                json(&self.write_console(&guest, query, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
-            }
-            Route::OpenScreen(guest) => json(&self.open_screen(&guest)?),
-            Route::ReadScreen(_, query) => json(&self.read_screen(query)?),
-            Route::WriteScreen(guest, viewer) => {
-                json(&self.write_screen(&guest, viewer, &body.bytes(MAX_CONSOLE_WRITE_BYTES)?)?)
-            }
-            Route::Disks(guest) => json(&self.disks(&guest)?),
-            Route::AttachDisk(guest) => json(&self.attach_disk(&guest, &body.json()?)?),
-            Route::DetachDisk(guest, disk, query) => {
-                json(&self.detach_disk(&guest, &disk, query.force)?)
-            }
-            Route::Vifs(guest) => json(&self.vifs(&guest)?),
-            Route::AttachVif(guest) => json(&self.attach_vif(&guest, &body.json()?)?),
-            Route::DetachVif(guest, vif) => json(&self.detach_vif(&guest, &vif)?),
+    fn host(&self, _: &mut Call) -> Result<HostInfo> {
+        host::info(&self.vm, self.audit.status())
+    }
 
-            Route::StoredGuests => json(&self.stored_guests()?),
-            Route::DefineGuest => json(&self.define_guest(body.json()?)?),
-            Route::StoredGuest(name) => json(&self.stored_guest(&name)?),
-            Route::ForgetGuest(name) => json(&self.forget_guest(&name)?),
-            Route::StartGuest(name, query) => json(&self.start_stored(&name, query.paused)?),
-            Route::SetAutostart(name) => json(&self.set_autostart(&name, body.json()?)?),
+    fn dmesg(&self, _: &mut Call) -> Result<Dmesg> {
+        host::dmesg(&self.vm)
+    }
 
-            Route::Volumes(query) => json(&self.volumes(query.backend.as_deref())?),
-            Route::CreateVolume => json(&self.create_volume(&body.json()?)?),
-            Route::ImportVolume(name, query) => {
-                json(&self.import_volume(&name, &query, body.remaining(), body)?)
-            }
-            Route::ExportVolume(name, query) => {
-                let content = self.export_volume(&name, query.backend.as_deref())?;
-                return Ok(match query.extents {
-                    true => Response::Stream(Box::new(content.extents())),
-                    false => Response::Bytes(content.size(), Box::new(content)),
-                });
-            }
-            Route::CloneVolume(source, query) => {
-                let CloneVolume { name } = body.json()?;
-                json(&self.clone_volume(&source, query.backend.as_deref(), &name)?)
-            }
-            Route::ResizeVolume(name, query) => {
-                let ResizeVolume { size_bytes } = body.json()?;
-                json(&self.resize_volume(&name, query.backend.as_deref(), size_bytes)?)
-            }
-            Route::DeleteVolume(name, query) => json(&self.delete_volume(&name, &query)?),
-            Route::Drives(query) => json(&self.drives(&query)?),
-            Route::InitDisk => json(&self.init_disk(&body.json()?).inspect(|_| self.seek_spool())?),
+    fn power(&self, call: &mut Call, request: Power) -> Result<()> {
+        call.afterwards = Some(Box::new(self.power.begin(request)?));
+        Ok(())
+    }
 
-            Route::Services => json(&self.services()?),
-            Route::Service(name) => json(&self.service(&name)?),
-            Route::ServiceAction(name, action) => {
-                let info = self.find_service(&name)?;
-                if info.domid == self.domid && action == ServiceAction::Restart {
-                    let restart = Box::new(self.begin_own_restart(&info)?);
-                    return Ok(Response::Last(json(&self.describe_service(&info)), restart));
-                }
-                if action == ServiceAction::Hold {
-                    self.check_holdable(&info)?;
-                }
-                json(&self.act_on_service(&info, action)?)
+    fn set_clock(&self, _: &mut Call, clock: Clock) -> Result<()> {
+        host::set_clock(&self.vm, clock)
+    }
+
+    fn audit_records(&self, _: &mut Call, query: AuditQuery) -> Result<AuditRecords> {
+        self.audit.records(query.from)
+    }
+
+    fn graph(&self, _: &mut Call) -> Result<Graph> {
+        host::graph(&self.vm)
+    }
+
+    fn store(&self, _: &mut Call, query: StoreQuery) -> Result<Vec<StoreNode>> {
+        xenstore::dump(&self.vm, query.path)
+    }
+
+    fn store_counters(&self, _: &mut Call) -> Result<StoreCounters> {
+        xenstore::counters(&self.vm)
+    }
+
+    fn metrics(&self, _: &mut Call) -> Result<Metrics> {
+        let host = host::info(&self.vm, self.audit.status())?;
+        metrics::render(&self.vm, host, &self.guests.list()?).map(Metrics)
+    }
+
+    fn events(&self, call: &mut Call, query: EventQuery) -> Result<EventStream> {
+        let (access, caller) = (self.access.clone(), call.caller.clone());
+        let is_admitted = move || access.admit(&caller).is_ok();
+        Ok(EventStream(Box::new(self.events.stream(query, is_admitted))))
+    }
+
+    fn openapi(&self, _: &mut Call) -> Result<serde_json::Value> {
+        Ok(openapi())
+    }
+
+    fn caller(&self, call: &mut Call) -> Result<Caller> {
+        Ok(call.caller.clone())
+    }
+
+    fn revocations(&self, _: &mut Call) -> Result<Vec<String>> {
+        Ok(self.access.list()?.revoked.into_iter().collect())
+    }
+
+    fn revoke(&self, call: &mut Call, key_id: String) -> Result<()> {
+        self.access.revoke(&call.caller, key_id)
+    }
+
+    fn revocation_list(&self, _: &mut Call) -> Result<RevocationList> {
+        self.access.list()
+    }
+
+    fn merge_revocations(&self, call: &mut Call, list: RevocationList) -> Result<RevocationList> {
+        self.access.merge(&call.caller, list)
+    }
+
+    fn guests(&self, _: &mut Call) -> Result<Vec<Guest>> {
+        Ok(self.guests.list()?)
+    }
+
+    fn create_guest(&self, _: &mut Call, request: CreateGuest) -> Result<Created> {
+        Ok(self.guests.create(&request)?)
+    }
+
+    fn guest(&self, _: &mut Call, guest: String) -> Result<Guest> {
+        Ok(self.guests.describe(&guest)?)
+    }
+
+    fn destroy_guest(&self, _: &mut Call, guest: String) -> Result<()> {
+        Ok(self.guests.destroy(&guest)?)
+    }
+
+    fn guest_action(&self, _: &mut Call, guest: String, action: GuestAction) -> Result<()> {
+        Ok(self.guests.act(&guest, action)?)
+    }
+
+    fn rename_guest(&self, _: &mut Call, guest: String, request: Rename) -> Result<()> {
+        Ok(self.guests.rename(&guest, &request.name)?)
+    }
+
+    fn guest_config(&self, _: &mut Call, guest: String) -> Result<DefineGuest> {
+        Ok(DefineGuest { config: self.guests.config(&guest)?, overrides: Vec::new() })
+    }
+
+    fn vcpus(&self, _: &mut Call, guest: String) -> Result<Vec<Vcpu>> {
+        Ok(self.guests.vcpus(&guest)?)
+    }
+
+    fn wait_guest(&self, _: &mut Call, guest: String, query: WaitQuery) -> Result<Option<Exit>> {
+        Ok(self.guests.wait_for_exit(&guest, query)?)
+    }
+
+    fn read_console(
+        &self,
+        _: &mut Call,
+        guest: String,
+        query: ConsoleQuery,
+    ) -> Result<ConsoleChunk> {
+        self.console.read_guest(&self.guests, &guest, query)
+    }
+
+    fn write_console(
+        &self,
+        _: &mut Call,
+        guest: String,
+        query: InputQuery,
+        input: Input,
+    ) -> Result<()> {
+        self.console.write_guest(&self.guests, &guest, query, &input.0)
+    }
+
+    fn open_screen(&self, _: &mut Call, guest: String) -> Result<Viewer> {
+        self.screens.open(&self.guests, &guest)
+    }
+
+    fn read_screen(&self, _: &mut Call, _: String, query: ScreenQuery) -> Result<ScreenChunk> {
+        self.screens.read(query)
+    }
+
+    fn write_screen(
+        &self,
+        _: &mut Call,
+        guest: String,
+        viewer: Viewer,
+        input: Input,
+    ) -> Result<()> {
+        self.screens.write(&guest, viewer, &input.0)
+    }
+
+    fn disks(&self, _: &mut Call, guest: String) -> Result<Vec<Disk>> {
+        Ok(self.guests.disks(&guest)?)
+    }
+
+    fn attach_disk(&self, _: &mut Call, guest: String, request: Attach) -> Result<Disk> {
+        Ok(self.guests.attach_disk(&guest, &request)?)
+    }
+
+    fn detach_disk(
+        &self,
+        _: &mut Call,
+        guest: String,
+        disk: String,
+        query: DetachQuery,
+    ) -> Result<()> {
+        Ok(self.guests.detach_disk(&guest, &disk, query.force)?)
+    }
+
+    fn vifs(&self, _: &mut Call, guest: String) -> Result<Vec<Vif>> {
+        Ok(self.guests.vifs(&guest)?)
+    }
+
+    fn attach_vif(&self, _: &mut Call, guest: String, request: Attach) -> Result<Vif> {
+        Ok(self.guests.attach_vif(&guest, &request)?)
+    }
+
+    fn detach_vif(&self, _: &mut Call, guest: String, vif: String) -> Result<()> {
+        Ok(self.guests.detach_vif(&guest, &vif)?)
+    }
+
+    fn stored_guests(&self, _: &mut Call) -> Result<Vec<StoredGuest>> {
+        self.starter.list()
+    }
+
+    fn define_guest(&self, _: &mut Call, request: DefineGuest) -> Result<StoredGuest> {
+        self.starter.define(request)
+    }
+
+    fn stored_guest(&self, _: &mut Call, name: String) -> Result<StoredGuest> {
+        self.starter.describe(&name)
+    }
+
+    fn forget_guest(&self, _: &mut Call, name: String) -> Result<()> {
+        self.configs.forget(&name)
+    }
+
+    fn start_guest(&self, _: &mut Call, name: String, query: StartQuery) -> Result<Created> {
+        self.starter.start(&name, query.paused)
+    }
+
+    fn set_autostart(&self, _: &mut Call, name: String, setting: Autostart) -> Result<StoredGuest> {
+        self.configs.set_autostart(&name, setting)?;
+        self.starter.describe(&name)
+    }
+
+    fn volumes(&self, _: &mut Call, query: VolumeQuery) -> Result<Vec<Volume>> {
+        self.volumes.list(query.backend.as_deref())
+    }
+
+    fn create_volume(&self, _: &mut Call, request: CreateVolume) -> Result<Volume> {
+        self.volumes.create(&request)
+    }
+
+    fn import_volume(
+        &self,
+        _: &mut Call,
+        name: String,
+        query: ImportQuery,
+        content: Upload,
+    ) -> Result<Volume> {
+        self.volumes.import(&name, &query, content.0)
+    }
+
+    fn export_volume(&self, _: &mut Call, name: String, query: ExportQuery) -> Result<Download> {
+        self.volumes.export(&name, &query).map(Download)
+    }
+
+    fn clone_volume(
+        &self,
+        _: &mut Call,
+        name: String,
+        query: VolumeQuery,
+        copy: CloneVolume,
+    ) -> Result<Volume> {
+        self.volumes.copy(&name, query.backend.as_deref(), &copy.name)
+    }
+
+    fn resize_volume(
+        &self,
+        _: &mut Call,
+        name: String,
+        query: VolumeQuery,
+        new: ResizeVolume,
+    ) -> Result<Volume> {
+        self.volumes.resize(&name, query.backend.as_deref(), new.size_bytes)
+    }
+
+    fn delete_volume(&self, _: &mut Call, name: String, query: DeleteQuery) -> Result<()> {
+        self.volumes.delete(&name, &query)
+    }
+
+    fn drives(&self, _: &mut Call, query: VolumeQuery) -> Result<Vec<Drive>> {
+        self.disks.list(query.backend.as_deref())
+    }
+
+    fn init_disk(&self, _: &mut Call, request: InitDisk) -> Result<()> {
+        self.disks.init(&request).map(|()| self.audit.seek_spool())
+    }
+
+    fn services(&self, _: &mut Call) -> Result<Vec<Service>> {
+        status::list(&self.vm)
+    }
+
+    fn service(&self, _: &mut Call, name: String) -> Result<Service> {
+        status::get(&self.vm, &name)
+    }
+
+    fn service_action(
+        &self,
+        call: &mut Call,
+        name: String,
+        action: ServiceAction,
+    ) -> Result<Service> {
+        let (vm, info) = (&self.vm, status::find(&self.vm, &name)?);
+        let is_own = info.domid == vm.id();
+        match action {
+            ServiceAction::Restart if is_own => {
+                call.afterwards =
+                    Some(Box::new(control::begin_own_restart(vm, &self.guests, &info)?));
+                Ok(status::describe(vm, &info))
             }
-            Route::UpgradeService(name) => json(&self.upgrade_service(&name, &body.json()?)?),
-            Route::ServiceLogs(name) => {
-                json(&self.service_logs(&name, caller.role == Role::Admin)?)
+            ServiceAction::Hold if is_own || info.name() == vm.settings().management.backend => {
+                Err(Error::NeededByApi(info.name().into()))
             }
-            Route::Privileges => json(&self.privileges()?),
-        }))
+            _ => control::act(vm, &info, action),
+        }
+    }
+
+    fn upgrade_service(&self, _: &mut Call, name: String, request: Upgrade) -> Result<Service> {
+        self.upgrader.upgrade(&name, &request)
+    }
+
+    fn service_logs(&self, call: &mut Call, name: String) -> Result<ServiceLogs> {
+        logs::read(&self.vm, &self.console, &name, call.caller.role == Role::Admin)
+    }
+
+    fn privileges(&self, _: &mut Call) -> Result<Vec<Privileges>> {
+        privileges::list(&self.vm)
     }
 }

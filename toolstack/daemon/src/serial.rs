@@ -3,11 +3,20 @@
 //! Whoever has that line is the administrator, and the Console could pose as them. So the commands
 //! look, stop and restart, and none reaches a guest's data or brings anything onto the host.
 
-use linux_agent::log;
-use xoar_api::{Clock, GuestAction, Power, PowerAction, ServiceAction, Word, word};
+use std::sync::Arc;
 
-use crate::Toolstack;
-use crate::error::{Result, refusal};
+use linux_agent::log;
+use xoar_api::{Clock, GuestAction, PowerAction, ServiceAction, Word, word};
+use xoar_guests::Guests;
+
+use crate::console::reader::Console;
+use crate::error::{Error, Result};
+use crate::host;
+use crate::management::Management;
+use crate::power::Power;
+use crate::services::{control, logs, status};
+use crate::stored::starter::Starter;
+use crate::vm::{Vm, spawn};
 
 const HELP: &str = "\
 info | list | list --services | list --stored
@@ -18,13 +27,35 @@ host set-clock 2030-01-31T12:00:00Z";
 /// The line is slow.
 const LOG_LINES: usize = 40;
 
-impl Toolstack {
+pub struct SerialLine {
+    vm: Arc<Vm>,
+    guests: Arc<Guests>,
+    starter: Arc<Starter>,
+    console: Arc<Console>,
+    power: Arc<Power>,
+    management: Arc<Management>,
+}
+
+impl SerialLine {
+    pub fn new(
+        vm: &Arc<Vm>,
+        guests: &Arc<Guests>,
+        starter: &Arc<Starter>,
+        console: &Arc<Console>,
+        power: &Arc<Power>,
+        management: &Arc<Management>,
+    ) -> Self {
+        let (vm, guests, starter) = (vm.clone(), guests.clone(), starter.clone());
+        let (console, power, management) = (console.clone(), power.clone(), management.clone());
+        Self { vm, guests, starter, console, power, management }
+    }
+
     /// Returns if this VM has no console.
-    pub fn serve_serial_line(&'static self) {
+    pub fn serve(self: Arc<Self>) {
         for line in std::io::stdin().lines().map_while(std::result::Result::ok) {
-            // One that waits for a held VM must not stop the one that would release it.
-            let started = std::thread::Builder::new().spawn(move || {
-                match self.obey(&Vec::from_iter(line.split_whitespace())) {
+            // A command that waits for a held VM must not stop the one that would release it.
+            let started = spawn(&self, move |serial| {
+                match serial.obey(&Vec::from_iter(line.split_whitespace())) {
                     Ok(text) => log!("{text}ok: {line}"),
                     Err(error) => log!("error: {line}: {error}"),
                 }
@@ -36,34 +67,36 @@ impl Toolstack {
     }
 
     fn obey(&self, words: &[&str]) -> Result<String> {
-        if !self.settings.service.serial_admin {
-            return Err(refusal!(Forbidden, "this host has serial_admin = 0"));
+        if !self.vm.settings().serial_admin {
+            return Err(Error::SerialLineOff);
         }
         let (words, force) = match words {
             ["host", "power-off" | "poweroff" | "reboot", "--force"] => (&words[..2], true),
             _ => (words, false),
         };
-        let power =
-            |action| self.begin_power(Power { action, grace_ms: None, force }).map(|end| end());
-        let unknown = || refusal!(Invalid, "no such command; `help` lists them");
+        let power = |action| {
+            self.power.begin(xoar_api::Power { action, grace_ms: None, force }).map(|end| end())
+        };
+        let unknown = || Error::BadCommand("no such command; `help` lists them");
         match *words {
             [] | ["help" | "?"] => return Ok(format!("{HELP}\n")),
             ["info"] => return self.summary(),
             ["list", ref which @ ..] => return self.listing(which),
             ["service", "logs", name] => {
-                let text = self.service_logs(name, false)?.text;
+                let text = logs::read(&self.vm, &self.console, name, false)?.text;
                 let skipped = text.lines().count().saturating_sub(LOG_LINES);
                 return Ok(text.lines().skip(skipped).map(|line| format!("| {line}\n")).collect());
             }
-            ["start", guest] => drop(self.start_stored(guest, false)?),
-            ["destroy", guest] => self.destroy_guest(guest)?,
+            ["start", guest] => drop(self.starter.start(guest, false)?),
+            ["destroy", guest] => self.guests.destroy(guest)?,
             ["host", "power-off" | "poweroff"] => power(PowerAction::Poweroff)?,
             ["host", "reboot"] => power(PowerAction::Reboot)?,
-            ["host", "set-clock", ref time @ ..] => self.set_clock(
-                Clock::parse(&time.join(" ")).map_err(|why| refusal!(Invalid, "{why}"))?,
+            ["host", "set-clock", ref time @ ..] => host::set_clock(
+                &self.vm,
+                Clock::parse(&time.join(" ")).map_err(Error::BadCommand)?,
             )?,
             [action, guest] => {
-                self.act_on_guest(guest, GuestAction::named(action).ok_or_else(unknown)?)?
+                self.guests.act(guest, GuestAction::named(action).ok_or_else(unknown)?)?
             }
             ["service", action, name] => {
                 self.service_command(name, ServiceAction::named(action).ok_or_else(unknown)?)?
@@ -74,20 +107,22 @@ impl Toolstack {
     }
 
     fn service_command(&self, name: &str, action: ServiceAction) -> Result<()> {
-        let info = self.find_service(name)?;
-        let is_own = info.domid == self.domid;
+        let info = status::find(&self.vm, name)?;
+        let is_own = info.domid == self.vm.id();
         match action {
-            ServiceAction::Restart if is_own => self.begin_own_restart(&info).map(|go| go()),
-            ServiceAction::Hold if is_own || info.class() == xen_abi::Class::Console => {
-                Err(refusal!(Conflict, "the serial line needs {name}, so it could not release it"))
+            ServiceAction::Restart if is_own => {
+                control::begin_own_restart(&self.vm, &self.guests, &info).map(|go| go())
             }
-            _ => self.act_on_service(&info, action).map(drop),
+            ServiceAction::Hold if is_own || info.class() == xen_abi::Class::Console => {
+                Err(Error::NeededBySerialLine(name.into()))
+            }
+            _ => control::act(&self.vm, &info, action).map(drop),
         }
     }
 
     fn summary(&self) -> Result<String> {
-        let (host, management) = (self.host_info()?, &self.settings.service.management);
-        let address = self.address.lock().map_or("none yet".into(), |address| {
+        let (host, management) = (host::info(&self.vm, None)?, &self.vm.settings().management);
+        let address = self.management.address().map_or("none yet".into(), |address| {
             format!("{}/{}, port {}", address.ip, address.prefix, management.port)
         });
         let fields = [
@@ -107,20 +142,21 @@ impl Toolstack {
         };
         let rows: String = match which {
             [] => self
-                .guests()?
+                .guests
+                .list()?
                 .iter()
                 .map(|vm| row(&vm.name, Some(vm.domid), word(vm.state)))
                 .collect(),
-            ["--services"] => (self.services()?.iter())
+            ["--services"] => (status::list(&self.vm)?.iter())
                 .map(|vm| {
                     let state = format!("{}, {} crashes", word(vm.state), vm.rollbacks.crashes);
                     row(&vm.name, Some(vm.domid), state)
                 })
                 .collect(),
-            ["--stored"] => (self.stored_guests()?.into_iter())
+            ["--stored"] => (self.starter.list()?.into_iter())
                 .map(|vm| row(&vm.name, vm.domid, vm.error.unwrap_or_default()))
                 .collect(),
-            _ => return Err(refusal!(Invalid, "`list` takes --services or --stored")),
+            _ => return Err(Error::BadCommand("`list` takes --services or --stored")),
         };
         Ok(format!("{:<32} {:>5}  State\n{rows}", "Name", "ID"))
     }

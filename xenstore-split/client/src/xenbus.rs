@@ -16,7 +16,12 @@ fn failed(error: impl core::fmt::Display) -> Error {
 }
 
 impl Xenbus {
-    fn readable(&self, timeout: Duration) -> Result<bool, Error> {
+    pub fn open() -> Result<Self, Error> {
+        File::options().read(true).write(true).open(DEVICE).map(Self).map_err(failed)
+    }
+
+    /// Waits until there is something to receive, and says whether there is.
+    pub fn readable(&self, timeout: Duration) -> Result<bool, Error> {
         let timeout = Timespec::try_from(timeout).ok();
         let mut files = [PollFd::new(&self.0, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(&mut files, timeout.as_ref()))
@@ -46,8 +51,7 @@ impl Transport for Xenbus {
 impl Client<Xenbus> {
     /// Opens a connection with its own watches and transactions.
     pub fn open() -> Result<Self, Error> {
-        let file = File::options().read(true).write(true).open(DEVICE).map_err(failed)?;
-        Ok(Self::new(Xenbus(file)))
+        Xenbus::open().map(Self::new)
     }
 
     /// The next event, or `None` if there is none within `timeout`.

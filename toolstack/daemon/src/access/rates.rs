@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use xoar_api::{Caller, Rate};
+use xoar_guests::sync::Monitor;
 
-use crate::error::{Result, refusal};
-use crate::sync::Monitor;
+use crate::error::{Error, Result};
 
 /// When the requests so far would have been sent at a steady rate. A key's streams are counted
 /// apart, so that they leave its other commands their share.
@@ -15,16 +15,13 @@ pub struct Rates(Monitor<BTreeMap<(String, bool), Instant>>);
 
 impl Rates {
     pub fn count(&self, caller: &Caller, is_stream: bool, now: Instant) -> Result<()> {
-        let Rate { per_second, burst } = caller.role.rate();
+        let rate @ Rate { per_second, burst } = caller.role.rate();
         let step = Duration::from_secs(1) / per_second;
         let mut all = self.0.lock();
         all.retain(|_, due| *due > now);
         let due = all.entry((caller.key_id.clone(), is_stream)).or_insert(now);
         if *due - now >= step * burst {
-            return Err(refusal!(
-                TooMany,
-                "this certificate may send {per_second} requests a second, or {burst} at once"
-            ));
+            return Err(Error::OverRate(rate));
         }
         *due += step;
         Ok(())
@@ -34,7 +31,7 @@ impl Rates {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::access::tests::caller;
+    use crate::access::policy::tests::caller;
 
     #[test]
     fn a_key_gets_its_burst_and_then_its_rate_whatever_others_send() {

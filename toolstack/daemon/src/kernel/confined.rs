@@ -109,9 +109,21 @@ fn confine_and_unpack(length: u64) -> io::Result<()> {
     let mut elf = unpack(io::stdin().lock().take(length))?;
     let mut buffer = vec![0; PIPE_BYTES];
     loop {
-        match super::read_fully(&mut elf, &mut buffer)? {
+        match read_fully(&mut elf, &mut buffer)? {
             0 => return Ok(()),
             count => output.write_all(&buffer[..count])?,
         }
     }
+}
+
+/// Reads until `buffer` is full or the stream ends.
+pub fn read_fully(stream: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match stream.read(&mut buffer[filled..])? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    Ok(filled)
 }

@@ -1,62 +1,68 @@
-//! Restarts, holds and releases service VMs.
+//! Restarts, holds and releases service VMs. Holding and releasing need no XenStore, which may be
+//! the VM that is held.
 
-use xen_abi::{Errno, Info, sys};
+use std::sync::Arc;
+
+use xen_abi::{Class, Errno, Info, Policy, sys};
 use xenstore_client::path::home;
 use xoar_api::{Service, ServiceAction};
+use xoar_guests::store::read_foreign;
+use xoar_guests::{Guests, PATIENCE};
 
-use super::explain;
-use crate::error::{Result, refusal};
-use crate::{PATIENCE, Toolstack, is_driver, store};
+use super::status::describe;
+use crate::error::{Error, Result};
+use crate::vm::Vm;
 
-impl Toolstack {
-    pub fn act_on_service(&self, info: &Info, action: ServiceAction) -> Result<Service> {
-        let done = match action {
-            ServiceAction::Restart => self.xen.rollback(info.domid),
-            ServiceAction::Hold => self.xen.hold(info.domid),
-            ServiceAction::Release => self.xen.release(info.domid),
-        };
-        done.map_err(|errno| explain(errno, info))?;
-        if action == ServiceAction::Restart && is_driver(info) && !self.store_is_held()? {
-            self.wait_until_serving(info)?;
+pub fn act(vm: &Vm, info: &Info, action: ServiceAction) -> Result<Service> {
+    let done = match action {
+        ServiceAction::Restart => vm.xen().rollback(info.domid),
+        ServiceAction::Hold => vm.xen().hold(info.domid),
+        ServiceAction::Release => vm.xen().release(info.domid),
+    };
+    done.map_err(|errno| explain(errno, info))?;
+    let is_driver = matches!(info.class(), Class::NetBack | Class::BlkBack);
+    if action == ServiceAction::Restart && is_driver && !vm.is_store_held()? {
+        wait_until_serving(vm, info)?;
+    }
+    Ok(describe(vm, &vm.xen().info(info.domid)?))
+}
+
+/// Checks that this Toolstack can restart itself, and returns what does so.
+pub fn begin_own_restart(
+    vm: &Arc<Vm>,
+    guests: &Guests,
+    info: &Info,
+) -> Result<impl FnOnce() + use<>> {
+    guests.require_open()?;
+    if !info.is(sys::XOAR_STATE_snapshot) {
+        return Err(explain(Errno::ENOENT, info));
+    }
+    let vm = vm.clone();
+    Ok(move || {
+        if let Err(errno) = vm.xen().rollback(vm.id()) {
+            linux_agent::log!("Xen did not restart this Toolstack: {errno}");
         }
-        Ok(self.describe_service(&self.xen.info(info.domid)?))
-    }
+    })
+}
 
-    /// The API could not release a VM that it depends on.
-    pub fn check_holdable(&self, info: &Info) -> Result<()> {
-        if info.domid == self.domid || info.name() == self.settings.service.management.backend {
-            return Err(refusal!(
-                Conflict,
-                "this Toolstack's API needs {}, so nothing could release it; \
-                 hold it from the serial line, or from a Toolstack on another NetBack",
-                info.name()
-            ));
-        }
-        Ok(())
+/// Says why Xen would not act on a service VM.
+pub fn explain(errno: Errno, info: &Info) -> Error {
+    let name = info.name().into();
+    match errno {
+        Errno::ESRCH | Errno::EPERM | Errno::EACCES => Error::NotItsManager(name),
+        Errno::ENOENT if info.policy() == Policy::None => Error::NoRestartPolicy(name),
+        Errno::ENOENT => Error::NoSnapshotYet(name),
+        Errno::EBUSY if info.is(sys::XOAR_STATE_held) => Error::Held(name),
+        Errno::EBUSY => Error::Restarting(name),
+        _ => Error::from(errno).about(name),
     }
+}
 
-    /// Waits until a driver VM has announced a later life than the one in `before`.
-    fn wait_until_serving(&self, before: &Info) -> Result<()> {
-        let path = format!("{}/status/ready", home(before.domid));
-        let ready = store::wait_for(&path, PATIENCE, |store| {
-            let life = store::read_foreign::<u64>(store, &path)?;
-            Ok(life.filter(|life| *life > before.restarts.count))
-        })?;
-        ready.map(drop).ok_or_else(|| {
-            refusal!(Timeout, "{0} has not come back; see `xoar service logs {0}`", before.name())
-        })
-    }
-
-    /// Checks that this Toolstack can restart itself, and returns what does so.
-    pub fn begin_own_restart(&self, info: &Info) -> Result<impl FnOnce() + '_> {
-        self.require_open()?;
-        if !info.is(sys::XOAR_STATE_snapshot) {
-            return Err(explain(Errno::ENOENT, info));
-        }
-        Ok(|| {
-            if let Err(errno) = self.xen.rollback(self.domid) {
-                linux_agent::log!("Xen did not restart this Toolstack: {errno}");
-            }
-        })
-    }
+/// Waits until a driver VM has announced a higher restart count than the one in `before`.
+fn wait_until_serving(vm: &Vm, before: &Info) -> Result<()> {
+    let path = format!("{}/status/ready", home(before.domid));
+    let ready = vm.store().wait_for(&path, PATIENCE, |store| {
+        Ok(read_foreign::<u64>(store, &path)?.filter(|count| *count > before.restarts.count))
+    })?;
+    ready.map(drop).ok_or_else(|| Error::NotBack(before.name().into()))
 }

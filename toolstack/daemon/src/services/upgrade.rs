@@ -3,49 +3,63 @@
 //! Xen keeps the old snapshot until the commit, and goes back to it by itself after a crash or
 //! the timeout. So an upgrade is safe also if this Toolstack is rolled back in the middle.
 
+use std::io::Read;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ring::digest::{Context, SHA256};
 use xen_abi::{Info, sys, text};
 use xenstore_client::path::home;
 use xoar_api::{Service, Upgrade};
+use xoar_guests::Guests;
+use xoar_guests::host::{Image, Payload};
+use xoar_guests::store::{Connection, next_event};
+use xoar_guests::sync::Monitor;
 
-use super::explain;
-use crate::builder::{Image, Source};
-use crate::error::{Result, refusal};
-use crate::store::Store;
-use crate::{Toolstack, kernel};
+use super::control::explain;
+use super::status;
+use crate::builder::Builder;
+use crate::error::{Error, Result};
+use crate::kernel::image::Elf;
+use crate::storage::catalog::Catalog;
+use crate::vm::Vm;
 
 const DEFAULT_TIMEOUT_MS: u32 = 120_000;
-/// Of the kernel and ramdisk together. They wait in this VM's memory, since the BlkBack that
-/// holds them may be the VM that stops.
+/// The kernel and the ramdisk together may have this size. They wait in this VM's memory, since
+/// the BlkBack that holds them may be the VM that stops.
 const MAX_IMAGE_BYTES: u64 = 48 << 20;
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
-/// A connection whose next event is a stopped driver VM's word that it serves again.
-fn watch_ready(service: &Info) -> Result<Store> {
-    let mut store = Store::open()?;
-    store.watch(&format!("{}/status/ready", home(service.domid)), "upgrade")?;
-    store.wait_event()?;
-    Ok(store)
+pub struct Upgrader {
+    vm: Arc<Vm>,
+    catalog: Arc<Catalog>,
+    builder: Arc<Builder>,
+    guests: Arc<Guests>,
+    /// This VM has the memory for one image at a time.
+    loading: Monitor<()>,
 }
 
-impl Toolstack {
-    pub fn upgrade_service(&self, name: &str, request: &Upgrade) -> Result<Service> {
-        let old = self.find_service(name)?;
+impl Upgrader {
+    pub fn new(
+        vm: &Arc<Vm>,
+        catalog: &Arc<Catalog>,
+        builder: &Arc<Builder>,
+        guests: &Arc<Guests>,
+    ) -> Self {
+        let (vm, catalog, builder) = (vm.clone(), catalog.clone(), builder.clone());
+        Self { vm, catalog, builder, guests: guests.clone(), loading: Monitor::default() }
+    }
+
+    pub fn upgrade(&self, name: &str, request: &Upgrade) -> Result<Service> {
+        let old = status::find(&self.vm, name)?;
         let name = old.name();
-        let planned = self.settings.service.services.iter().find(|vm| vm.name == name);
+        let planned = self.vm.settings().services.iter().find(|vm| vm.name == name);
         let Some(local) = planned.and_then(|vm| vm.upgrade.as_ref()) else {
-            return Err(refusal!(
-                Unsupported,
-                "only a NetBack or BlkBack can be upgraded in place; for {name}, boot a new host image"
-            ));
+            return Err(Error::NotUpgradable(name.into()));
         };
-        let version = text::field(&request.version).map_err(|_| {
-            refusal!(Invalid, "a version has at most {} bytes", sys::XOAR_TAG_SIZE - 1)
-        })?;
-        let mut builder = self.builder.lock();
-        self.require_open()?;
+        let version = text::field(&request.version).map_err(|_| Error::VersionTooLong)?;
+        let loading = self.loading.lock();
+        self.guests.require_open()?;
         let mut kernel = self.load_kernel(&request.kernel)?;
         let mut ramdisk = self.load_ramdisk(&request.ramdisk, MAX_IMAGE_BYTES - kernel.size())?;
         let mut hash = Context::new(&SHA256);
@@ -53,7 +67,7 @@ impl Toolstack {
         hash.update(&ramdisk);
         let mut upgrade = sys::xen_xoar_upgrade {
             domid: old.domid,
-            builder: builder.domid,
+            builder: self.builder.id(),
             timeout_ms: request.timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS),
             version,
             image_hash: [0; _],
@@ -63,65 +77,73 @@ impl Toolstack {
         ramdisk.resize(ramdisk.len().next_multiple_of(4), 0);
         ramdisk.extend(local.settings_archive.as_bytes());
 
-        self.xen.upgrade(upgrade).map_err(|errno| explain(errno, &old))?;
-        let image = Image {
+        // A build that is under way may need the VM that stops here.
+        let builder = self.builder.take_turn()?;
+        self.vm.xen().upgrade(upgrade).map_err(|errno| explain(errno, &old))?;
+        let payload = Payload {
             kernel_name: &request.kernel,
-            elf: &mut kernel,
+            kernel: Some(&mut kernel),
             ramdisk: Some(&mut ramdisk),
             cmdline: request.cmdline.as_deref().unwrap_or(&local.command_line),
         };
-        let refilled =
-            watch_ready(&old).and_then(|store| builder.refill(old.domid, image).map(|()| store));
-        drop((builder, kernel, ramdisk));
+        let refilled = self
+            .watch_ready(&old)
+            .and_then(|store| builder.refill(old.domid, payload).map(|()| store));
+        drop((loading, kernel, ramdisk));
         let Err(error) =
             refilled.and_then(|store| self.commit_when_serving(store, &old, upgrade.timeout_ms))
         else {
-            return self.service(name);
+            return status::get(&self.vm, name);
         };
-        if self.xen.info(old.domid)?.is(sys::XOAR_STATE_upgrading) {
-            self.xen.rollback(old.domid).map_err(|errno| explain(errno, &old))?;
+        if self.vm.xen().info(old.domid)?.is(sys::XOAR_STATE_upgrading) {
+            self.vm.xen().rollback(old.domid).map_err(|errno| explain(errno, &old))?;
         }
         Err(error.about(format!("{name} is back at version {}", old.version())))
     }
 
     fn load_kernel(&self, volume: &str) -> Result<Vec<u8>> {
-        let held = self.holders(volume, None)?.remove(0);
-        let content = self.read_volume(&held)?;
-        kernel::open(volume, &content.disk.file, held.volume.bytes, MAX_IMAGE_BYTES)?
+        let held = self.catalog.locate(volume, None)?.remove(0);
+        let content = self.catalog.read(&held)?;
+        Elf::open(volume, content.file(), held.volume.bytes, MAX_IMAGE_BYTES)?
             .into_bytes(MAX_IMAGE_BYTES)
     }
 
     fn load_ramdisk(&self, volume: &str, limit: u64) -> Result<Vec<u8>> {
-        let held = self.holders(volume, None)?.remove(0);
+        let held = self.catalog.locate(volume, None)?.remove(0);
         if held.volume.bytes > limit {
-            let mib = MAX_IMAGE_BYTES >> 20;
-            return Err(refusal!(
-                TooLarge,
-                "a driver VM's kernel and ramdisk have at most {mib} MiB"
-            ));
+            return Err(Error::UpgradeTooLarge(MAX_IMAGE_BYTES >> 20));
         }
         let mut bytes = vec![0; held.volume.bytes as usize];
-        self.read_volume(&held)?.read_at(0, &mut bytes)?;
+        self.catalog.read(&held)?.read_exact(&mut bytes)?;
         Ok(bytes)
     }
 
+    /// Returns a connection whose next event is a stopped driver VM's word that it serves again.
+    fn watch_ready(&self, service: &Info) -> Result<Connection> {
+        let mut store = self.vm.store().connect()?;
+        store.watch(&format!("{}/status/ready", home(service.domid)), "upgrade")?;
+        store.wait_event()?;
+        Ok(store)
+    }
+
     /// The new image is up once it has announced itself and Xen has not gone back.
-    fn commit_when_serving(&self, mut store: Store, stopped: &Info, timeout_ms: u32) -> Result<()> {
+    fn commit_when_serving(
+        &self,
+        mut store: Connection,
+        stopped: &Info,
+        timeout_ms: u32,
+    ) -> Result<()> {
         let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
         while Instant::now() < deadline {
-            let announced = store.wait_event_for(LOOK_AGAIN)?.is_some();
-            let now = self.xen.info(stopped.domid)?;
+            let announced = next_event(&mut store, LOOK_AGAIN)?.is_some();
+            let now = self.vm.xen().info(stopped.domid)?;
             if !now.is(sys::XOAR_STATE_upgrading) {
                 break;
             }
             if announced {
-                return self.xen.commit(stopped.domid).map_err(|errno| explain(errno, &now));
+                return self.vm.xen().commit(stopped.domid).map_err(|errno| explain(errno, &now));
             }
         }
-        Err(refusal!(
-            Timeout,
-            "the new image crashed or did not come up; see `xoar service logs {}`",
-            stopped.name()
-        ))
+        Err(Error::UpgradeFailed(stopped.name().into()))
     }
 }

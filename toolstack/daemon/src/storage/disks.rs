@@ -2,21 +2,103 @@
 //! BlkBack is trusted with what it says of them, as text.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
-use linux_agent::log;
 use volumes::protocol::{self, Content, REPAIRED};
-use xen_abi::{Class, Info};
 use xenstore_client::path::home;
-use xoar_api::{Drive, DriveContent, EventKind, InitDisk, VolumeQuery};
+use xoar_api::{Drive, DriveContent, EventKind, InitDisk};
+use xoar_guests::services::ServiceVm;
+use xoar_guests::store::{next_event, read_foreign};
 
-use crate::Toolstack;
+use super::catalog::Catalog;
+use super::imports::Imports;
 use crate::error::{Error, Result};
-use crate::store::{Store, read_foreign};
+use crate::events::Events;
+use crate::vm::{Trouble, Vm};
 
 const RETRY: Duration = Duration::from_secs(3);
 
-fn describe(backend: &Info, protocol::Drive { identity, content }: protocol::Drive) -> Drive {
+pub struct Disks {
+    vm: Arc<Vm>,
+    catalog: Arc<Catalog>,
+    imports: Arc<Imports>,
+    events: Arc<Events>,
+}
+
+impl Disks {
+    pub fn new(
+        vm: &Arc<Vm>,
+        catalog: &Arc<Catalog>,
+        imports: &Arc<Imports>,
+        events: &Arc<Events>,
+    ) -> Self {
+        let (catalog, imports) = (catalog.clone(), imports.clone());
+        Self { vm: vm.clone(), catalog, imports, events: events.clone() }
+    }
+
+    pub fn list(&self, backend: Option<&str>) -> Result<Vec<Drive>> {
+        let mut all = Vec::new();
+        for backend in self.catalog.backends(backend)? {
+            let drives = self.catalog.ask(backend.domain.id)?.drives()?;
+            all.extend(drives.into_iter().map(|drive| describe(backend, drive)));
+        }
+        Ok(all)
+    }
+
+    /// A refusal says which disks there are.
+    pub fn init(&self, request: &InitDisk) -> Result<()> {
+        let backend = self.catalog.first_backend(request.backend.as_deref())?;
+        let mut client = self.catalog.change(backend.domain.id)?;
+        let error = match client.init(request.erase, request.disk.clone()) {
+            Ok(()) => return Ok(()),
+            Err(error @ volumes::Error::Timeout(_)) => return Err(error.into()),
+            Err(error) => Error::from(error),
+        };
+        let Ok(drives) = client.drives() else { return Err(error) };
+        let drives = Vec::from_iter(drives.into_iter().map(|it| describe(backend, it).to_string()));
+        Err(error.about(format_args!("{} has {}", backend.name, drives.join(" and "))))
+    }
+
+    /// Announces each repair of a table, and frees the volumes that were left unfinished.
+    pub fn tend(&self) {
+        let Ok(backends) = self.catalog.backends(None) else { return };
+        let (mut announced, mut trouble) = (BTreeMap::new(), Trouble::default());
+        loop {
+            let Err(error) = self.watch(&backends, &mut announced);
+            trouble.report(format!("cannot watch the disks: {error}"));
+            std::thread::sleep(RETRY);
+        }
+    }
+
+    fn watch(
+        &self,
+        backends: &[&ServiceVm],
+        announced: &mut BTreeMap<String, String>,
+    ) -> Result<Infallible> {
+        let mut store = self.vm.store().connect()?;
+        let node = |backend: &ServiceVm| format!("{}/{REPAIRED}", home(backend.domain.id));
+        for backend in backends {
+            store.watch(&node(backend), &backend.name)?;
+        }
+        loop {
+            self.imports.free_unfinished(backends);
+            let Some(event) = next_event(&mut store, RETRY)? else { continue };
+            if let Some(backend) = backends.iter().find(|backend| backend.name == event.token)
+                && let Some(report) = read_foreign::<String>(&mut store, &node(backend))?
+                && announced.insert(event.token, report.clone()).as_ref() != Some(&report)
+                && let Some((_, parts)) = report.split_once(':')
+            {
+                self.events.announce(EventKind::DiskRepaired, &backend.name, parts);
+                // The table may have been unreadable until this repair.
+                self.imports.expect_leftovers();
+            }
+        }
+    }
+}
+
+fn describe(backend: &ServiceVm, protocol::Drive { identity, content }: protocol::Drive) -> Drive {
     let content = match content {
         Content::Volumes => DriveContent::Volumes,
         Content::Blank => DriveContent::Blank,
@@ -26,67 +108,5 @@ fn describe(backend: &Info, protocol::Drive { identity, content }: protocol::Dri
         Content::Unusable => DriveContent::Unusable,
     };
     let protocol::Identity { model, serial, bytes } = identity;
-    Drive { backend: backend.name().into(), model, serial, size_bytes: bytes, content }
-}
-
-impl Toolstack {
-    pub fn drives(&self, query: &VolumeQuery) -> Result<Vec<Drive>> {
-        let mut all = Vec::new();
-        for backend in self.backends(Class::BlkBack, query.backend.as_deref())? {
-            let drives = self.volume_client(&backend)?.drives()?;
-            all.extend(drives.into_iter().map(|drive| describe(&backend, drive)));
-        }
-        Ok(all)
-    }
-
-    /// A refusal says which disks there are.
-    pub fn init_disk(&self, request: &InitDisk) -> Result<()> {
-        let backend = self.first_blkback(request.backend.as_deref())?;
-        let mut client = self.change_volumes(&backend)?;
-        let error = match client.init(request.erase, request.disk.clone()) {
-            Ok(()) => return Ok(()),
-            Err(error @ volumes::Error::Timeout(_)) => return Err(error.into()),
-            Err(error) => Error::from(error),
-        };
-        let Ok(drives) = client.drives() else { return Err(error) };
-        let drives = drives.into_iter().map(|drive| describe(&backend, drive).to_string());
-        Err(error.about(format!("{} has {}", backend.name(), Vec::from_iter(drives).join(" and "))))
-    }
-
-    /// Announces each repair of a table, and frees the volumes that were left unfinished.
-    pub fn tend_disks(&self) {
-        let (mut announced, mut trouble) = (BTreeMap::new(), String::new());
-        while let Ok(backends) = self.backends(Class::BlkBack, None) {
-            let Err(error) = self.watch_disks(&backends, &mut announced);
-            if std::mem::replace(&mut trouble, error.to_string()) != trouble {
-                log!("cannot watch the disks: {error}");
-            }
-            std::thread::sleep(RETRY);
-        }
-    }
-
-    fn watch_disks(
-        &self,
-        backends: &[Info],
-        announced: &mut BTreeMap<String, String>,
-    ) -> Result<std::convert::Infallible> {
-        let (mut store, node) =
-            (Store::open()?, |it: &Info| format!("{}/{REPAIRED}", home(it.domid)));
-        for backend in backends {
-            store.watch(&node(backend), backend.name())?;
-        }
-        loop {
-            self.free_unfinished(backends);
-            let Some(event) = store.wait_event_for(RETRY)? else { continue };
-            if let Some(backend) = backends.iter().find(|backend| backend.name() == event.token)
-                && let Some(report) = read_foreign::<String>(&mut store, &node(backend))?
-                && announced.insert(event.token, report.clone()).as_ref() != Some(&report)
-                && let Some((_, parts)) = report.split_once(':')
-            {
-                self.announce(EventKind::DiskRepaired, backend.name(), parts);
-                // The table may have been unreadable until now.
-                super::unfinished::expect_leftovers();
-            }
-        }
-    }
+    Drive { backend: backend.name.clone(), model, serial, size_bytes: bytes, content }
 }

@@ -1,21 +1,17 @@
-//! Remembers what BlkBacks have said of volumes' names, since asking takes a dozen XenStore requests.
+//! Remembers what BlkBacks have said of volumes' names, since asking takes a dozen XenStore
+//! requests.
 //!
 //! Only this Toolstack can make, resize or delete its volumes, so an answer holds until it does.
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, DerefMut};
 
 use volumes::Volume;
-use xen_abi::{DomId, Info};
-
-use crate::Toolstack;
-use crate::error::Result;
-use crate::sync::Monitor;
+use xen_abi::DomId;
 
 const MAX_ANSWERS: usize = 256;
 
 /// A BlkBack and a volume's name.
-type Question = (DomId, String);
+pub type Question = (DomId, String);
 
 #[derive(Default)]
 pub struct Lookups {
@@ -27,80 +23,34 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    pub(super) fn forget(&mut self) {
+    /// Returns the answer if it is known, and otherwise the generation to pass to [`Self::learn`].
+    pub fn recall(&self, question: &Question) -> Result<Option<Volume>, u64> {
+        self.answers.get(question).cloned().ok_or(self.generation)
+    }
+
+    pub fn forget(&mut self) {
         self.answers.clear();
         self.generation += 1;
     }
 
-    fn begin_change(&mut self) {
+    pub fn begin_change(&mut self) {
         self.changing += 1;
         self.forget();
     }
 
-    fn end_change(&mut self) {
+    pub fn end_change(&mut self) {
         self.changing -= 1;
         self.forget();
     }
 
     /// Keeps an answer, unless a change may have overtaken it since `generation`.
-    fn learn(&mut self, generation: u64, question: Question, answer: Option<Volume>) {
+    pub fn learn(&mut self, generation: u64, question: Question, answer: Option<Volume>) {
         if self.changing == 0 && self.generation == generation {
             if self.answers.len() == MAX_ANSWERS {
                 self.answers.pop_first();
             }
             self.answers.insert(question, answer);
         }
-    }
-}
-
-/// A client for requests that change volumes. Nothing is remembered while one exists.
-pub(super) struct Changing<'a>(volumes::Client, &'a Monitor<Lookups>);
-
-impl Deref for Changing<'_> {
-    type Target = volumes::Client;
-
-    fn deref(&self) -> &volumes::Client {
-        &self.0
-    }
-}
-
-impl DerefMut for Changing<'_> {
-    fn deref_mut(&mut self) -> &mut volumes::Client {
-        &mut self.0
-    }
-}
-
-impl Drop for Changing<'_> {
-    fn drop(&mut self) {
-        self.1.lock().end_change();
-    }
-}
-
-impl Toolstack {
-    pub(super) fn change_volumes(&self, backend: &Info) -> Result<Changing<'_>> {
-        let client = self.volume_client(backend)?;
-        self.lookups.lock().begin_change();
-        Ok(Changing(client, &self.lookups))
-    }
-
-    pub fn find_volume(&self, backend: &Info, name: &str) -> Result<Option<Volume>> {
-        let question = (backend.domid, name.to_owned());
-        let lookups = self.lookups.lock();
-        if let Some(answer) = lookups.answers.get(&question) {
-            return Ok(answer.clone());
-        }
-        let generation = lookups.generation;
-        drop(lookups);
-        let answer = match self.volume_client(backend)?.find(name) {
-            // The last life may have left BlkBack at work on it.
-            Ok(volume) if !volume.complete => return Ok(Some(volume)),
-            Ok(volume) => Some(volume),
-            Err(volumes::Error::NotFound(_)) => None,
-            Err(volumes::Error::Blank | volumes::Error::Foreign) => return Ok(None),
-            Err(error) => return Err(error.into()),
-        };
-        self.lookups.lock().learn(generation, question, answer.clone());
-        Ok(answer)
     }
 }
 

@@ -1,0 +1,175 @@
+//! Finds volumes on the BlkBacks, and reads them. Every request to a BlkBack starts here, so that
+//! no remembered answer outlasts a change.
+
+use std::io::{self, Read};
+use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use volumes::Volume;
+use xen_abi::{Class, DomId};
+use xoar_guests::services::ServiceVm;
+use xoar_guests::sync::Monitor;
+
+use super::lookups::Lookups;
+use crate::error::{Error, Result};
+use crate::own_devices::{OwnDevices, OwnDisk};
+use crate::vm::Vm;
+
+pub struct Catalog {
+    vm: Arc<Vm>,
+    devices: Arc<OwnDevices>,
+    lookups: Monitor<Lookups>,
+}
+
+/// A volume and the BlkBack that holds it.
+#[derive(Clone)]
+pub struct Located {
+    pub backend: ServiceVm,
+    pub volume: Volume,
+}
+
+/// A volume's content, to its exact length.
+pub struct Content {
+    disk: OwnDisk,
+    length: u64,
+    position: u64,
+}
+
+/// A client for requests that change volumes. Nothing is remembered while one exists.
+pub struct Changing<'a>(volumes::Client, &'a Monitor<Lookups>);
+
+impl Catalog {
+    pub fn new(vm: &Arc<Vm>, devices: &Arc<OwnDevices>) -> Self {
+        Self { vm: vm.clone(), devices: devices.clone(), lookups: Monitor::default() }
+    }
+
+    /// Returns the delegated BlkBacks, or the one called `name`. There is at least one.
+    pub fn backends(&self, name: Option<&str>) -> Result<Vec<&ServiceVm>> {
+        Ok(self.vm.services().backends(Class::BlkBack, name)?)
+    }
+
+    pub fn first_backend(&self, name: Option<&str>) -> Result<&ServiceVm> {
+        Ok(self.backends(name)?[0])
+    }
+
+    /// Returns a client for requests that change nothing.
+    pub fn ask(&self, backend: DomId) -> Result<volumes::Client> {
+        Ok(volumes::Client::open(backend, self.vm.id())?)
+    }
+
+    pub fn change(&self, backend: DomId) -> Result<Changing<'_>> {
+        let client = self.ask(backend)?;
+        self.lookups.lock().begin_change();
+        Ok(Changing(client, &self.lookups))
+    }
+
+    pub fn find(&self, backend: DomId, name: &str) -> Result<Option<Volume>> {
+        let question = (backend, name.to_owned());
+        let generation = match self.lookups.lock().recall(&question) {
+            Ok(answer) => return Ok(answer),
+            Err(generation) => generation,
+        };
+        let answer = match self.ask(backend)?.find(name) {
+            // BlkBack may still be at work on it, for a request from before this VM's restart.
+            Ok(volume) if !volume.complete => return Ok(Some(volume)),
+            Ok(volume) => Some(volume),
+            Err(volumes::Error::NotFound(_)) => None,
+            Err(volumes::Error::Blank | volumes::Error::Foreign) => return Ok(None),
+            Err(error) => return Err(error.into()),
+        };
+        self.lookups.lock().learn(generation, question, answer.clone());
+        Ok(answer)
+    }
+
+    /// Returns every complete volume of the one name that `path` means. There is at least one.
+    pub fn locate(&self, path: &str, backend: Option<&str>) -> Result<Vec<Located>> {
+        let mut found = self.search(&volumes::names_for(path), backend)?;
+        let name = found[0].volume.name.clone();
+        found.retain(|located| located.volume.complete);
+        if found.is_empty() {
+            return Err(volumes::Error::Incomplete(name).into());
+        }
+        Ok(found)
+    }
+
+    /// Returns the volume of exactly that name, which only one BlkBack may have.
+    pub fn named(&self, name: &str, backend: Option<&str>) -> Result<Located> {
+        let mut found = self.search(&[name.into()], backend)?;
+        if found.len() > 1 {
+            let backends =
+                Vec::from_iter(found.into_iter().map(|it| it.backend.name)).join(" and ");
+            return Err(Error::AmbiguousVolume { name: name.into(), backends });
+        }
+        Ok(found.remove(0))
+    }
+
+    /// Returns the volumes that have the first of `names` that any has.
+    fn search(&self, names: &[String], backend: Option<&str>) -> Result<Vec<Located>> {
+        let (backends, mut found) = (self.backends(backend)?, Vec::new());
+        for name in names {
+            for &backend in &backends {
+                let volume = self.find(backend.domain.id, name)?;
+                found.extend(volume.map(|volume| Located { backend: backend.clone(), volume }));
+            }
+            if !found.is_empty() {
+                return Ok(found);
+            }
+        }
+        // Whoever tries again asks the BlkBacks themselves.
+        self.lookups.lock().forget();
+        Err(Error::NoSuchVolume {
+            names: Vec::from_iter(names.iter().rev().map(String::as_str)).join("` or `"),
+            backends: Vec::from_iter(backends.iter().map(|it| it.name.as_str())).join(" or "),
+        })
+    }
+
+    pub fn read(&self, Located { backend, volume }: &Located) -> Result<Content> {
+        let disk = self.devices.attach(backend.domain.id, &volume.name, false)?;
+        Ok(Content { disk, length: volume.bytes, position: 0 })
+    }
+
+    /// Attaches a volume that the Toolstack keeps for itself, and first makes it if need be.
+    pub fn attach_or_create(&self, name: &str, bytes: u64) -> Result<OwnDisk> {
+        let backend = self.first_backend(None)?.domain.id;
+        match self.change(backend)?.create(name, bytes) {
+            Ok(_) | Err(volumes::Error::Exists(_)) => self.devices.attach(backend, name, true),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl Content {
+    pub fn file(&self) -> &std::fs::File {
+        self.disk.file()
+    }
+}
+
+impl Read for Content {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = (self.length - self.position).min(buffer.len() as u64) as usize;
+        self.file().read_exact_at(&mut buffer[..wanted], self.position)?;
+        self.position += wanted as u64;
+        Ok(wanted)
+    }
+}
+
+impl Deref for Changing<'_> {
+    type Target = volumes::Client;
+
+    fn deref(&self) -> &volumes::Client {
+        &self.0
+    }
+}
+
+impl DerefMut for Changing<'_> {
+    fn deref_mut(&mut self) -> &mut volumes::Client {
+        &mut self.0
+    }
+}
+
+impl Drop for Changing<'_> {
+    fn drop(&mut self) {
+        self.1.lock().end_change();
+    }
+}

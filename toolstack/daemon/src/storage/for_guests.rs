@@ -1,0 +1,119 @@
+//! The volumes as the guests' lifecycle uses them, for disks, kernels and ramdisks.
+//!
+//! Two paths must not mean one writable volume. So a volume remembers the path under which it was
+//! imported or first written, and BlkBack is trusted to store that.
+
+use std::sync::Arc;
+
+use volumes::{Origin, Volume};
+use xen_abi::DomId;
+use xoar_config::GuestType;
+use xoar_guests::guest::Config;
+use xoar_guests::host::{BootFiles, Volumes};
+
+use super::catalog::{Catalog, Located};
+use super::needs::Needs;
+use crate::error::{Error, Result};
+use crate::kernel::cache::{ImageCache, Wanted};
+
+pub struct GuestVolumes {
+    catalog: Arc<Catalog>,
+    needs: Arc<Needs>,
+    images: ImageCache,
+}
+
+impl GuestVolumes {
+    pub fn new(catalog: &Arc<Catalog>, needs: &Arc<Needs>, images: ImageCache) -> Self {
+        Self { catalog: catalog.clone(), needs: needs.clone(), images }
+    }
+
+    /// A stored guest that has not written to the volume yet still has the first right to it.
+    fn check_path(&self, Located { backend, volume }: &Located, path: &str) -> Result<()> {
+        let origin = admit(volume, path)?;
+        if origin == volume.origin || !path.contains('/') {
+            return Ok(());
+        }
+        let needs = self.needs.all()?;
+        let mut rivals = self.needs.leading_to(&needs, backend, &volume.name)?;
+        rivals.retain(|need| {
+            need.writable && need.path.contains('/') && admit(volume, &need.path).is_ok()
+        });
+        match rivals.first() {
+            Some(rival) if rivals.iter().all(|need| Origin::written(&need.path) != origin) => {
+                let owner = format!("the stored guest {} has as `{}`", rival.guest, rival.path);
+                Err(taken(&volume.name, path, owner))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The guest has reserved the volume, so no other path is tied to it meanwhile.
+    fn tie_to_path(&self, backend: DomId, name: &str, path: &str) -> Result<()> {
+        let volume = self.catalog.find(backend, name)?;
+        let volume = volume.ok_or_else(|| volumes::Error::NotFound(name.into()))?;
+        let origin = admit(&volume, path)?;
+        if origin != volume.origin {
+            self.catalog.change(backend)?.set_origin(&volume, origin)?;
+        }
+        Ok(())
+    }
+}
+
+impl Volumes for GuestVolumes {
+    fn find_disk(&self, disk: &xoar_config::Disk) -> xoar_guests::Result<(String, Vec<DomId>)> {
+        let found = self.catalog.locate(&disk.target, disk.backend.as_deref())?;
+        let (mut backends, mut refusal) = (Vec::new(), None);
+        for located in &found {
+            match if disk.writable { self.check_path(located, &disk.target) } else { Ok(()) } {
+                Ok(()) => backends.push(located.backend.domain.id),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        match refusal {
+            Some(error) if backends.is_empty() => Err(error.into()),
+            _ => Ok((found[0].volume.name.clone(), backends)),
+        }
+    }
+
+    fn prepare_to_write(
+        &self,
+        backend: DomId,
+        volume: &str,
+        path: Option<&str>,
+    ) -> xoar_guests::Result<()> {
+        self.images.forget(backend, volume);
+        Ok(path.map_or(Ok(()), |path| self.tie_to_path(backend, volume, path))?)
+    }
+
+    fn open_boot_files(
+        &self,
+        config: &Config,
+        has_writer: &dyn Fn(DomId, &str) -> bool,
+    ) -> xoar_guests::Result<Option<BootFiles<'_>>> {
+        let find = |setting: &str, path: &Option<String>| {
+            let found = path.as_deref().map(|path| self.catalog.locate(path, None)).transpose();
+            found.map(|found| found.map(|mut all| all.remove(0))).map_err(|it| it.about(setting))
+        };
+        let (kernel, ramdisk) =
+            (find("kernel", &config.kernel)?, find("ramdisk", &config.ramdisk)?);
+        let (is_pv, memory) = (config.kind == GuestType::Pv, u64::from(config.memory()) << 20);
+        let open =
+            |kernel| self.images.open(&Wanted { kernel, ramdisk, is_pv, memory, has_writer });
+        Ok(kernel.map(open).transpose()?)
+    }
+}
+
+/// Returns the volume's origin once `path` writes to it.
+fn admit(volume: &Volume, path: &str) -> Result<Origin> {
+    let refuse = || taken(&volume.name, path, "was imported or written under another path".into());
+    volume.origin.admit(&volume.name, path).ok_or_else(refuse)
+}
+
+fn taken(name: &str, path: &str, owner: String) -> Error {
+    let own = volumes::names_for(path).remove(0);
+    let cure = match own == name {
+        true => "import this file under a new name and give that name".into(),
+        false => format!("import this file with `xoar volume import {own} FILE`"),
+    };
+    Error::PathTaken { path: path.into(), name: name.into(), owner, cure }
+}

@@ -1,0 +1,111 @@
+//! Reads and changes the stored guests' configs on the disk. It knows nothing of running guests.
+
+use std::sync::Arc;
+
+use xoar_api::{Autostart, DefineGuest};
+use xoar_config::Mac;
+use xoar_guests::device::Device;
+use xoar_guests::guest::quoted;
+use xoar_guests::host::StoredGuests;
+
+use super::definition::Definition;
+use crate::error::{Error, Result};
+use crate::state::volume::StateVolume;
+
+const DEFAULT_ORDER: u32 = 100;
+
+pub struct StoredConfigs(Arc<StateVolume>);
+
+impl StoredConfigs {
+    pub fn new(state: &Arc<StateVolume>) -> Self {
+        Self(state.clone())
+    }
+
+    /// Returns them in the order in which they start.
+    pub fn all(&self) -> Result<Vec<(String, Definition)>> {
+        let mut all = Vec::from_iter(self.0.read(|state| state.guests.clone())?);
+        all.sort_by_key(|(_, definition)| definition.order);
+        Ok(all)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Definition> {
+        self.find(name)?.ok_or_else(|| Error::NotStored(name.into()))
+    }
+
+    fn find(&self, name: &str) -> Result<Option<Definition>> {
+        self.0.read(|state| state.guests.get(name).cloned())
+    }
+
+    /// Stores a config, and returns its guest's name. A vif with no MAC address gets the one that
+    /// it was stored with before, or else the one that `running` has for that name.
+    pub fn define(
+        &self,
+        DefineGuest { config, overrides }: DefineGuest,
+        running: impl FnOnce(&str) -> Vec<Option<Mac>>,
+    ) -> Result<String> {
+        let mut new = Definition { config, overrides, autostart: false, order: DEFAULT_ORDER };
+        let guest = new.parse()?;
+        guest.runnable()?;
+        let mut macs = running(&guest.name);
+        self.0.change(|state| {
+            if let Some(old) = state.guests.get(&guest.name) {
+                (new.autostart, new.order, macs) = (old.autostart, old.order, old.macs());
+            }
+            new.fix_macs(&macs)?;
+            state.guests.insert(guest.name.clone(), new);
+            Ok(guest.name)
+        })
+    }
+
+    pub fn forget(&self, name: &str) -> Result<()> {
+        let missing = || Error::NotStored(name.into());
+        self.0.change(|state| state.guests.remove(name).map(drop).ok_or_else(missing))
+    }
+
+    pub fn set_autostart(&self, name: &str, setting: Autostart) -> Result<()> {
+        self.0.change(|state| {
+            let stored = state.guests.get_mut(name).ok_or_else(|| Error::NotStored(name.into()))?;
+            stored.autostart = setting.autostart;
+            stored.order = setting.order.unwrap_or(stored.order);
+            Ok(())
+        })
+    }
+
+    /// Makes a change to the stored guest of that name, if there is one and it differs.
+    pub fn edit(&self, name: &str, edit: impl Fn(&mut Definition) -> Result<()>) -> Result<()> {
+        let Some(before) = self.find(name)? else { return Ok(()) };
+        let mut after = before.clone();
+        edit(&mut after)?;
+        if after == before {
+            return Ok(());
+        }
+        self.0.change(|state| state.guests.get_mut(name).map_or(Ok(()), edit))
+    }
+}
+
+impl StoredGuests for StoredConfigs {
+    fn contains(&self, name: &str) -> xoar_guests::Result<bool> {
+        Ok(self.0.read(|state| state.guests.contains_key(name))?)
+    }
+
+    fn add_device(&self, name: &str, device: &Device, spec: &str) -> xoar_guests::Result<()> {
+        Ok(self.edit(name, |stored| stored.attach(device, spec))?)
+    }
+
+    fn remove_device(&self, name: &str, device: &Device) -> xoar_guests::Result<()> {
+        Ok(self.edit(name, |stored| stored.detach(device))?)
+    }
+
+    fn rename(&self, old: &str, new: &str) -> xoar_guests::Result<()> {
+        let taken = || Error::StoredNameTaken(new.into());
+        if !self.contains(old)? {
+            return if self.contains(new)? { Err(taken().into()) } else { Ok(()) };
+        }
+        Ok(self.0.change(|state| {
+            let mut stored =
+                state.guests.remove(old).ok_or_else(|| Error::NotStored(old.into()))?;
+            stored.overrides.push(format!("name={}", quoted(new)));
+            state.guests.insert(new.into(), stored).map_or(Ok(()), |_| Err(taken()))
+        })?)
+    }
+}

@@ -1,0 +1,129 @@
+//! A guest's disks and network interfaces. A device does not say which backend serves it, because
+//! that differs from host to host.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ring::rand::{SystemRandom, generate};
+use serde::{Deserialize, Serialize};
+use vm_settings::Permit;
+use vm_settings::qemu::NicModel;
+use xoar_config::Mac;
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    pub kind: Kind,
+    /// Its number in XenStore, among the guest's devices on the same bus.
+    pub devid: u32,
+    /// Its constraint group, which is empty for an untagged device.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub group: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Disk {
+        vdev: String,
+        volume: String,
+        writable: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        cdrom: bool,
+    },
+    Vif {
+        mac: Mac,
+        bridge: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ip: Vec<IpAddr>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        permit: Vec<Permit>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        model: NicModel,
+    },
+}
+
+/// Saved records leave out what has its default value, since they count toward a quota.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A kind of device. It is displayed as XenStore names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bus {
+    Vbd,
+    Vif,
+}
+
+/// A bus and a device number, which tell a device from the others of its guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Slot(pub Bus, pub u32);
+
+impl Device {
+    pub fn bus(&self) -> Bus {
+        match self.kind {
+            Kind::Disk { .. } => Bus::Vbd,
+            Kind::Vif { .. } => Bus::Vif,
+        }
+    }
+
+    pub fn slot(&self) -> Slot {
+        Slot(self.bus(), self.devid)
+    }
+
+    pub fn mac(&self) -> Option<Mac> {
+        match self.kind {
+            Kind::Vif { mac, .. } => Some(mac),
+            Kind::Disk { .. } => None,
+        }
+    }
+
+    pub fn volume(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Disk { volume, .. } => Some(volume),
+            Kind::Vif { .. } => None,
+        }
+    }
+
+    pub fn vdev(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Disk { vdev, .. } => Some(vdev),
+            Kind::Vif { .. } => None,
+        }
+    }
+
+    pub fn is_writable_disk(&self) -> bool {
+        matches!(self.kind, Kind::Disk { writable: true, .. })
+    }
+}
+
+/// Makes a MAC address in the range that is registered for Xen.
+pub fn random_mac() -> Result<Mac> {
+    let [a, b, c] = generate(&SystemRandom::new()).map_err(|_| Error::NoRandomness)?.expose();
+    Ok(Mac([0x00, 0x16, 0x3e, a, b, c]))
+}
+
+/// Writes a vif's addresses as a config and XenStore have them, unless there are none.
+pub(crate) fn address_list(addresses: &[IpAddr]) -> Option<String> {
+    addresses.iter().map(ToString::to_string).reduce(|all, next| all + " " + &next)
+}
+
+impl fmt::Display for Bus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vbd => "vbd",
+            Self::Vif => "vif",
+        })
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.kind {
+            Kind::Disk { vdev, .. } => write!(f, "disk {vdev}"),
+            Kind::Vif { .. } => write!(f, "vif {}", self.devid),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Starts a run of a guest, wholly or not at all. All that can be checked is checked before a
+//! domain is made. `lifecycle.rs` lists the steps.
+
+use builder_protocol::Kind;
+use xen_abi::DomId;
+use xoar_config::GuestType;
+
+use crate::context::Context;
+use crate::domain::Domain;
+use crate::error::Result;
+use crate::guest::{Config, Guest};
+use crate::host::{BootFiles, Payload};
+use crate::lifecycle::{Phase, Record, Run};
+use crate::resolve::{self, Wanted};
+use crate::room::Room;
+use crate::xenbus::Readiness;
+use crate::{PATIENCE, link, qemu, shim};
+
+/// A run that is to be started. The caller holds the lock on the guest's name.
+pub struct Launch<'a> {
+    cx: &'a Context,
+    config: Config,
+    devices: Vec<Wanted>,
+    paused: bool,
+    /// The run that this one is a restart of.
+    replaces: Option<&'a Run>,
+}
+
+impl<'a> Launch<'a> {
+    /// Launches a guest from its config.
+    pub fn create(cx: &'a Context, config: Config, paused: bool) -> Result<Record> {
+        Self { cx, config, devices: Vec::new(), paused, replaces: None }.run()
+    }
+
+    /// Launches the next run of a guest whose domains are gone. Its devices keep their backends.
+    pub fn restart(cx: &'a Context, old: &'a Record) -> Result<Record> {
+        let devices = Vec::from_iter(old.devices().map(|(device, backend)| Wanted {
+            device: device.clone(),
+            candidates: vec![backend],
+            path: None,
+        }));
+        let config = old.guest.config.clone();
+        Self { cx, config, devices, paused: false, replaces: Some(&old.run) }.run()
+    }
+
+    fn run(mut self) -> Result<Record> {
+        let launched = self.take_steps();
+        if launched.is_err()
+            && let Err(error) = self.undo()
+        {
+            let name = &self.config.name;
+            self.cx.host.observer.log(format_args!("cannot undo the create of {name}: {error}"));
+        }
+        launched
+    }
+
+    fn take_steps(&mut self) -> Result<Record> {
+        let cx = self.cx;
+        let qemu_mib = qemu::memory_mib(cx, &self.config)?;
+        self.reserve_memory(self.config.memory(), qemu_mib)?;
+        self.resolve_devices()?;
+        let name = &self.config.name;
+        let placed = self.devices.iter().map(|wanted| link::place(cx, name, wanted));
+        let backends = placed.collect::<Result<Vec<_>>>()?;
+
+        let has_writer = |backend, volume: &str| {
+            cx.registry.table().reservations.users(backend, volume).next().is_some_and(|it| it.1)
+        };
+        let files = cx.host.volumes.open_boot_files(&self.config, &has_writer)?;
+        let domain_mib = shim::domain_mib(&self.config, files.as_ref())?;
+        if let shim_mib @ 1.. = domain_mib - self.config.memory() {
+            let about = format_args!("with {shim_mib} MiB for the PV shim");
+            self.reserve_memory(domain_mib, qemu_mib).map_err(|error| error.about(about))?;
+        }
+
+        // A launch that a restart of the Toolstack has cut short may have left a domain.
+        cx.host.builder.abort_stale_build()?;
+        cx.destroy(&cx.orphans(name)?, PATIENCE)?;
+        let qemu = qemu_mib.map(|mib| qemu::build(cx, &self.config, mib)).transpose()?;
+        let domain = self.build(domain_mib, files)?;
+
+        let mut record = self.new_record(domain, total_mib(domain_mib, qemu_mib))?;
+        for (wanted, backend) in self.devices.iter().zip(backends) {
+            let backend = link::link_device(cx, name, domain, wanted, backend)?;
+            record.add_device(&wanted.device, backend);
+        }
+        record.run.qemu = qemu.map(|qemu| qemu::link(cx, &record, qemu)).transpose()?;
+        self.plug(&record)?;
+        qemu::start(cx, &record)?;
+
+        if !self.paused {
+            cx.registry.save(&record)?;
+            cx.host.xen.unpause(domain.id)?;
+        }
+        record.run.phase = Phase::Running;
+        cx.registry.save(&record).map(|()| record)
+    }
+
+    fn reserve_memory(&self, domain_mib: u32, qemu_mib: Option<u32>) -> Result<()> {
+        let (cx, name, asked_mib) = (self.cx, &self.config.name, total_mib(domain_mib, qemu_mib));
+        cx.require_open()?;
+        let room = Room::new(cx.services.toolstack(), &cx.host.xen.host()?);
+        let reservations = &mut cx.registry.table().reservations;
+        room.check(reservations.usage_of_others(name), name, asked_mib, self.config.vcpu_count())?;
+        reservations.set_memory(name, asked_mib);
+        Ok(())
+    }
+
+    /// Takes the disks and vifs out of the config. That of a restart has none left.
+    fn resolve_devices(&mut self) -> Result<()> {
+        let Context { host, services, store, .. } = self.cx;
+        for disk in std::mem::take(&mut self.config.disks) {
+            self.devices.push(resolve::disk(&*host.volumes, &disk)?);
+        }
+        for (devid, vif) in (0..).zip(std::mem::take(&mut self.config.vifs)) {
+            self.devices.push(resolve::vif(services, store, &vif, devid)?);
+        }
+        Ok(())
+    }
+
+    fn build(&self, memory_mib: u32, files: Option<BootFiles>) -> Result<Domain> {
+        let (config, builder) = (&self.config, &self.cx.host.builder);
+        let kind = match (config.kind, &files) {
+            (GuestType::Hvm, _) => Kind::Hvm,
+            (GuestType::Pvh, Some(_)) => Kind::Pvh,
+            (GuestType::Pvh, None) => Kind::PvhGrub,
+            (GuestType::Pv, Some(_)) => Kind::Pv,
+            (GuestType::Pv, None) => Kind::PvGrub,
+        };
+        let (name, vcpus) = (&config.name, config.vcpu_count());
+        let domain = builder_protocol::Guest { name, memory_mib, vcpus, kind };
+        let id: DomId = match files {
+            Some(BootFiles { kernel_name, mut kernel, mut ramdisk, .. }) => {
+                let payload = Payload {
+                    kernel_name: &kernel_name,
+                    kernel: Some(&mut *kernel),
+                    ramdisk: ramdisk.as_mut().map(|ramdisk| &mut **ramdisk as _),
+                    cmdline: config.cmdline.as_deref().unwrap_or_default(),
+                };
+                let id = builder.build(domain, payload)?;
+                kernel.finish()?;
+                ramdisk.as_mut().map_or(Ok(()), |ramdisk| ramdisk.finish())?;
+                id
+            }
+            None => {
+                let vdevs = self.devices.iter().filter_map(|wanted| wanted.device.vdev());
+                let script =
+                    if config.bootloader { config.grub_script(vdevs) } else { String::new() };
+                builder.build(domain, Payload { cmdline: &script, ..Payload::default() })?
+            }
+        };
+        Ok(Domain::from(&self.cx.host.xen.info(id)?))
+    }
+
+    fn new_record(&self, domain: Domain, memory_mib: u64) -> Result<Record> {
+        let run = Run {
+            domain,
+            phase: Phase::Starting,
+            backends: Vec::new(),
+            memory_mib,
+            started_ns: self.cx.host.xen.host()?.uptime_ns,
+            qemu: None,
+            hotplug: None,
+            replaces: self.replaces.map(|old| old.domain.serial),
+            short_runs: self.replaces.map_or(0, |old| old.short_runs),
+            reboot_asked_at: None,
+        };
+        Ok(Record { guest: Guest { config: self.config.clone(), devices: Vec::new() }, run })
+    }
+
+    /// Fills the guest's home in XenStore, and waits until every backend has accepted its device.
+    fn plug(&self, record: &Record) -> Result<()> {
+        let (cx, domain) = (self.cx, record.run.domain);
+        let cpus =
+            (0..self.config.vcpu_count()).map(|n| (format!("cpu/{n}/availability"), "online"));
+        let firmware = qemu::FIRMWARE_NODES.into_iter().filter(|_| self.config.pc.is_some());
+        let nodes = cpus.chain(firmware.map(|(node, value)| (node.into(), value)));
+        cx.introduce(domain, &Vec::from_iter(nodes.map(|(node, value)| (node, value.into()))))?;
+        for (device, backend) in record.devices() {
+            let plugged =
+                cx.ends(domain, device, backend).plug(&qemu::guests_frontend(record, device));
+            plugged.map_err(|error| error.about(device))?;
+        }
+        for (device, backend) in record.devices() {
+            let accepted =
+                cx.ends(domain, device, backend).wait_until(Readiness::Accepted, PATIENCE);
+            accepted.map_err(|error| error.about(device))?;
+        }
+        Ok(())
+    }
+
+    /// Erases the new run's record if it has one, which makes orphans of its domains. XenStore
+    /// removes their nodes, and Xen their links.
+    fn undo(&self) -> Result<()> {
+        let (cx, name) = (self.cx, &self.config.name);
+        let newest = cx.registry.table().runs(name).next_back().cloned();
+        if let Some(record) = newest.filter(|record| record.run.phase == Phase::Starting) {
+            cx.registry.forget(&record)?;
+        }
+        cx.destroy(&cx.orphans(name)?, PATIENCE)
+    }
+}
+
+fn total_mib(domain_mib: u32, qemu_mib: Option<u32>) -> u64 {
+    u64::from(domain_mib) + u64::from(qemu_mib.unwrap_or(0))
+}

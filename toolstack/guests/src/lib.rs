@@ -1,0 +1,60 @@
+//! The lifecycle of a Toolstack's guests: creating, rebooting, hot-plugging and destroying them,
+//! and taking up unfinished work after the Toolstack itself has been restarted.
+//!
+//! [`Guests`] is the interface, and its state is private. It reaches the outside only through the
+//! traits in [`host`], so it builds and runs without Xen. The daemon implements those traits for a
+//! real host, and this crate's tests implement them for a simulated one.
+//!
+//! To learn how it works, read these files in order:
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `guest.rs` | What a guest is. Nothing in it refers to this host |
+//! | `lifecycle.rs` | A guest's run on this host: its states, and the step that each calls for |
+//! | `launch.rs`, `steps.rs`, `hotplug.rs` | The code that carries those steps out |
+//! | `manager.rs` | The operations that users ask for |
+//!
+//! The library trusts Xen, XenStore and the Builder. It trusts backends and the Console only with
+//! their own jobs, and guests with nothing. Its own checks exist to give good messages, because
+//! Xen decides what a Toolstack may do.
+
+mod changes;
+mod context;
+pub mod device;
+pub mod domain;
+mod error;
+mod exits;
+pub mod guest;
+pub mod host;
+mod hotplug;
+mod launch;
+mod lifecycle;
+mod link;
+mod manager;
+mod monitor;
+mod placement;
+mod qemu;
+mod records;
+mod registry;
+mod reservations;
+mod resolve;
+mod room;
+pub mod services;
+mod shim;
+mod steps;
+pub mod store;
+pub mod sync;
+mod table;
+mod unbootable;
+mod view;
+mod writeback;
+pub mod xenbus;
+
+pub use context::Settings;
+pub use error::{Error, Result};
+pub use manager::Guests;
+pub use resolve::find_bridge;
+pub use view::RunConsole;
+
+/// How long another domain gets for one step. It only bounds a failure, so it is generous.
+pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);

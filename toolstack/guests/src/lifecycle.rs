@@ -1,0 +1,367 @@
+//! A guest's run on this host: its states, and the step that each of them calls for.
+//!
+//! ```text
+//!            launch             unpause           it stops, or is destroyed
+//! (no record) ───► Starting ───────────► Running ───────────────┬──► Preserved ──┐
+//!      ▲                                                        ├──► BackingOff ─┤
+//!      │           forget        restart, if it is due          ▼                │
+//!      └──────────────────────◄──────────────────────◄────── Ending ◄────────────┘
+//!                                                   destroy the domains
+//! ```
+//!
+//! A run begins with a launch, which has these steps:
+//!
+//! 1. It reserves memory, and a backend and a volume for each device.
+//! 2. It opens the kernel and the ramdisk, and has the Builder make the domains.
+//! 3. It links them to their backends, and plugs the devices in XenStore.
+//! 4. It starts the QemuVM of an HVM guest.
+//! 5. It saves the [`Record`].
+//!
+//! Before the last step there is no record, and a domain without one is destroyed. That is how a
+//! launch is undone, both after an error and after a restart of the Toolstack.
+//!
+//! From then on [`Record::next_step`] says what is to be done. It looks only at the record and at
+//! what Xen reports, and never at what happened before. A record is saved before the step that it
+//! calls for, and each step can be repeated. So a restarted Toolstack needs no recovery code: it
+//! asks for the next step, as it always does.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use xen_abi::{DomId, Info, sys};
+use xoar_api::{Exit, ExitReason};
+use xoar_config::{Action, QEMU_PREFIX};
+
+use crate::device::{Device, Slot, is_default};
+use crate::domain::{Domain, is_live};
+use crate::guest::Guest;
+
+/// A run that lasts this long is not in a crash loop.
+const LONG_RUN: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_secs(5);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+
+/// All that the Toolstack saves about one run of a guest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub guest: Guest,
+    pub run: Run,
+}
+
+/// The part of a record that has a meaning only on this host and in this boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub domain: Domain,
+    pub phase: Phase,
+    /// The backend of each of the guest's devices.
+    pub backends: Vec<(Slot, DomId)>,
+    /// The memory of its domains, which includes the PV shim's and the QemuVM's.
+    pub memory_mib: u64,
+    /// The host's uptime at its start.
+    pub started_ns: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub qemu: Option<QemuVm>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hotplug: Option<(Slot, Hotplug)>,
+    /// The serial number of the run that this one is a restart of.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replaces: Option<u64>,
+    /// How many runs in a row have ended by themselves soon after their start.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub short_runs: u32,
+    /// How much it had written to its console when it was asked to reboot.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reboot_asked_at: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QemuVm {
+    pub domain: Domain,
+    /// The guest's devices that it emulates.
+    pub emulates: Vec<Slot>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// The guest is complete, and has yet to be unpaused.
+    Starting,
+    /// The guest runs, unless a user has paused it.
+    Running,
+    /// It has stopped, and its config says `preserve`.
+    Preserved,
+    /// It has stopped, and restarts when the host's uptime is `until_ns`.
+    BackingOff { reason: ExitReason, until_ns: u64 },
+    /// Its domains are being destroyed, and perhaps replaced.
+    Ending { reason: ExitReason, restart: bool },
+}
+
+/// How far the attaching or detaching of a device has come. An attach goes through `Connecting`
+/// and `Storing`, and a detach through `Releasing` and `Removing`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hotplug {
+    /// The device is being linked and plugged. If that is cut short, the device is removed.
+    Connecting,
+    /// It is attached, and `spec` is being added to the stored guest of the same name.
+    Storing { spec: String },
+    /// It is being taken out of the stored guest. With `synced`, the guest first closes it.
+    Releasing { synced: bool },
+    /// It is being unplugged and unlinked.
+    Removing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Lets the guest run, and enters `Running`.
+    Unpause,
+    /// Enters the phase that [`Record::stop`] chooses.
+    Stop(ExitReason),
+    /// Enters `Ending`, with a restart.
+    EndBackoff(ExitReason),
+    /// Has Xen destroy the domains. They are gone once every service VM has unmapped their pages.
+    DestroyDomains,
+    /// Launches the guest's next run, on the same backends.
+    Restart(ExitReason),
+    /// Notes how the run ended, and erases its record.
+    Forget(ExitReason),
+    /// Completes or undoes the attach or detach in [`Run::hotplug`].
+    FinishHotplug,
+    /// Gives the domains the name that the record has.
+    RenameDomains,
+}
+
+/// What there is to see of a run at one moment.
+#[derive(Clone, Copy, Default)]
+pub struct Observed {
+    /// The guest's domain, unless it is gone.
+    pub guest: Option<Info>,
+    pub qemu: Option<Info>,
+    /// Whether a later run has replaced this one.
+    pub is_replaced: bool,
+    pub uptime_ns: u64,
+}
+
+impl Record {
+    /// Returns `None` if the run is as it should be.
+    pub fn next_step(&self, seen: &Observed) -> Option<Step> {
+        let hotplug = self.run.hotplug.is_some().then_some(Step::FinishHotplug);
+        let guest = seen.guest.filter(|info| !info.is(sys::XOAR_STATE_dying));
+        let stopped = self.stop_reason(seen);
+        match self.run.phase {
+            Phase::Ending { .. } if seen.guest.or(seen.qemu).is_some() => {
+                Some(Step::DestroyDomains)
+            }
+            Phase::Ending { reason, restart: true } if !seen.is_replaced => {
+                hotplug.or(Some(Step::Restart(reason)))
+            }
+            Phase::Ending { reason, .. } => hotplug.or(Some(Step::Forget(reason))),
+            _ if guest.is_none() => Some(Step::Stop(ExitReason::Destroyed)),
+            Phase::Starting | Phase::Running if stopped.is_some() => stopped.map(Step::Stop),
+            Phase::Starting => Some(Step::Unpause),
+            Phase::BackingOff { reason, until_ns } if seen.uptime_ns >= until_ns => {
+                Some(Step::EndBackoff(reason))
+            }
+            Phase::Running | Phase::Preserved | Phase::BackingOff { .. } => {
+                hotplug.or(self.misnamed(seen).next().map(|_| Step::RenameDomains))
+            }
+        }
+    }
+
+    /// Says why the guest has stopped, if it has. One that loses its QemuVM has crashed.
+    fn stop_reason(&self, seen: &Observed) -> Option<ExitReason> {
+        let has_lost_qemu = self.run.qemu.is_some() && !seen.qemu.as_ref().is_some_and(is_live);
+        shutdown_reason(seen.guest.as_ref()?).or(has_lost_qemu.then_some(ExitReason::Crash))
+    }
+
+    /// Applies `on_poweroff`, `on_reboot`, `on_watchdog` or `on_crash` to a run that has stopped.
+    pub fn stop(&mut self, reason: ExitReason, cannot_boot: bool, uptime_ns: u64) {
+        let (config, run) = (&self.guest.config, &mut self.run);
+        let (reason, action) = match reason {
+            ExitReason::Destroyed => (reason, Action::Destroy),
+            // Another try would fail in the same way.
+            _ if cannot_boot && config.on_crash == Action::Restart => {
+                (ExitReason::Crash, Action::Destroy)
+            }
+            _ if cannot_boot => (ExitReason::Crash, config.on_crash),
+            ExitReason::Poweroff => (reason, config.on_poweroff),
+            ExitReason::Reboot => (reason, config.on_reboot),
+            ExitReason::Watchdog => (reason, config.on_watchdog),
+            ExitReason::Crash => (reason, config.on_crash),
+        };
+        // Reboots count as crashes do, since Linux reports a panic in a PVH guest as a reboot.
+        let lasted = Duration::from_nanos(uptime_ns.saturating_sub(run.started_ns));
+        let is_short = lasted < LONG_RUN && run.reboot_asked_at.is_none();
+        run.short_runs = if is_short { run.short_runs.saturating_add(1) } else { 0 };
+        run.phase = match (action, backoff(run.short_runs).as_nanos() as u64) {
+            (Action::Preserve, _) => Phase::Preserved,
+            (Action::Destroy, _) => Phase::Ending { reason, restart: false },
+            (Action::Restart, 0) => Phase::Ending { reason, restart: true },
+            (Action::Restart, wait) => Phase::BackingOff { reason, until_ns: uptime_ns + wait },
+        };
+    }
+
+    /// Returns each live domain whose name differs from the record's, with the name it should have.
+    pub fn misnamed(&self, seen: &Observed) -> impl Iterator<Item = (DomId, String)> {
+        let domains = [(seen.guest, ""), (seen.qemu, QEMU_PREFIX)].into_iter();
+        domains.filter_map(|(info, prefix)| {
+            let info = info.filter(|info| !info.is(sys::XOAR_STATE_dying))?;
+            let name = format!("{prefix}{}", self.name());
+            (info.name() != name).then_some((info.domid, name))
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.guest.config.name
+    }
+
+    /// Returns the guest's domain, and then its QemuVM's if it has one.
+    pub fn domains(&self) -> Vec<Domain> {
+        let qemu = self.run.qemu.as_ref().map(|qemu| qemu.domain);
+        [self.run.domain].into_iter().chain(qemu).collect()
+    }
+
+    /// Returns each device with its backend.
+    pub fn devices(&self) -> impl Iterator<Item = (&Device, DomId)> {
+        self.guest.devices.iter().filter_map(|device| {
+            let placed = self.run.backends.iter().find(|(slot, _)| *slot == device.slot());
+            placed.map(|(_, backend)| (device, *backend))
+        })
+    }
+
+    pub fn device(&self, slot: Slot) -> Option<(&Device, DomId)> {
+        self.devices().find(|(device, _)| device.slot() == slot)
+    }
+
+    /// Adds a device, in place of any that has its slot.
+    pub fn add_device(&mut self, device: &Device, backend: DomId) {
+        self.remove_device(device.slot());
+        self.guest.devices.push(device.clone());
+        self.run.backends.push((device.slot(), backend));
+    }
+
+    pub fn remove_device(&mut self, slot: Slot) {
+        self.guest.devices.retain(|device| device.slot() != slot);
+        self.run.backends.retain(|(other, _)| *other != slot);
+    }
+
+    pub fn is_emulated(&self, slot: Slot) -> bool {
+        self.run.qemu.as_ref().is_some_and(|qemu| qemu.emulates.contains(&slot))
+    }
+
+    /// Returns the QemuVM if its console is the guest's serial port.
+    pub fn serial_port(&self) -> Option<Domain> {
+        let has_one = self.guest.config.pc.as_ref().is_some_and(|pc| pc.serial);
+        self.run.qemu.as_ref().filter(|_| has_one).map(|qemu| qemu.domain)
+    }
+
+    pub fn exit(&self, reason: ExitReason) -> Exit {
+        let Domain { id: domid, serial } = self.run.domain;
+        let (restarted_as, restart_error, boot_error) = Default::default();
+        let name = self.name().into();
+        Exit { name, domid, serial, reason, restarted_as, restart_error, boot_error }
+    }
+}
+
+impl Phase {
+    /// Whether the guest has started, and is not known to have stopped.
+    pub fn runs(self) -> bool {
+        matches!(self, Self::Starting | Self::Running)
+    }
+}
+
+pub fn shutdown_reason(info: &Info) -> Option<ExitReason> {
+    info.is(sys::XOAR_STATE_shutdown).then_some(match info.shutdown_reason {
+        sys::SHUTDOWN_poweroff => ExitReason::Poweroff,
+        sys::SHUTDOWN_reboot => ExitReason::Reboot,
+        sys::SHUTDOWN_watchdog => ExitReason::Watchdog,
+        // Nothing would resume a guest that suspends itself or asks for a soft reset.
+        _ => ExitReason::Crash,
+    })
+}
+
+/// Says how long the next run waits. A single short run may be an installer's or an update's.
+fn backoff(short_runs: u32) -> Duration {
+    let doubled = |times| FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(times));
+    short_runs.checked_sub(2).map_or(Duration::ZERO, doubled).min(LONGEST_BACKOFF)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::guest::Config;
+    use ExitReason::*;
+
+    const SECOND: u64 = 1_000_000_000;
+
+    /// A running guest with no devices, whose domain id is its serial number.
+    pub fn record(name: &str, serial: u64) -> Record {
+        let run = Run {
+            domain: Domain { id: serial as DomId, serial },
+            phase: Phase::Running,
+            backends: Vec::new(),
+            memory_mib: 8,
+            started_ns: 0,
+            qemu: None,
+            hotplug: None,
+            replaces: None,
+            short_runs: 0,
+            reboot_asked_at: None,
+        };
+        let config = Config { name: name.into(), ..Config::default() };
+        Record { guest: Guest { config, devices: Vec::new() }, run }
+    }
+
+    fn phase_after(on_crash: Action, shutdown_reason: u32, cannot_boot: bool) -> Phase {
+        let mut record = record("", 1);
+        record.guest.config.on_crash = on_crash;
+        let info = Info { state: sys::XOAR_STATE_shutdown, shutdown_reason, ..Info::default() };
+        let step = record.next_step(&Observed { guest: Some(info), ..Observed::default() });
+        let Some(Step::Stop(reason)) = step else { panic!("{step:?}") };
+        record.stop(reason, cannot_boot, 0);
+        record.run.phase
+    }
+
+    #[test]
+    fn each_shutdown_gets_its_own_action() {
+        let ending = |reason, restart| Phase::Ending { reason, restart };
+        for (on_crash, code, phase) in [
+            (Action::Restart, sys::SHUTDOWN_poweroff, ending(Poweroff, false)),
+            (Action::Restart, sys::SHUTDOWN_reboot, ending(Reboot, true)),
+            (Action::Restart, sys::SHUTDOWN_watchdog, ending(Watchdog, false)),
+            (Action::Restart, sys::SHUTDOWN_crash, ending(Crash, true)),
+            (Action::Destroy, sys::SHUTDOWN_suspend, ending(Crash, false)),
+            (Action::Preserve, sys::SHUTDOWN_crash, Phase::Preserved),
+        ] {
+            assert_eq!(phase_after(on_crash, code, false), phase);
+        }
+    }
+
+    #[test]
+    fn a_guest_that_cannot_boot_has_crashed_and_is_not_restarted() {
+        let after = |on_crash| phase_after(on_crash, sys::SHUTDOWN_reboot, true);
+        assert_eq!(after(Action::Restart), Phase::Ending { reason: Crash, restart: false });
+        assert_eq!(after(Action::Preserve), Phase::Preserved);
+    }
+
+    #[test]
+    fn the_delay_doubles_up_to_five_minutes() {
+        let seconds = [0, 1, 2, 3, 4, 7, 8, u32::MAX].map(|runs| backoff(runs).as_secs());
+        assert_eq!(seconds, [0, 0, 5, 10, 20, 160, 300, 300]);
+    }
+
+    #[test]
+    fn a_long_run_or_a_requested_reboot_ends_the_streak() {
+        let short_runs = |seconds, reboot_asked_at| {
+            let mut record = record("", 1);
+            record.run =
+                Run { started_ns: 100 * SECOND, short_runs: 4, reboot_asked_at, ..record.run };
+            record.stop(Reboot, false, seconds * SECOND);
+            record.run.short_runs
+        };
+        assert_eq!(
+            [short_runs(159, None), short_runs(160, None), short_runs(101, Some(0))],
+            [5, 0, 0]
+        );
+    }
+}

@@ -1,0 +1,384 @@
+//! The operations on a Toolstack's guests. A guest is named by its name or its domain id.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use xen_abi::{Class, DomId, Info};
+use xenstore_client::path::home;
+use xoar_api::{
+    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, ExitReason, GuestAction,
+    Vcpu, Vif, WaitQuery,
+};
+use xoar_config::Source;
+
+use crate::context::{Context, Settings};
+use crate::device::{Bus, Device, Slot};
+use crate::domain::{Domain, is_paused};
+use crate::error::{Error, Result};
+use crate::guest::{Config, Guest};
+use crate::host::Host;
+use crate::launch::Launch;
+use crate::lifecycle::{Phase, Record, shutdown_reason};
+use crate::services::ServiceVms;
+use crate::sync::poll_deadline;
+use crate::view::{self, RunConsole};
+use crate::{PATIENCE, hotplug, monitor, resolve, steps};
+
+/// All guests of one Toolstack. Any number of threads may use it at once, and operations on
+/// different guests wait for each other only while the Builder builds.
+pub struct Guests(Context);
+
+/// Starting and stopping.
+impl Guests {
+    /// Reads what an earlier Toolstack of this boot has saved. [`Self::monitor`] then finishes
+    /// whatever that one left undone.
+    pub fn open(host: Host, services: Arc<ServiceVms>, settings: Settings) -> Result<Self> {
+        Context::open(host, services, settings).map(Self)
+    }
+
+    /// Looks after the guests until `wait` returns false. `wait` is to return when Xen reports a
+    /// change to a domain, or after the time that it is given.
+    pub fn monitor(&self, wait: impl FnMut(Duration) -> bool) {
+        monitor::run(&self.0, wait);
+    }
+
+    /// Does in the calling thread all that [`Self::monitor`] would do at this moment.
+    pub fn settle(&self) {
+        monitor::run_once(&self.0);
+    }
+
+    /// While the host is shutting down, no guest starts and no device is attached. This returns
+    /// the earlier setting.
+    pub fn set_shutting_down(&self, is_shutting_down: bool) -> bool {
+        self.0.is_shutting_down.swap(is_shutting_down, Ordering::SeqCst)
+    }
+
+    /// Fails while the host is shutting down.
+    pub fn require_open(&self) -> Result<()> {
+        self.0.require_open()
+    }
+
+    /// Asks every guest to shut down, and destroys those that have not done so after `grace`.
+    pub fn stop_all(&self, grace: Duration) {
+        let (registry, observer) = (&self.0.registry, &self.0.host.observer);
+        let names = || registry.table().names();
+        for name in names() {
+            // A guest that has shut down already needs no asking.
+            let _ = self.act(&name, GuestAction::Unpause);
+            let _ = self.act(&name, GuestAction::Shutdown);
+        }
+        let deadline = Instant::now() + grace;
+        for serial in names().iter().filter_map(|name| self.latest_run(name).ok()) {
+            let stays = |phase| matches!(phase, Phase::Preserved | Phase::BackingOff { .. });
+            registry.wait_for(serial, deadline, |table| {
+                table.get(serial).is_none_or(|record| stays(record.run.phase)).then_some(())
+            });
+        }
+        for name in names() {
+            observer.log(format_args!("destroying {name}, which has not shut down"));
+            if let Err(error) = self.destroy(&name) {
+                observer.log(format_args!("{name}: {error}"));
+            }
+        }
+    }
+}
+
+/// Changes.
+impl Guests {
+    pub fn create(&self, request: &CreateGuest) -> Result<Created> {
+        let cx = &self.0;
+        let checked = Config::parse(&Source::new("config", &request.config), &request.overrides)?;
+        let warnings = checked.warnings.iter().map(|it| format!("{}; {}", it.message, it.help));
+        let (warnings, config) = (warnings.collect(), checked.value);
+        config.runnable()?;
+
+        let name = config.name.clone();
+        let _lock = cx.locks.lock(&[&name]);
+        self.require_unused(&name)?;
+        let record =
+            Launch::create(cx, config, request.paused).inspect_err(|_| self.tidy(&name))?;
+        let guest = view::guest(cx, &cx.host.xen.info(record.run.domain.id)?);
+        Ok(Created { guest, warnings })
+    }
+
+    /// Returns once the guest's domains are gone. This also takes a QemuVM, whose guest then
+    /// counts as crashed.
+    pub fn destroy(&self, guest: &str) -> Result<()> {
+        let cx = &self.0;
+        let mut changes = cx.changes.lock();
+        changes.refresh(&*cx.host.xen)?;
+        let qemu = changes.find_qemu(guest);
+        drop(changes);
+        if let Some(qemu) = qemu {
+            return Ok(cx.host.xen.destroy(qemu.id)?);
+        }
+        self.change(guest, |mut record| {
+            let stopped = cx.host.xen.find(record.run.domain)?.as_ref().and_then(shutdown_reason);
+            let reason = stopped.unwrap_or(ExitReason::Destroyed);
+            record.run.phase = Phase::Ending { reason, restart: false };
+            cx.registry.save(&record)?;
+            steps::settle(cx, record.run.domain.serial, PATIENCE)
+        })
+    }
+
+    /// Pauses or unpauses a guest, or asks it to shut down or reboot and does not wait.
+    pub fn act(&self, guest: &str, action: GuestAction) -> Result<()> {
+        let (cx, xen) = (&self.0, &self.0.host.xen);
+        self.change(guest, |mut record| {
+            let info = cx.require_live(&record)?;
+            let node = |name| format!("{}/control/{name}", home(info.domid));
+            let ask = |request| Result::Ok(cx.store.connect()?.write(&node("shutdown"), request)?);
+            // An HVM guest may have no PV drivers, and then reads nothing in XenStore.
+            let is_pc = record.run.qemu.is_some();
+            let is_deaf =
+                || Result::Ok(is_pc && !cx.store.connect()?.exists(&node("feature-poweroff"))?);
+            match action {
+                GuestAction::Shutdown | GuestAction::Reboot if is_paused(&info) => {
+                    Err(Error::Paused(guest.into()))
+                }
+                GuestAction::Shutdown => {
+                    ask("poweroff")?;
+                    if is_deaf()? { Ok(xen.press_power_button(info.domid)?) } else { Ok(()) }
+                }
+                GuestAction::Reboot if is_deaf()? => Err(Error::NoPvDrivers(guest.into())),
+                GuestAction::Reboot => {
+                    let console = record.serial_port().unwrap_or(record.run.domain);
+                    record.run.reboot_asked_at = Some(cx.host.console.length(console)?);
+                    cx.registry.save(&record)?;
+                    ask("reboot")
+                }
+                // Xen counts pauses, and an operator does not.
+                GuestAction::Pause if !is_paused(&info) => Ok(xen.pause(info.domid)?),
+                GuestAction::Unpause if is_paused(&info) => Ok(xen.unpause(info.domid)?),
+                GuestAction::Pause | GuestAction::Unpause => Ok(()),
+            }
+        })
+    }
+
+    /// Renames the stored guest, then the record, and then the domains. A guest that is stored
+    /// and does not run is renamed too.
+    pub fn rename(&self, guest: &str, name: &str) -> Result<()> {
+        let (cx, stored) = (&self.0, &self.0.host.stored);
+        xoar_config::check_name(name).map_err(Error::BadArgument)?;
+        if cx.registry.find(guest).is_err() {
+            let _lock = cx.locks.lock(&[name]);
+            self.require_unused(name)?;
+            return match stored.contains(guest) {
+                Ok(true) => stored.rename(guest, name),
+                _ => Err(Error::NoSuchGuest(guest.into())),
+            };
+        }
+        let apply = |record: &Record| {
+            cx.registry.save(record)?;
+            steps::rename_domains(cx, record, &cx.observe(record)?)
+        };
+        self.change_with(guest, &[name], |before| {
+            self.require_unused(name)?;
+            let mut after = before.clone();
+            after.guest.config.name = name.into();
+            after.guest.config.runnable().map_err(Error::BadArgument)?;
+            stored.rename(before.name(), name)?;
+            if let Err(error) = apply(&after) {
+                apply(&before)?;
+                return stored.rename(name, before.name()).and(Err(error));
+            }
+            cx.host.observer.event(EventKind::GuestRenamed, name, before.name());
+            Ok(())
+        })
+    }
+
+    pub fn attach_disk(&self, guest: &str, request: &Attach) -> Result<Disk> {
+        let cx = &self.0;
+        let disk: xoar_config::Disk = request.spec.parse().map_err(Error::BadArgument)?;
+        disk.runnable()?;
+        self.change_devices(guest, |record| {
+            hotplug::attach(cx, record, &resolve::disk(&*cx.host.volumes, &disk)?, request)?;
+            view::disks(cx, record)?.pop().ok_or(Error::GuestEnded)
+        })
+    }
+
+    pub fn attach_vif(&self, guest: &str, request: &Attach) -> Result<Vif> {
+        let cx = &self.0;
+        let vif: xoar_config::Vif = request.spec.parse().map_err(Error::BadArgument)?;
+        vif.runnable()?;
+        self.change_devices(guest, |record| {
+            let vifs = record.guest.devices.iter().filter(|device| device.bus() == Bus::Vif);
+            let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
+            hotplug::attach(
+                cx,
+                record,
+                &resolve::vif(&cx.services, &cx.store, &vif, devid)?,
+                request,
+            )?;
+            view::vifs(cx, record)?.pop().ok_or(Error::GuestEnded)
+        })
+    }
+
+    /// The disk is named by its vdev or its device number. Without `force`, the guest first
+    /// writes out what it holds for it.
+    pub fn detach_disk(&self, guest: &str, disk: &str, force: bool) -> Result<()> {
+        let slot = Slot(Bus::Vbd, xoar_config::Disk::number_of(disk).map_err(Error::BadArgument)?);
+        self.detach(guest, format!("disk {disk}"), |device| device.slot() == slot, force)
+    }
+
+    /// The vif is named by its device number or its MAC address.
+    pub fn detach_vif(&self, guest: &str, vif: &str) -> Result<()> {
+        let is_meant = |device: &Device| {
+            device
+                .mac()
+                .is_some_and(|mac| vif.parse() == Ok(device.devid) || vif.parse() == Ok(mac))
+        };
+        self.detach(guest, format!("vif {vif}"), is_meant, true)
+    }
+
+    /// Calls `work` with a guest's QemuVM, which the Toolstack does not destroy meanwhile.
+    pub fn with_qemu<R>(&self, guest: &str, work: impl FnOnce(Domain) -> R) -> Result<R> {
+        self.change(guest, |record| {
+            self.0.require_live(&record)?;
+            Ok(work(record.run.qemu.ok_or(Error::NoScreen)?.domain))
+        })
+    }
+
+    fn detach(
+        &self,
+        guest: &str,
+        device: String,
+        is_meant: impl Fn(&Device) -> bool,
+        force: bool,
+    ) -> Result<()> {
+        self.change_devices(guest, |record| {
+            let found = record.devices().find(|(device, _)| is_meant(device));
+            let (device, backend) =
+                found.ok_or(Error::NoSuchDevice { guest: guest.into(), device })?;
+            let device = device.clone();
+            hotplug::detach(&self.0, record, (&device, backend), force)
+        })
+    }
+
+    fn change_devices<R>(
+        &self,
+        guest: &str,
+        work: impl FnOnce(&mut Record) -> Result<R>,
+    ) -> Result<R> {
+        self.change(guest, |mut record| {
+            steps::finish_hotplug(&self.0, &mut record)?;
+            work(&mut record)
+        })
+    }
+
+    fn change<R>(&self, guest: &str, work: impl FnOnce(Record) -> Result<R>) -> Result<R> {
+        self.change_with(guest, &[], work)
+    }
+
+    /// Locks a guest's name and `other_names`, and calls `work` with the guest's newest run.
+    fn change_with<R>(
+        &self,
+        guest: &str,
+        other_names: &[&str],
+        work: impl FnOnce(Record) -> Result<R>,
+    ) -> Result<R> {
+        let cx = &self.0;
+        loop {
+            let name = cx.registry.find(guest)?.guest.config.name;
+            let names = [&[name.as_str()], other_names].concat();
+            let (_lock, record) = (cx.locks.lock(&names), cx.registry.find(guest)?);
+            // A guest that is named by its id may have been renamed during the wait.
+            if record.name() != name {
+                continue;
+            }
+            // If the run that this one replaces outlived it, that run would restart once more.
+            let settled =
+                record.run.replaces.map_or(Ok(()), |old| steps::settle(cx, old, PATIENCE));
+            let outcome = settled.and_then(|()| work(record));
+            return outcome.inspect_err(|_| names.iter().for_each(|name| self.tidy(name)));
+        }
+    }
+
+    /// After an error, this frees what was reserved in vain and leaves the rest to the monitor.
+    fn tidy(&self, name: &str) {
+        self.0.registry.table().reset_reservations(name);
+        self.0.changes.lock().look_now(name);
+    }
+
+    fn require_unused(&self, name: &str) -> Result<()> {
+        self.0.registry.table().find(name).map_or(Ok(()), |_| Err(Error::NameTaken(name.into())))
+    }
+}
+
+/// Questions.
+impl Guests {
+    /// Lists what Xen says this Toolstack owns, so also a domain that is half built or half gone.
+    pub fn list(&self) -> Result<Vec<xoar_api::Guest>> {
+        let cx = &self.0;
+        let is_own = |it: &&Info| it.owner() == Some(cx.toolstack()) && it.class() == Class::Guest;
+        Ok(cx.host.xen.list()?.iter().filter(is_own).map(|info| view::guest(cx, info)).collect())
+    }
+
+    pub fn describe(&self, guest: &str) -> Result<xoar_api::Guest> {
+        let info = self.0.host.xen.find(self.0.registry.find(guest)?.run.domain)?;
+        info.map(|info| view::guest(&self.0, &info)).ok_or_else(|| Error::NoSuchGuest(guest.into()))
+    }
+
+    /// Returns what a guest is, apart from its run on this host.
+    pub fn get(&self, guest: &str) -> Option<Guest> {
+        self.0.registry.find(guest).ok().map(|record| record.guest)
+    }
+
+    pub fn domain(&self, guest: &str) -> Option<Domain> {
+        self.0.registry.table().find(guest).map(|record| record.run.domain)
+    }
+
+    pub fn vcpus(&self, guest: &str) -> Result<Vec<Vcpu>> {
+        view::vcpus(&self.0, &self.describe(guest)?)
+    }
+
+    pub fn disks(&self, guest: &str) -> Result<Vec<Disk>> {
+        view::disks(&self.0, &self.0.registry.find(guest)?)
+    }
+
+    pub fn vifs(&self, guest: &str) -> Result<Vec<Vif>> {
+        view::vifs(&self.0, &self.0.registry.find(guest)?)
+    }
+
+    /// Writes a config with the devices, backends and MAC addresses that the guest has at present.
+    pub fn config(&self, guest: &str) -> Result<String> {
+        Ok(view::config(&self.0, self.0.registry.find(guest)?))
+    }
+
+    /// Names the guests that have a volume as a disk.
+    pub fn users_of(&self, backend: DomId, volume: &str) -> Vec<String> {
+        let table = self.0.registry.table();
+        table.reservations.users(backend, volume).map(|(guest, _)| guest.into()).collect()
+    }
+
+    /// Returns the serial number of a guest's newest run, also if that has ended lately.
+    pub fn latest_run(&self, guest: &str) -> Result<u64> {
+        self.0.registry.table().find_run(guest).ok_or_else(|| Error::NoSuchGuest(guest.into()))
+    }
+
+    pub fn previous_run(&self, guest: &str) -> Result<u64> {
+        self.latest_run(guest)?;
+        let previous = self.0.registry.table().find_previous_run(guest);
+        previous.ok_or_else(|| Error::NoPreviousRun(guest.into()))
+    }
+
+    /// The default console is the serial port of a guest that has one.
+    pub fn console(&self, run: u64, kind: Option<ConsoleType>) -> Result<RunConsole> {
+        view::console(&self.0, run, kind)
+    }
+
+    /// Returns `None` if the run has not ended by the end of the wait.
+    pub fn wait_for_exit(&self, guest: &str, query: WaitQuery) -> Result<Option<Exit>> {
+        let serial = query.serial.map_or_else(|| self.latest_run(guest), Ok)?;
+        let exit = self.0.registry.wait_for(serial, poll_deadline(query.wait_ms), |table| {
+            let exit = table.exits.get(serial).cloned();
+            match table.get(serial) {
+                Some(record) if record.run.phase != Phase::Preserved => None,
+                Some(_) => exit.map(Ok),
+                None => Some(exit.ok_or_else(|| Error::NoSuchGuest(guest.into()))),
+            }
+        });
+        exit.transpose()
+    }
+}

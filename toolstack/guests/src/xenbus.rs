@@ -1,0 +1,208 @@
+//! A device's two directories in XenStore, laid out as libxl does. Either end may write anything
+//! to its own directory, so what is read there only ever ends a wait.
+
+use std::time::Duration;
+
+use vm_settings::Permit;
+use xen_abi::DomId;
+use xenstore_client::{Permission, path::home};
+
+use crate::PATIENCE;
+use crate::device::{Device, Kind, address_list};
+use crate::error::{Error, Result};
+use crate::store::{Connection, Store, read_foreign};
+
+const UNKNOWN: u8 = 0;
+const INITIALISING: u8 = 1;
+const INIT_WAIT: u8 = 2;
+const CONNECTED: u8 = 4;
+const CLOSING: u8 = 5;
+const CLOSED: u8 = 6;
+const STATE_NAMES: [&str; 7] =
+    ["unknown", "initialising", "waiting", "initialised", "connected", "closing", "closed"];
+
+/// How far a device must have come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readiness {
+    /// The backend has opened the volume or found the bridge.
+    Accepted,
+    /// Both ends are connected.
+    Connected,
+}
+
+/// The frontend and the backend of one device.
+pub struct Ends {
+    store: Store,
+    client: DomId,
+    server: DomId,
+    frontend: String,
+    backend: String,
+}
+
+type Nodes = Vec<(&'static str, String)>;
+
+impl Ends {
+    pub fn new(store: &Store, client: DomId, server: DomId, device: &Device) -> Self {
+        let (bus, devid) = (device.bus(), device.devid);
+        let frontend = format!("{}/device/{bus}/{devid}", home(client));
+        let backend = format!("{}/backend/{bus}/{client}/{devid}", home(server));
+        Self { store: store.clone(), client, server, frontend, backend }
+    }
+
+    pub fn backend_path(&self) -> &str {
+        &self.backend
+    }
+
+    /// Returns the frontend's nodes and the backend's.
+    fn nodes(&self, device: &Device) -> (Nodes, Nodes) {
+        let state = ("state", INITIALISING.to_string());
+        let mut front = vec![
+            ("backend", self.backend.clone()),
+            ("backend-id", self.server.to_string()),
+            state.clone(),
+        ];
+        let mut back = vec![
+            ("frontend", self.frontend.clone()),
+            ("frontend-id", self.client.to_string()),
+            ("online", "1".into()),
+            state,
+        ];
+        match &device.kind {
+            Kind::Disk { vdev, volume, writable, cdrom } => {
+                let medium = ("device-type", if *cdrom { "cdrom" } else { "disk" }.to_owned());
+                front.extend([("virtual-device", device.devid.to_string()), medium.clone()]);
+                let mode = if *writable { "w" } else { "r" }.into();
+                back.extend([("params", volume.clone()), ("mode", mode), ("dev", vdev.clone())]);
+                back.push(medium);
+            }
+            Kind::Vif { mac, bridge, ip, permit, .. } => {
+                let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];
+                front.extend(both.clone());
+                back.extend(both);
+                back.push(("bridge", bridge.clone()));
+                back.extend((!permit.is_empty()).then(|| ("permit", Permit::join(permit))));
+                back.extend(address_list(ip).map(|addresses| ("ip", addresses)));
+            }
+        }
+        (front, back)
+    }
+
+    /// Shows the device to both ends at once.
+    pub fn plug(&self, device: &Device) -> Result<()> {
+        let (front, back) = self.nodes(device);
+        let ends = [
+            (&self.frontend, self.client, self.server, front),
+            (&self.backend, self.server, self.client, back),
+        ];
+        self.store.connect()?.transaction(|store| {
+            for (directory, owner, reader, nodes) in &ends {
+                // A guest may have put nodes there beforehand.
+                store.rm(directory)?;
+                store.mkdir(directory)?;
+                let rights = [Permission::owner(*owner), Permission::read(*reader)];
+                store.set_permissions(directory, &rights)?;
+                for (name, value) in nodes {
+                    store.write(&format!("{directory}/{name}"), value)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Returns the frontend's state and the backend's.
+    pub fn states(&self) -> Result<(u8, u8)> {
+        let store = &mut self.store.connect()?;
+        Ok((state(store, &self.frontend)?, state(store, &self.backend)?))
+    }
+
+    /// Says whether the guest may have written to the device.
+    pub fn is_connected(&self) -> Result<bool> {
+        Ok(matches!(self.states()?, (CONNECTED | CLOSING, CONNECTED | CLOSING)))
+    }
+
+    /// Gives each end `patience` to come that far.
+    pub fn wait_until(&self, readiness: Readiness, patience: Duration) -> Result<()> {
+        let least = if readiness == Readiness::Accepted { INIT_WAIT } else { CONNECTED };
+        let mut ready = self.store.wait_for(&self.backend, patience, |store| {
+            if (least..=CONNECTED).contains(&state(store, &self.backend)?) {
+                return Ok(Some(()));
+            }
+            match read_foreign(store, &format!("{}/error", self.backend))? {
+                Some(why) => Err(Error::BackendRefuses(why)),
+                None if store.exists(&self.backend)? => Ok(None),
+                None => Err(Error::GuestEnded),
+            }
+        })?;
+        if ready.is_some() && readiness == Readiness::Connected {
+            ready = self.await_state(&self.frontend, &[CONNECTED], patience)?;
+        }
+        ready.map_or_else(|| self.stuck("connect", patience), Ok)
+    }
+
+    /// Asks both ends to close, waits for the backend to let go, and removes the nodes.
+    pub fn unplug(&self, patience: Duration) -> Result<()> {
+        self.store.connect()?.transaction(|store| {
+            match state(store, &self.backend)? {
+                // A backend that has not taken the device up has nothing to let go of.
+                INITIALISING => self.remove_nodes(store)?,
+                UNKNOWN | CLOSED => {}
+                _ => {
+                    store.write(&format!("{}/online", self.backend), "0")?;
+                    store.write(&format!("{}/state", self.backend), CLOSING.to_string())?;
+                }
+            }
+            Result::Ok(())
+        })?;
+        let closed = self.await_state(&self.backend, &[UNKNOWN, CLOSED], patience)?;
+        closed.map_or_else(|| self.stuck("close", patience), |()| self.remove())
+    }
+
+    /// Takes the device away without asking either end.
+    pub fn remove(&self) -> Result<()> {
+        self.remove_nodes(&mut self.store.connect()?)
+    }
+
+    /// Returns how many of a disk's requests BlkBack has answered, if it says so in time.
+    pub(crate) fn answered(&self, patience: Duration) -> Result<Option<u32>> {
+        let node = format!("{}/answered", self.backend);
+        self.store.connect()?.transaction(|store| match store.exists(&self.backend)? {
+            true => store.write(&node, ""),
+            false => Ok(()),
+        })?;
+        self.store.wait_for(&node, patience, |store| read_foreign(store, &node))
+    }
+
+    /// Has Linux remove the device while its backend still serves it, and waits until it has.
+    ///
+    /// Linux drops a disk with all that is unwritten as soon as the backend is Closing. But it
+    /// takes a directory that it may not read for one that is gone, and then syncs the disk's file
+    /// systems before it closes. The nodes inside keep their permissions.
+    pub(crate) fn withdraw(&self, toolstack: DomId) -> Result<()> {
+        let rights = [Permission::owner(toolstack), Permission::read(self.server)];
+        self.store.connect()?.set_permissions(&self.frontend, &rights)?;
+        let closed = self.await_state(&self.frontend, &[UNKNOWN, CLOSED], PATIENCE)?;
+        closed.map_or_else(|| self.stuck("close", PATIENCE), Ok)
+    }
+
+    fn remove_nodes(&self, store: &mut Connection) -> Result<()> {
+        store.rm(&self.backend)?;
+        Ok(store.rm(&self.frontend)?)
+    }
+
+    fn await_state(&self, end: &str, wanted: &[u8], patience: Duration) -> Result<Option<()>> {
+        self.store.wait_for(&format!("{end}/state"), patience, |store| {
+            Ok(wanted.contains(&state(store, end)?).then_some(()))
+        })
+    }
+
+    fn stuck(&self, verb: &'static str, patience: Duration) -> Result<()> {
+        let (front, back) = self.states()?;
+        let [frontend, backend] = [front, back].map(|state| STATE_NAMES[usize::from(state)]);
+        Err(Error::Stuck { verb, patience, frontend, backend })
+    }
+}
+
+fn state(store: &mut Connection, directory: &str) -> Result<u8> {
+    let state = read_foreign(store, &format!("{directory}/state"))?;
+    Ok(state.filter(|state| *state <= CLOSED).unwrap_or(UNKNOWN))
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dhcp_client::message::{ACK, DISCOVER, Sender};
+use dhcp_client::message::{MessageType, Request, Sender};
 
 const SENDER: Sender = Sender { mac: [2; 6], name: "host", exchange: 7 };
 
@@ -20,12 +20,12 @@ pub fn reply(input: &[u8]) {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let mut reply = SENDER.write(DISCOVER, None, &[]);
+    let mut reply = SENDER.write(Request::Discover);
     reply.truncate(240);
     reply[0] = 2;
     reply[16..20].copy_from_slice(&[192, 0, 2, 9]);
     // The kind, the server, the mask, the router and the lease's time.
-    reply.extend([53, 1, ACK, 54, 4, 192, 0, 2, 1, 1, 4, 255, 255, 255, 0]);
+    reply.extend([53, 1, MessageType::Ack.into(), 54, 4, 192, 0, 2, 1, 1, 4, 255, 255, 255, 0]);
     reply.extend([3, 4, 192, 0, 2, 1, 51, 4, 0, 0, 0, 100, 255]);
     assert!(SENDER.read(&reply).is_some_and(|reply| reply.lease.is_some()));
     vec![reply]

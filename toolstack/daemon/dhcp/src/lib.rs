@@ -8,14 +8,14 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
+use dhcproto::v4::{CLIENT_PORT, SERVER_PORT};
 use ring::rand::{SystemRandom, generate};
 use socket2::{Domain, Socket, Type};
 use vm_settings::Address;
 
-use message::{ACK, DISCOVER, NAK, OFFER, REQUEST, Reply, SERVER, Sender, WANTED_ADDRESS};
+use message::MessageType::{Ack, Nak, Offer};
+use message::{Reply, Request, Sender};
 
-const SERVER_PORT: u16 = 67;
-const CLIENT_PORT: u16 = 68;
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(32);
 
@@ -92,7 +92,7 @@ impl<'a> Client<'a> {
             let deadline = self.lease.map_or(asked + wait, |lease| lease.end.min(asked + wait));
             wait = (wait * 2).min(LONGEST_WAIT);
             match self.ask(wire, deadline)? {
-                Some(Reply { kind: ACK, lease: Some((address, time)), .. }) => {
+                Some(Reply { kind: Ack, lease: Some((address, time)), .. }) => {
                     self.lease =
                         Some(Lease { address, renew: asked + time / 2, end: asked + time });
                     wait = FIRST_WAIT;
@@ -106,7 +106,7 @@ impl<'a> Client<'a> {
         Ok(self.lease.map(|lease| lease.address))
     }
 
-    /// The server's ACK or NAK.
+    /// Returns the server's verdict.
     fn ask(&self, wire: &mut impl Wire, deadline: Instant) -> io::Result<Option<Reply>> {
         let mut exchange = |request: Vec<u8>, wanted: fn(&Reply) -> bool| {
             wire.send(&request);
@@ -117,33 +117,35 @@ impl<'a> Client<'a> {
             }
             io::Result::Ok(None)
         };
-        let held = self.lease.map(|lease| lease.address.ip);
-        let mut chosen = Vec::new();
-        if held.is_none() {
-            let is_offer = |reply: &Reply| reply.kind == OFFER && reply.lease.is_some();
-            let offer = exchange(self.sender.write(DISCOVER, None, &[]), is_offer)?;
-            let Some(Reply { server, lease: Some((address, _)), .. }) = offer else {
-                return Ok(None);
-            };
-            chosen = vec![(WANTED_ADDRESS, address.ip), (SERVER, server)];
-        }
+        let request = match self.lease {
+            Some(lease) => Request::Extend(lease.address.ip),
+            None => {
+                let is_offer = |reply: &Reply| reply.kind == Offer && reply.lease.is_some();
+                let offer = exchange(self.sender.write(Request::Discover), is_offer)?;
+                let Some(Reply { server, lease: Some((address, _)), .. }) = offer else {
+                    return Ok(None);
+                };
+                Request::Accept { ip: address.ip, server }
+            }
+        };
         let is_verdict =
-            |reply: &Reply| reply.kind == NAK || reply.kind == ACK && reply.lease.is_some();
-        exchange(self.sender.write(REQUEST, held, &chosen), is_verdict)
+            |reply: &Reply| reply.kind == Nak || reply.kind == Ack && reply.lease.is_some();
+        exchange(self.sender.write(request), is_verdict)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::message::MessageType::{self, Discover, Request};
     use super::message::tests::{answer, kind_of};
     use super::*;
 
     /// Gives each request the next of its answers, and none once they are used up.
     struct Server {
         now: Instant,
-        answers: std::vec::IntoIter<Option<(u8, u8)>>,
+        answers: std::vec::IntoIter<Option<(MessageType, u8)>>,
         waiting: Option<Vec<u8>>,
-        heard: Vec<u8>,
+        heard: Vec<MessageType>,
     }
 
     impl Wire for Server {
@@ -167,9 +169,9 @@ mod tests {
 
     #[test]
     fn a_lease_is_asked_for_until_it_comes_extended_refused_and_left_to_end() {
-        let [first, second] = [9, 10].map(|last| [Some((OFFER, last)), Some((ACK, last))]);
+        let [first, second] = [9, 10].map(|last| [Some((Offer, last)), Some((Ack, last))]);
         let answers =
-            [&[None][..], &first, &[None, Some((ACK, 9)), Some((NAK, 0))], &second].concat();
+            [&[None][..], &first, &[None, Some((Ack, 9)), Some((Nak, 0))], &second].concat();
         let start = Instant::now();
         let mut server =
             Server { now: start, answers: answers.into_iter(), waiting: None, heard: vec![] };
@@ -181,7 +183,7 @@ mod tests {
         assert_eq!(changes, [(Some(9), 2), (None, 104), (Some(10), 104), (None, 204)]);
         assert_eq!(
             server.heard[..7],
-            [DISCOVER, DISCOVER, REQUEST, REQUEST, REQUEST, REQUEST, DISCOVER]
+            [Discover, Discover, Request, Request, Request, Request, Discover]
         );
     }
 }

@@ -1,31 +1,24 @@
-//! The DHCP messages of a client (RFC 2131 and 2132). A reply may come from anyone on the network.
+//! The DHCP messages of a client, which dhcproto encodes and decodes.
+//!
+//! A reply may come from anyone on the network, and a panic would restart the Toolstack. dhcproto
+//! panics on a long hardware address, and on some malformed options that a client has no use for.
+//! So a reply is read through its borrowed view, and only the options that are needed are decoded.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use dhcproto::Encodable;
+pub use dhcproto::v4::MessageType;
+use dhcproto::v4::{DhcpOption, Flags, MIN_PACKET_SIZE, Message, Opcode, OptionCode, borrowed};
 use vm_settings::Address;
 
-pub const DISCOVER: u8 = 1;
-pub const OFFER: u8 = 2;
-pub const REQUEST: u8 = 3;
-pub const ACK: u8 = 5;
-pub const NAK: u8 = 6;
-
-const PAD: u8 = 0;
-const MASK: u8 = 1;
-const ROUTER: u8 = 3;
-const HOST_NAME: u8 = 12;
-pub const WANTED_ADDRESS: u8 = 50;
-const LEASE_TIME: u8 = 51;
-const KIND: u8 = 53;
-pub const SERVER: u8 = 54;
-const WANTED_OPTIONS: u8 = 55;
-const END: u8 = 255;
-
-const COOKIE: [u8; 4] = [99, 130, 83, 99];
-const OPTIONS: usize = 240;
-/// Relay agents may drop shorter ones.
-const LEAST_BYTES: usize = 300;
+const NEEDED: [OptionCode; 5] = [
+    OptionCode::MessageType,
+    OptionCode::ServerIdentifier,
+    OptionCode::SubnetMask,
+    OptionCode::Router,
+    OptionCode::AddressLeaseTime,
+];
 /// A server that grants less would keep the client busy.
 const SHORTEST_LEASE: Duration = Duration::from_secs(20);
 
@@ -36,70 +29,84 @@ pub struct Sender<'a> {
     pub exchange: u32,
 }
 
-impl Sender<'_> {
-    /// `held` is the address of a lease that is to be extended.
-    pub fn write(&self, kind: u8, held: Option<Ipv4Addr>, more: &[(u8, Ipv4Addr)]) -> Vec<u8> {
-        let mut bytes = vec![0; OPTIONS];
-        // A request, over Ethernet.
-        bytes[..3].copy_from_slice(&[1, 1, 6]);
-        bytes[4..8].copy_from_slice(&self.exchange.to_be_bytes());
-        match held {
-            Some(ip) => bytes[12..16].copy_from_slice(&ip.octets()),
-            // With no address, only a broadcast reaches the socket.
-            None => bytes[10] = 0x80,
-        }
-        bytes[28..34].copy_from_slice(&self.mac);
-        bytes[236..].copy_from_slice(&COOKIE);
-        let mut add =
-            |code, value: &[u8]| bytes.extend([&[code, value.len() as u8], value].concat());
-        add(KIND, &[kind]);
-        add(WANTED_OPTIONS, &[MASK, ROUTER]);
-        add(HOST_NAME, self.name.as_bytes());
-        more.iter().for_each(|(code, ip)| add(*code, &ip.octets()));
-        bytes.push(END);
-        bytes.resize(bytes.len().max(LEAST_BYTES), PAD);
-        bytes
-    }
-
-    /// `None` unless it is a well-formed answer to this exchange.
-    pub fn read(&self, bytes: &[u8]) -> Option<Reply> {
-        let (head, options) = bytes.split_at_checked(OPTIONS)?;
-        let is_ours = head[4..8] == self.exchange.to_be_bytes() && head[28..34] == self.mac;
-        if head[0] != 2 || !is_ours || head[236..] != COOKIE {
-            return None;
-        }
-        let word = |code| Some(u32::from_be_bytes(*option(options, code)?.first_chunk()?));
-        let ip = Ipv4Addr::from(*head[16..].first_chunk::<4>()?);
-        let is_usable = !(ip.is_loopback() || matches!(ip.octets()[0], 0 | 224..));
-        let prefix = word(MASK).map(|mask| mask.leading_ones() as u8).filter(|bits| *bits > 0);
-        let lease = prefix.zip(word(LEASE_TIME)).filter(|_| is_usable).map(|(prefix, seconds)| {
-            let address = Address { ip, prefix, gateway: word(ROUTER).map(Ipv4Addr::from) };
-            (address, Duration::from_secs(seconds.into()).max(SHORTEST_LEASE))
-        });
-        let kind = *option(options, KIND)?.first()?;
-        Some(Reply { kind, server: word(SERVER)?.into(), lease })
-    }
+/// What a client asks for.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Discover,
+    /// It takes up a server's offer.
+    Accept {
+        ip: Ipv4Addr,
+        server: Ipv4Addr,
+    },
+    /// It asks to keep an address for longer.
+    Extend(Ipv4Addr),
 }
 
 pub struct Reply {
-    pub kind: u8,
+    pub kind: MessageType,
     pub server: Ipv4Addr,
     pub lease: Option<(Address, Duration)>,
 }
 
-fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
-    loop {
-        options = match options {
-            [PAD, rest @ ..] => rest,
-            [code, length, rest @ ..] if *code != END => {
-                let (value, rest) = rest.split_at_checked((*length).into())?;
-                if *code == wanted {
-                    return Some(value);
-                }
-                rest
-            }
-            _ => return None,
+impl Sender<'_> {
+    pub fn write(&self, request: Request) -> Vec<u8> {
+        let none = Ipv4Addr::UNSPECIFIED;
+        let mut message = Message::new_with_id(self.exchange, none, none, none, none, &self.mac);
+        match request {
+            Request::Extend(ip) => message.set_ciaddr(ip),
+            // With no address, only a broadcast reaches the socket.
+            _ => message.set_flags(Flags::default().set_broadcast()),
         };
+        let is_discover = matches!(request, Request::Discover);
+        let kind = if is_discover { MessageType::Discover } else { MessageType::Request };
+        let options = message.opts_mut();
+        options.insert(DhcpOption::MessageType(kind));
+        options.insert(DhcpOption::ParameterRequestList(vec![
+            OptionCode::SubnetMask,
+            OptionCode::Router,
+        ]));
+        options.insert(DhcpOption::Hostname(self.name.into()));
+        if let Request::Accept { ip, server } = request {
+            options.insert(DhcpOption::RequestedIpAddress(ip));
+            options.insert(DhcpOption::ServerIdentifier(server));
+        }
+        // These options always encode. Relay agents may drop a message that is not padded.
+        let mut bytes = message.to_vec().unwrap_or_default();
+        bytes.resize(bytes.len().max(MIN_PACKET_SIZE), 0);
+        bytes
+    }
+
+    /// Returns `None` unless it is a well-formed answer to this exchange.
+    pub fn read(&self, bytes: &[u8]) -> Option<Reply> {
+        let message = borrowed::Message::new(bytes).ok()?;
+        let is_ours = usize::from(message.hlen()) == self.mac.len() && message.chaddr() == self.mac;
+        if message.opcode() != Opcode::BootReply || message.xid() != self.exchange || !is_ours {
+            return None;
+        }
+        let (mut kind, mut server, mut prefix, mut gateway, mut seconds) =
+            (None, None, None, None, None);
+        for option in message.opts().filter(|option| NEEDED.contains(&option.code())) {
+            match option.into_option() {
+                Ok(DhcpOption::MessageType(found)) => kind = Some(found),
+                Ok(DhcpOption::ServerIdentifier(ip)) => server = Some(ip),
+                Ok(DhcpOption::SubnetMask(mask)) => {
+                    prefix = Some(mask.to_bits().leading_ones() as u8)
+                }
+                Ok(DhcpOption::Router(routers)) => gateway = routers.first().copied(),
+                Ok(DhcpOption::AddressLeaseTime(time)) => seconds = Some(time),
+                _ => {}
+            }
+        }
+        let ip = message.yiaddr();
+        let is_usable = !(ip.is_loopback() || matches!(ip.octets()[0], 0 | 224..));
+        let lease =
+            prefix.filter(|bits| *bits > 0 && is_usable).zip(seconds).map(|(prefix, seconds)| {
+                (
+                    Address { ip, prefix, gateway },
+                    Duration::from_secs(seconds.into()).max(SHORTEST_LEASE),
+                )
+            });
+        Some(Reply { kind: kind?, server: server?, lease })
     }
 }
 
@@ -107,24 +114,37 @@ fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
 pub mod tests {
     use super::*;
 
-    /// A server's answer to `request`: 192.0.2.`last`/24 for 100 s.
-    pub fn answer(request: &[u8], kind: u8, last: u8) -> Vec<u8> {
-        let mut bytes = request[..OPTIONS].to_vec();
+    /// A server's answer to `request`, which offers 192.0.2.`last`/24 for 100 s.
+    pub fn answer(request: &[u8], kind: MessageType, last: u8) -> Vec<u8> {
+        let mut bytes = request[..240].to_vec();
         bytes[0] = 2;
         bytes[16..20].copy_from_slice(&[192, 0, 2, last]);
-        bytes.extend([PAD, KIND, 1, kind, SERVER, 4, 192, 0, 2, 1, MASK, 4, 255, 255, 255, 0]);
-        bytes.extend([ROUTER, 8, 192, 0, 2, 1, 192, 0, 2, 2, LEASE_TIME, 4, 0, 0, 0, 100, END]);
+        // These are padding, the kind, the server, the mask, two routers and the lease's time.
+        bytes.extend([0, 53, 1, kind.into(), 54, 4, 192, 0, 2, 1, 1, 4, 255, 255, 255, 0]);
+        bytes.extend([3, 8, 192, 0, 2, 1, 192, 0, 2, 2, 51, 4, 0, 0, 0, 100, 255]);
         bytes
     }
 
-    pub fn kind_of(request: &[u8]) -> u8 {
-        option(&request[OPTIONS..], KIND).unwrap()[0]
+    pub fn kind_of(request: &[u8]) -> MessageType {
+        let message: Message = dhcproto::Decodable::from_bytes(request).unwrap();
+        message.opts().msg_type().unwrap()
+    }
+
+    #[test]
+    fn a_malformed_option_that_is_not_needed_does_no_harm() {
+        let sender = Sender { mac: [2; 6], name: "host", exchange: 7 };
+        let reply = answer(&sender.write(Request::Discover), MessageType::Offer, 9);
+        for (code, length) in (4..=254).flat_map(|code| (0..6).map(move |length| (code, length))) {
+            let option = [vec![code, length], vec![255; length.into()]].concat();
+            let bytes = [&reply[..240], &option, &reply[240..]].concat();
+            assert!(sender.read(&bytes).is_some_and(|reply| reply.lease.is_some()), "{option:?}");
+        }
     }
 
     #[test]
     fn only_a_whole_answer_to_this_exchange_gives_a_lease() {
         let sender = Sender { mac: [2; 6], name: "host", exchange: 7 };
-        let reply = answer(&sender.write(DISCOVER, None, &[]), OFFER, 9);
+        let reply = answer(&sender.write(Request::Discover), MessageType::Offer, 9);
         let lease = |bytes: &[u8]| sender.read(bytes)?.lease;
         let (ip, gateway) = ([192, 0, 2, 9].into(), Some([192, 0, 2, 1].into()));
         assert_eq!(
@@ -136,7 +156,7 @@ pub mod tests {
         }
         for (at, byte) in (0..reply.len()).flat_map(|at| [(at, 0), (at, 127), (at, 255)]) {
             let damaged = [&reply[..at], &[byte], &reply[at + 1..]].concat();
-            let must_fail = [0, 7, 16, 28, 236].contains(&at);
+            let must_fail = [0, 2, 7, 16, 28, 236].contains(&at);
             assert!(lease(&damaged).is_none() || !must_fail, "byte {at} as {byte}");
         }
     }

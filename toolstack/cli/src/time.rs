@@ -7,18 +7,15 @@ use crate::output::Failure;
 /// How long one request waits for an event. A restarted Toolstack is noticed soon after.
 pub const POLL_MS: u64 = 10_000;
 
-/// Reads a time such as `90`, `0.5s`, `5m` or `1h`.
+/// Reads a time such as `90`, `0.5s`, `5m` or `1h`. A bare number is in seconds.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const YEAR: f64 = 365.0 * 86400.0;
-    let text = text.trim();
-    let mut units = [('s', 1.0), ('m', 60.0), ('h', 3600.0)].into_iter();
-    let (number, unit) = units
-        .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)))
-        .unwrap_or((text, 1.0));
-    match number.trim_end().parse::<f64>().map(|number| number * unit) {
-        Ok(seconds @ 0.0..=YEAR) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("write a time of at most a year, such as 90, 0.5s, 5m or 1h"),
-    }
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    let time = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    time.filter(|time| *time <= YEAR)
+        .ok_or("write a time of at most a year, such as 90, 0.5s, 5m or 1h")
 }
 
 /// When to give up a wait, if ever.
@@ -54,7 +51,8 @@ mod tests {
         assert_eq!(seconds("90"), Ok(Duration::from_secs(90)));
         assert_eq!(seconds("0.5s"), Ok(Duration::from_millis(500)));
         assert_eq!(seconds(" 5 m"), Ok(Duration::from_secs(300)));
-        for bad in ["", "-1", "nan", "inf", "1e30", "5ms", "soon"] {
+        assert_eq!(seconds("1.5h"), seconds("1h 30m"));
+        for bad in ["", "-1", "nan", "inf", "1e30", "2y", "soon"] {
             assert!(seconds(bad).is_err(), "{bad}");
         }
     }

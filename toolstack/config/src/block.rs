@@ -1,7 +1,6 @@
 //! The `serviceVM` block: the paper's Figures 3 and 6. Nothing in it is ever ignored.
 
 use std::fmt;
-use std::time::Duration;
 
 use vm_settings::RestartMode;
 use xen_abi::sys::{XOAR_MAX_DELEGATES, XOAR_MAX_DEVICES};
@@ -192,11 +191,9 @@ fn restart(parameters: &[&str]) -> Result<Restart, Refusal> {
 }
 
 fn milliseconds(text: &str) -> Result<u32, Refusal> {
-    let (amount, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(0));
-    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
-    let seconds = amount.trim().parse::<f64>().ok().zip(choose("unit", unit, &units).ok());
-    seconds
-        .and_then(|(amount, unit)| Duration::try_from_secs_f64(amount * unit).ok())
+    // The library would take `M` for months.
+    humantime::parse_duration(&text.to_lowercase())
+        .ok()
         .and_then(|time| u32::try_from((time.as_micros() + 500) / 1000).ok())
         .filter(|milliseconds| *milliseconds > 0)
         .ok_or_else(|| {

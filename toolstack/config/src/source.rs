@@ -23,18 +23,10 @@ impl Source {
         Self { name: name.into(), text: text.into() }
     }
 
-    /// Reads UTF-8 or UTF-16. Other bytes may stand in comments only.
+    /// Reads UTF-8, or the UTF-16 that a byte-order mark announces. Other bytes may stand in
+    /// comments only.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Self {
-        let utf16 = |unit: fn([u8; 2]) -> u16| {
-            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-            String::from_utf16_lossy(&units)
-        };
-        let text = match bytes {
-            [0xff, 0xfe, ..] | [1..0x80, 0, 1..0x80, 0, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..0x80, 0, 1..0x80, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8_lossy(bytes).into_owned(),
-        };
-        Self::new(name, &text)
+        Self::new(name, &encoding_rs::UTF_8.decode(bytes).0)
     }
 
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Diagnostic> {

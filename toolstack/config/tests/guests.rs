@@ -46,14 +46,13 @@ fn every_sample_reads_as_stated_however_it_is_saved() {
         let text = Source::from_bytes("", &bytes).text().to_owned();
         let utf16 =
             |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
-        let saved: [(&str, Vec<u8>); 10] = [
+        let saved: [(&str, Vec<u8>); 9] = [
             ("as it is", bytes),
             ("CRLF", text.replace('\n', "\r\n").into()),
             ("CR", text.replace('\n', "\r").into()),
             ("BOM", format!("\u{feff}{text}").into()),
             ("UTF-16LE", utf16(&format!("\u{feff}{text}"), u16::to_le_bytes)),
             ("UTF-16BE", utf16(&format!("\u{feff}{text}"), u16::to_be_bytes)),
-            ("UTF-16 with no mark", utf16(&text, u16::to_le_bytes)),
             ("blanks at both ends", text.replace('\n', " \t\n\t ").into()),
             ("tabs", text.replace(" = ", "\t=\t").into()),
             ("a last comment in Latin-1", [text.as_bytes(), b"\n# G\xe4ste"].concat()),

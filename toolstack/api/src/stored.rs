@@ -1,4 +1,4 @@
-//! What the API says about the guests that are kept on the host's disk.
+//! What the API says about the guests that are stored on the host's disk.
 
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};

@@ -1,4 +1,4 @@
-//! Guests whose configs are kept on the host's disk.
+//! Guests whose configs are stored on the host's disk.
 
 use anyhow::Result;
 use xoar_api::{Autostart, DefineGuest, Route, StartQuery, StoredGuest};

@@ -43,7 +43,7 @@ pub struct Link {
     proof: Arc<Mutex<Option<Proof>>>,
 }
 
-/// When the connection last worked, and which life of the Toolstack was at its other end.
+/// When the connection last worked, and which run of the Toolstack was at its other end.
 struct Proof {
     time: Instant,
     boot_id: String,
@@ -73,7 +73,7 @@ impl Link {
             DefaultConnector::new(),
             FixedAddress(address),
         ));
-        let watch = Watch(Arc::new(move || witness.check_same_life()));
+        let watch = Watch(Arc::new(move || witness.check_not_restarted()));
         client(Agent::with_parts(
             config,
             DefaultConnector::new().chain(watch),
@@ -152,7 +152,7 @@ impl Link {
     }
 
     /// Fails if the Toolstack that took the last change is gone.
-    fn check_same_life(&self) -> io::Result<()> {
+    fn check_not_restarted(&self) -> io::Result<()> {
         let now: HostInfo =
             self.read(&Route::Host).map_err(|_| io::Error::other("it does not answer"))?;
         let same =

@@ -72,8 +72,8 @@ impl Journal {
             subject: String::new(),
             detail: String::new(),
         });
-        let kept = self.latest.iter().skip(known.unwrap_or(0) as usize).cloned();
-        lost.into_iter().chain(kept).collect()
+        let newer = self.latest.iter().skip(known.unwrap_or(0) as usize).cloned();
+        lost.into_iter().chain(newer).collect()
     }
 }
 
@@ -151,8 +151,8 @@ mod tests {
         };
         assert_eq!(after(None), (0, None));
         assert_eq!(after(Some("b-1025")), (1, Some(EventKind::Request)));
-        for kept in ["b-2", "start"] {
-            assert_eq!(after(Some(kept)), (MAX_EVENTS, Some(EventKind::Request)));
+        for id in ["b-2", "start"] {
+            assert_eq!(after(Some(id)), (MAX_EVENTS, Some(EventKind::Request)));
         }
         for lost in ["b-1", "a-1025", "b-9999", ""] {
             assert_eq!(after(Some(lost)), (MAX_EVENTS + 1, Some(EventKind::Lost)));

@@ -12,6 +12,9 @@ use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::Config;
 
+/// How long another domain gets for one step. It only bounds a failure, so it is generous.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
 /// Everything outside the library. Any call may block, and any thread may make one.
 #[derive(Clone)]
 pub struct Host {

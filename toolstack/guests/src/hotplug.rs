@@ -11,11 +11,12 @@ use crate::context::Context;
 use crate::device::{Device, Slot};
 use crate::domain::is_paused;
 use crate::error::{Error, Result};
+use crate::host::PATIENCE;
 use crate::lifecycle::{Hotplug, Record};
 use crate::resolve::Wanted;
 use crate::services::ServiceVm;
 use crate::xenbus::Readiness;
-use crate::{PATIENCE, link, qemu, writeback};
+use crate::{link, qemu, writeback};
 
 /// How long a guest has to close a device that holds nothing of value.
 const CLOSING_TIME: Duration = Duration::from_secs(30);

@@ -9,12 +9,12 @@ use crate::context::Context;
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::{Config, Guest};
-use crate::host::{BootFiles, Payload};
+use crate::host::{BootFiles, PATIENCE, Payload};
 use crate::lifecycle::{Phase, Record, Run};
 use crate::resolve::{self, Wanted};
 use crate::room::Room;
 use crate::xenbus::Readiness;
-use crate::{PATIENCE, link, qemu, shim};
+use crate::{link, qemu, shim};
 
 /// A run that is to be started. The caller holds the lock on the guest's name.
 pub struct Launch<'a> {

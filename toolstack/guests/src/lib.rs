@@ -52,9 +52,7 @@ pub mod xenbus;
 
 pub use context::Settings;
 pub use error::{Error, Result};
+pub use host::PATIENCE;
 pub use manager::Guests;
 pub use resolve::find_bridge;
 pub use view::RunConsole;
-
-/// How long another domain gets for one step. It only bounds a failure, so it is generous.
-pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);

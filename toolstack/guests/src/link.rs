@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use xen_abi::{DomId, Errno};
 
-use crate::PATIENCE;
 use crate::context::Context;
 use crate::domain::Domain;
 use crate::error::{Error, Result};
+use crate::host::PATIENCE;
 use crate::placement::Candidate;
 use crate::resolve::Wanted;
 

@@ -17,13 +17,13 @@ use crate::device::{Bus, Device, Slot};
 use crate::domain::{Domain, is_paused};
 use crate::error::{Error, Result};
 use crate::guest::{Config, Guest};
-use crate::host::Host;
+use crate::host::{Host, PATIENCE};
 use crate::launch::Launch;
 use crate::lifecycle::{Phase, Record, shutdown_reason};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{PATIENCE, hotplug, monitor, resolve, steps};
+use crate::{hotplug, monitor, resolve, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.

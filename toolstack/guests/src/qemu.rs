@@ -7,13 +7,12 @@ use vm_settings::qemu::{Drive, MACHINE, Machine, Nic, NicModel};
 use xenstore_client::path::home;
 use xoar_config::{Disk, GuestType, QEMU_PREFIX};
 
-use crate::PATIENCE;
 use crate::context::Context;
 use crate::device::{Device, Kind};
 use crate::domain::{Domain, is_live};
 use crate::error::{Error, Result};
 use crate::guest::Config;
-use crate::host::Payload;
+use crate::host::{PATIENCE, Payload};
 use crate::lifecycle::{QemuVm, Record};
 use crate::store::read_foreign;
 use crate::xenbus::Readiness;

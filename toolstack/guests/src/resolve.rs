@@ -3,10 +3,9 @@
 use xen_abi::{Class, DomId};
 use xenstore_client::path::home;
 
-use crate::PATIENCE;
 use crate::device::{Device, Kind, random_mac};
 use crate::error::{Error, Result};
-use crate::host::Volumes;
+use crate::host::{PATIENCE, Volumes};
 use crate::services::{ServiceVm, ServiceVms, list};
 use crate::store::{Store, read_foreign};
 

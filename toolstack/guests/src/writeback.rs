@@ -7,11 +7,11 @@ use std::time::Duration;
 use xen_abi::DomId;
 use xenstore_client::path::home;
 
-use crate::PATIENCE;
 use crate::context::Context;
 use crate::device::Device;
 use crate::domain::is_paused;
 use crate::error::{Error, Result};
+use crate::host::PATIENCE;
 use crate::lifecycle::Record;
 use crate::store::read_foreign;
 use crate::xenbus::Ends;

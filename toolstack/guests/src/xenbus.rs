@@ -7,9 +7,9 @@ use vm_settings::Permit;
 use xen_abi::DomId;
 use xenstore_client::{Permission, path::home};
 
-use crate::PATIENCE;
 use crate::device::{Device, Kind, address_list};
 use crate::error::{Error, Result};
+use crate::host::PATIENCE;
 use crate::store::{Connection, Store, read_foreign};
 
 const UNKNOWN: u8 = 0;

@@ -1,4 +1,4 @@
-//! The Toolstack on a booted host: its refusals, its guests' lives, and its service VMs.
+//! The Toolstack on a booted host: its refusals, its guests' lifecycle, and its service VMs.
 
 mod crowding;
 mod hotplug;

@@ -44,7 +44,7 @@ fn top_vcpu_list_and_the_metrics_agree_on_a_guest_whatever_its_name() {
 }
 
 #[test]
-fn the_events_tell_a_guests_life_and_admit_a_gap() {
+fn the_events_tell_what_happens_to_a_guest_and_admit_a_gap() {
     HOST.tiny_guest("actor").create(&[]).ok();
     xoar("rename actor star").ok();
     press("star", "c");

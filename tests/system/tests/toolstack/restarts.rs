@@ -11,7 +11,7 @@ fn restart_toolstack() {
     let before = HOST.restarts("toolstack");
     assert_eq!(json("service restart toolstack")["restarts"], before + 1);
     let log = xoar("service logs toolstack").ok();
-    assert!(log.matches("toolstack ready").count() > 1, "the log of the last life is gone: {log}");
+    assert!(log.matches("toolstack ready").count() > 1, "the log of the last run is gone: {log}");
 }
 
 #[test]

@@ -186,10 +186,10 @@ impl AuditLog {
             }
             let began = Instant::now();
             let blkback = blkback.and_then(|domid| self.vm.xen().info(domid).ok());
-            let kept =
+            let saved =
                 keeper.keep(&mut ring, blkback.is_some_and(|vm| vm.is(sys::XOAR_STATE_held)));
-            fault.set(kept.as_ref().err(), "the ring and the spool work again");
-            let (backlog, trouble) = (kept.unwrap_or(Backlog::InRing), fault.0.clone());
+            fault.set(saved.as_ref().err(), "the ring and the spool work again");
+            let (backlog, trouble) = (saved.unwrap_or(Backlog::InRing), fault.0.clone());
             let (waiting, dropped) = (keeper.waiting(), keeper.dropped());
             let round = Round { began, backlog, waiting, dropped, trouble };
             self.progress.update(|progress| *progress = Some(round));

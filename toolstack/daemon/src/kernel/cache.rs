@@ -214,7 +214,7 @@ impl Reader<'_> {
         Ok(&mut self.volume.insert(volume).0)
     }
 
-    /// Returns a chunk from the volume. Those that the unpacker passes on the way are kept too,
+    /// Returns a chunk from the volume. Those that the unpacker passes on the way are cached too,
     /// since the Builder reads a kernel's notes first and then goes back.
     fn fetch(&mut self, wanted: u64) -> Result<Vec<u8>> {
         let mut chunk = vec![0; CHUNK];
@@ -266,7 +266,7 @@ impl Image for Reader<'_> {
 }
 
 impl Drop for Reader<'_> {
-    /// Only an image that has passed its checks is kept.
+    /// Only an image that has passed its checks is cached.
     fn drop(&mut self) {
         if self.entry.checked_size.get().is_none() {
             self.cache.entries.lock().0.retain(|(_, entry)| !Arc::ptr_eq(entry, &self.entry));

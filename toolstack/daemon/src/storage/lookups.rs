@@ -58,7 +58,7 @@ impl Lookups {
 mod tests {
     use super::*;
 
-    /// Whether an answer is kept, if these happen before it is asked for, on its way, and after.
+    /// Whether an answer is cached, if these happen before it is asked for, on its way, and after.
     fn is_kept([before, meanwhile, after]: [&[fn(&mut Lookups)]; 3]) -> bool {
         let mut lookups = Lookups::default();
         before.iter().for_each(|step| step(&mut lookups));

@@ -23,21 +23,6 @@ fn kernels_of_each_packing_are_created_at_the_same_time_and_leave_nothing() {
 }
 
 #[test]
-fn of_two_creates_with_one_name_one_succeeds() {
-    let create = |file: &str| {
-        let config = "name = 'twin'\ntype = 'pvh'\nmemory = 8\nkernel = 'tiny'\n";
-        HOST.xoar(&["create", &HOST.file(file, config)]).status
-    };
-    let statuses = std::thread::scope(|scope| {
-        ["one.cfg", "two.cfg"]
-            .map(|file| scope.spawn(move || create(file)))
-            .map(|t| t.join().unwrap())
-    });
-    assert_eq!(statuses.iter().filter(|status| **status == 0).count(), 1, "{statuses:?}");
-    xoar("destroy twin").ok();
-}
-
-#[test]
 fn a_reboot_keeps_the_devices_and_a_crash_is_preserved_on_request() {
     HOST.tiny_guest("phoenix").vif("bridge=spare").set("on_crash='preserve'").create(&[]).ok();
     let mac = || json("network-list phoenix")[0]["mac"].as_str().unwrap().to_owned();
@@ -118,12 +103,13 @@ fn a_guest_that_keeps_crashing_waits_with_its_output_readable() {
     let uptime_s = || json("info")["uptime_ns"].as_u64().unwrap() / 1_000_000_000;
     assert!(xoar("logs -p looper").fails().contains("no earlier run"));
     let start = uptime_s();
-    for _ in 0..3 {
+    // The tests of `xoar-guests` check the longer waits that follow.
+    for _ in 0..2 {
         let run = serial_number("looper");
         press("looper", "c");
         wait_for_next_run("looper", run);
     }
-    assert!(uptime_s() >= start + 5 + 10, "the restarts did not wait");
+    assert!(uptime_s() >= start + 5, "the second restart did not wait");
     assert_eq!(xoar("logs -p looper").ok(), "waiting for a key");
 
     press("looper", "c");

@@ -63,9 +63,9 @@ fn run(boot: Boot) -> Result<(), Errno> {
     nanos::rollback()
 }
 
-/// Destroys what an earlier run left half built.
+/// Destroys what an earlier run left half built. Xen announces those at each rollback.
 fn destroy_abandoned() {
-    for domain in XEN.domains().flatten() {
+    for domain in XEN.take_changed().flatten().flat_map(|domid| XEN.info(domid)) {
         if domain.is(sys::XOAR_STATE_abandoned)
             && matches!(domain.class(), Class::Guest | Class::Qemu)
         {

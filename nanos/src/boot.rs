@@ -27,7 +27,7 @@ impl Boot {
         let end = address.checked_add(size).filter(|end| *end <= MAPPED)?;
         let apart = |ours: &Range<usize>| end <= ours.start || ours.end <= address;
         // SAFETY: it is mapped, and the program has no way to write to it.
-        (address >= crate::PAGE_SIZE && self.writable.iter().all(apart))
+        (address >= xen_abi::PAGE_SIZE && self.writable.iter().all(apart))
             .then(|| unsafe { core::slice::from_raw_parts(address as *const u8, size) })
     }
 
@@ -76,7 +76,11 @@ impl Boot {
             let mut query = sys::xen_memory_map { nr_entries: map.len() as u32, buffer };
             // SAFETY: the buffer has room for that many entries of 20 bytes.
             let _ = unsafe {
-                crate::XEN.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_memory_map, &mut query)
+                crate::hypercall::XEN.op(
+                    sys::__HYPERVISOR_memory_op,
+                    sys::XENMEM_memory_map,
+                    &mut query,
+                )
             };
             let wide = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
             map.into_iter().for_each(|e| offer(wide(e[0], e[1]), wide(e[2], e[3]), e[4]));
@@ -89,7 +93,7 @@ impl Boot {
 
 /// The longest run of whole pages in `ram` that touches nothing in `used`.
 fn largest_gap(ram: Range<usize>, used: &[Range<usize>]) -> Range<usize> {
-    let page = crate::PAGE_SIZE;
+    let page = xen_abi::PAGE_SIZE;
     let starts = used.iter().map(|range| range.end).chain([ram.start]);
     let gaps = starts.filter(|start| ram.contains(start)).map(|start| {
         let later = used.iter().filter(|range| range.end > start);

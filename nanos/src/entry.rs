@@ -1,6 +1,7 @@
 //! From the PVH entry point, in 32-bit mode without paging, to the program's first function.
 
-use crate::{Boot, exception, hypercall, memory, paging};
+use crate::boot::Boot;
+use crate::{exception, hypercall, memory, paging};
 
 // The first page tables map the low 2 MiB with all rights, until `paging::protect` refines them.
 // The target's `core` uses SSE, so that is on before any Rust runs.
@@ -74,5 +75,5 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
         Some(place) => crate::log!("panic at {place}: {}", info.message()),
         None => crate::log!("panic: {}", info.message()),
     }
-    crate::crash()
+    hypercall::crash()
 }

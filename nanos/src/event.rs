@@ -3,24 +3,23 @@
 //! A loop takes a port's event, then does all the work there is, then waits. An event proves
 //! nothing, and a wait may end early.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use core::mem::offset_of;
+use core::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use core::time::Duration;
 
-use xen_abi::{DOMID_SELF, sys};
+use xen_abi::{DOMID_SELF, DomId, Errno, Result, sys};
 
+use crate::hypercall::XEN;
 use crate::memory::SHARED_INFO;
-use crate::{DomId, Errno, Result, XEN, time};
 
 const WORDS: usize = 64;
-/// Xen watches this many ports while the vCPU goes to sleep, though any port wakes it afterwards.
-const MAX_POLLED: usize = 128;
-/// With more ports, this bounds the delay of an event that falls into that moment.
-const CROWDED_NAP: Duration = Duration::from_millis(10);
+/// A poll names up to this many ports. A service VM with more has Xen watch all of its ports.
+const MAX_POLLED: usize = 16;
 
 static OPEN: [AtomicU64; WORDS] = [const { AtomicU64::new(0) }; WORDS];
 
-fn pending() -> &'static [AtomicU64; WORDS] {
-    let offset = core::mem::offset_of!(sys::shared_info, evtchn_pending);
+fn pending_words() -> &'static [AtomicU64; WORDS] {
+    let offset = offset_of!(sys::shared_info, evtchn_pending);
     // SAFETY: the page is mapped at boot, and Xen changes these words atomically.
     unsafe { &*((SHARED_INFO + offset) as *const _) }
 }
@@ -74,8 +73,8 @@ impl Port {
     /// Whether an event came since the last call. Makes no hypercall.
     pub fn take(&self) -> bool {
         let (word, bit) = self.bit();
-        pending()[word].load(SeqCst) & bit != 0
-            && pending()[word].fetch_and(!bit, SeqCst) & bit != 0
+        pending_words()[word].load(SeqCst) & bit != 0
+            && pending_words()[word].fetch_and(!bit, SeqCst) & bit != 0
     }
 
     /// Sends an event. It is lost if the peer has closed its end.
@@ -84,7 +83,7 @@ impl Port {
         let _ = unsafe { op(sys::EVTCHNOP_send, sys::evtchn_send { port: self.0 }) };
     }
 
-    /// Waits for this port alone, until `deadline` on the clock of [`time::now`]. Takes the event,
+    /// Waits for this port alone, until `deadline` on the clock of [`crate::time::now`]. Takes the event,
     /// and says whether there was one.
     pub fn wait(&self, deadline: Option<Duration>) -> bool {
         self.take() || {
@@ -109,24 +108,44 @@ impl Drop for Port {
     }
 }
 
-/// Waits until any [`Port`] has an event, or until `deadline` on the clock of [`time::now`].
-/// Takes no event, so it returns at once until each has been taken.
-pub fn wait(mut deadline: Option<Duration>) {
-    let (mut ports, mut count) = ([0; MAX_POLLED], 0);
-    for (word, (open, pending)) in OPEN.iter().zip(pending()).enumerate() {
-        let mut open = open.load(Relaxed);
-        if open & pending.load(SeqCst) != 0 {
-            return;
-        }
-        while open != 0 {
-            ports[count % MAX_POLLED] = word as u32 * 64 + open.trailing_zeros();
-            (count, open) = (count + 1, open & (open - 1));
-        }
+/// The ports whose bits are set in the words that `word` gives.
+fn ports_in(word: impl Fn(usize) -> u64) -> impl Iterator<Item = u32> {
+    (0..WORDS).flat_map(move |index| {
+        let rests =
+            core::iter::successors(Some(word(index)), |bits| Some(bits & bits.wrapping_sub(1)));
+        rests
+            .take_while(|bits| *bits != 0)
+            .map(move |bits| index as u32 * 64 + bits.trailing_zeros())
+    })
+}
+
+/// The numbers of the ports that have an event. It takes none, and idle ports cost it nothing.
+pub fn pending() -> impl Iterator<Item = u32> {
+    ports_in(|word| OPEN[word].load(Relaxed) & pending_words()[word].load(SeqCst))
+}
+
+/// Waits until any [`Port`] has an event, or until `deadline` on the clock of
+/// [`crate::time::now`]. Takes no event, so it returns at once until each has been taken.
+pub fn wait(deadline: Option<Duration>) {
+    let (mut ports, mut open) = ([0; MAX_POLLED], ports_in(|word| OPEN[word].load(Relaxed)));
+    let count = ports.iter_mut().zip(&mut open).map(|(slot, port)| *slot = port).count();
+    let named = if open.next().is_none() { &ports[..count] } else { &[] };
+    clear_upcall();
+    if pending().next().is_none() {
+        poll(None, named, deadline);
     }
-    if count > MAX_POLLED {
-        deadline = Some(deadline.unwrap_or(Duration::MAX).min(time::now() + CROWDED_NAP));
+}
+
+/// Xen raises the vCPU's upcall flag at the next event. A service VM's poll of no ports returns at
+/// once while the flag is up, so it misses no event that comes after this call.
+pub(crate) fn clear_upcall() {
+    let selector = SHARED_INFO + offset_of!(sys::vcpu_info, evtchn_pending_sel);
+    // SAFETY: the page starts with vCPU 0's `vcpu_info`, and that with the flag. Xen changes both
+    // fields atomically.
+    unsafe {
+        AtomicU8::from_ptr(SHARED_INFO as *mut u8).store(0, SeqCst);
+        AtomicU64::from_ptr(selector as *mut u64).store(0, SeqCst);
     }
-    poll(None, &ports[..count.min(MAX_POLLED)], deadline);
 }
 
 pub(crate) fn poll(notify: Option<u32>, ports: &[u32], deadline: Option<Duration>) {

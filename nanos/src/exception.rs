@@ -2,7 +2,8 @@
 
 use core::arch::{asm, global_asm};
 
-use crate::{crash, log, paging};
+use crate::hypercall::crash;
+use crate::{log, paging};
 
 const VECTORS: usize = 32;
 const STUB_SIZE: usize = 16;

@@ -1,11 +1,12 @@
 //! Grants, version 1: pages that this domain gives a peer, and a peer's pages mapped here.
 
-use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 
-use xen_abi::sys;
+use xen_abi::{DomId, Errno, PAGE_SIZE, Result, sys};
 
+use crate::hypercall::XEN;
 use crate::memory::{self, GRANT_FRAMES, GRANT_TABLE, MAPPINGS};
-use crate::{DomId, Errno, PAGE_SIZE, Result, Shared, XEN};
+use crate::shared::Shared;
 
 const ENTRY: usize = size_of::<sys::grant_entry_v1>();
 /// References below this one are Xen's.
@@ -16,6 +17,8 @@ pub const MAX_MAPPED: usize = 4096;
 static TABLE_MAPPED: [AtomicBool; GRANT_FRAMES] = [const { AtomicBool::new(false) }; GRANT_FRAMES];
 /// For each page of the hole, one more than the handle of its mapping, or 0.
 static HANDLES: [AtomicU32; MAX_MAPPED] = [const { AtomicU32::new(0) }; MAX_MAPPED];
+/// The search for free pages of the hole starts here, past those that were handed out last.
+static NEXT_SLOT: AtomicUsize = AtomicUsize::new(0);
 
 /// Lets `peer` read and write whole `pages` for good, by the references from `first` (8 to 2047).
 ///
@@ -35,7 +38,7 @@ pub fn give(pages: Shared<'static>, peer: DomId, first: u32) -> Result<()> {
         }
         // SAFETY: that frame of the table is mapped for good.
         let entry = unsafe { Shared::at(address, 1) }.part(offset % PAGE_SIZE, ENTRY);
-        if entry.load(0).opaque() & sys::GTF_type_mask != sys::GTF_invalid {
+        if !entry.load(0).map(|flags| flags & sys::GTF_type_mask).is(sys::GTF_invalid) {
             return Err(Errno::EEXIST);
         }
         entry.store(4, (start / PAGE_SIZE + index) as u32);
@@ -47,9 +50,10 @@ pub fn give(pages: Shared<'static>, peer: DomId, first: u32) -> Result<()> {
 /// Whether a peer has mapped the page that was given as `reference`.
 pub fn is_mapped(reference: u32) -> bool {
     let offset = reference as usize * ENTRY;
+    // SAFETY: only a frame of the table that is mapped for good is read, and only Xen shares it.
+    let flags = || unsafe { Shared::at(GRANT_TABLE, GRANT_FRAMES) }.load(offset);
     TABLE_MAPPED.get(offset / PAGE_SIZE).is_some_and(|mapped| mapped.load(Relaxed))
-        // SAFETY: that frame of the table is mapped for good, and only Xen shares it.
-        && unsafe { Shared::at(GRANT_TABLE, GRANT_FRAMES) }.load(offset).opaque() & sys::GTF_reading != 0
+        && !flags().map(|flags| flags & sys::GTF_reading).is(0)
 }
 
 /// A peer's pages, side by side. Dropping it unmaps them.
@@ -67,8 +71,10 @@ impl Mapping {
     ) -> Result<Self> {
         let references = references.into_iter();
         let unused = |run: &[AtomicU32]| run.iter().all(|handle| handle.load(Relaxed) == 0);
-        let first =
-            HANDLES.windows(references.len().max(1)).position(unused).ok_or(Errno::ENOSPC)?;
+        let fits = |first: &usize| HANDLES[*first..].get(..references.len()).is_some_and(unused);
+        let next = NEXT_SLOT.load(Relaxed);
+        let first = (next..MAX_MAPPED).chain(0..next).find(fits).ok_or(Errno::ENOSPC)?;
+        NEXT_SLOT.store(first + references.len(), Relaxed);
         let mut mapping = Self { first, pages: 0 };
         for (slot, reference) in (first..first + references.len()).zip(references) {
             let mut map = sys::gnttab_map_grant_ref {

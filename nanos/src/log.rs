@@ -3,9 +3,11 @@
 use core::fmt::{self, Write};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use xen_abi::sys;
+use tainted::Tainted;
+use xen_abi::{Result, sys};
 
-use crate::{Result, Tainted, XEN, ring};
+use crate::hypercall::XEN;
+use crate::ring;
 
 static USE_RING: AtomicBool = AtomicBool::new(false);
 

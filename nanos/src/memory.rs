@@ -3,9 +3,9 @@
 use core::ops::Range;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use xen_abi::{DOMID_SELF, sys};
+use xen_abi::{DOMID_SELF, Errno, PAGE_SIZE, Result, sys};
 
-use crate::{Errno, PAGE_SIZE, Result, XEN};
+use crate::hypercall::XEN;
 
 /// How much memory the page tables map, and so the most that a program can use.
 pub(crate) const MAPPED: usize = 4 << 30;

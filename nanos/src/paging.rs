@@ -4,7 +4,8 @@
 
 use core::ops::Range;
 
-use crate::PAGE_SIZE;
+use xen_abi::PAGE_SIZE;
+
 use crate::memory::{HOLE, MAPPED};
 
 /// Present, and already accessed and dirty, so that the CPU never writes to a table.

@@ -3,10 +3,27 @@
 //! The peer controls both indices. Each call reads them once and checks them, and a ring's size
 //! is kept in private memory.
 
-use xen_abi::sys;
+use tainted::Tainted;
+use xen_abi::{Errno, Result, sys};
 
 use crate::event::Port;
-use crate::{Errno, Result, Shared, Tainted, XEN};
+use crate::hypercall::XEN;
+use crate::shared::Shared;
+
+/// The words of a XenStore ring's page that follow the data, by their offsets.
+pub mod store {
+    /// The four indices.
+    pub const INDICES: usize = 2048;
+    /// Holds a bit for each feature of the store.
+    pub const FEATURES: usize = 2064;
+    pub const CAN_RECONNECT: u32 = 1;
+    pub const REPORTS_ERRORS: u32 = 2;
+    /// Holds [`RECONNECT`] from when the client asks for empty rings until it has them.
+    pub const CONNECTION: usize = 2068;
+    pub const RECONNECT: u32 = 1;
+    /// Holds the reason for which the store ignores the ring, or 0.
+    pub const ERROR: usize = 2072;
+}
 
 /// The indices are further apart than the ring is long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +47,8 @@ pub struct Rings<'a> {
 impl<'a> Rings<'a> {
     pub fn store(page: Shared<'a>) -> Self {
         Self {
-            to_service: Ring::new(page, 0, 1024, 2048),
-            to_client: Ring::new(page, 1024, 1024, 2056),
+            to_service: Ring::new(page, 0, 1024, store::INDICES),
+            to_client: Ring::new(page, 1024, 1024, store::INDICES + 8),
         }
     }
 
@@ -52,9 +69,10 @@ impl<'a> Ring<'a> {
 
     /// The consumer's index, and how many bytes follow it.
     fn state(&self) -> core::result::Result<(u32, usize), Corrupt> {
-        let consumer = self.indices.load(0).opaque();
-        let used = self.indices.load(4).map(|producer| producer.wrapping_sub(consumer) as usize);
-        Ok((consumer, used.at_most(self.data.size()).ok_or(Corrupt)?))
+        self.indices.load(0).zip(self.indices.load(4)).validate(|(consumer, producer)| {
+            let used = producer.wrapping_sub(consumer) as usize;
+            if used <= self.data.size() { Ok((consumer, used)) } else { Err(Corrupt) }
+        })
     }
 
     /// How many bytes wait to be read.
@@ -69,7 +87,7 @@ impl<'a> Ring<'a> {
 
     /// Drops all that waits to be read, which also mends corrupt indices.
     pub fn discard(&self) {
-        self.indices.store(0, self.indices.load(4).opaque());
+        self.indices.store(0, self.indices.load(4).token());
     }
 
     /// The offset of `index`, and how many of `count` bytes lie between it and the ring's end.
@@ -145,7 +163,7 @@ impl Client {
             return Err(Errno::ENODEV);
         }
         // SAFETY: the builder reserves this page in the memory map, below 4 GiB.
-        let page = unsafe { Shared::at(frame * crate::PAGE_SIZE, 1) };
+        let page = unsafe { Shared::at(frame * xen_abi::PAGE_SIZE, 1) };
         let port = core::mem::ManuallyDrop::new(Port::adopt(XEN.hvm_param(port)? as u32)?);
         Ok(Self { page, rings: rings(page), port })
     }

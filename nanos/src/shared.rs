@@ -2,9 +2,11 @@
 
 use core::sync::atomic::{AtomicU32, Ordering};
 
-use xen_abi::sys;
+use tainted::Tainted;
+use xen_abi::{PAGE_SIZE, Result, sys};
 
-use crate::{PAGE_SIZE, Result, Tainted, XEN, memory};
+use crate::hypercall::XEN;
+use crate::memory;
 
 /// A view of shared memory. Offsets are the program's own: one that is out of range panics.
 #[derive(Clone, Copy)]
@@ -95,7 +97,7 @@ impl<'a> Shared<'a> {
     }
 
     /// Has Xen copy the first `size` bytes into a domain that is being built.
-    pub fn copy_in(&self, size: usize, domid: crate::DomId, address: u64) -> Result<()> {
+    pub fn copy_in(&self, size: usize, domid: xen_abi::DomId, address: u64) -> Result<()> {
         // SAFETY: `bytes` has checked the range, so nothing private is disclosed.
         unsafe { XEN.copy_in_raw(domid, address, self.bytes(0, size), size) }
     }

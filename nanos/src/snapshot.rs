@@ -1,9 +1,10 @@
 //! Microreboots, with the names that the Xoar paper gives them.
 
-use xen_abi::{DOMID_SELF, sys};
+use xen_abi::{DOMID_SELF, PAGE_SIZE, Result, sys};
 
 use crate::event::Port;
-use crate::{PAGE_SIZE, Result, Shared, XEN};
+use crate::hypercall::{XEN, crash};
+use crate::shared::Shared;
 
 /// Takes the VM's one snapshot. Returns 0, and again with the restart count after each rollback.
 ///
@@ -31,5 +32,5 @@ pub fn rollback() -> ! {
     if let Err(error) = XEN.rollback(DOMID_SELF) {
         crate::log!("cannot roll back: {error}");
     }
-    crate::crash()
+    crash()
 }

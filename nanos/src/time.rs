@@ -5,6 +5,7 @@ use core::time::Duration;
 
 use xen_abi::sys;
 
+use crate::event;
 use crate::memory::SHARED_INFO;
 
 /// The time since the host booted.
@@ -35,6 +36,7 @@ pub fn now() -> Duration {
 pub fn sleep(duration: Duration) {
     let deadline = now() + duration;
     while now() < deadline {
-        crate::event::poll(None, &[], Some(deadline));
+        event::clear_upcall();
+        event::poll(None, &[], Some(deadline));
     }
 }

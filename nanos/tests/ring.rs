@@ -35,7 +35,7 @@ fn a_reader_that_discards_follows_the_producer_again() {
     assert_eq!(ring.room(), Err(Corrupt));
     ring.discard();
     assert_eq!(ring.write(b"x"), Ok(1));
-    assert_eq!((page.load(CONSUMER).opaque(), ring.room()), (5000, Ok(1023)));
+    assert_eq!((page.load(CONSUMER).token(), ring.room()), (5000, Ok(1023)));
 }
 
 #[test]

@@ -43,10 +43,29 @@ impl<T> Tainted<T> {
         Tainted(&self.0)
     }
 
-    /// The value, where every content is as good as any other: a payload that is only passed on,
-    /// or a token that is only compared.
+    /// Joins two values that are checked against each other.
+    pub fn zip<U>(self, other: Tainted<U>) -> Tainted<(T, U)> {
+        Tainted((self.0, other.0))
+    }
+
+    /// Releases a payload that is passed on unread. It is never for a size or an offset.
     pub fn opaque(self) -> T {
         self.0
+    }
+}
+
+impl<T: Into<u64>> Tainted<T> {
+    /// Releases a number that only names something, such as a request's id or sequence number.
+    /// Every value of one is valid, because it is only compared, advanced or handed back.
+    pub fn token(self) -> T {
+        self.0
+    }
+}
+
+impl<T: PartialEq> Tainted<T> {
+    /// Whether it is `expected`.
+    pub fn is(self, expected: T) -> bool {
+        self.0 == expected
     }
 }
 

@@ -31,7 +31,7 @@ impl Channel {
 
     /// The header's numbers are only compared and echoed, so a lie harms only the liar.
     fn number(&self, offset: usize) -> u32 {
-        self.pages.load(offset).opaque()
+        self.pages.load(offset).token()
     }
 
     /// Answers the request that the last run took and did not finish. Call it first in each run.

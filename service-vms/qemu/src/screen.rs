@@ -34,7 +34,7 @@ impl Screen {
         let rings = qemu_vm::rings(pages);
         loop {
             self.port.clear()?;
-            let wanted = pages.load_u32(SESSION).opaque();
+            let wanted = pages.load_u32(SESSION).token();
             if std::mem::replace(&mut session, wanted) != wanted {
                 qemu_vm::empty_rings(pages);
                 socket.insert(UnixStream::connect(SOCKET)?).set_nonblocking(true)?;

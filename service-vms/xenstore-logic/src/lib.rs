@@ -29,7 +29,7 @@ fn connect() -> Result<(Shared<'static>, Port), Error> {
             mapped => break mapped.map_err(|errno| Error::Xen("map its mailbox", errno))?.leak(),
         }
     };
-    let port = Port::bind(state, pages.load(mailbox::PORT).opaque());
+    let port = pages.load(mailbox::PORT).validate(|port| Port::bind(state, port));
     Ok((pages, port.map_err(|errno| Error::Xen("bind State's port", errno))?))
 }
 
@@ -42,7 +42,7 @@ pub fn run(mut step: impl FnMut(&Job, Shared) -> Vec<u8>) -> Result<Infallible, 
     let mut notified = false;
     loop {
         // Until State has notified a fresh Logic, the mailbox holds what the last one left.
-        if !notified || pages.load(mailbox::CONTENT).opaque() != mailbox::JOB {
+        if !notified || !pages.load(mailbox::CONTENT).is(mailbox::JOB) {
             notified = port.wait(None);
             continue;
         }

@@ -1,6 +1,7 @@
 //! A PVH domain's ACPI tables, in one page: they list its vCPUs, and deny all legacy hardware.
 
-use crate::{PAGE, Writer};
+use crate::fields::Writer;
+use crate::platform::PAGE;
 
 const XSDT: usize = 64;
 const DSDT: usize = 128;

@@ -4,8 +4,13 @@ use core::ops::Range;
 
 use xen_abi::{DomId, Errno, Hypercall, Seal, Xen};
 
+use crate::elf::Kernel;
+use crate::error::Error;
+use crate::images::{Images, Part};
+use crate::layout::Layout;
 use crate::machine::host_memory;
-use crate::{Error, Images, Kernel, Layout, MAX_VCPUS, PAGE, Part, Platform, acpi, hvm};
+use crate::platform::{MAX_VCPUS, PAGE, Platform};
+use crate::{acpi, hvm};
 
 /// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
 const LARGE_ORDER: u32 = 9;

@@ -1,13 +1,16 @@
 //! Checks a kernel's ELF headers, 32-bit or 64-bit, and finds its PVH entry point.
 //! Trusts no byte of the file.
 
-use crate::{Error, Images, Platform, Reader};
+use crate::error::Error;
+use crate::fields::Reader;
+use crate::images::{Images, Part};
+use crate::platform::{PAGE, Platform};
 
 const MAX_HEADERS: usize = 32;
 /// Only this much of each note segment is searched.
 const MAX_NOTES: usize = 8192;
 /// The start info follows the kernel, and Linux reads it with only the first gibibyte mapped.
-const MAX_END: u64 = (1 << 30) - crate::PAGE;
+const MAX_END: u64 = (1 << 30) - PAGE;
 const PT_LOAD: u32 = 1;
 const PT_NOTE: u32 = 4;
 const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
@@ -40,7 +43,7 @@ struct Header {
 impl Kernel {
     pub fn read(images: &mut impl Images, platform: Platform) -> Result<Self, Error> {
         let mut buffer = [0; MAX_NOTES];
-        let size = images.size(crate::Part::Kernel);
+        let size = images.size(Part::Kernel);
         let start = &mut buffer[..size.min(64) as usize];
         let Header { word, entry, table, count } =
             images.read_kernel(0, start)?.validate(header)?;

@@ -4,7 +4,7 @@ use core::fmt;
 
 use xen_abi::Errno;
 
-use crate::{MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
+use crate::platform::{MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
 
 macro_rules! errors {
     ($($code:literal $name:ident $(($detail:ident: $type:ty))? => $text:literal,)*) => {

@@ -1,7 +1,9 @@
 //! What hvmloader is told about its machine: `struct hvm_info_table`.
 
-use crate::layout::{HOLE, HVM_RINGS};
-use crate::{Layout, PAGE, Writer, acpi};
+use crate::acpi;
+use crate::fields::Writer;
+use crate::layout::{HOLE, HVM_RINGS, Layout};
+use crate::platform::PAGE;
 
 pub const ADDRESS: u64 = 0x9_f800;
 const SIZE: usize = 48;

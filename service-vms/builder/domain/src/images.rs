@@ -5,7 +5,7 @@ use core::ops::Range;
 use tainted::Tainted;
 use xen_abi::DomId;
 
-use crate::Error;
+use crate::error::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {

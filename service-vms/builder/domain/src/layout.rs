@@ -13,7 +13,9 @@ use core::ops::Range;
 
 use xen_abi::sys;
 
-use crate::{Error, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MIB, PAGE, Platform, Writer};
+use crate::error::Error;
+use crate::fields::Writer;
+use crate::platform::{MAX_COMMAND_LINE, MAX_MEMORY_MIB, MIB, PAGE, Platform};
 
 pub const HOLE: Range<u64> = 3 << 30..4 << 30;
 /// Of an HVM guest's memory, what QEMU adds later: video memory, ROMs and ACPI tables.
@@ -43,7 +45,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// `kernel_end` is that of a checked [`crate::Kernel`].
+    /// `kernel_end` is that of a checked [`crate::elf::Kernel`].
     pub fn new(
         platform: Platform,
         memory_mib: u32,

@@ -12,6 +12,7 @@ mod hvm;
 mod images;
 mod layout;
 mod machine;
+mod platform;
 
 pub use blueprint::{Blueprint, Rings};
 pub use elf::{Kernel, Segment};
@@ -20,24 +21,4 @@ pub use fields::{Reader, Writer};
 pub use images::{Images, Part};
 pub use layout::{EMULATED_MIB, HOLE, Layout};
 pub use machine::{Machine, create};
-
-/// What a domain's kernel expects to start in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Platform {
-    /// Its module, if any, is a ramdisk.
-    Pvh,
-    /// The kernel is Xen's PV shim. Its modules are a PV kernel and that one's ramdisk.
-    Shim,
-    /// A PC. The kernel is hvmloader, and its module is the BIOS.
-    Hvm,
-}
-
-pub const MAX_VCPUS: u32 = 128;
-/// One tebibyte.
-pub const MAX_MEMORY_MIB: u32 = 1 << 20;
-/// Linux's limit, without the NUL.
-pub const MAX_COMMAND_LINE: usize = 2047;
-pub const PAGES_PER_MIB: u32 = 256;
-
-const PAGE: u64 = xen_abi::PAGE_SIZE as u64;
-const MIB: u64 = 1 << 20;
+pub use platform::{MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS, PAGES_PER_MIB, Platform};

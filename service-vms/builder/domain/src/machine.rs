@@ -2,7 +2,8 @@
 
 use xen_abi::{Class, DomId, DomainConfig, Errno, Hypercall, Identity, Xen, sys};
 
-use crate::{Error, MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform};
+use crate::error::Error;
+use crate::platform::{MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform};
 
 /// What a domain is created as.
 pub struct Machine {

@@ -30,9 +30,9 @@ fn run(boot: Boot) -> Result<(), Errno> {
     let (seed, calls) = number("seed").zip(number("calls")).ok_or(Errno::EINVAL)?;
     let arguments = Arguments::new()?;
     let progress = take_snapshot(boot.option("snapshot"), &arguments, seed)?;
-    let count = |offset| progress.store(offset, progress.load(offset).opaque() + 1);
+    let count = |offset| progress.store(offset, progress.load(offset).token() + 1);
 
-    while let call = progress.load(CALLS).opaque()
+    while let call = progress.load(CALLS).token()
         && call < calls
     {
         count(CALLS);
@@ -58,7 +58,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
 
     domains::clear_up();
     for command in 0..COMMANDS {
-        if let successes @ 1.. = progress.load(command as usize * 4).opaque() {
+        if let successes @ 1.. = progress.load(command as usize * 4).token() {
             log!("succeeded {command} {successes}");
         }
     }

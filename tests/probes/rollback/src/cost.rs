@@ -25,7 +25,7 @@ fn batch(recovery: Shared, runs: u32) -> Result<u32, Errno> {
     if XEN.info(DOMID_SELF)?.last_cause() == Cause::Request {
         recovery.store(FIRST_RUN, count);
     }
-    let first = recovery.load(FIRST_RUN).opaque();
+    let first = recovery.load(FIRST_RUN).token();
     if first == 0 || count - first >= runs {
         log!("resting: restarts={count}");
         crate::rest();
@@ -55,12 +55,11 @@ pub fn measure() -> Result<(), Errno> {
     let (pages, step) = (COST_PAGES[(run / each) as usize], run % each);
     let last = XEN.info(DOMID_SELF)?.restarts;
     for (offset, value) in [(SUM, (last.last_ns / 1000) as u32), (PAGES, last.last_pages)] {
-        let so_far = if step > COST_WARM_UP { recovery.load(offset).opaque() } else { 0 };
+        let so_far = if step > COST_WARM_UP { recovery.load(offset).token() } else { 0 };
         recovery.store(offset, so_far + value);
     }
     if step == each - 1 {
-        let [time, restored] =
-            [SUM, PAGES].map(|offset| recovery.load(offset).opaque() / COST_RUNS);
+        let [time, restored] = [SUM, PAGES].map(|offset| recovery.load(offset).token() / COST_RUNS);
         log!("cost {pages}: microseconds={time} restored={restored}");
     }
     dirty(&mut scratch[..pages * PAGE_SIZE]);

@@ -16,14 +16,14 @@ pub fn lend(borrower: DomId) -> Result<(), Errno> {
     let page = Shared::allocate(1)?;
     grant::give(Shared::ring(1)?, borrower, FIRST_REFERENCE)?;
     if nanos::vm_snapshot()? > 0 {
-        log!("after the rollback: word={}", page.load(0).opaque());
+        log!("after the rollback: word={}", page.load(0).token());
         crate::rest()
     }
     grant::give(page, borrower, LENT)?;
-    while page.load(0).opaque() == 0 {
+    while page.load(0).token() == 0 {
         time::sleep(NAP);
     }
-    log!("before the rollback: word={}", page.load(0).opaque());
+    log!("before the rollback: word={}", page.load(0).token());
     nanos::rollback()
 }
 

@@ -38,8 +38,7 @@ pub fn serve(subject: DomId) -> Result<(), Errno> {
     let mut mapping = None;
     loop {
         port.wait(None);
-        let (command, reference) =
-            (mailbox.load(COMMAND).opaque(), mailbox.load(REFERENCE).opaque());
+        let (command, reference) = (mailbox.load(COMMAND).token(), mailbox.load(REFERENCE).token());
         let result = match command {
             _ if command == Command::Map as u32 => {
                 mapping = Mapping::new(subject, [reference]).ok();
@@ -83,7 +82,7 @@ impl Peer {
                 other => break other?.leak(),
             }
         };
-        Ok(Self { mailbox, port: Port::bind(peer, mailbox.load(PORT).opaque())? })
+        Ok(Self { mailbox, port: Port::bind(peer, mailbox.load(PORT).token())? })
     }
 
     /// The answer comes with no event, which would start the subject's watchdog.
@@ -91,9 +90,9 @@ impl Peer {
         self.mailbox.store(REFERENCE, reference);
         self.mailbox.store(COMMAND, command as u32);
         self.port.notify();
-        while self.mailbox.load(COMMAND).opaque() != 0 {
+        while self.mailbox.load(COMMAND).token() != 0 {
             time::sleep(Duration::from_millis(1));
         }
-        self.mailbox.load(RESULT).opaque()
+        self.mailbox.load(RESULT).token()
     }
 }

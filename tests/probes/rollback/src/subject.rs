@@ -64,8 +64,7 @@ pub fn run(partner: DomId) -> Result<(), Errno> {
         }
         1 => {
             subject.report("restored");
-            let (marker, then) =
-                (recovery.load(MARKER).opaque(), recovery.load(LAST_TIME).opaque());
+            let (marker, then) = (recovery.load(MARKER).token(), recovery.load(LAST_TIME).token());
             let forward = time::now().as_millis() as u32 >= then;
             log!(
                 "kept: marker={marker:#x} count={} cause={cause} forward={forward}",
@@ -157,7 +156,7 @@ impl Subject {
 
     fn report(&self, topic: &str) {
         let (data, code, table) = (DATA.load(SeqCst), machine::answer(), self.pages.read());
-        let mut send = sys::evtchn_send { port: self.recovery.load(LAST_PORT).opaque() };
+        let mut send = sys::evtchn_send { port: self.recovery.load(LAST_PORT).token() };
         // SAFETY: this is the command's structure.
         let port =
             unsafe { XEN.op(sys::__HYPERVISOR_event_channel_op, sys::EVTCHNOP_send, &mut send) };

@@ -1,0 +1,22 @@
+//! The kinds of machine that can be built, and the limits that all of them share.
+
+/// What a domain's kernel expects to start in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Platform {
+    /// Its module, if any, is a ramdisk.
+    Pvh,
+    /// The kernel is Xen's PV shim. Its modules are a PV kernel and that one's ramdisk.
+    Shim,
+    /// A PC. The kernel is hvmloader, and its module is the BIOS.
+    Hvm,
+}
+
+pub const MAX_VCPUS: u32 = 128;
+/// One tebibyte.
+pub const MAX_MEMORY_MIB: u32 = 1 << 20;
+/// Linux's limit, without the NUL.
+pub const MAX_COMMAND_LINE: usize = 2047;
+pub const PAGES_PER_MIB: u32 = 256;
+
+pub const PAGE: u64 = xen_abi::PAGE_SIZE as u64;
+pub const MIB: u64 = 1 << 20;

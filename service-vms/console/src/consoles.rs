@@ -1,19 +1,18 @@
 //! Follows the VMs that have a console, from their sealing until a while after their death.
 //! Trusts Xen's list of domains.
 
+use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::format;
 use alloc::string::String;
-use alloc::vec::Vec;
 
 use xen_abi::{Class, DomId, Info, sys};
 
 use crate::echo::Echo;
 use crate::history::History;
-use crate::{Link, Machine, access, ring};
+use crate::machine::{Link, Machine};
+use crate::{access, ring};
 
-/// VMs whose rings are mapped at one time.
-const MAX_LIVE: usize = 448;
 /// Destroyed VMs whose output is kept: the latest of each Toolstack's guests, and of service VMs.
 pub const MAX_ENDED: usize = 32;
 
@@ -27,8 +26,15 @@ pub struct Console<L> {
 }
 
 pub struct Consoles<L> {
-    by_serial: BTreeMap<u64, Console<L>>,
-    live: BTreeSet<u64>,
+    by_serial: BTreeMap<u64, Box<Console<L>>>,
+    /// The serial numbers of the VMs whose rings are mapped, by domain id and by our port.
+    live: BTreeMap<DomId, u64>,
+    by_port: BTreeMap<u32, u64>,
+    /// Each console's owner, name and serial number.
+    by_name: BTreeSet<(DomId, Box<[u8]>, u64)>,
+    max_live: usize,
+    /// The VMs that get a console as soon as another has gone.
+    waiting: BTreeSet<DomId>,
     /// Serial numbers in order of death, by owner.
     ended: BTreeMap<DomId, VecDeque<u64>>,
     pub history: History,
@@ -36,41 +42,62 @@ pub struct Consoles<L> {
     pub to_wake: BTreeSet<usize>,
 }
 
+fn name_key(vm: &Info) -> (DomId, Box<[u8]>, u64) {
+    (vm.identity.owner, vm.name().as_bytes().into(), vm.serial)
+}
+
 impl<L: Link> Consoles<L> {
-    pub fn new() -> Self {
+    /// Consoles that need no more than `heap` bytes.
+    pub fn new(heap: usize) -> Self {
+        // The rest is for each console's records, which take less than a chunk of its output.
+        let history = History::new(heap / 8 * 5);
         Self {
             by_serial: BTreeMap::new(),
-            live: BTreeSet::new(),
+            live: BTreeMap::new(),
+            by_port: BTreeMap::new(),
+            by_name: BTreeSet::new(),
+            max_live: history.fair_streams(),
+            waiting: BTreeSet::new(),
             ended: BTreeMap::new(),
-            history: History::default(),
+            history,
             to_wake: BTreeSet::new(),
         }
     }
 
-    /// Connects to the VMs that are new and lets go of those that are dead.
-    pub fn scan(&mut self, machine: &impl Machine<Link = L>) {
-        let mut gone = self.live.clone();
-        let mut new = Vec::new();
-        for vm in machine.domains() {
-            let Ok(vm) = vm else { return };
-            if vm.console_port == 0 || vm.is(sys::XOAR_STATE_dying) {
-                continue;
-            }
-            // An upgrade may give a VM another port, which makes its console both gone and new.
-            let known = self.by_serial.get_mut(&vm.serial).filter(|console| console.ring.is_some());
-            if let Some(console) = known.filter(|known| known.vm.console_port == vm.console_port) {
-                console.vm.identity.name = vm.identity.name;
-                gone.remove(&vm.serial);
-            } else if vm.is(sys::XOAR_STATE_sealed) && new.len() < MAX_LIVE {
-                new.push(vm);
-            }
+    /// Looks at the domains that Xen has announced, and at no other.
+    pub fn follow_changes(&mut self, machine: &impl Machine<Link = L>) {
+        machine.take_changed().for_each(|domid| self.follow(machine, domid));
+        while self.live.len() < self.max_live
+            && let Some(domid) = self.waiting.pop_first()
+        {
+            self.follow(machine, domid);
         }
-        gone.into_iter().for_each(|serial| self.end(machine, serial));
-        new.into_iter().for_each(|vm| self.connect(machine, vm));
+    }
+
+    /// Connects to a VM that is new, and lets go of one that is dead.
+    pub fn follow(&mut self, machine: &impl Machine<Link = L>, domid: DomId) {
+        let vm = machine.info(domid);
+        let vm = vm.filter(|vm| vm.console_port != 0 && !vm.is(sys::XOAR_STATE_dying));
+        self.waiting.remove(&domid);
+        if let Some(console) = self.live.get(&domid).and_then(|it| self.by_serial.get_mut(it)) {
+            let known = &mut console.vm;
+            if let Some(vm) = vm.filter(|vm| vm.serial == known.serial) {
+                self.by_name.remove(&name_key(known));
+                known.identity.name = vm.identity.name;
+                self.by_name.insert(name_key(known));
+                return;
+            }
+            let serial = known.serial;
+            self.end(machine, serial);
+        }
+        if let Some(vm) = vm.filter(|vm| vm.is(sys::XOAR_STATE_sealed)) {
+            self.connect(machine, vm);
+        }
     }
 
     fn connect(&mut self, machine: &impl Machine<Link = L>, vm: Info) {
-        if self.live.len() == MAX_LIVE {
+        if self.live.len() >= self.max_live {
+            self.waiting.insert(vm.domid);
             return;
         }
         let ring = match machine.connect(&vm) {
@@ -80,11 +107,12 @@ impl<L: Link> Consoles<L> {
                 return machine.write_serial(&line);
             }
         };
-        self.ended.entry(vm.identity.owner).or_default().retain(|serial| *serial != vm.serial);
-        self.live.insert(vm.serial);
+        self.live.insert(vm.domid, vm.serial);
+        self.by_port.insert(ring.port(), vm.serial);
+        self.by_name.insert(name_key(&vm));
         let console =
             Console { vm, ring: Some(ring), watchers: BTreeSet::new(), echo: Echo::default() };
-        self.by_serial.insert(vm.serial, console);
+        self.by_serial.insert(vm.serial, Box::new(console));
         // Xen dropped the events that the VM sent before its port was bound.
         self.drain(machine, vm.serial);
     }
@@ -93,25 +121,32 @@ impl<L: Link> Consoles<L> {
     fn end(&mut self, machine: &impl Machine<Link = L>, serial: u64) {
         self.drain(machine, serial);
         let Some(console) = self.by_serial.get_mut(&serial) else { return };
-        console.ring = None;
-        self.live.remove(&serial);
+        if let Some(ring) = console.ring.take() {
+            self.by_port.remove(&ring.port());
+        }
+        self.live.remove(&console.vm.domid);
         self.to_wake.append(&mut console.watchers);
         let ended = self.ended.entry(console.vm.identity.owner).or_default();
         ended.push_back(serial);
         if ended.len() > MAX_ENDED
-            && let Some(oldest) = ended.pop_front()
+            && let Some(oldest) = ended.pop_front().and_then(|it| self.by_serial.remove(&it))
         {
-            self.by_serial.remove(&oldest);
-            self.history.forget(oldest);
+            self.by_name.remove(&name_key(&oldest.vm));
+            self.history.forget(oldest.vm.serial);
         }
     }
 
     /// Takes one ringful from each VM that sent an event.
     pub fn poll(&mut self, machine: &impl Machine<Link = L>) {
-        let called = |console: &&Console<L>| console.ring.as_ref().is_some_and(L::take_event);
-        let serials: Vec<u64> =
-            self.by_serial.values().filter(called).map(|console| console.vm.serial).collect();
-        serials.into_iter().for_each(|serial| self.drain(machine, serial));
+        for port in machine.pending() {
+            let Some(console) = self.by_port.get(&port).and_then(|it| self.by_serial.get(it))
+            else {
+                continue;
+            };
+            if console.ring.as_ref().is_some_and(L::take_event) {
+                self.drain(machine, console.vm.serial);
+            }
+        }
     }
 
     pub fn drain(&mut self, machine: &impl Machine<Link = L>, serial: u64) {
@@ -136,13 +171,13 @@ impl<L: Link> Consoles<L> {
 
     /// A console, if it exists and `toolstack` may use it.
     pub fn open(&mut self, toolstack: &Info, serial: u64) -> Option<&mut Console<L>> {
-        self.by_serial.get_mut(&serial).filter(|console| access::may_use(toolstack, &console.vm))
+        let console = self.by_serial.get_mut(&serial)?;
+        access::may_use(toolstack, &console.vm).then_some(console)
     }
 
     /// The serial number of a Toolstack's newest guest with that name.
     pub fn find(&self, toolstack: &Info, name: &[u8]) -> Option<u64> {
-        let newest_first = self.by_serial.values().rev().map(|console| &console.vm);
-        let mut own = newest_first.filter(|vm| vm.owner() == Some(toolstack.domid));
-        own.find(|vm| vm.name().as_bytes() == name).map(|vm| vm.serial)
+        let key = |serial| (toolstack.domid, name.into(), serial);
+        self.by_name.range(key(0)..=key(u64::MAX)).next_back().map(|(.., serial)| *serial)
     }
 }

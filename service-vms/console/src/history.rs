@@ -5,13 +5,11 @@
 //! takes from a VM that holds less than an even share.
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 
 const CHUNK: usize = 4096;
 /// 128 KiB for one VM.
 const CHUNKS_PER_VM: usize = 32;
-/// 4 MiB in all.
-const CHUNKS: usize = 1024;
 
 #[derive(Default)]
 struct Stream {
@@ -31,16 +29,40 @@ impl Stream {
     }
 }
 
-/// Streams by their VM's serial number. Fewer than [`CHUNKS`] may exist at a time.
-#[derive(Default)]
 pub struct History {
+    /// By their VM's serial number.
     streams: BTreeMap<u64, Stream>,
-    chunks: usize,
+    /// How many chunks each stream has, and its serial number.
+    by_size: BTreeSet<(usize, u64)>,
+    unused_chunks: usize,
+    budget: usize,
 }
 
 impl History {
+    /// A history of at most `bytes` of output.
+    pub fn new(bytes: usize) -> Self {
+        let (streams, by_size) = Default::default();
+        Self { streams, by_size, unused_chunks: bytes / CHUNK, budget: bytes / CHUNK }
+    }
+
+    /// How many streams can have two chunks each, so that a new chunk does not cost one all it has.
+    pub fn fair_streams(&self) -> usize {
+        self.budget / 2
+    }
+
+    fn take_out(&mut self, serial: u64) -> Stream {
+        let stream = self.streams.remove(&serial).unwrap_or_default();
+        self.by_size.remove(&(stream.chunks.len(), serial));
+        stream
+    }
+
+    fn put_back(&mut self, serial: u64, stream: Stream) {
+        self.by_size.insert((stream.chunks.len(), serial));
+        self.streams.insert(serial, stream);
+    }
+
     pub fn append(&mut self, serial: u64, mut bytes: &[u8]) {
-        let mut stream = self.streams.remove(&serial).unwrap_or_default();
+        let mut stream = self.take_out(serial);
         while !bytes.is_empty() {
             if stream.is_full() {
                 let Some(chunk) = self.chunk_for(&mut stream) else { break };
@@ -53,19 +75,24 @@ impl History {
             stream.total += now.len() as u64;
             bytes = later;
         }
-        self.streams.insert(serial, stream);
+        self.put_back(serial, stream);
     }
 
     fn chunk_for(&mut self, stream: &mut Stream) -> Option<Box<[u8; CHUNK]>> {
         let held = stream.chunks.len();
-        if held < CHUNKS_PER_VM && self.chunks < CHUNKS {
-            self.chunks += 1;
+        if held < CHUNKS_PER_VM && self.unused_chunks > 0 {
+            self.unused_chunks -= 1;
             return Some(Box::new([0; CHUNK]));
         }
-        match self.streams.values_mut().max_by_key(|other| other.chunks.len()) {
-            Some(largest) if largest.chunks.len() > held + 1 => largest.give_up_oldest(),
-            _ => stream.give_up_oldest(),
-        }
+        let Some(&(_, serial)) = self.by_size.last().filter(|(size, _)| *size > held + 1) else {
+            return stream.give_up_oldest();
+        };
+        let mut largest = self.take_out(serial);
+        let chunk = largest.give_up_oldest();
+        // Or a VM that once held much would keep the room to list it.
+        largest.chunks.shrink_to(2 * largest.chunks.len());
+        self.put_back(serial, largest);
+        chunk
     }
 
     /// How much a VM has written in all.
@@ -94,7 +121,7 @@ impl History {
     }
 
     pub fn forget(&mut self, serial: u64) {
-        self.chunks -= self.streams.remove(&serial).map_or(0, |stream| stream.chunks.len());
+        self.unused_chunks += self.take_out(serial).chunks.len();
     }
 }
 
@@ -106,6 +133,8 @@ mod tests {
 
     use super::*;
 
+    const CHUNKS: usize = 1024;
+
     fn read(history: &History, serial: u64, position: u64, limit: usize) -> (u64, Vec<u8>) {
         let (position, pieces) = history.read(serial, position, limit);
         (position, pieces.flatten().copied().collect())
@@ -113,7 +142,7 @@ mod tests {
 
     #[test]
     fn floods_stay_within_the_budget_and_spare_a_quiet_vm() {
-        let mut history = History::default();
+        let mut history = History::new(CHUNKS * CHUNK);
         history.append(0, b"first words");
         for serial in 1..100 {
             history.append(serial, &[b'x'; 2 * CHUNKS_PER_VM * CHUNK]);
@@ -124,7 +153,7 @@ mod tests {
         assert_eq!(read(&history, 0, 0, 100), (0, b"first words".to_vec()));
 
         (0..100).for_each(|serial| history.forget(serial));
-        assert_eq!(history.chunks, 0);
+        assert_eq!(history.unused_chunks, CHUNKS);
     }
 
     proptest! {
@@ -136,7 +165,7 @@ mod tests {
             limit in 0..20_000usize,
         ) {
             let all: Vec<u8> = (0..sizes.iter().sum()).map(|at: usize| (at % 251) as u8).collect();
-            let mut history = History::default();
+            let mut history = History::new(CHUNKS * CHUNK);
             sizes.iter().fold(0, |at, size| {
                 history.append(1, &all[at..at + size]);
                 at + size

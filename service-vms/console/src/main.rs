@@ -2,18 +2,12 @@
 
 #![cfg_attr(nanos, no_std, no_main)]
 
-extern crate alloc;
-
-use alloc::vec::Vec;
-use core::cell::RefCell;
-
 use console_vm::{Link, Machine, Server};
 use nanos::abi::{Info, sys};
 use nanos::event::{self, Port};
 use nanos::grant::{self, Mapping};
-use nanos::{Boot, DomId, Result, Shared, Tainted, XEN};
+use nanos::{Boot, DomId, PAGE_SIZE, Result, Shared, Tainted, XEN, memory};
 use nanos_heap as _;
-use roster::Roster;
 
 enum Pages {
     Mapped(Mapping),
@@ -46,18 +40,25 @@ impl Link for Peer {
     }
 }
 
-#[derive(Default)]
-struct Domain(RefCell<Roster>);
+struct Domain;
 
 impl Machine for Domain {
     type Link = Peer;
 
     fn domains(&self) -> impl Iterator<Item = Result<Info>> {
-        let listed = match self.0.borrow_mut().refresh(&XEN) {
-            Ok(domains) => Vec::from_iter(domains.values().copied().map(Ok)),
-            Err(errno) => Vec::from([Err(errno)]),
-        };
-        listed.into_iter()
+        XEN.domains()
+    }
+
+    fn take_changed(&self) -> impl Iterator<Item = DomId> {
+        XEN.take_changed().flatten()
+    }
+
+    fn info(&self, domid: DomId) -> Option<Info> {
+        XEN.info(domid).ok()
+    }
+
+    fn pending(&self) -> impl Iterator<Item = u32> {
+        event::pending()
     }
 
     fn connect(&self, vm: &Info) -> Result<Peer> {
@@ -95,7 +96,7 @@ fn read_serial(mut take: impl FnMut(&[u8])) {
 fn run(_: Boot) -> Result<()> {
     let domains_changed = Port::virq(sys::VIRQ_DOM_EXC)?;
     let typed = Port::virq(sys::VIRQ_CONSOLE)?;
-    let mut server = Server::start(Domain::default())?;
+    let mut server = Server::start(Domain, memory::free_pages() * PAGE_SIZE)?;
     // What was typed during the boot was meant for the firmware or GRUB.
     read_serial(|_| ());
     loop {

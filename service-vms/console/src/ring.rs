@@ -5,7 +5,7 @@
 
 use nanos::ring::{Corrupt, Rings};
 
-use crate::Link;
+use crate::machine::Link;
 
 /// The most output that a ring holds.
 pub const OUT_SIZE: usize = 2048;

@@ -10,7 +10,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::consoles::Consoles;
 use crate::keyboard::Keyboard;
-use crate::{Link, Machine, ring};
+use crate::machine::{Link, Machine};
+use crate::ring;
 
 struct Channel<L> {
     toolstack: Info,
@@ -29,10 +30,12 @@ pub struct Server<M: Machine> {
 
 impl<M: Machine> Server<M> {
     /// Opens a channel for each Toolstack. They all exist before the Console first runs.
-    pub fn start(machine: M) -> Result<Self, Errno> {
-        let mut channels = Vec::new();
+    /// `heap` is the memory that the Console may use, in bytes, from which its limits follow.
+    pub fn start(machine: M, heap: usize) -> Result<Self, Errno> {
+        let (mut channels, mut consoles) = (Vec::new(), Consoles::new(heap));
         for domain in machine.domains() {
             let toolstack = domain?;
+            consoles.follow(&machine, toolstack.domid);
             if toolstack.class() == Class::Toolstack {
                 let references = protocol::grant_references(channels.len());
                 let link = machine.offer(toolstack.domid, &references)?;
@@ -41,14 +44,11 @@ impl<M: Machine> Server<M> {
                 channels.push(Channel { toolstack, link, answered: 0, activity: 0 });
             }
         }
-        let (consoles, keyboard) = (Consoles::new(), Keyboard::default());
-        let mut server = Self { machine, channels, consoles, keyboard };
-        server.on_domains_changed();
-        Ok(server)
+        Ok(Self { machine, channels, consoles, keyboard: Keyboard::default() })
     }
 
     pub fn on_domains_changed(&mut self) {
-        self.consoles.scan(&self.machine);
+        self.consoles.follow_changes(&self.machine);
         self.wake_watchers();
     }
 
@@ -91,7 +91,7 @@ impl<M: Machine> Server<M> {
         if !channel.link.take_event() {
             return;
         }
-        let asked = channel.link.pages().load(protocol::ASKED).opaque();
+        let asked = channel.link.pages().load(protocol::ASKED).token();
         if asked == channel.answered {
             return;
         }
@@ -113,16 +113,16 @@ impl<M: Machine> Server<M> {
         let Channel { toolstack, link, .. } = &self.channels[slot];
         let consoles = &mut self.consoles;
         let mut input = [0; protocol::MAX_WRITE];
-        let input = match request.operation {
-            operation::READ => &[],
-            _ => link.pages().read(protocol::INPUT, &mut input[..request.length as usize]).opaque(),
-        };
+        let length = if request.operation == operation::READ { 0 } else { request.length as usize };
+        let input = link.pages().read(protocol::INPUT, &mut input[..length]);
         // A request can overtake Xen's word of a new VM.
         if consoles.open(toolstack, request.serial).is_none() {
-            consoles.scan(&self.machine);
+            consoles.follow_changes(&self.machine);
         }
         let serial = match request.operation {
-            operation::FIND => consoles.find(toolstack, input)?,
+            operation::FIND => {
+                input.validate(|name| consoles.find(toolstack, name).ok_or(())).ok()?
+            }
             _ => request.serial,
         };
         consoles.open(toolstack, serial)?;
@@ -142,7 +142,9 @@ impl<M: Machine> Server<M> {
         let console = consoles.open(toolstack, serial)?;
         match (&console.ring, request.operation) {
             (None, _) => reply.status = status::ENDED,
-            (Some(ring), operation::WRITE) => reply.length = ring::feed(ring, input) as u32,
+            (Some(ring), operation::WRITE) => {
+                reply.length = ring::feed(ring, input.opaque()) as u32
+            }
             (Some(_), operation::READ)
                 if reply.position + u64::from(reply.length) == reply.total =>
             {

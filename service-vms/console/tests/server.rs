@@ -1,7 +1,7 @@
 //! The Console's logic against the real client, with plain memory for the shared pages.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU32;
@@ -15,6 +15,8 @@ use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, sys, text};
 
 const HOST: DomId = 1;
 const TENANT: DomId = 2;
+/// What the program and the first mebibyte leave of the default 8 MiB.
+const HEAP: usize = 6600 << 10;
 const IN_CONS: usize = 3072;
 const OUT_PROD: usize = 3084;
 
@@ -47,6 +49,9 @@ impl Link for Memory {
 struct World {
     vms: BTreeMap<DomId, (Info, Memory)>,
     channels: BTreeMap<DomId, Memory>,
+    changed: BTreeSet<DomId>,
+    /// A VM's port has the number of its domain.
+    pending: BTreeSet<u32>,
     serial_line: String,
     serials: u64,
 }
@@ -60,11 +65,20 @@ impl Machine for Host {
     fn domains(&self) -> impl Iterator<Item = Result<Info, Errno>> {
         self.0.borrow().vms.values().map(|vm| Ok(vm.0)).collect::<Vec<_>>().into_iter()
     }
+    fn take_changed(&self) -> impl Iterator<Item = DomId> {
+        std::mem::take(&mut self.0.borrow_mut().changed).into_iter()
+    }
+    fn info(&self, domid: DomId) -> Option<Info> {
+        self.0.borrow().vms.get(&domid).map(|vm| vm.0)
+    }
+    fn pending(&self) -> impl Iterator<Item = u32> {
+        std::mem::take(&mut self.0.borrow_mut().pending).into_iter()
+    }
     fn connect(&self, vm: &Info) -> Result<Memory, Errno> {
         Ok(self.ring(vm.domid))
     }
     fn offer(&self, toolstack: DomId, references: &[u32]) -> Result<Memory, Errno> {
-        let pages = Memory::new(references[0] + 1000, protocol::SIZE);
+        let pages = Memory::new(references[0] + 50_000, protocol::SIZE);
         self.0.borrow_mut().channels.insert(toolstack, pages.clone());
         Ok(pages)
     }
@@ -90,6 +104,7 @@ impl Host {
         vm.nr_delegates = managers.len() as u8;
         vm.delegates[..managers.len()].copy_from_slice(managers);
         world.vms.insert(domid, (vm, Memory::new(domid.into(), 4096)));
+        world.changed.insert(domid);
         serial
     }
 
@@ -98,16 +113,18 @@ impl Host {
     }
 
     fn destroy(&self, domid: DomId) -> Memory {
+        self.0.borrow_mut().changed.insert(domid);
         self.0.borrow_mut().vms.remove(&domid).unwrap().1
     }
 
     fn print(&self, domid: DomId, text: &str) {
         let ring = self.ring(domid);
         for byte in text.bytes() {
-            let produced = ring.pages().load(OUT_PROD).opaque();
+            let produced = ring.pages().load(OUT_PROD).token();
             ring.pages().write(1024 + produced as usize % 2048, &[byte]);
             ring.pages().store(OUT_PROD, produced.wrapping_add(1));
         }
+        self.0.borrow_mut().pending.insert(domid.into());
     }
 }
 
@@ -119,7 +136,7 @@ impl Transport for End {
     type Error = Infallible;
 
     fn load(&self, offset: usize) -> u32 {
-        self.0.pages().load(offset).opaque()
+        self.0.pages().load(offset).token()
     }
     fn store(&mut self, offset: usize, value: u32) {
         self.0.pages().store(offset, value);
@@ -140,10 +157,14 @@ impl Transport for End {
 }
 
 fn boot() -> (Host, Console, [Client<End>; 2]) {
+    boot_with(HEAP)
+}
+
+fn boot_with(heap: usize) -> (Host, Console, [Client<End>; 2]) {
     let host = Host::default();
     host.add(HOST, "toolstack", Class::Toolstack, &[]);
     host.add(TENANT, "tenant", Class::Toolstack, &[]);
-    let server = Rc::new(RefCell::new(Server::start(host.clone()).unwrap()));
+    let server = Rc::new(RefCell::new(Server::start(host.clone(), heap).unwrap()));
     let end = |domid| End(host.0.borrow().channels[&domid].clone(), server.clone());
     let clients = [HOST, TENANT].map(|domid| Client::new(end(domid)));
     (host, server, clients)
@@ -259,6 +280,65 @@ fn a_toolstacks_dead_guests_push_out_only_its_own() {
     assert_eq!(clients[1].attach(tenants[1]), Ok(()));
 }
 
+#[test]
+fn the_number_of_consoles_follows_from_the_memory_and_a_further_vm_waits_for_room() {
+    for (heap, limit) in [(HEAP, 515), (HEAP + (8 << 20), 1155)] {
+        let (host, server, [mut client, _]) = boot_with(heap);
+        // The two Toolstacks have a console each.
+        let guests =
+            (10..).take(limit - 1).map(|domid| host.add(domid, "g", Class::Guest, &[HOST]));
+        let [.., last, further] = Vec::from_iter(guests)[..] else { unreachable!() };
+        assert_eq!([client.attach(last), client.attach(further)], [Ok(()), Err(Error::Unknown)]);
+        host.destroy(10);
+        server.borrow_mut().on_domains_changed();
+        assert_eq!(client.attach(further), Ok(()));
+    }
+}
+
+#[test]
+fn a_guest_is_found_by_its_present_name() {
+    let (host, server, [mut client, _]) = boot();
+    let guest = host.add(5, "before", Class::Guest, &[HOST]);
+    assert_eq!(client.find("before"), Ok(guest));
+    let mut world = host.0.borrow_mut();
+    world.vms.get_mut(&5).unwrap().0.identity.name = text::field("after").unwrap();
+    world.changed.insert(5);
+    drop(world);
+    server.borrow_mut().on_domains_changed();
+    assert_eq!([client.find("before"), client.find("after")], [Err(Error::Unknown), Ok(guest)]);
+}
+
+#[test]
+fn a_guests_console_costs_the_same_beside_any_number_of_others() {
+    instruction_counter::assert_flat(|others| {
+        let (host, server, [mut client, _]) = boot_with(usize::from(others) * (14 << 10));
+        for domid in 10..10 + others {
+            host.add(domid, &format!("guest-{domid}"), Class::Guest, &[HOST]);
+            // Three chunks each use the budget up, so the newcomer's must be taken from another.
+            for _ in 0..5 {
+                host.ring(domid).pages().store(OUT_PROD, 2048);
+                host.ring(domid).pages().store(OUT_PROD - 4, 0);
+                host.0.borrow_mut().pending.insert(domid.into());
+                server.borrow_mut().on_domains_changed();
+                server.borrow_mut().poll();
+            }
+        }
+        let serial = host.add(5, "guest", Class::Guest, &[HOST]);
+        move || {
+            client.attach(serial).unwrap();
+            host.print(5, "hi");
+            server.borrow_mut().poll();
+            assert_eq!(client.find("guest"), Ok(serial));
+            host.destroy(5);
+            server.borrow_mut().on_domains_changed();
+            assert_eq!(
+                client.read(serial, 0, &mut [0; 8]).map(|it| (it.length, it.ended)),
+                Ok((2, true))
+            );
+        }
+    });
+}
+
 proptest! {
     #[test]
     fn corrupt_indices_and_requests_harm_nobody_else(
@@ -278,7 +358,7 @@ proptest! {
         channel.pages().store(protocol::ASKED, 9);
         server.borrow_mut().poll();
 
-        prop_assert_eq!(channel.pages().load(protocol::ANSWERED).opaque(), 9);
+        prop_assert_eq!(channel.pages().load(protocol::ANSWERED).token(), 9);
         prop_assert_eq!(read(&mut client, good), Ok(("unharmed".into(), false)));
     }
 }
@@ -286,7 +366,7 @@ proptest! {
 #[test]
 fn a_typed_line_reaches_the_hosts_toolstack_whole_or_not_at_all() {
     let (host, server, _) = boot();
-    let typed = |domid| host.ring(domid).pages().load(IN_CONS + 4).opaque();
+    let typed = |domid| host.ring(domid).pages().load(IN_CONS + 4).token();
     server.borrow_mut().on_serial_input(b"list\rhalf");
     assert_eq!((typed(HOST), typed(TENANT)), (5, 0));
     for _ in 0..10 {

@@ -5,7 +5,7 @@ use core::time::Duration;
 use service_channel::Transport;
 use zerocopy::IntoBytes;
 
-use crate::{
+use crate::layout::{
     ACTIVITY, ANSWERED, ASKED, INPUT, MAX_READ, MAX_WRITE, OUTPUT, REPLY, REQUEST, Reply, Request,
     operation, status,
 };

@@ -1,22 +1,16 @@
 //! Keeps the store's clients in step with Xen's domains, and serves their rings.
 //! Trusts Xen, and nothing in a ring.
 
-use crate::{Error, failed};
-use alloc::collections::BTreeMap;
+use crate::error::{Error, failed};
+use alloc::collections::{BTreeMap, BTreeSet};
 use nanos::abi::{Class, Info, sys};
+use nanos::event::{self, Port};
+use nanos::ring::store::*;
 use nanos::ring::{Corrupt, Rings};
-use nanos::{DomId, XEN, event::Port, grant::Mapping, log};
-use roster::Roster;
+use nanos::{DomId, Errno, XEN, grant::Mapping, log};
 use xenstore_state::{Domain, RingFault, Role, Store};
 
-/// The words of `struct xenstore_domain_interface` that follow the data.
-const INDICES: usize = 2048;
-const FEATURES: usize = 2064;
-const CONNECTION: usize = 2068;
-const ERROR: usize = 2072;
-/// Reconnection, and the `error` word.
-const OFFERED: u32 = 1 | 2;
-const RECONNECT: u32 = 1;
+const OFFERED: u32 = CAN_RECONNECT | REPORTS_ERRORS;
 
 struct Channel {
     page: Mapping,
@@ -36,14 +30,14 @@ impl Channel {
             let port = Port::bind(info.domid, info.store_port)?;
             Ok(Self { page, port, broken: false, called: true, moved: true })
         };
-        let report = |errno: &nanos::Errno| log!("{}: cannot open its ring: {errno}", info.name());
+        let report = |errno: &Errno| log!("{}: cannot open its ring: {errno}", info.name());
         open().inspect_err(report).ok()
     }
 
     fn exchange(&mut self, id: DomId, store: &mut Store) -> Result<(), RingFault> {
         self.called |= self.port.take();
         // Firmware asks for this before it hands the ring to a kernel.
-        if self.called && self.page.shared().load(CONNECTION).opaque() == RECONNECT {
+        if self.called && self.page.shared().load(CONNECTION).is(RECONNECT) {
             store.reset(id);
             self.page.shared().part(INDICES, FEATURES - INDICES).zero();
             self.page.shared().store(CONNECTION, 0);
@@ -75,14 +69,17 @@ impl Channel {
 
 struct Client {
     serial: u64,
-    /// False while the store has no room for it.
-    admitted: bool,
     shut_down: bool,
     channel: Option<Channel>,
 }
 
 #[derive(Default)]
-pub struct Clients(BTreeMap<DomId, Client>);
+pub struct Clients {
+    by_id: BTreeMap<DomId, Client>,
+    by_port: BTreeMap<u32, DomId>,
+    /// Those that the store has no room for yet.
+    waiting: BTreeSet<DomId>,
+}
 
 fn describe(info: &Info) -> Domain {
     let role = match (info.owner(), info.class()) {
@@ -94,32 +91,62 @@ fn describe(info: &Info) -> Domain {
 }
 
 impl Clients {
-    pub fn follow_xen(&mut self, roster: &mut Roster, store: &mut Store) -> Result<(), Error> {
-        let domains = roster.refresh(&XEN).map_err(failed("list its clients"))?;
-        let is_live = |info: &&Info| !info.is(sys::XOAR_STATE_dying);
-        self.0.retain(|&id, client| {
-            let lives =
-                domains.get(&id).filter(is_live).is_some_and(|it| it.serial == client.serial);
-            if !lives {
-                store.remove(id);
+    /// Takes on the domains that exist already.
+    pub fn start(store: &mut Store) -> Result<Self, Error> {
+        let mut clients = Self::default();
+        for info in XEN.domains() {
+            clients.update(info.map_err(failed("list its clients"))?.domid, store)?;
+        }
+        Ok(clients)
+    }
+
+    /// Looks at the domains that Xen has announced, and at no other.
+    pub fn follow_xen(&mut self, store: &mut Store) -> Result<(), Error> {
+        for id in XEN.take_changed() {
+            self.update(id.map_err(failed("learn which clients have changed"))?, store)?;
+        }
+        while let Some(&id) = self.waiting.first() {
+            self.update(id, store)?;
+            if self.waiting.contains(&id) {
+                break;
             }
-            lives
-        });
-        for info in domains.values().filter(is_live).filter(|info| info.store_port != 0) {
-            self.follow(info, store);
         }
         Ok(())
     }
 
+    fn update(&mut self, id: DomId, store: &mut Store) -> Result<(), Error> {
+        let info = match XEN.info(id) {
+            Err(Errno::ESRCH) => None,
+            info => Some(info.map_err(failed("look at a client"))?),
+        };
+        let info = info.filter(|info| !info.is(sys::XOAR_STATE_dying) && info.store_port != 0);
+        if self.by_id.get(&id).map(|client| client.serial) != info.map(|info| info.serial) {
+            if let Some(channel) = self.by_id.remove(&id).and_then(|client| client.channel) {
+                self.by_port.remove(&channel.port.number());
+            }
+            self.waiting.remove(&id);
+            store.remove(id);
+        }
+        info.iter().for_each(|info| self.follow(info, store));
+        Ok(())
+    }
+
     fn follow(&mut self, info: &Info, store: &mut Store) {
-        let (id, is_new) = (info.domid, !self.0.contains_key(&info.domid));
-        let new = Client { serial: info.serial, admitted: false, shut_down: false, channel: None };
-        let client = self.0.entry(id).or_insert(new);
-        if !client.admitted {
+        let (id, is_new) = (info.domid, !self.by_id.contains_key(&info.domid));
+        let new = Client { serial: info.serial, shut_down: false, channel: None };
+        let client = self.by_id.entry(id).or_insert(new);
+        if is_new || self.waiting.remove(&id) {
             match store.admit(describe(info)) {
-                Ok(()) => (client.admitted, client.channel) = (true, Channel::open(info)),
-                Err(full) if is_new => log!("{} (domain {id}): {full}", info.name()),
-                Err(_) => {}
+                Ok(()) => {
+                    client.channel = Channel::open(info);
+                    self.by_port.extend(client.channel.iter().map(|it| (it.port.number(), id)));
+                }
+                Err(full) => {
+                    self.waiting.insert(id);
+                    if is_new {
+                        log!("{} (domain {id}): {full}", info.name());
+                    }
+                }
             }
         }
         store.rename(id, info.name());
@@ -144,10 +171,14 @@ impl Clients {
         }
     }
 
-    /// Sends and receives what each ring allows, without waiting for any.
+    /// Sends and receives what the rings with news allow, without waiting for any.
     pub fn exchange(&mut self, store: &mut Store) {
-        for (&id, client) in &mut self.0 {
-            let Some(channel) = &mut client.channel else { continue };
+        let mut due = store.take_due();
+        due.extend(event::pending().filter_map(|port| self.by_port.get(&port)));
+        for id in due {
+            let Some(Client { channel: Some(channel), .. }) = self.by_id.get_mut(&id) else {
+                continue;
+            };
             if channel.broken {
                 channel.port.take();
             } else if let Err(fault) = channel.exchange(id, store) {

@@ -1,7 +1,7 @@
 //! State's end of the mailbox, and the rollback between any two requests.
 //! Trusts Xen's word on rollbacks, and nothing that Logic writes or signals.
 
-use crate::{Error, failed};
+use crate::error::{Error, failed};
 use alloc::{vec, vec::Vec};
 use core::{cell::Cell, mem::replace, time::Duration};
 use nanos::abi::{Cause, Class, sys};

@@ -5,29 +5,18 @@
 extern crate alloc;
 
 mod clients;
+mod error;
 mod logic;
 
 use clients::Clients;
 use core::convert::Infallible;
+use error::{Error, failed};
 use logic::Logic;
 use nanos::abi::sys;
 use nanos::event::{self, Port};
-use nanos::{Errno, PAGE_SIZE, log, memory, time};
+use nanos::{PAGE_SIZE, log, memory, time};
 use nanos_heap as _;
-use roster::Roster;
 use xenstore_state::Store;
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error("xoar: cannot boot: XenStore-State is not linked to XenStore-Logic; rebuild the image")]
-    NoLogic,
-    #[error("XenStore-State cannot {0}: {1}")]
-    Xen(&'static str, Errno),
-}
-
-fn failed(to: &'static str) -> impl Fn(Errno) -> Error {
-    move |errno| Error::Xen(to, errno)
-}
 
 nanos::entry!(run);
 
@@ -35,14 +24,13 @@ fn run(_: nanos::Boot) -> Result<Infallible, Error> {
     let logic = Logic::start()?;
     let changes = Port::virq(sys::VIRQ_DOM_EXC).map_err(failed("bind VIRQ_DOM_EXC"))?;
     let mut store = Store::new(memory::free_pages() * PAGE_SIZE);
-    let (mut clients, mut roster) = (Clients::default(), Roster::default());
-    clients.follow_xen(&mut roster, &mut store)?;
+    let mut clients = Clients::start(&mut store)?;
     loop {
         clients.exchange(&mut store);
         // After the rings: a guest that a request mentions was sealed before it was sent.
         let changed = changes.take();
         if changed {
-            clients.follow_xen(&mut roster, &mut store)?;
+            clients.follow_xen(&mut store)?;
         }
         let served = store.serve_next(time::now(), |job| logic.ask(job));
         for notice in store.take_notices() {

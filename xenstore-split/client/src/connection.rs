@@ -1,7 +1,7 @@
 //! Pairs requests with replies on one connection, and keeps the events that arrive between.
 //! Trusts the store to answer.
 
-use crate::Error;
+use crate::error::Error;
 use alloc::{collections::VecDeque, string::String, vec::Vec};
 use xenstore_wire::{Errno, Framer, Header, Kind, Message, PAYLOAD_MAX, strings};
 

@@ -36,6 +36,7 @@ fn parse(client: DomId, kind: Kind, payload: &[u8]) -> Result<Step<'_>, Errno> {
             return Ok(Step::Reply(terminated([path::home(domain(id)?)])));
         }
         Kind::Read => Command::Read(node()?),
+        Kind::ReadChildren => Command::ReadChildren(node()?),
         Kind::Mkdir => Command::Mkdir(node()?),
         Kind::Rm => Command::Remove(node()?),
         Kind::Write => {

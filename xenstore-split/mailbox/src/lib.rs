@@ -86,6 +86,7 @@ pub enum Command<'a> {
     Abort,
     Introduce(DomId),
     IsIntroduced(DomId),
+    ReadChildren(String),
 }
 
 /// Copies a slice at once, where the default would visit each byte.

@@ -1,10 +1,7 @@
 //! The bytes to and from one client, in buffers of bounded size. Trusts none of them.
 
-use crate::quota::Quota;
-use crate::{Reason, Store};
 use alloc::{collections::VecDeque, vec::Vec};
-use tainted::Tainted;
-use xenstore_wire::{DomId, Errno, Framer, Header, Kind, Message, PAYLOAD_MAX, terminated};
+use xenstore_wire::{Errno, Framer, Header, Kind, Message, PAYLOAD_MAX, terminated};
 
 /// A slot in a queue with room to grow, and an allocation's header.
 const MESSAGE_OVERHEAD: usize = 96;
@@ -20,17 +17,17 @@ pub enum RingFault {
 
 #[derive(Default)]
 pub(crate) struct Connection {
-    framer: Framer,
+    pub framer: Framer,
     /// The request that waits for this client's turn.
     pub request: Option<Message>,
     /// What is left of the message that is going into the ring.
-    sending: Vec<u8>,
+    pub sending: Vec<u8>,
     queue: VecDeque<Message>,
-    queued_replies: usize,
+    pub queued_replies: usize,
     queued_events: usize,
     events_max: usize,
     /// Some watch has missed an event.
-    behind: bool,
+    pub behind: bool,
     pub watches: usize,
 }
 
@@ -83,7 +80,7 @@ impl Connection {
         true
     }
 
-    fn start_next(&mut self) {
+    pub fn start_next(&mut self) {
         if self.sending.is_empty()
             && let Some(message) = self.queue.pop_front()
         {
@@ -93,80 +90,7 @@ impl Connection {
                 self.queued_replies -= size(&message);
             }
             self.sending = message.encode();
-        }
-    }
-}
-
-impl Store {
-    /// Takes a client's bytes, up to the end of one request. `read` fills the start of a buffer
-    /// from the ring and returns that part.
-    pub fn receive(
-        &mut self,
-        id: DomId,
-        mut read: impl FnMut(&mut [u8]) -> Result<Tainted<&[u8]>, RingFault>,
-    ) -> Result<(), RingFault> {
-        let Some(client) = self.clients.get_mut(&id) else { return Ok(()) };
-        let connection = &mut client.connection;
-        if connection.queued_replies > PAYLOAD_MAX {
-            self.report(id, Reason::Over(Quota::UnreadReplies));
-            return Ok(());
-        }
-        let mut buffer = [0; 256];
-        while connection.request.is_none() {
-            let missing = connection.framer.missing().map_err(|_| RingFault::Oversized)?;
-            let wanted = missing.min(buffer.len());
-            let bytes = read(&mut buffer[..wanted])?;
-            if bytes.is_empty() {
-                break;
-            }
-            connection.request = connection.framer.push(bytes.opaque());
-        }
-        Ok(())
-    }
-
-    /// Offers a client its replies and events. `write` returns how many bytes it took.
-    pub fn send(
-        &mut self,
-        id: DomId,
-        mut write: impl FnMut(&[u8]) -> Result<usize, RingFault>,
-    ) -> Result<(), RingFault> {
-        // A client that reads as fast as this writes must not keep the loop going.
-        let mut may_catch_up = true;
-        while let Some(client) = self.clients.get_mut(&id) {
-            let connection = &mut client.connection;
-            connection.start_next();
-            if connection.sending.is_empty() {
-                if !(may_catch_up && core::mem::take(&mut connection.behind)) {
-                    break;
-                }
-                may_catch_up = false;
-                self.catch_up(id);
-                continue;
-            }
-            match write(&connection.sending)? {
-                0 => break,
-                taken => drop(connection.sending.drain(..taken)),
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether a whole request of this client waits for its turn.
-    pub fn has_request(&self, id: DomId) -> bool {
-        self.clients.get(&id).is_some_and(|client| client.connection.request.is_some())
-    }
-
-    /// Forgets a connection whose ring the caller gives up on. The client's nodes stay.
-    pub fn abandon(&mut self, id: DomId, fault: RingFault) {
-        self.report(id, Reason::Ring(fault));
-        self.reset(id);
-    }
-
-    /// Forgets a connection's watches, transactions, and half-read and unsent messages.
-    pub fn reset(&mut self, id: DomId) {
-        self.reset_watches(id);
-        if let Some(client) = self.clients.get_mut(&id) {
-            client.connection = Connection::new(client.connection.events_max);
+            self.queue.shrink_to(2 * self.queue.len() + 4);
         }
     }
 }

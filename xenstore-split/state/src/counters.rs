@@ -1,11 +1,11 @@
 //! What the store tells Toolstacks about itself, in nodes that are made up when they are read.
 
+use crate::domain::Role;
+use crate::notice::Reason;
 use crate::rights::Viewer;
-use crate::{Reason, Role, Store};
+use crate::store::Store;
 use alloc::{format, string::String, string::ToString};
-use xenstore_wire::{DomId, PAYLOAD_MAX};
-
-const COUNTERS: &str = "/tool/xenstored";
+use xenstore_wire::{DomId, PAYLOAD_MAX, path::COUNTERS};
 
 impl Store {
     /// The value at `path`, if that is a counter which `reader` may see. The totals are the
@@ -18,7 +18,7 @@ impl Store {
             _ if !host => return None,
             "requests" => return Some(self.requests.to_string()),
             "clients" => self.clients.len(),
-            "nodes" => self.tree.nodes.len(),
+            "nodes" => self.tree.count(),
             "watches" => self.watches.count(),
             "transactions" => self.clients.values().map(|client| client.transactions.len()).sum(),
             _ => return None,

@@ -1,42 +1,17 @@
 //! What the store does when a domain arrives, restarts, shuts down or goes. Trusts Xen's word on each.
 
+use crate::client::Client;
 use crate::connection::Connection;
+use crate::domain::{Domain, Role, STORE};
 use crate::draft::{Draft, View};
+use crate::ledger::Full;
 use crate::quota::Refusal;
 use crate::rights::backend_client;
+use crate::store::Store;
 use crate::tree::Node;
 use crate::watches::Reach;
-use crate::{Client, Full, STORE, Store};
-use alloc::{collections::BTreeSet, string::String, string::ToString, vec, vec::Vec};
+use alloc::{collections::BTreeSet, string::String, string::ToString, sync::Arc, vec::Vec};
 use xenstore_wire::{DomId, Errno, Permission, path};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Guest {
-        owner: DomId,
-    },
-    /// `host` is the one with the host-wide controls.
-    Toolstack {
-        host: bool,
-    },
-    /// A backend, or any other service VM.
-    Service,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Domain {
-    pub id: DomId,
-    pub name: String,
-    pub role: Role,
-    /// The Toolstacks that a service VM is delegated to.
-    pub delegates: Vec<DomId>,
-}
-
-impl Domain {
-    pub(crate) fn is_guest(&self) -> bool {
-        matches!(self.role, Role::Guest { .. })
-    }
-}
 
 fn is_home(path: &str) -> bool {
     matches!(path::in_home(path), Some((_, "")))
@@ -45,25 +20,26 @@ fn is_home(path: &str) -> bool {
 impl Store {
     /// Takes on a new client and makes its home.
     pub fn admit(&mut self, domain: Domain) -> Result<(), Full> {
-        let (id, limits) = (domain.id, domain.role.limits());
+        let id = domain.id;
         self.remove(id);
-        if let Err(full) = self.ledger.open(id, limits) {
+        let limits = self.ledger.open(id, domain.role).inspect_err(|Full| {
             if let Role::Guest { owner } = domain.role {
                 self.turned_away.insert(id, owner);
             }
-            return Err(full);
-        }
+        })?;
         self.disown(id);
         let client = Client {
             domain,
+            limits,
             connection: Connection::new(limits.unread_events),
             transactions: Default::default(),
             last_transaction: 0,
             rests_until: Default::default(),
             reported: Vec::new(),
         };
-        self.clients.insert(id, client);
-        let home = Node::new(vec![Permission::owner(id)], id);
+        self.clients.insert(id, client.into());
+        self.due.insert(id);
+        let home = Node::new(&[Permission::owner(id)], id);
         self.change(|view| view.attach(&path::home(id), home, Some(Reach::Ancestors)));
         self.write_facts(id);
         self.tell_owner(id, path::INTRODUCE_DOMAIN);
@@ -78,7 +54,11 @@ impl Store {
         self.change(|view| {
             let path = path::join(&path::home(id), "name");
             let Some(node) = view.get(&path)? else { return Ok(()) };
-            view.set(&path, Some(Node { value: name.into(), ..node }), Some(Reach::Ancestors))
+            view.set(
+                &path,
+                Some(Node { value: name.as_bytes().into(), ..node }),
+                Some(Reach::Ancestors),
+            )
         });
     }
 
@@ -90,7 +70,7 @@ impl Store {
     /// Removes a rolled-back Toolstack's own devices, so that their backends unmap its memory.
     pub fn unplug(&mut self, id: DomId) {
         if matches!(self.role(id), Some(Role::Toolstack { .. })) {
-            self.detach_all(|path, _| backend_client(path) == Some(id));
+            self.detach_all(self.tree.places_of(id), |path, _| backend_client(path) == Some(id));
         }
     }
 
@@ -103,18 +83,20 @@ impl Store {
         let in_home = |path: &str| path::in_home(path).is_some_and(|(home, _)| home == id);
         // The home itself, and the directories between it and those devices.
         let mut ways = BTreeSet::from([path::home(id)]);
-        for path in self.tree.nodes.keys().filter(|path| in_home(path) && is_device(path)) {
+        let mut paths = Vec::from_iter(self.tree.descendants(&path::home(id)).cloned());
+        for path in paths.iter().filter(|path| is_device(path)) {
             let ancestors = path.match_indices('/').map(|(end, _)| &path[..end]);
             ways.extend(ancestors.filter(|it| in_home(it) && !is_device(it)).map(String::from));
         }
-        self.detach_all(|path, node| match in_home(path) {
+        paths.extend(self.tree.places_of(id));
+        self.detach_all(paths, |path, node| match in_home(path) {
             true => !is_device(path) && !ways.contains(path),
             false => node.owner() == id,
         });
         self.change(|view| {
             ways.iter().try_for_each(|path| {
                 let Some(node) = view.get(path)? else { return Ok(()) };
-                let permissions = vec![Permission::owner(id)];
+                let permissions = [Permission::owner(id)].into();
                 view.set(path, Some(Node { value: Default::default(), permissions, ..node }), None)
             })
         });
@@ -129,7 +111,8 @@ impl Store {
         }
         self.reset(id);
         let home = path::home(id);
-        self.detach_all(|path, node| {
+        let paths = [home.as_str().into()].into_iter().chain(self.tree.places_of(id)).collect();
+        self.detach_all(paths, |path, node| {
             path == home
                 || (node.owner() == id && !is_home(path))
                 || backend_client(path) == Some(id)
@@ -137,6 +120,7 @@ impl Store {
         self.disown(id);
         self.tell_owner(id, path::RELEASE_DOMAIN);
         self.clients.remove(&id);
+        self.due.remove(&id);
         self.ledger.close(id);
     }
 
@@ -144,12 +128,11 @@ impl Store {
         self.clients.get(&id).map(|client| client.domain.role)
     }
 
-    /// Removes the chosen nodes, each with all that is below it.
-    fn detach_all(&mut self, is_chosen: impl Fn(&str, &Node) -> bool) {
+    /// Removes the chosen nodes among `paths`, each with all that is below it.
+    fn detach_all(&mut self, paths: Vec<Arc<str>>, is_chosen: impl Fn(&str, &Node) -> bool) {
         self.change(|view| {
-            let tree = view.tree;
-            for (path, node) in &tree.nodes {
-                if is_chosen(path, node) && view.peek(path).is_some() {
+            for path in &paths {
+                if view.peek(path).is_some_and(|node| is_chosen(path, node)) {
                     view.detach(path)?;
                 }
             }
@@ -163,27 +146,32 @@ impl Store {
         let facts = [("name", client.domain.name.clone()), ("domid", id.to_string())];
         self.change(|view| {
             facts.into_iter().try_for_each(|(name, value)| {
-                let node = Node::new(vec![Permission::owner(STORE), Permission::read(id)], id);
+                let node = Node::new(&[Permission::owner(STORE), Permission::read(id)], id);
                 let path = path::join(&path::home(id), name);
-                view.attach(&path, Node { value: value.into(), ..node }, None)
+                view.attach(&path, Node { value: value.as_bytes().into(), ..node }, None)
             })
         });
     }
 
     /// Takes an id out of every permission list, so that its next bearer inherits nothing.
     fn disown(&mut self, id: DomId) {
-        for node in self.tree.nodes.values_mut().filter(|node| node.mentions(id)) {
-            if node.owner() == id {
-                node.permissions[0].domain = STORE;
-            }
-            if node.payer == id {
-                node.payer = STORE;
-            }
-            node.permissions.retain(|entry| entry.domain != id);
+        for path in self.tree.places_of(id) {
+            let Some(old) = self.tree.get(&path).filter(|node| node.mentions(id)) else { continue };
+            let heir = |domain| if domain == id { STORE } else { domain };
+            let owner = Permission { domain: heir(old.owner()), ..old.permissions[0] };
+            let others = old.permissions[1..].iter().copied().filter(|entry| entry.domain != id);
+            let permissions = [owner].into_iter().chain(others).collect();
+            let new = Node { permissions, payer: heir(old.payer), ..old.clone() };
+            self.ledger.book(old.payer, -old.usage(&path));
+            self.ledger.book(new.payer, new.usage(&path));
+            self.tree.replace(path, Some(new.into()));
         }
-        let drafts = self.clients.values_mut().flat_map(|client| client.transactions.values_mut());
-        for draft in drafts.filter(|draft| draft.mentions(id)) {
-            draft.doomed.get_or_insert(Errno::Conflict);
+        for holder in &self.transacting {
+            let client = self.clients.get_mut(holder);
+            let drafts = client.into_iter().flat_map(|client| client.transactions.values_mut());
+            for draft in drafts.filter(|draft| draft.mentions(id)) {
+                draft.doomed.get_or_insert(Errno::Conflict);
+            }
         }
     }
 

@@ -4,17 +4,22 @@
 //! A client is admitted only if its reservation and its buffers fit, so those are always there
 //! for it. Between its reservation and its limit it borrows from one common pool.
 
-use crate::Full;
+use crate::domain::Role;
 use crate::quota::{KIB, Limits, Quota, Refusal};
 use alloc::collections::BTreeMap;
 use xenstore_wire::DomId;
 
 /// One request being read, one reply being sent, the replies behind it, and the client's record.
-const BUFFERS: usize = 20 * KIB;
+const BUFFERS: usize = 14 * KIB;
 
 /// What its service VMs may still add for a guest that has used everything up, so that they can
 /// close its devices.
 const GRACE: Usage = Usage { nodes: 24, bytes: 8 * KIB as isize };
+
+/// The reservations of all clients would exceed the store's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("XenStore has no room for another domain; give xenstore-state more memory")]
+pub struct Full;
 
 /// An amount in use, or a change to it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,6 +67,7 @@ impl Account {
 
 pub(crate) struct Ledger {
     accounts: BTreeMap<DomId, Account>,
+    heap: usize,
     unreserved: usize,
     /// What is left to borrow. Grace can take it below zero.
     pool: isize,
@@ -69,16 +75,17 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub fn new(heap: usize) -> Self {
-        // A quarter stays free for fragmentation and for the request being served.
-        let budget = heap / 4 * 3;
-        let pool = budget / 6;
-        Self { accounts: BTreeMap::new(), unreserved: budget - pool, pool: pool as isize }
+        // A sixth stays free for fragmentation and for the request being served.
+        let (unreserved, pool) = (heap / 4 * 3, heap as isize / 12);
+        Self { accounts: BTreeMap::new(), heap, unreserved, pool }
     }
 
-    pub fn open(&mut self, domain: DomId, limits: Limits) -> Result<(), Full> {
+    /// Opens an account, and returns its limits.
+    pub fn open(&mut self, domain: DomId, role: Role) -> Result<Limits, Full> {
+        let limits = Limits::of(role, self.heap);
         self.unreserved = self.unreserved.checked_sub(admission(limits)).ok_or(Full)?;
         self.accounts.insert(domain, Account { limits, used: Usage::default() });
-        Ok(())
+        Ok(limits)
     }
 
     pub fn close(&mut self, domain: DomId) {

@@ -8,7 +8,7 @@ use crate::tree::Node;
 use crate::watches::Reach;
 use alloc::{string::String, vec, vec::Vec};
 use xenstore_mailbox::Answer;
-use xenstore_wire::{Errno, PAYLOAD_MAX, Permission, path};
+use xenstore_wire::{Errno, PAYLOAD_MAX, Permission, path, terminated};
 
 type Outcome<T = ()> = Result<T, Refusal>;
 
@@ -27,7 +27,7 @@ impl View<'_> {
     pub fn attach(&mut self, path: &str, node: Node, fires: Option<Reach>) -> Outcome {
         let (parent_path, name) = path::split(path).ok_or(Errno::Invalid)?;
         let mut parent = self.get(parent_path)?.ok_or(Errno::Absent)?;
-        parent.children.extend([name, "\0"]);
+        parent.children.add(name);
         self.set(parent_path, Some(parent), None)?;
         self.set(path, Some(node), fires)
     }
@@ -37,14 +37,15 @@ impl View<'_> {
         let (parent_path, name) = path::split(path).ok_or(Errno::Invalid)?;
         // A transaction that is bound to conflict can see a node without its parent.
         if let Some(mut parent) = self.get(parent_path)? {
-            let others = parent.children().filter(|child| *child != name);
-            parent.children = others.flat_map(|child| [child, "\0"]).collect();
+            parent.children.remove(name);
             self.set(parent_path, Some(parent), None)?;
         }
         let mut doomed = vec![(String::from(path), Reach::Ancestors)];
         while let Some((path, reach)) = doomed.pop() {
-            let children = self.peek(&path).into_iter().flat_map(Node::children);
-            doomed.extend(children.map(|name| (path::join(&path, name), Reach::Exact)));
+            let children = self.children(&path);
+            doomed.extend(
+                children.split_terminator('\0').map(|name| (path::join(&path, name), Reach::Exact)),
+            );
             self.set(&path, None, Some(reach))?;
         }
         Ok(())
@@ -94,27 +95,49 @@ impl Actor<'_> {
     }
 
     pub fn read(&mut self, path: &str) -> Outcome<Vec<u8>> {
-        Ok(self.open_to_read(path)?.value)
+        Ok(self.open_to_read(path)?.value.into())
     }
 
     pub fn permissions(&mut self, path: &str) -> Outcome<Answer> {
-        Ok(Answer::Permissions(self.open_to_read(path)?.permissions))
+        Ok(Answer::Permissions(self.open_to_read(path)?.permissions.into()))
     }
 
     pub fn children(&mut self, path: &str, offset: usize) -> Outcome<Answer> {
         let node = self.open_to_read(path)?;
         let all = self.viewer.rights(path, &node).read;
+        let names = self.view.children(path);
         let shown = |name: &&str| all || self.viewer.is_shown(&path::join(path, name));
-        let names: String = node.children().filter(shown).flat_map(|name| [name, "\0"]).collect();
+        let names: String =
+            names.split_terminator('\0').filter(shown).flat_map(|name| [name, "\0"]).collect();
         let rest = names.get(offset..).unwrap_or_default();
         let names = rest.get(..PAYLOAD_MAX).unwrap_or(rest).into();
         let complete = rest.len() <= PAYLOAD_MAX;
         Ok(Answer::Children { generation: node.generation, names, complete })
     }
 
+    /// The name and the value of each child, NUL-terminated. It is all or nothing, so that a child
+    /// which is left out is one that does not exist.
+    pub fn read_children(&mut self, path: &str) -> Outcome<Vec<u8>> {
+        let node = self.open(path, |rights| rights.read);
+        let node = self.hide_foreign(path, node)?.ok_or(Errno::Absent)?;
+        let mut reply = Vec::new();
+        for name in node.children.list().ok_or(Errno::TooBig)?.split_terminator('\0') {
+            let path = path::join(path, name);
+            let child = self.view.peek(&path).filter(|it| self.viewer.rights(&path, it).read);
+            let value = &child.ok_or(Errno::Denied)?.value;
+            if reply.len() > PAYLOAD_MAX {
+                return Err(Errno::TooBig.into());
+            } else if value.contains(&0) {
+                return Err(Errno::Invalid.into());
+            }
+            reply.extend(terminated([name.as_bytes(), value]));
+        }
+        Ok(reply)
+    }
+
     pub fn write(&mut self, path: &str, value: &[u8]) -> Outcome {
         let node = self.open(path, |rights| rights.write)?;
-        self.within(value.len(), self.viewer.me.role.limits().value_size, Quota::ValueSize)?;
+        self.within(value.len(), self.viewer.limits.value_size, Quota::ValueSize)?;
         match node {
             Some(node) => {
                 let node = Node { value: value.into(), ..node };
@@ -141,7 +164,7 @@ impl Actor<'_> {
         let ends = path.match_indices('/').map(|(end, _)| end).chain([path.len()]);
         for step in ends.filter(|&end| end > found.len()).map(|end| &path[..end]) {
             payer = self.viewer.payer(step, permissions[0].domain, payer);
-            let node = Node::new(permissions.clone(), payer);
+            let node = Node::new(&permissions, payer);
             if step == path {
                 let node = Node { value: value.into(), ..node };
                 self.view.attach(step, node, Some(Reach::Ancestors))?;
@@ -167,7 +190,7 @@ impl Actor<'_> {
 
     pub fn set_permissions(&mut self, path: &str, list: &[Permission]) -> Outcome {
         let owner = list.first().ok_or(Errno::Invalid)?.domain;
-        self.within(list.len(), self.viewer.me.role.limits().permissions, Quota::Permissions)?;
+        self.within(list.len(), self.viewer.limits.permissions, Quota::Permissions)?;
         if path.starts_with('@') {
             return Err(Errno::Denied.into());
         }

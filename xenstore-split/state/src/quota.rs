@@ -1,6 +1,6 @@
 //! The quotas of each role, and the refusals that name them.
 
-use crate::Role;
+use crate::domain::Role;
 use xenstore_wire::{DomId, Errno};
 
 pub(crate) const KIB: usize = 1024;
@@ -44,14 +44,14 @@ pub(crate) struct Limits {
 
 const GUEST: Limits = Limits {
     nodes: 1000,
-    reserved: 48 * KIB,
+    reserved: 38 * KIB,
     memory: 512 * KIB,
     value_size: 2048,
     permissions: 5,
     watches: 128,
     transactions: 10,
     transaction_nodes: 1024,
-    unread_events: 16 * KIB,
+    unread_events: 8 * KIB,
 };
 
 const SERVICE: Limits = Limits {
@@ -66,12 +66,26 @@ const SERVICE: Limits = Limits {
     unread_events: 64 * KIB,
 };
 
-impl Role {
-    pub(crate) fn limits(self) -> Limits {
-        match self {
-            Self::Guest { .. } => GUEST,
-            Self::Service => SERVICE,
-            Self::Toolstack { .. } => Limits { reserved: 512 * KIB, ..SERVICE },
+const TOOLSTACK: Limits = Limits { reserved: 768 * KIB, memory: 1536 * KIB, ..SERVICE };
+
+/// A service VM's limits suit the guests that a heap of this size holds, and grow with a larger one.
+const USUAL_HEAP: usize = 25 * KIB * KIB;
+
+impl Limits {
+    pub fn of(role: Role, heap: usize) -> Self {
+        let usual = match role {
+            Role::Guest { .. } => return GUEST,
+            Role::Service => SERVICE,
+            Role::Toolstack { .. } => TOOLSTACK,
+        };
+        let scaled = |limit: usize| limit * heap.max(USUAL_HEAP) / USUAL_HEAP;
+        Self {
+            nodes: scaled(usual.nodes),
+            reserved: scaled(usual.reserved),
+            memory: scaled(usual.memory),
+            watches: scaled(usual.watches),
+            unread_events: scaled(usual.unread_events),
+            ..usual
         }
     }
 }

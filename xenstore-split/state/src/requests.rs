@@ -1,12 +1,13 @@
 //! Carries out what Logic makes of a request, always as the client that sent it.
 //! Trusts nothing that Logic says.
 
+use crate::client::Client;
 use crate::draft::{Bounds, DRAFT_OVERHEAD, Draft, View};
 use crate::ledger::Usage;
 use crate::nodes::Actor;
 use crate::quota::{Quota, Refusal};
 use crate::rights::Viewer;
-use crate::{Client, Store};
+use crate::store::Store;
 use alloc::{string::ToString, vec::Vec};
 use tainted::Tainted;
 use xenstore_mailbox::{Command, Job, Query, Step, decode};
@@ -69,6 +70,12 @@ impl Store {
                 }
                 return self.act(caller, |actor| actor.read(&path));
             }
+            Command::ReadChildren(path) => {
+                if self.client(id)?.domain.is_guest() || caller.transaction != 0 {
+                    return Err(Errno::Unsupported.into());
+                }
+                return self.act(caller, |actor| actor.read_children(&path));
+            }
             Command::Begin => return self.begin(caller),
             Command::IsIntroduced(other) => {
                 let viewer = self.toolstack(id)?;
@@ -115,7 +122,7 @@ impl Store {
             (Draft::default(), None)
         } else {
             let draft = client.transactions.remove(&transaction).ok_or(Errno::Absent)?;
-            let entries = client.domain.role.limits().transaction_nodes;
+            let entries = client.limits.transaction_nodes;
             let bounds = Bounds { holder: id, entries, size: draft.size + room };
             (draft, Some(bounds))
         };
@@ -123,7 +130,7 @@ impl Store {
         let viewer = Viewer::new(&self.clients, id).ok_or(Errno::Absent)?;
         let view = View { tree: &self.tree, draft: &mut draft, bounds };
         let outcome = work(&mut Actor { viewer, view });
-        self.work += draft.size.saturating_sub(size_before);
+        self.work += draft.size.saturating_sub(size_before) + core::mem::take(&mut draft.walked);
         if transaction == 0 {
             return outcome.and_then(|value| self.commit(id, draft).map(|()| value));
         }
@@ -143,7 +150,7 @@ impl Store {
             let nested = client.transactions.contains_key(&transaction);
             return Err(if nested { Errno::Busy } else { Errno::Absent }.into());
         }
-        if client.transactions.len() >= client.domain.role.limits().transactions {
+        if client.transactions.len() >= client.limits.transactions {
             return Err(Refusal::Over(id, Quota::Transactions));
         }
         self.ledger.charge(id, Usage::bytes(DRAFT_OVERHEAD), false)?;
@@ -153,11 +160,19 @@ impl Store {
             *last = last.wrapping_add(1);
         }
         transactions.insert(*last, Draft::default());
-        Ok(terminated([last.to_string()]))
+        let reply = terminated([last.to_string()]);
+        self.transacting.insert(id);
+        Ok(reply)
     }
 
     fn end(&mut self, Caller { id, transaction }: Caller) -> Outcome<Draft> {
-        let draft = self.client(id)?.transactions.remove(&transaction).ok_or(Errno::Absent)?;
+        let transactions = &mut self.client(id)?.transactions;
+        let draft = transactions.remove(&transaction).ok_or(Errno::Absent)?;
+        if transactions.is_empty() {
+            // An emptied map would keep its first node.
+            transactions.clear();
+            self.transacting.remove(&id);
+        }
         self.ledger.book(id, -Usage::bytes(DRAFT_OVERHEAD + draft.size));
         self.work += draft.size;
         Ok(draft)
@@ -166,6 +181,7 @@ impl Store {
     /// Drops a client's watches and, as `RESET_WATCHES` demands, its transactions.
     pub(crate) fn reset_watches(&mut self, id: DomId) {
         self.unwatch_all(id);
+        self.transacting.remove(&id);
         let Ok(client) = self.client(id) else { return };
         for draft in core::mem::take(&mut client.transactions).into_values() {
             self.ledger.book(id, -Usage::bytes(DRAFT_OVERHEAD + draft.size));

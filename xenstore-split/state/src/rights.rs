@@ -4,8 +4,10 @@
 //! A node's permission list works as in any XenStore. Where dom0 would be above the lists
 //! everywhere, here a service VM is above them only where it has authority.
 
+use crate::client::Clients;
+use crate::domain::{Domain, Role};
+use crate::quota::Limits;
 use crate::tree::Node;
-use crate::{Clients, Domain, Role};
 use xenstore_wire::{DomId, path};
 
 #[derive(Clone, Copy)]
@@ -18,20 +20,20 @@ pub(crate) struct Rights {
 
 /// The `G` of a path at or below `/local/domain/B/backend/<kind>/G`.
 pub(crate) fn backend_client(path: &str) -> Option<DomId> {
-    let (_, rest) = path::in_home(path)?;
-    path::domain(rest.strip_prefix("backend/")?.split('/').nth(1)?)
+    path::in_backend(path).map(|(client, _)| client)
 }
 
 /// One client among all.
 #[derive(Clone, Copy)]
 pub(crate) struct Viewer<'a> {
     pub me: &'a Domain,
+    pub limits: &'a Limits,
     clients: &'a Clients,
 }
 
 impl<'a> Viewer<'a> {
     pub fn new(clients: &'a Clients, id: DomId) -> Option<Self> {
-        Some(Self { me: &clients.get(&id)?.domain, clients })
+        clients.get(&id).map(|client| Self { me: &client.domain, limits: &client.limits, clients })
     }
 
     pub fn is_toolstack(self) -> bool {

@@ -1,7 +1,8 @@
 //! Gives clients their turns, one request each. Trusts no guest to be brief.
 
+use crate::notice::Reason;
 use crate::quota::Refusal;
-use crate::{Reason, Store};
+use crate::store::Store;
 use alloc::vec::Vec;
 use core::time::Duration;
 use tainted::Tainted;
@@ -41,21 +42,21 @@ impl Store {
             }
             let result = outcome.map_or(Err(Errno::Io), |result| result.map_err(Refusal::errno));
             client.connection.queue_reply(position, request.header, result);
+            self.due.insert(id);
         }
         true
     }
 
     /// When [`Self::serve_next`] will have work even if no client sends anything.
     pub fn next_turn(&self) -> Option<Duration> {
-        let waiting = self.clients.values().filter(|client| client.connection.request.is_some());
-        waiting.map(|client| client.rests_until).min()
+        self.asking.iter().filter_map(|id| Some(self.clients.get(id)?.rests_until)).min()
     }
 
     fn take_turn(&mut self, now: Duration) -> Option<(DomId, Message, usize)> {
-        let later = self.clients.range(self.last_served.saturating_add(1)..);
-        let (&id, _) = later
-            .chain(&self.clients)
-            .find(|(_, client)| client.connection.request.is_some() && client.rests_until <= now)?;
+        let has_rested = |id: &&DomId| self.clients.get(id).is_some_and(|it| it.rests_until <= now);
+        let later = self.asking.range(self.last_served.saturating_add(1)..);
+        let id = *later.chain(&self.asking).find(has_rested)?;
+        self.asking.remove(&id);
         self.last_served = id;
         let connection = &mut self.clients.get_mut(&id)?.connection;
         Some((id, connection.request.take()?, connection.position()))

@@ -1,15 +1,10 @@
-//! Watches, and the events that they queue. Trusts no path or token.
-//!
-//! No event is simply lost. When a client's queue is full, the watch is marked instead, and
-//! fires once with its own path as soon as there is room.
+//! The watches, by path and by client.
 
 use crate::ledger::Usage;
-use crate::quota::{Quota, Refusal};
-use crate::{Reason, Store};
-use alloc::{collections::BTreeMap, collections::BTreeSet, string::String, vec::Vec};
-use xenstore_wire::{DomId, Errno, path, terminated};
+use alloc::{collections::BTreeMap, collections::BTreeSet, sync::Arc, vec::Vec};
+use xenstore_wire::{DomId, path, terminated};
 
-/// A slot in a half-empty B-tree, a list with room to grow, and three allocations' headers.
+/// Slots in two half-empty B-trees, a list with room to grow, and three allocations' headers.
 const WATCH_OVERHEAD: usize = 320;
 
 /// Which watches hear of a change, beside those on the node itself.
@@ -19,29 +14,32 @@ pub(crate) enum Reach {
     Ancestors,
 }
 
-struct Watch {
-    client: DomId,
-    token: Vec<u8>,
+pub(crate) struct Watch {
+    pub client: DomId,
+    pub token: Vec<u8>,
     /// How much of a path its events leave out.
-    prefix: usize,
-    missed: bool,
+    pub prefix: usize,
+    pub missed: bool,
 }
 
 impl Watch {
-    fn usage(&self, path: &str) -> Usage {
+    pub fn usage(&self, path: &str) -> Usage {
         Usage::bytes(WATCH_OVERHEAD + path.len() + self.token.len())
     }
 
-    fn event(&self, path: &str) -> Vec<u8> {
+    pub fn event(&self, path: &str) -> Vec<u8> {
         terminated([path.get(self.prefix..).unwrap_or(path).as_bytes(), &self.token])
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Watches(BTreeMap<String, Vec<Watch>>);
+pub(crate) struct Watches {
+    by_path: BTreeMap<Arc<str>, Vec<Watch>>,
+    by_client: BTreeSet<(DomId, Arc<str>)>,
+}
 
 /// The paths whose watches hear of a change at `path`.
-fn watched(path: &str, reach: Reach) -> impl Iterator<Item = &str> {
+pub(crate) fn watched(path: &str, reach: Reach) -> impl Iterator<Item = &str> {
     core::iter::successors(Some(path), move |path| match reach {
         Reach::Exact => None,
         Reach::Ancestors => Some(path::split(path)?.0),
@@ -50,96 +48,42 @@ fn watched(path: &str, reach: Reach) -> impl Iterator<Item = &str> {
 
 impl Watches {
     pub fn count(&self) -> usize {
-        self.0.values().map(Vec::len).sum()
+        self.by_path.values().map(Vec::len).sum()
     }
 
     pub fn watchers(&self, path: &str, reach: Reach) -> BTreeSet<DomId> {
-        let watches = watched(path, reach).filter_map(|path| self.0.get(path)).flatten();
+        let watches = watched(path, reach).filter_map(|path| self.by_path.get(path)).flatten();
         watches.map(|watch| watch.client).collect()
     }
-}
 
-impl Store {
-    pub(crate) fn watch(
-        &mut self,
-        id: DomId,
-        path: &str,
-        token: &[u8],
-        relative: bool,
-    ) -> Result<(), Refusal> {
-        let home = path::join(&path::home(id), "");
-        let special = path.starts_with('@') && path.len() <= path::LENGTH_MAX;
-        if !(special || path::is_valid(path)) || (relative && !path.starts_with(&home)) {
-            return Err(Errno::Invalid.into());
-        }
-        let mut others = self.watches.0.get(path).into_iter().flatten();
-        if others.any(|watch| watch.client == id && watch.token == token) {
-            return Err(Errno::Exists.into());
-        }
-        let client = self.clients.get_mut(&id).ok_or(Errno::Absent)?;
-        if client.connection.watches >= client.domain.role.limits().watches {
-            return Err(Refusal::Over(id, Quota::Watches));
-        }
-        let prefix = if relative { home.len() } else { 0 };
-        let mut watch = Watch { client: id, token: token.into(), prefix, missed: false };
-        self.ledger.charge(id, watch.usage(path), false)?;
-        client.connection.watches += 1;
-        watch.missed = !client.connection.queue_event(watch.event(path));
-        self.watches.0.entry(path.into()).or_default().push(watch);
-        Ok(())
+    pub fn at(&mut self, path: &str) -> &mut [Watch] {
+        self.by_path.get_mut(path).map_or(&mut [], Vec::as_mut_slice)
     }
 
-    pub(crate) fn unwatch(&mut self, id: DomId, path: &str, token: &[u8]) -> Result<(), Refusal> {
-        match self.drop_watches(id, |at, watch| at == path && watch.token == token) {
-            0 => Err(Errno::Absent.into()),
-            _ => Ok(()),
-        }
+    /// The paths that a client watches.
+    pub fn paths_of(&self, client: DomId) -> Vec<Arc<str>> {
+        let entries = self.by_client.range((client, "".into())..);
+        entries.take_while(|(id, _)| *id == client).map(|(_, path)| path.clone()).collect()
     }
 
-    pub(crate) fn unwatch_all(&mut self, id: DomId) {
-        self.drop_watches(id, |_, _| true);
+    pub fn add(&mut self, path: &str, watch: Watch) {
+        let entry = self.by_path.entry(path.into());
+        self.by_client.insert((watch.client, entry.key().clone()));
+        entry.or_insert_with(|| Vec::with_capacity(1)).push(watch);
     }
 
-    fn drop_watches(&mut self, id: DomId, which: impl Fn(&str, &Watch) -> bool) -> usize {
-        let mut dropped = 0;
-        self.watches.0.retain(|path, watches| {
-            for watch in watches.extract_if(.., |watch| watch.client == id && which(path, watch)) {
-                self.ledger.book(id, -watch.usage(path));
-                dropped += 1;
-            }
-            watches.shrink_to(2 * watches.len());
-            !watches.is_empty()
-        });
-        if let Some(client) = self.clients.get_mut(&id) {
-            client.connection.watches -= dropped;
+    /// Takes out a client's watches on `path`: the one with `token`, or else all.
+    pub fn remove(&mut self, client: DomId, path: &str, token: Option<&[u8]>) -> Vec<Watch> {
+        let Some(watches) = self.by_path.get_mut(path) else { return Vec::new() };
+        let is_meant = |it: &mut Watch| it.client == client && token.is_none_or(|t| t == it.token);
+        let removed = watches.extract_if(.., is_meant).collect();
+        watches.shrink_to(2 * watches.len());
+        if watches.iter().all(|watch| watch.client != client) {
+            self.by_client.remove(&(client, path.into()));
         }
-        dropped
-    }
-
-    /// Queues an event about `path` for each matching watch of the clients in `audience`.
-    pub(crate) fn fire(&mut self, path: &str, reach: Reach, audience: &BTreeSet<DomId>) {
-        let mut behind = BTreeSet::new();
-        for at in watched(path, reach).take_while(|_| !audience.is_empty()) {
-            let watches = self.watches.0.get_mut(at).into_iter().flatten();
-            for watch in watches.filter(|watch| !watch.missed && audience.contains(&watch.client)) {
-                if let Some(client) = self.clients.get_mut(&watch.client)
-                    && !client.connection.queue_event(watch.event(path))
-                {
-                    watch.missed = true;
-                    behind.insert(watch.client);
-                }
-            }
+        if watches.is_empty() {
+            self.by_path.remove(path);
         }
-        behind.into_iter().for_each(|id| self.report(id, Reason::Over(Quota::UnreadEvents)));
-    }
-
-    /// Fires the client's watches that have missed an event, as far as its queue has room.
-    pub(crate) fn catch_up(&mut self, id: DomId) {
-        let Some(client) = self.clients.get_mut(&id) else { return };
-        for (path, watches) in &mut self.watches.0 {
-            for watch in watches.iter_mut().filter(|watch| watch.client == id && watch.missed) {
-                watch.missed = !client.connection.queue_event(watch.event(path));
-            }
-        }
+        removed
     }
 }

@@ -44,6 +44,8 @@ kinds! {
     SetTarget = 19,
     ResetWatches = 21,
     DirectoryPart = 22,
+    // Xoar's own, for service VMs. Its number is far from those that Xen hands out.
+    ReadChildren = 0x5801,
 }
 
 macro_rules! errors {
@@ -143,6 +145,7 @@ impl Framer {
 
     /// Adds at most [`Self::missing`] bytes, and returns the message that they complete.
     pub fn push(&mut self, bytes: &[u8]) -> Option<Message> {
+        self.bytes.reserve_exact(self.missing().unwrap_or(0));
         self.bytes.extend_from_slice(bytes);
         if self.missing() != Ok(0) {
             return None;

@@ -1,6 +1,6 @@
 //! The rules for node names. Trusts nobody.
 
-use crate::DomId;
+use crate::text::{DomId, decimal};
 use alloc::{format, string::String};
 
 /// The longest path, not counting a leading `/local/domain/N/`.
@@ -10,6 +10,8 @@ pub const HOMES: &str = "/local/domain";
 /// The special watches.
 pub const INTRODUCE_DOMAIN: &str = "@introduceDomain";
 pub const RELEASE_DOMAIN: &str = "@releaseDomain";
+/// The store's counters, which Toolstacks read.
+pub const COUNTERS: &str = "/tool/xenstored";
 
 /// The node that a domain's relative paths start from.
 pub fn home(domain: DomId) -> String {
@@ -18,7 +20,7 @@ pub fn home(domain: DomId) -> String {
 
 /// Parses a path component that is a domain id in its one spelling: `7`, not `07`.
 pub fn domain(component: &str) -> Option<DomId> {
-    (component == "0" || !component.starts_with('0')).then(|| crate::decimal(component))?
+    (component == "0" || !component.starts_with('0')).then(|| decimal(component))?
 }
 
 /// Splits a path in a home into the domain and the rest, which is empty for the home itself.
@@ -26,6 +28,13 @@ pub fn in_home(path: &str) -> Option<(DomId, &str)> {
     let below = path.strip_prefix(HOMES)?.strip_prefix('/')?;
     let (first, rest) = below.split_once('/').unwrap_or((below, ""));
     Some((domain(first)?, rest))
+}
+
+/// Splits a path at or below `/local/domain/B/backend/<kind>/G` into `G` and the rest.
+pub fn in_backend(path: &str) -> Option<(DomId, &str)> {
+    let (_kind, below) = in_home(path)?.1.strip_prefix("backend/")?.split_once('/')?;
+    let (client, rest) = below.split_once('/').unwrap_or((below, ""));
+    Some((domain(client)?, rest))
 }
 
 /// Whether `path` is absolute and may name a node.

@@ -1,6 +1,7 @@
 //! One entry of a node's permission list. Trusts nobody.
 
-use crate::{DomId, Errno};
+use crate::message::Errno;
+use crate::text::{DomId, decimal};
 use core::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +70,6 @@ impl FromStr for Permission {
             Some(("b", domain)) => (Access::Both, domain),
             _ => return Err(Errno::Invalid),
         };
-        Ok(Self { access, domain: crate::decimal(domain).ok_or(Errno::Invalid)? })
+        Ok(Self { access, domain: decimal(domain).ok_or(Errno::Invalid)? })
     }
 }

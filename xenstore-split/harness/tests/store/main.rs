@@ -1,5 +1,6 @@
 //! The store as its clients see it, through the shipped Logic and client.
 
+mod cost;
 mod logic;
 mod protocol;
 mod quotas;

@@ -175,3 +175,45 @@ fn a_reset_forgets_the_connection_and_keeps_the_nodes() {
     guest.ask(ResetWatches, "|").unwrap();
     assert_eq!(guest.commit(id), Err(Absent));
 }
+
+#[test]
+fn a_large_directory_is_listed_and_removed_whole_also_in_a_transaction() {
+    let (_, _, mut guest) = one_guest();
+    // '-' sorts before '/', so these children lie between another child and its own.
+    let mut names: Vec<_> = (0..60).flat_map(|n| [format!("c{n}"), format!("c{n}-x")]).collect();
+    names.iter().for_each(|name| guest.mkdir(&format!("big/{name}/deep/er")).unwrap());
+    guest.mkdir("big-sibling").unwrap();
+    names.sort();
+    assert_eq!(guest.directory("big").unwrap(), names);
+
+    let id = guest.begin();
+    guest.ask_in(id, Rm, "big/c0|").unwrap();
+    guest.ask_in(id, Mkdir, "big/d/below|").unwrap();
+    let expected = format!("{}|d|", names[1..].join("|"));
+    assert_eq!(guest.ask_in(id, Directory, "big|").unwrap(), expected);
+    assert_eq!(guest.directory("big").unwrap(), names);
+    guest.ask_in(id, Rm, "big|").unwrap();
+    guest.commit(id).unwrap();
+    for gone in ["big", "big/c7-x/deep/er", "big/d/below"] {
+        assert_eq!(guest.exists(gone), Ok(false), "{gone}");
+    }
+    assert_eq!(guest.exists("big-sibling"), Ok(true));
+}
+
+#[test]
+fn a_service_vm_reads_all_of_a_directorys_children_or_none() {
+    let (host, _, mut guest) = one_guest();
+    let mut backend = host.admit(2, xenstore_state::Role::Service, &[1]);
+    let mut read = || backend.ask(ReadChildren, "/local/domain/10/d|");
+    guest.mkdir("d").unwrap();
+    assert_eq!(read(), Err(Denied));
+    guest.ask(SetPerms, "d|n10|r2|").unwrap();
+    guest.write("d/a", "1").unwrap();
+    guest.write("d/b/below", "2").unwrap();
+    assert_eq!(read().unwrap(), "a|1|b||");
+    guest.ask(Write, "d/b|x|a|forged").unwrap();
+    assert_eq!(read(), Err(Invalid));
+    guest.ask(SetPerms, "d/a|n10|").unwrap();
+    assert_eq!(read(), Err(Denied));
+    assert_eq!(guest.ask(ReadChildren, "d|"), Err(Unsupported));
+}

@@ -16,7 +16,7 @@ fn each_quota_is_exact_and_logged_once() {
     let big = format!("v#|{}", "x".repeat(2048));
     for (kind, payload, allowed, errno, quota) in [
         (Mkdir, "n#|", 997, Quota, "nodes"),
-        (Write, &big, 215, Quota, "memory"),
+        (Write, &big, 226, Quota, "memory"),
         (Write, &format!("{big}x"), 0, Quota, "value size"),
         (SetPerms, "/local/domain/10|n10|r1|r2|r3|r4|r5|", 0, Quota, "permissions"),
         (Watch, "w#|t|", 128, TooBig, "watches"),
@@ -88,25 +88,37 @@ fn guests_that_drain_the_pool_leave_every_other_its_reservation() {
     let fill = format!("v#|{}", "x".repeat(2048));
     let taken: Vec<_> =
         (11..20).map(|id| host.guest(id, 1).until_refused(0, Write, &fill).0).collect();
-    assert_eq!((taken[0], taken[8]), (215, 19));
-    assert_eq!(host.peer(10).until_refused(0, Write, &fill).0, 19);
+    assert_eq!((taken[0], taken[8]), (226, 16));
+    assert_eq!(host.peer(10).until_refused(0, Write, &fill).0, 16);
 
     let guest = |id| domain(id, Role::Guest { owner: 1 }, &[]);
     let first_refused = (20..).find(|&id| host.store().admit(guest(id)) == Err(Full)).unwrap();
     assert_eq!(toolstack.introduce(first_refused).unwrap_err().errno(), Some(NoMemory));
     host.store().remove(11);
     host.store().admit(guest(first_refused)).unwrap();
-    assert_eq!(host.peer(first_refused).until_refused(0, Write, &fill).0, 215);
+    assert_eq!(host.peer(first_refused).until_refused(0, Write, &fill).0, 226);
 }
 
 #[test]
-fn the_default_host_has_room_for_a_hundred_guests() {
-    // What the program and the first mebibyte leave of 20 MiB.
-    let host = Host::new(18 << 20);
-    host.admit(1, Role::Toolstack { host: true }, &[]);
-    host.admit(2, Role::Service, &[1]);
-    host.admit(3, Role::Service, &[1]);
-    (10..110).for_each(|id| host.guest(id, 1).write("fine", "1").unwrap());
+fn the_default_host_has_room_for_250_guests_and_the_dense_one_for_1000() {
+    for (mib, guests) in [(26, 250), (104, 1000)] {
+        // The program and the first mebibyte take the rest.
+        let host = Host::new((mib << 20) - (1750 << 10));
+        let mut toolstack = host.admit(1, Role::Toolstack { host: true }, &[]);
+        let mut backend = host.admit(2, Role::Service, &[1]);
+        host.admit(3, Role::Service, &[1]);
+        let mut guests = Vec::from_iter((10..10 + guests).map(|id| (id, host.guest(id, 1))));
+        // What service VMs keep for each guest needs nothing from the pool.
+        let fill = format!("v#|{}", "x".repeat(2048));
+        let mut taken = guests.iter_mut().map(|(_, guest)| guest.until_refused(0, Write, &fill).0);
+        assert!(taken.any(|count| count < 20));
+        for (id, _) in guests {
+            toolstack.write(&format!("guests/{id}"), [b'x'; 2500]).unwrap();
+            backend
+                .watch(&format!("/local/domain/{id}/device/vif/0/state"), "0123456789abcdef")
+                .unwrap();
+        }
+    }
 }
 
 #[test]

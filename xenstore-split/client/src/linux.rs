@@ -1,6 +1,7 @@
 //! The transport through Linux's `/dev/xen/xenbus`. Trusts the kernel.
 
-use crate::{Client, Error, Event, Transport};
+use crate::connection::{Client, Event, Transport};
+use crate::error::Error;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};

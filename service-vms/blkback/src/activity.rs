@@ -5,25 +5,31 @@
 
 use std::collections::BTreeSet;
 
+use backend::DeviceId;
+use xenstore_client::xenbus::ANSWERED;
 use xenstore_client::{Client, Error, Event, Xenbus};
 
 use crate::devices::Devices;
 
-/// The nodes that have changed.
+/// The devices whose nodes have changed.
 #[derive(Default)]
-pub struct Questions(BTreeSet<String>);
+pub struct Questions(BTreeSet<DeviceId>);
 
 impl Questions {
     pub fn notice(&mut self, event: &Event) {
-        self.0.extend(event.path.ends_with("/answered").then(|| event.path.clone()));
+        if let ["backend", "vbd", domid, number, ANSWERED] =
+            Vec::from_iter(event.path.split('/'))[..]
+            && let (Ok(domid), Ok(number)) = (domid.parse(), number.parse())
+        {
+            self.0.insert(DeviceId { domid, number });
+        }
     }
 
     /// Call it after the rings have been served.
     pub fn answer(&mut self, store: &mut Client<Xenbus>, devices: &mut Devices) {
-        for path in std::mem::take(&mut self.0) {
-            let asked =
-                devices.connected().find(|(id, ..)| path == format!("backend/vbd/{id}/answered"));
-            let Some((.., connection)) = asked else { continue };
+        for id in std::mem::take(&mut self.0) {
+            let Some((_, connection)) = devices.connection(id) else { continue };
+            let path = format!("backend/vbd/{id}/{ANSWERED}");
             // A plain write would bring a removed directory back.
             let _ = store.transaction(|store| match store.read_text(&path)?.as_deref() {
                 Some("") => store.write(&path, connection.ring.answered().to_string()),

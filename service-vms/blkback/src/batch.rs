@@ -1,4 +1,4 @@
-//! Serves the rings: takes a batch of requests from all of them, moves the data, and replies.
+//! Serves the rings: takes a batch of requests from those that are awake, moves the data, and replies.
 //! Trusts no frontend. It maps none of their data pages, so a reply never meets a grant in use.
 //!
 //! A batch ends before its replies go out. A rollback in between leaves the requests on their
@@ -74,7 +74,8 @@ impl Batch {
         self.transfer(disk);
         self.flush(disk);
         self.copy(false)?;
-        for (id, _, connection) in devices.connected() {
+        for id in devices.awake.clone() {
+            let Some((_, connection)) = devices.connection(id) else { continue };
             let reply = |job: &Job| {
                 Reply::to(job.request, *job.command.as_ref().err().unwrap_or(&Status::Okay))
             };
@@ -85,6 +86,7 @@ impl Batch {
                 connection.port.notify()?;
             }
         }
+        devices.arm();
         self.jobs.clear();
         Ok(broken)
     }
@@ -92,13 +94,14 @@ impl Batch {
     /// Takes one request from each device in turn, until the batch is full.
     fn gather(&mut self, devices: &mut Devices) -> Vec<DeviceId> {
         let (mut broken, mut position) = (Vec::new(), 0);
-        let mut turns: Vec<_> = devices.connected().collect();
+        let mut turns = Vec::from_iter(devices.awake.iter().copied());
         self.round = (self.round + 1) % turns.len().max(1);
         turns.rotate_left(self.round);
         while !turns.is_empty() {
-            turns.retain_mut(|(device, access, connection)| {
+            turns.retain(|&device| {
+                let Some((access, connection)) = devices.connection(device) else { return false };
                 let waiting = connection.ring.waiting().unwrap_or_else(|Broken| {
-                    broken.push(*device);
+                    broken.push(device);
                     0
                 });
                 let full = self.jobs.len() == MAX_REQUESTS
@@ -107,9 +110,8 @@ impl Batch {
                     return false;
                 }
                 let request = connection.ring.take();
-                let command = request.validate(|request| Command::parse(request, access));
+                let command = request.validate(|request| Command::parse(request, &access));
                 let pages = command.as_ref().map_or(0, |command| command.count);
-                let (device, access) = (*device, *access);
                 self.jobs.push(Job { device, access, request, command, transfer: None, position });
                 position += pages * PAGE_SIZE;
                 true

@@ -103,8 +103,9 @@ pub struct Transfer {
 impl Reply {
     /// The id and the operation are the frontend's to choose, and go back as they came.
     pub fn to(request: Tainted<Request>, status: Status) -> Self {
-        let Request { id, operation, second, .. } = request.opaque();
-        let operation = if operation == INDIRECT { second } else { operation };
+        let operation =
+            |it: Request| if it.operation == INDIRECT { it.second } else { it.operation };
+        let (id, operation) = (request.map(|it| it.id).token(), request.map(operation).token());
         Self { id, operation, padding: 0, status: status as i16, end_padding: 0 }
     }
 }

@@ -1,16 +1,17 @@
 //! Decides which frontend gets which volume, and holds the rings of those that are connected.
 //! Trusts Xen for who owns a domain, and no Toolstack with a volume of another.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use backend::{DeviceId, Driver, Nodes, Start};
-use linux_agent::{EventChannel, Privcmd, SharedPages, log};
+use linux_agent::{EventChannel, Poller, Privcmd, SharedPages, log};
 use serde::{Deserialize, Serialize};
 use volumes::{Controller, Error, Extent, Medium, Owner, Table, Use};
 use xen_abi::{Class, Xen};
 
 use crate::blkif::{Access, MAX_SEGMENTS, SECTOR};
+use crate::claims::Claims;
 use crate::disk::Disk;
 use crate::drives;
 use crate::ring::{Layout, Ring};
@@ -44,22 +45,36 @@ struct Device {
 }
 
 /// The open devices, and so the claims on volumes.
-#[derive(Default)]
-pub struct Devices(BTreeMap<DeviceId, Device>);
+pub struct Devices {
+    open: BTreeMap<DeviceId, Device>,
+    claims: Claims,
+    /// Has every connected device's port, by its key.
+    pub poller: Poller,
+    /// Those whose rings may hold requests. All others have asked their frontends for an event.
+    pub awake: BTreeSet<DeviceId>,
+}
 
 impl Devices {
-    pub fn connected(&mut self) -> impl Iterator<Item = (DeviceId, Access, &mut Connection)> {
-        self.0.iter_mut().filter_map(|(id, d)| Some((*id, d.access, d.connection.as_mut()?)))
+    fn new() -> Result<Self> {
+        let (open, claims, awake) = Default::default();
+        Ok(Self { open, claims, poller: Poller::new()?, awake })
+    }
+
+    pub fn connection(&mut self, id: DeviceId) -> Option<(Access, &mut Connection)> {
+        let device = self.open.get_mut(&id)?;
+        Some((device.access, device.connection.as_mut()?))
+    }
+
+    /// Asks each ring that is awake for an event, and lets those rest that have no request.
+    pub fn arm(&mut self) {
+        self.awake.retain(|id| {
+            let connection = self.open.get(id).and_then(|device| device.connection.as_ref());
+            connection.is_some_and(|connection| connection.ring.arm(1) != Ok(false))
+        });
     }
 
     pub fn use_of(&self, volume: &Extent) -> Use {
-        self.claims(volume).map(|(_, claim)| claim).max().unwrap_or(Use::Unused)
-    }
-
-    /// Each with the domain that holds it.
-    fn claims(&self, volume: &Extent) -> impl Iterator<Item = (u16, Use)> {
-        let holders = self.0.iter().filter(|(_, device)| device.access.offset == volume.offset);
-        holders.map(|(id, it)| (id.domid, if it.access.writable { Use::Write } else { Use::Read }))
+        self.claims.use_of(volume.offset)
     }
 }
 
@@ -78,7 +93,7 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(controller: Controller<Disk>) -> Result<Self> {
-        let (xen, devices) = (Privcmd::open()?, Devices::default());
+        let (xen, devices) = (Privcmd::open()?, Devices::new()?);
         Ok(Self { xen, controller, disk: None, repairs: Vec::new(), table: None, devices })
     }
 
@@ -150,16 +165,15 @@ impl Driver for Storage {
             _ => table.find_complete(owner, &spec.volume)?,
         };
         // An HVM guest reaches its disk both through its QemuVM and by itself.
-        let conflicts = |(holder, claim)| {
-            (spec.writable || claim == Use::Write) && !self.xen.are_one_machine(holder, id.domid)
-        };
-        if self.devices.claims(volume).any(conflicts) {
+        let is_another = |holder| !self.xen.are_one_machine(holder, id.domid);
+        if self.devices.claims.rivals(volume.offset, spec.writable).any(is_another) {
             bail!(Error::InUse(spec.volume.clone()));
         }
         let physical = table.medium().sector_size();
         let (offset, bytes) = (volume.offset, volume.bytes.next_multiple_of(SECTOR));
         let access = Access { offset, bytes, writable: spec.writable };
-        self.devices.0.insert(id, Device { access, connection: None });
+        self.devices.claims.add(offset, spec.writable, id);
+        self.devices.open.insert(id, Device { access, connection: None });
 
         let info = u32::from(spec.cdrom) * CDROM + u32::from(!spec.writable) * READ_ONLY;
         let mut features = vec![
@@ -176,21 +190,25 @@ impl Driver for Storage {
     }
 
     fn connect(&mut self, id: DeviceId, link: &Link, start: Start) -> Result<()> {
-        let device = self.devices.0.get_mut(&id).context("the device is not open")?;
+        let device = self.devices.open.get_mut(&id).context("the device is not open")?;
         // The port first: only a ring that is ours to serve may be written to.
         let port = EventChannel::bind(id.domid, link.port)?;
         let ring = Ring::attach(SharedPages::map(id.domid, &[link.ring])?, link.layout, start)?;
+        self.devices.poller.add(&port, id.key())?;
         device.connection = Some(Connection { ring, port });
+        self.devices.awake.insert(id);
         Ok(())
     }
 
     fn disconnect(&mut self, id: DeviceId) {
-        if let Some(device) = self.devices.0.get_mut(&id) {
+        if let Some(device) = self.devices.open.get_mut(&id) {
             device.connection = None;
         }
     }
 
     fn close(&mut self, id: DeviceId) {
-        self.devices.0.remove(&id);
+        if let Some(Device { access, .. }) = self.devices.open.remove(&id) {
+            self.devices.claims.remove(access.offset, access.writable, id);
+        }
     }
 }

@@ -7,6 +7,7 @@
 mod activity;
 mod batch;
 pub mod blkif;
+mod claims;
 mod devices;
 mod disk;
 mod drives;
@@ -15,14 +16,13 @@ mod requests;
 mod ring;
 
 use std::convert::Infallible;
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use backend::{Broken, Bus, Cache};
+use backend::{Broken, Bus, Cache, DeviceId};
 use linux_agent::log;
 use volumes::protocol::REPAIRED;
-use xenstore_client::{Client, Xenbus};
+use xenstore_client::{Client, xenbus};
 
 use batch::Batch;
 use devices::{Devices, Storage};
@@ -30,6 +30,8 @@ use requests::Requests;
 
 /// How many steps the devices' handshakes may take ahead of a volume request.
 const HEAD_START: u32 = 32;
+/// The poller's key for XenStore.
+const STORE: u64 = u64::MAX;
 
 pub struct BlkBack {
     batch: Batch,
@@ -51,6 +53,7 @@ impl BlkBack {
         }
         let mut bus = Bus::start(cache, &mut storage);
         let (mut store, mut requests) = (Client::open()?, Requests::new());
+        storage.devices.poller.add(&store, STORE)?;
         let mut activity = activity::Questions::default();
         let (mut announced, mut lead) = (false, 0);
         loop {
@@ -66,7 +69,7 @@ impl BlkBack {
             if bus.has_recovered() && (!bus.is_busy() || lead > HEAD_START) {
                 lead = 0;
                 if !announced {
-                    announced = store.write("status/ready", restarts.to_string()).is_ok();
+                    announced = store.write(xenbus::READY, restarts.to_string()).is_ok();
                 }
                 requests.step(&mut store, &mut storage)?;
                 if !storage.repairs.is_empty() {
@@ -77,7 +80,7 @@ impl BlkBack {
                 }
             }
             let busy = bus.is_busy() || requests.is_busy() || store.has_events();
-            if wait(&store, &mut storage.devices, busy)? {
+            if wait(&mut storage.devices, busy)? || store.has_events() {
                 while let Some(event) = store.poll_event()? {
                     bus.notice(&event);
                     requests.notice(&event);
@@ -88,17 +91,13 @@ impl BlkBack {
     }
 }
 
-/// Sleeps until there is work, and says whether XenStore has events.
-fn wait(store: &Client<Xenbus>, devices: &mut Devices, mut busy: bool) -> Result<bool> {
-    let connections: Vec<_> = devices.connected().map(|(.., connection)| &*connection).collect();
-    for connection in &connections {
-        busy |= connection.ring.arm(1) != Ok(false);
+/// Sleeps until there is work, and says whether XenStore has sent events.
+fn wait(devices: &mut Devices, busy: bool) -> Result<bool> {
+    let ready =
+        devices.poller.wait((busy || !devices.awake.is_empty()).then_some(Duration::ZERO))?;
+    for id in ready.iter().copied().filter_map(DeviceId::from_key) {
+        devices.connection(id).map(|(_, connection)| connection.port.clear()).transpose()?;
+        devices.awake.insert(id);
     }
-    let ports = connections.iter().map(|connection| connection.port.as_fd());
-    let files: Vec<_> = ports.chain([store.as_fd()]).collect();
-    let ready = linux_agent::wait(&files, busy.then_some(Duration::ZERO))?;
-    for (connection, _) in connections.iter().zip(&ready).filter(|(_, ready)| **ready) {
-        connection.port.clear()?;
-    }
-    Ok(store.has_events() || ready[connections.len()])
+    Ok(ready.contains(&STORE))
 }

@@ -5,15 +5,17 @@
 //! `ip=` are trusted. DHCP servers and ARP on the wire are believed as far as any neighbour
 //! believes them. Guests are not trusted. Times count from the host's boot.
 
+mod audience;
 mod claim;
 mod departed;
 mod gateways;
 mod notes;
 mod overhear;
 mod station;
+mod stations;
 mod taking;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -25,24 +27,16 @@ use crate::filter::Identity;
 use crate::frame::{Mac, parse_mac};
 use crate::neighbour;
 use crate::violation::{Holder, Violation};
-pub use claim::HOLD;
 use claim::{Claim, Origin, Rank};
+pub use claim::{HOLD, Verdict};
 use departed::Departed;
 use gateways::Gateways;
 pub use station::Client;
 use station::Station;
+use stations::{Key, Stations};
 
 /// The addresses of each family that one guest can take on a bridge.
 pub const MAX_TAKEN: usize = 16;
-
-/// What becomes of a frame that breaks no rule. The later outweigh the earlier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
-    Pass,
-    /// Its address is new, and whoever has it already gets time to say so.
-    Wait,
-    Discard,
-}
 
 /// A question about an address, for the switch to send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +49,9 @@ pub enum Probe {
 
 #[derive(Default)]
 pub struct Addresses {
-    stations: BTreeMap<Mac, Station>,
+    stations: Stations,
+    /// The stations that may have an address which is not settled yet.
+    waiting: BTreeSet<Mac>,
     gateways: Gateways,
     departed: Departed,
     pub probes: Vec<Probe>,
@@ -76,7 +72,7 @@ impl Addresses {
                 station.claims.push(Claim::settled(address.ip.into(), Origin::Listed));
                 address.gateway.into_iter().for_each(|it| this.gateways.configure(it.into()));
             }
-            this.stations.insert(mac, station);
+            this.stations.insert(station);
         }
         this
     }
@@ -123,17 +119,18 @@ impl Addresses {
         now: Duration,
     ) -> Result<()> {
         let (mac, listed) = (vif.mac, vif.addresses.clone());
-        let station = self.stations.entry(mac).or_insert_with(|| Station::new(mac, None));
-        ensure!(
-            station.toolstack.is_none() || station.toolstack == client.toolstack,
-            "its MAC address is a Toolstack's; choose another mac="
-        );
-        // A Toolstack that has restarted has a new vif, with no note yet.
-        station.changed |= !station.note().is_empty() && note.is_empty();
-        station.join(id, client, vif);
-        for other in self.stations.values_mut() {
-            other.forget(|claim| neighbour::derived_from(claim.address) == Some(mac));
+        let mut station = self.stations.remove(mac).unwrap_or_else(|| Station::new(mac, None));
+        let is_its_own = station.toolstack.is_none() || station.toolstack == client.toolstack;
+        if is_its_own {
+            // A Toolstack that has restarted has a new vif, with no note yet.
+            station.changed |= !station.note().is_empty() && note.is_empty();
+            station.join(id, client, vif);
         }
+        self.stations.insert(station);
+        ensure!(is_its_own, "its MAC address is a Toolstack's; choose another mac=");
+        self.stations.edit_all(Key::DerivedFrom(mac), |other| {
+            other.forget(|claim| neighbour::derived_from(claim.address) == Some(mac));
+        });
         for address in listed {
             self.restore(mac, address, Origin::Listed, now);
         }
@@ -142,18 +139,21 @@ impl Addresses {
     }
 
     pub fn leave(&mut self, id: DeviceId, now: Duration) {
-        self.stations.retain(|_, station| {
+        for mac in self.stations.macs(Key::Domain(id.domid)) {
+            let Some(mut station) = self.stations.remove(mac) else { continue };
             station.vifs.retain(|vif| *vif != id);
-            let stays = !station.vifs.is_empty() || station.toolstack.is_some();
-            self.changed |= !stays && self.departed.remember(station, now);
-            stays
-        });
+            if !station.vifs.is_empty() || station.toolstack.is_some() {
+                self.stations.insert(station);
+            } else {
+                self.changed |= self.departed.remember(&station, now);
+            }
+        }
     }
 
     /// Gives a station an address that is its by `ip=`, a lease or a note, unless another has
     /// as good a right. True if it has it then.
     fn restore(&mut self, mac: Mac, address: IpAddr, origin: Origin, now: Duration) -> bool {
-        let Some(station) = self.stations.get(&mac) else { return false };
+        let Some(station) = self.stations.get(mac) else { return false };
         let claim = Claim::settled(address, origin);
         let rank = match claim.rank(now) {
             Rank::Given if station.toolstack.is_some() => Rank::Toolstack,
@@ -175,13 +175,11 @@ impl Addresses {
     }
 
     fn assign(&mut self, mac: Mac, claim: Claim) {
-        let losers = self.rivals(&self.stations[&mac], claim.address).map(|it| it.identity.mac);
+        let losers = self.rivals(&self.stations[mac], claim.address).map(|it| it.identity.mac);
         for loser in Vec::from_iter(losers) {
-            self.stations
-                .entry(loser)
-                .and_modify(|it| it.forget(|old| old.address == claim.address));
+            self.stations.edit(loser, |it| it.forget(|old| old.address == claim.address));
         }
-        self.stations.entry(mac).and_modify(|station| {
+        self.stations.edit(mac, |station| {
             station.claims.retain(|old| old.address != claim.address);
             station.claims.push(claim);
         });
@@ -189,6 +187,6 @@ impl Addresses {
 
     /// The stations that have an address, and would not share it with this one.
     fn rivals<'a>(&'a self, of: &'a Station, address: IpAddr) -> impl Iterator<Item = &'a Station> {
-        self.stations.values().filter(move |other| other.has(address) && !other.shares_with(of))
+        self.stations.having(address).filter(move |other| !other.shares_with(of))
     }
 }

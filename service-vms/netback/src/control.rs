@@ -8,16 +8,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use backend::{DeviceId, Driver, Nodes, Start};
-use linux_agent::{Bell, EventChannel, Privcmd, SharedPages};
+use linux_agent::{Bell, EventChannel, Poller, Privcmd, SharedPages};
 use serde::{Deserialize, Serialize};
 use xen_abi::{Class, DOMID_SELF, Xen, sys};
 
 use crate::addresses::Client;
 use crate::filter::Identity;
 use crate::frame::parse_mac;
-use crate::netif::Fault;
+use crate::netif::{Fault, node};
 use crate::offload::Abilities;
-use crate::switch::{Domains, Switch, Wanted};
+use crate::switch::wiring::Wanted;
+use crate::switch::{Domains, Switch};
 use crate::vif::Rings;
 
 /// The node in which NetBack keeps the addresses that a vif has taken or leased.
@@ -38,7 +39,9 @@ pub struct Shared {
     pub host: Host,
     /// A moment of this run, and the time since the host's boot at that moment.
     epoch: (Instant, Duration),
-    /// Rung when the ports have changed.
+    /// Has every vif's port, by its key.
+    pub poller: Poller,
+    /// Rung when the switch has work for which no port has an event.
     pub changed: Bell,
     /// Rung when a vif has failed, or a note is to be written.
     pub news: Bell,
@@ -46,7 +49,7 @@ pub struct Shared {
 
 pub struct State {
     pub switch: Switch<SharedPages>,
-    pub ports: BTreeMap<DeviceId, Arc<EventChannel>>,
+    pub ports: BTreeMap<DeviceId, EventChannel>,
     pub failures: Vec<(DeviceId, Fault)>,
 }
 
@@ -58,7 +61,8 @@ impl Shared {
         let epoch = (Instant::now(), Duration::from_nanos(xen.host()?.uptime_ns));
         let is_shared = xen.info(DOMID_SELF)?.delegates().len() > 1;
         let host = Host { xen, host_toolstack, is_shared };
-        Ok(Self { state, host, epoch, changed: Bell::new()?, news: Bell::new()? })
+        let (poller, changed, news) = (Poller::new()?, Bell::new()?, Bell::new()?);
+        Ok(Self { state, host, epoch, poller, changed, news })
     }
 
     /// The time since the host's boot, which no restart and no setting of the clock changes.
@@ -150,19 +154,19 @@ impl Driver for Control {
     fn spec(&self, _: DeviceId, backend: &mut Nodes) -> Result<Spec> {
         Ok(Spec {
             bridge: backend.optional("bridge")?.filter(|name: &String| !name.is_empty()),
-            mac: backend.required("mac")?,
-            addresses: backend.optional("ip")?.unwrap_or_default(),
+            mac: backend.required(node::MAC)?,
+            addresses: backend.optional(node::IP)?.unwrap_or_default(),
             permits: backend.optional("permit")?.unwrap_or_default(),
             note: backend.optional(NOTE)?.unwrap_or_default(),
         })
     }
 
     fn link(&self, frontend: &mut Nodes) -> Result<Link> {
-        ensure!(frontend.flag("request-rx-copy")?, "the frontend does not receive by copy");
+        ensure!(frontend.flag(node::RX_COPY)?, "the frontend does not receive by copy");
         let abilities = Abilities {
             scatter_gather: frontend.flag("feature-sg")?,
             checksum: [
-                !frontend.flag("feature-no-csum-offload")?,
+                !frontend.flag(node::NO_CHECKSUM_OFFLOAD)?,
                 frontend.flag("feature-ipv6-csum-offload")?,
             ],
             segmentation: [
@@ -171,9 +175,9 @@ impl Driver for Control {
             ],
         };
         Ok(Link {
-            tx_ring: frontend.required("tx-ring-ref")?,
-            rx_ring: frontend.required("rx-ring-ref")?,
-            port: frontend.required("event-channel")?,
+            tx_ring: frontend.required(node::TX_RING)?,
+            rx_ring: frontend.required(node::RX_RING)?,
+            port: frontend.required(node::PORT)?,
             abilities,
         })
     }
@@ -191,8 +195,9 @@ impl Driver for Control {
         let map = |reference| SharedPages::map(id.domid, &[reference]);
         let pages = [map(link.tx_ring)?, map(link.rx_ring)?];
         let rings = Rings::attach(id.domid, pages, link.abilities, start)?;
-        let port = Arc::new(EventChannel::bind(id.domid, link.port)?);
+        let port = EventChannel::bind(id.domid, link.port)?;
         let mut state = self.0.lock();
+        self.0.poller.add(&port, id.key())?;
         state.switch.set_rings(id, Some(rings));
         state.ports.insert(id, port);
         self.0.changed.ring();
@@ -200,16 +205,9 @@ impl Driver for Control {
     }
 
     fn disconnect(&mut self, id: DeviceId) {
-        let port = {
-            let mut state = self.0.lock();
-            state.switch.set_rings(id, None);
-            state.ports.remove(&id)
-        };
-        self.0.changed.ring();
-        // The port can be bound again only once the other thread has stopped polling it.
-        while port.as_ref().is_some_and(|port| Arc::strong_count(port) > 1) {
-            std::thread::yield_now();
-        }
+        let mut state = self.0.lock();
+        state.switch.set_rings(id, None);
+        state.ports.remove(&id);
     }
 
     fn close(&mut self, id: DeviceId) {

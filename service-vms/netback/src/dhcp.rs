@@ -1,19 +1,25 @@
-//! Reads the DHCP and DHCPv6 messages that cross the switch. They are not trusted.
+//! What the DHCP and DHCPv6 messages that cross the switch mean for it. They are not trusted.
+//!
+//! `dhcproto` reads them, and decodes only the options that matter here. Its decoders of whole
+//! messages can panic at an option of the wrong length, and follow nested options to any depth.
 
 use std::iter;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use crate::frame::{Ethernet, Ip, Mac, UDP, UDP_HEADER, be16, field, is_multicast};
+use dhcproto::v4::borrowed::{self, DhcpOption, DhcpOptionIterator};
+use dhcproto::v4::{MessageType, Opcode, OptionCode};
+use dhcproto::{Decodable, Decoder, v4, v6};
 
-pub const SERVER: u16 = 67;
-pub const CLIENT: u16 = 68;
-pub const CLIENT_6: u16 = 546;
-pub const SERVER_6: u16 = 547;
+use crate::frame::{Ethernet, Ip, Mac, UDP, UDP_HEADER, be16, is_multicast};
 
-const ROUTERS: u8 = 3;
-const LEASE_TIME: u8 = 51;
-const KIND: u8 = 53;
+pub const SERVER: u16 = v4::SERVER_PORT;
+pub const CLIENT: u16 = v4::CLIENT_PORT;
+pub const CLIENT_6: u16 = v6::CLIENT_PORT;
+pub const SERVER_6: u16 = v6::SERVER_PORT;
+
+/// Where a DHCP message's options start.
+const OPTIONS: usize = 240;
 
 /// A DHCP message, in either direction.
 pub struct Message<'a> {
@@ -22,44 +28,39 @@ pub struct Message<'a> {
     pub held: Ipv4Addr,
     given: Ipv4Addr,
     pub relay: Ipv4Addr,
-    pub client: Mac,
+    /// `None` if the client's hardware address is not as long as a MAC.
+    pub client: Option<Mac>,
     options: &'a [u8],
 }
 
 impl<'a> Message<'a> {
     pub fn parse(datagram: &'a [u8]) -> Option<Self> {
-        let message = datagram.get(UDP_HEADER..)?;
-        let address = |offset| field::<4>(message, offset).map(Ipv4Addr::from);
+        let bytes = datagram.get(UDP_HEADER..)?;
+        let message = borrowed::Message::new(bytes).ok()?;
+        let has_mac = usize::from(message.hlen()) == size_of::<Mac>();
         Some(Self {
-            is_reply: *message.first()? == 2,
-            held: address(12)?,
-            given: address(16)?,
-            relay: address(24)?,
-            client: field(message, 28)?,
-            options: message.get(240..).unwrap_or_default(),
+            is_reply: message.opcode() == Opcode::BootReply,
+            held: message.ciaddr(),
+            given: message.yiaddr(),
+            relay: message.giaddr(),
+            client: has_mac.then(|| message.chaddr().try_into().ok()).flatten(),
+            options: bytes.get(OPTIONS..)?,
         })
     }
 
+    /// Whether any server could take it for a decline or a release. So the magic cookie is not
+    /// asked for, every message type counts, and padding completes an option that is cut short.
     pub fn ends_a_lease(&self) -> bool {
-        const DECLINE: u8 = 4;
-        const RELEASE: u8 = 7;
-        matches!(self.option(KIND), Some([DECLINE | RELEASE]))
+        let padded = [self.options, &[0; 256]].concat();
+        let ends =
+            |kind: &u8| matches!((*kind).into(), MessageType::Decline | MessageType::Release);
+        DhcpOptionIterator::new(&padded).any(|option| {
+            option.code() == OptionCode::MessageType && option.data().iter().any(ends)
+        })
     }
 
-    fn option(&self, wanted: u8) -> Option<&'a [u8]> {
-        const PAD: u8 = 0;
-        const END: u8 = 255;
-        let mut options = self.options;
-        loop {
-            options = match options {
-                [PAD, rest @ ..] => rest,
-                [END, ..] | [] | [_] => return None,
-                [code, length, rest @ ..] if *code == wanted => {
-                    return rest.get(..(*length).into());
-                }
-                [_, length, rest @ ..] => rest.get((*length).into()..)?,
-            };
-        }
+    fn option(&self, wanted: OptionCode) -> Option<DhcpOption<'a>> {
+        DhcpOptionIterator::new(self.options).find(|option| option.code() == wanted)
     }
 }
 
@@ -87,44 +88,46 @@ impl Lease {
     }
 
     fn version_4(datagram: &[u8], to: Mac, destination: Ipv4Addr) -> Option<Self> {
-        const ACK: u8 = 5;
-        let message = Message::parse(datagram).filter(|it| it.option(KIND) == Some(&[ACK]))?;
+        let message = Message::parse(datagram)?;
+        let is_ack =
+            message.option(OptionCode::MessageType)?.data() == [u8::from(MessageType::Ack)];
+        let client = message.client.filter(|_| is_ack)?;
+        let seconds = Decoder::new(message.option(OptionCode::AddressLeaseTime)?.data()).read_u32();
+        let routers = message.option(OptionCode::Router);
+        let routers = routers.iter().flat_map(|option| option.data().as_chunks::<4>().0);
         let is_broadcast = is_multicast(to) || destination.is_broadcast();
-        let is_direct = to == message.client && destination == message.given;
-        let routers = message.option(ROUTERS).unwrap_or_default().as_chunks::<4>().0;
+        let is_direct = to == client && destination == message.given;
         (is_broadcast || is_direct).then_some(Self {
-            client: message.client,
+            client,
             address: message.given.into(),
-            time: seconds(message.option(LEASE_TIME)?, 0)?,
-            routers: routers.iter().map(|router| IpAddr::from(*router)).collect(),
+            time: Duration::from_secs(seconds.ok()?.into()),
+            routers: routers.map(|router| IpAddr::from(*router)).collect(),
             is_broadcast,
         })
     }
 
     fn version_6(datagram: &[u8], client: Mac) -> Option<Self> {
-        const REPLY: u8 = 7;
-        const ASSOCIATION: u16 = 3;
-        const ADDRESS: u16 = 5;
-        let [REPLY, _, _, _, options @ ..] = datagram.get(UDP_HEADER..)? else { return None };
-        let association = options_6(options, ASSOCIATION).next()?.get(12..)?;
-        options_6(association, ADDRESS).find_map(|option| {
-            let time = seconds(option, 20).filter(|time| !time.is_zero())?;
-            let address = field::<16>(option, 0)?.into();
-            Some(Self { client, address, time, routers: Vec::new(), is_broadcast: false })
-        })
+        // The sizes of what precedes the options in a message, an association and an address.
+        const FIXED: [usize; 3] = [4, 12, 24];
+        let (header, options) = datagram.get(UDP_HEADER..)?.split_at_checked(FIXED[0])?;
+        v6::Message::from_bytes(header)
+            .ok()
+            .filter(|it| it.msg_type() == v6::MessageType::Reply)?;
+        let association = options_6(options, v6::OptionCode::IANA).next()?.get(FIXED[1]..)?;
+        let given = options_6(association, v6::OptionCode::IAAddr)
+            .filter_map(|option| v6::IAAddr::from_bytes(option.get(..FIXED[2])?).ok())
+            .find(|given| given.valid_life > 0)?;
+        let (address, time) = (given.addr.into(), Duration::from_secs(given.valid_life.into()));
+        Some(Self { client, address, time, routers: Vec::new(), is_broadcast: false })
     }
 }
 
-fn options_6(mut options: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
+/// The values of the options of one kind, undecoded.
+fn options_6(options: &[u8], wanted: v6::OptionCode) -> impl Iterator<Item = &[u8]> {
+    let mut decoder = Decoder::new(options);
     let all = iter::from_fn(move || {
-        let (code, length) = (be16(options, 0)?, be16(options, 2)?);
-        let value;
-        (value, options) = options[4..].split_at_checked(length.into())?;
-        Some((code, value))
+        let (code, length) = (decoder.read_u16().ok()?, decoder.read_u16().ok()?);
+        Some((v6::OptionCode::from(code), decoder.read_slice(length.into()).ok()?))
     });
     all.filter_map(move |(code, value)| (code == wanted).then_some(value))
-}
-
-fn seconds(bytes: &[u8], offset: usize) -> Option<Duration> {
-    field(bytes, offset).map(|bytes| Duration::from_secs(u32::from_be_bytes(bytes).into()))
 }

@@ -138,19 +138,18 @@ impl Identity {
     /// A client asks for itself alone, so that it cannot end others' leases or drain the pool.
     fn check_dhcp(&self, ip: &Ip, datagram: &[u8]) -> Result<Option<Use>, Violation> {
         let message = dhcp::Message::parse(datagram).ok_or(Violation::Malformed)?;
+        let ends_a_lease = message.ends_a_lease();
         let is_for_others = message.is_reply
             || !message.relay.is_unspecified()
-            || message.ends_a_lease()
-                && !message.held.is_unspecified()
-                && ip.source != message.held;
-        if message.client == self.mac && !is_for_others {
-            Ok(message.ends_a_lease().then_some(Use::Release))
+            || ends_a_lease && !message.held.is_unspecified() && ip.source != message.held;
+        if message.client == Some(self.mac) && !is_for_others {
+            Ok(ends_a_lease.then_some(Use::Release))
         } else if self.permits(Permit::DhcpServer) || self.permits(Permit::Router) {
             Ok(None)
         } else if is_for_others {
             Err(Violation::Job(Permit::DhcpServer, ip.source))
         } else {
-            Err(Violation::Mac(message.client))
+            Err(message.client.map_or(Violation::Malformed, Violation::Mac))
         }
     }
 

@@ -3,6 +3,8 @@
 
 use std::net::IpAddr;
 
+pub use xen_io::netif::parse_mac;
+
 pub const ETHERNET_HEADER: usize = 14;
 pub const UDP_HEADER: usize = 8;
 /// The most that netif's length field can express.
@@ -23,11 +25,6 @@ pub type Mac = [u8; 6];
 
 pub fn is_multicast(mac: Mac) -> bool {
     mac[0] & 1 != 0
-}
-
-pub fn parse_mac(text: &str) -> Option<Mac> {
-    let bytes = text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
-    bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
 }
 
 pub fn mac_text(mac: Mac) -> String {

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use crate::checksum;
 use crate::frame::{self, ETHERNET_HEADER, Ip, Mac, be16, field};
 
-/// The sender of NetBack's probes to its own vifs. Xen's backends have always had this MAC.
-pub const SWITCH: Mac = [0xfe, 0xff, 0xff, 0xff, 0xff, 0xff];
+/// The sender of NetBack's probes to its own vifs.
+pub const SWITCH: Mac = xen_io::netif::BACKEND_MAC;
 
 pub const ROUTER_SOLICITATION: u8 = 133;
 pub const ROUTER_ADVERTISEMENT: u8 = 134;

@@ -1,8 +1,11 @@
-//! The slots of Xen's network rings (`io/netif.h`), and how several make one packet.
+//! How several slots of a vif's rings make one packet.
 //! Every request is the frontend's, and is copied once and checked here.
 
 use backend::{Broken, Memory, Ring};
-use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+use linux_agent::PAGE_SIZE;
+use tainted::Tainted;
+pub use xen_io::netif::*;
+use zerocopy::transmute;
 
 use crate::frame::ETHERNET_HEADER;
 use crate::offload::Offload;
@@ -10,77 +13,8 @@ use crate::offload::Offload;
 /// Linux sends at most 18 slots of data and one of extra information.
 pub const MAX_SLOTS: usize = 32;
 
-pub const TX_CHECKSUM_BLANK: u16 = 1;
-pub const RX_VALIDATED: u16 = 1;
-pub const RX_CHECKSUM_BLANK: u16 = 2;
-pub const MORE_DATA: u16 = 4;
-pub const EXTRA_INFO: u16 = 8;
-
-pub const OKAY: i16 = 0;
-pub const ERROR: i16 = -1;
-/// The reply to a slot of extra information.
-pub const NULL: i16 = 1;
-
-const EXTRA_GSO: u8 = 1;
-const EXTRA_MORE: u8 = 1;
-
 pub type TxRing<M> = Ring<TxRequest, TxReply, M>;
 pub type RxRing<M> = Ring<RxRequest, RxReply, M>;
-
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct TxRequest {
-    pub grant: u32,
-    pub offset: u16,
-    pub flags: u16,
-    pub id: u16,
-    /// In a packet's first slot, the size of the whole packet.
-    pub size: u16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct TxReply {
-    pub id: u16,
-    pub status: i16,
-}
-
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RxRequest {
-    pub id: u16,
-    pub padding: u16,
-    pub grant: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RxReply {
-    pub id: u16,
-    pub offset: u16,
-    pub flags: u16,
-    /// The number of bytes, or [`ERROR`].
-    pub status: i16,
-}
-
-/// Takes the place of a request or a reply, after a packet's first slot.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Extra {
-    kind: u8,
-    flags: u8,
-    segment_size: u16,
-    /// 1 for TCP over IPv4, 2 over IPv6.
-    segment_kind: u8,
-    padding: [u8; 3],
-}
-
-impl Extra {
-    pub fn segmentation(segment_size: u16, ipv6: bool) -> Self {
-        let segment_kind = 1 + u8::from(ipv6);
-        Self { kind: EXTRA_GSO, flags: 0, segment_size, segment_kind, padding: [0; 3] }
-    }
-}
 
 /// What ends a vif: after it, nobody can tell where the next packet starts.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,16 +25,36 @@ pub enum Fault {
     Endless,
 }
 
+/// A part of a packet, which lies within one page of the guest. Xen checks the grant as it copies.
+pub struct Fragment {
+    pub grant: u32,
+    pub offset: u16,
+    pub size: u16,
+}
+
+/// Checks the sizes and offsets in a packet's slots of data.
+fn fragments(mut slots: Vec<TxRequest>) -> Option<Vec<Fragment>> {
+    let (first, others) = slots.split_first_mut()?;
+    let whole = Some(first.size).filter(|size| usize::from(*size) >= ETHERNET_HEADER)?;
+    first.size = others.iter().try_fold(whole, |rest, slot| rest.checked_sub(slot.size))?;
+    let fragment = |TxRequest { grant, offset, size, .. }| {
+        let end = usize::from(offset) + usize::from(size);
+        (end <= PAGE_SIZE).then_some(Fragment { grant, offset, size })
+    };
+    slots.into_iter().map(fragment).collect()
+}
+
 /// The requests that make one packet from a guest.
-#[derive(Debug)]
 pub struct Packet {
-    /// The slots with data, each with its own size. None, if their sizes make no sense.
-    pub fragments: Vec<TxRequest>,
+    /// None, if their sizes or offsets make no sense.
+    pub fragments: Vec<Fragment>,
     /// One for every slot, all saying [`OKAY`] so far.
     pub replies: Vec<TxReply>,
+    /// Of all fragments together.
     pub size: usize,
     pub checksum_blank: bool,
-    pub segment_size: Option<u16>,
+    /// It is checked against the frame.
+    pub segment_size: Option<Tainted<u16>>,
 }
 
 impl Packet {
@@ -110,43 +64,39 @@ impl Packet {
         if waiting == 0 {
             return Ok(None);
         }
-        // Xen checks each grant and its bounds as it copies, and ids are only echoed.
-        let slot =
-            |ahead| (ahead < waiting).then(|| ring.peek(ahead).opaque()).ok_or(Fault::Endless);
+        let slot = |ahead| (ahead < waiting).then(|| ring.peek(ahead)).ok_or(Fault::Endless);
+        let has = |slot: Tainted<TxRequest>, flag: u16| slot.map(|it| it.flags & flag).is(flag);
+        let okay =
+            |slot: Tainted<TxRequest>| TxReply { id: slot.map(|it| it.id).token(), status: OKAY };
         let first = slot(0)?;
-        let mut packet = Self {
-            fragments: vec![first],
-            replies: vec![TxReply { id: first.id, status: OKAY }],
-            size: first.size.into(),
-            checksum_blank: first.flags & TX_CHECKSUM_BLANK != 0,
-            segment_size: None,
-        };
+        let (mut replies, mut segment_size) = (vec![okay(first)], None);
 
-        let mut more = first.flags & EXTRA_INFO != 0;
+        let mut more = has(first, EXTRA_INFO);
         while more {
-            let [low, high, _]: [u32; 3] = transmute!(slot(packet.replies.len())?);
-            let extra: Extra = transmute!([low, high]);
-            if extra.kind == EXTRA_GSO {
-                packet.segment_size = Some(extra.segment_size);
+            let extra = slot(replies.len())?.map(|slot| -> Extra {
+                let [low, high, _]: [u32; 3] = transmute!(slot);
+                transmute!([low, high])
+            });
+            if extra.map(|it| it.kind).is(EXTRA_GSO) {
+                segment_size = Some(extra.map(|it| it.segment_size));
             }
-            packet.replies.push(TxReply { id: 0, status: NULL });
-            more = extra.flags & EXTRA_MORE != 0;
+            replies.push(TxReply { id: 0, status: NULL });
+            more = extra.map(|it| it.flags & EXTRA_MORE).is(EXTRA_MORE);
         }
 
-        let mut more = first.flags & MORE_DATA != 0;
-        let mut first_size = Some(first.size).filter(|_| packet.size >= ETHERNET_HEADER);
-        while more {
-            let next = slot(packet.replies.len())?;
-            first_size = first_size.and_then(|size| size.checked_sub(next.size));
-            packet.fragments.push(next);
-            packet.replies.push(TxReply { id: next.id, status: OKAY });
-            more = next.flags & MORE_DATA != 0;
+        let (mut data, mut last) = (first.map(|slot| vec![slot]), first);
+        while has(last, MORE_DATA) {
+            last = slot(replies.len())?;
+            replies.push(okay(last));
+            data = data.zip(last).map(|(mut slots, slot)| {
+                slots.push(slot);
+                slots
+            });
         }
-        match first_size {
-            Some(size) => packet.fragments[0].size = size,
-            None => packet.fragments.clear(),
-        }
-        Ok(Some(packet))
+        let fragments = data.validate(|slots| fragments(slots).ok_or(())).unwrap_or_default();
+        let size = fragments.iter().map(|fragment| usize::from(fragment.size)).sum();
+        let checksum_blank = has(first, TX_CHECKSUM_BLANK);
+        Ok(Some(Self { fragments, replies, size, checksum_blank, segment_size }))
     }
 
     pub fn refuse(&mut self) {

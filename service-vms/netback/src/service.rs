@@ -8,10 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use backend::{Bus, Cache};
-use linux_agent::{CopyBatch, CopyBuffer, Grant, PAGE_SIZE, Privcmd, log, wait};
-use xen_abi::Xen;
-use xenstore_client::{Client, Xenbus};
+use backend::{Bus, Cache, DeviceId};
+use linux_agent::{CopyBatch, CopyBuffer, EventChannel, Grant, PAGE_SIZE, Privcmd, log, wait};
+use xen_abi::{DOMID_SELF, Xen};
+use xenstore_client::{Client, Xenbus, xenbus};
 
 use crate::addresses::Addresses;
 use crate::control::{Control, Shared};
@@ -24,7 +24,20 @@ use crate::vif::Copier;
 /// How long guests' packets wait in their rings for the NIC's link, after a start.
 const LINK_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The poller's keys for what is no vif.
+const CHANGED: u64 = u64::MAX;
+const UPLINK: u64 = u64::MAX - 1;
+
+/// How many vifs a NetBack with that much memory serves.
+///
+/// Linux, this program and the frames that all guests share room for take the first 36 MiB. A vif
+/// then takes up to 42 KiB, most of it for frames that wait. Each needs one of the VM's 4,095 ports.
+fn max_vifs(memory_mib: usize) -> usize {
+    (memory_mib.saturating_sub(36) * 24).clamp(128, 4000)
+}
+
 pub struct NetBack {
+    pub max_vifs: usize,
     settings: vm_settings::NetBack,
     copier: GrantCopier,
     uplink: Uplink,
@@ -39,9 +52,12 @@ impl NetBack {
             log!("the NIC has no link; check its cable");
         }
         let buffer = CopyBuffer::new(BUFFER_SIZE / PAGE_SIZE)?;
+        let xen = Privcmd::open()?;
+        let memory = xen.info(DOMID_SELF)?.identity.memory_pages as usize * PAGE_SIZE;
         Ok(Self {
+            max_vifs: max_vifs(memory >> 20),
             settings,
-            copier: GrantCopier { xen: Privcmd::open()?, batch: CopyBatch::default(), buffer },
+            copier: GrantCopier { xen, batch: CopyBatch::default(), buffer },
             uplink,
         })
     }
@@ -50,7 +66,7 @@ impl NetBack {
     pub fn serve(mut self, cache: Cache, restarts: u64) -> Result<Infallible> {
         let drain = Drain::before(linux_agent::next_rollback()?);
         let vm_settings::NetBack { bridges, reservations, host_toolstack } = &self.settings;
-        let switch = Switch::new(bridges.clone(), reservations);
+        let switch = Switch::new(bridges.clone(), reservations, self.max_vifs);
         let shared = Arc::new(Shared::new(switch, *host_toolstack)?);
         let mut driver = Control(shared.clone());
         let bus = Bus::start(cache, &mut driver);
@@ -67,14 +83,30 @@ impl NetBack {
         if restarts > 0 {
             self.uplink.wait_for_link(LINK_TIMEOUT);
         }
+        shared.poller.add(&shared.changed, CHANGED)?;
+        self.uplink.file().map(|file| shared.poller.add(file, UPLINK)).transpose()?;
+        let mut ready = Vec::new();
         loop {
-            self.turn(&shared, drain.remaining(Instant::now()))?;
+            let rest = self.turn(&shared, &ready, drain.remaining(Instant::now()))?;
+            ready = shared.poller.wait(rest)?;
         }
     }
 
-    /// Runs a round, and waits until there is reason for another.
-    fn turn(&mut self, shared: &Shared, draining: Option<Duration>) -> Result<()> {
+    /// Runs a round for the files that are `ready`. Returns how long the next can wait for one.
+    fn turn(
+        &mut self,
+        shared: &Shared,
+        ready: &[u64],
+        draining: Option<Duration>,
+    ) -> Result<Option<Duration>> {
+        if ready.contains(&CHANGED) {
+            shared.changed.clear();
+        }
         let mut state = shared.lock();
+        for id in ready.iter().copied().filter_map(DeviceId::from_key) {
+            state.ports.get(&id).map(EventChannel::clear).transpose()?;
+            state.switch.wake(id);
+        }
         state.switch.taking = draining.is_none();
         let outcome = state.switch.round(&mut self.copier, &mut self.uplink, &shared.host)?;
         for port in outcome.notify.iter().filter_map(|id| state.ports.get(id)) {
@@ -88,23 +120,8 @@ impl NetBack {
             state.failures.extend(outcome.failed);
             shared.news.ring();
         }
-        if outcome.busy {
-            return Ok(());
-        }
-        let ports: Vec<_> = state.ports.values().cloned().collect();
-        drop(state);
-
-        let mut files: Vec<_> = ports.iter().map(|port| port.as_fd()).collect();
-        files.push(shared.changed.as_fd());
-        files.extend(self.uplink.file());
-        let ready = wait(&files, draining.into_iter().chain(outcome.again_in).min())?;
-        for (port, _) in ports.iter().zip(&ready).filter(|(_, ready)| **ready) {
-            port.clear()?;
-        }
-        if ready[ports.len()] {
-            shared.changed.clear();
-        }
-        Ok(())
+        let at_once = outcome.busy.then_some(Duration::ZERO);
+        Ok([at_once, draining, outcome.again_in].into_iter().flatten().min())
     }
 }
 
@@ -120,15 +137,23 @@ impl Manager {
             return Ok(());
         }
         while !self.bus.has_recovered() {
+            self.take_events()?;
             self.bus.step(&mut self.store, &mut self.driver)?;
         }
         Keeper::recall(&mut self.store, &self.driver.0)
     }
 
+    fn take_events(&mut self) -> Result<()> {
+        while let Some(event) = self.store.poll_event()? {
+            self.bus.notice(&event);
+        }
+        Ok(())
+    }
+
     fn run(mut self, bridges: &str, restarts: u64) -> Result<Infallible> {
         self.recover()?;
-        self.store.write("status/bridges", bridges)?;
-        self.store.write("status/ready", restarts.to_string())?;
+        self.store.write(xenbus::BRIDGES, bridges)?;
+        self.store.write(xenbus::READY, restarts.to_string())?;
         let (shared, mut keeper) = (self.driver.0.clone(), Keeper::default());
         loop {
             shared.news.clear();
@@ -137,9 +162,7 @@ impl Manager {
             for (id, fault) in failures {
                 self.bus.fail(&mut self.driver, id, &fault.into());
             }
-            while let Some(event) = self.store.poll_event()? {
-                self.bus.notice(&event);
-            }
+            self.take_events()?;
             if self.bus.is_busy() {
                 self.bus.step(&mut self.store, &mut self.driver)?;
             } else {

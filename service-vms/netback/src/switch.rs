@@ -3,11 +3,15 @@
 //! It learns no MACs: a vif has the one that its Toolstack gave it, and every other is on the
 //! wire. A packet is answered only after it was passed on, so a rollback may repeat it but not
 //! lose it, unless it was waiting for a new address.
+//!
+//! A round looks only at the vifs that have sent an event or get a frame.
 
+mod outcome;
 mod port;
-mod wiring;
+mod ports;
+pub mod wiring;
 
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -17,14 +21,12 @@ use vm_settings::{Bridge, Permit, Reservation};
 use crate::addresses::{Addresses, Client, Probe, Verdict};
 use crate::frame::{Ethernet, MAX_FRAME, is_multicast};
 use crate::neighbour::{self, SWITCH};
-use crate::netif::Fault;
 use crate::offload::Offload;
 use crate::vif::{Copier, Fetched, Frame, Space};
 use crate::violation::Violation;
-use port::Port;
-pub use wiring::Wanted;
+use outcome::Outcome;
+use ports::Ports;
 
-pub const MAX_VIFS: usize = 128;
 /// A round's buffer. A quarter each is for waiting frames and the wire, and half for the guests.
 pub const BUFFER_SIZE: usize = 4 * QUARTER;
 const QUARTER: usize = 256 << 10;
@@ -57,26 +59,14 @@ pub trait Domains {
     fn are_one_machine(&self, a: u16, b: u16) -> bool;
 }
 
-/// What a round leaves for its caller to do.
-#[derive(Debug, Default)]
-pub struct Outcome {
-    pub notify: Vec<DeviceId>,
-    /// The drops that are to be logged.
-    pub violations: Vec<(DeviceId, Violation)>,
-    /// These are disconnected.
-    pub failed: Vec<(DeviceId, Fault)>,
-    /// There is more to do, for which no event may come.
-    pub busy: bool,
-    /// Another round is needed after this long.
-    pub again_in: Option<Duration>,
-}
-
 pub struct Switch<M> {
     bridges: Vec<Bridge>,
     /// One for each bridge.
     pub addresses: Vec<Addresses>,
-    /// Rotated, so that each comes first in turn.
-    vifs: VecDeque<Port<M>>,
+    vifs: Ports<M>,
+    max_vifs: usize,
+    /// The vifs that have frames which wait for a new address.
+    holding: BTreeSet<DeviceId>,
     /// While false, the guests' packets stay in their rings.
     pub taking: bool,
     /// While false, an address that looks free may be in a note that has not been read yet.
@@ -88,13 +78,28 @@ pub struct Switch<M> {
 }
 
 impl<M: Memory> Switch<M> {
-    pub fn new(bridges: Vec<Bridge>, reservations: &[Reservation]) -> Self {
+    pub fn new(bridges: Vec<Bridge>, reservations: &[Reservation], max_vifs: usize) -> Self {
         let on = |bridge: &Bridge| {
             Addresses::new(reservations.iter().filter(|it| it.bridge == bridge.name))
         };
-        let (addresses, vifs) = (bridges.iter().map(on).collect(), VecDeque::new());
-        let (has_recovered, now, last_round) = Default::default();
-        Self { bridges, addresses, vifs, taking: true, has_recovered, now, last_round }
+        let (addresses, vifs) = (bridges.iter().map(on).collect(), Ports::default());
+        let (holding, has_recovered, now, last_round) = Default::default();
+        Self {
+            bridges,
+            addresses,
+            vifs,
+            max_vifs,
+            holding,
+            taking: true,
+            has_recovered,
+            now,
+            last_round,
+        }
+    }
+
+    /// A vif's frontend has sent an event, so the next round looks at its rings.
+    pub fn wake(&mut self, id: DeviceId) {
+        self.vifs.wake(id);
     }
 
     /// Fails only if the copier does.
@@ -105,13 +110,14 @@ impl<M: Memory> Switch<M> {
         domains: &impl Domains,
     ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
-        let fetched = self.fetch(copier, &mut outcome);
+        let turns = self.vifs.turns();
+        let fetched = self.fetch(&turns, copier, &mut outcome);
         let copied = copier.run()?;
 
         let mut space = Space(0..QUARTER);
         let released = self.release(copier, &mut space);
-        for rings in self.vifs.iter_mut().filter_map(|vif| vif.rings.as_mut()) {
-            rings.flush(copier, &mut space);
+        for &id in &turns {
+            self.vifs.rings(id).into_iter().for_each(|rings| rings.flush(copier, &mut space));
         }
         for (sender, frame) in released {
             self.pass_on(sender, Some(frame), copier, wire, &mut outcome);
@@ -121,7 +127,7 @@ impl<M: Memory> Switch<M> {
             if !self.pass_on(sender, frame, copier, wire, &mut outcome) {
                 fetched.packet.refuse();
             }
-            if let Some(rings) = &mut self.vifs[sender].rings {
+            if let Some(rings) = self.vifs.rings(sender) {
                 rings.answer(&fetched.packet);
             }
         }
@@ -132,28 +138,45 @@ impl<M: Memory> Switch<M> {
             due.filter(|_| self.has_recovered).map(|due| due.saturating_sub(self.now));
 
         let copied = copier.run()?;
-        for rings in self.vifs.iter_mut().filter_map(|vif| vif.rings.as_mut()) {
-            rings.publish_frames(&copied);
-        }
-        for vif in &mut self.vifs {
-            let Some(rings) = &mut vif.rings else { continue };
-            if rings.publish_answers() {
-                outcome.notify.push(vif.id);
-            }
-            match rings.arm(self.taking) {
-                Ok(busy) => outcome.busy |= busy,
-                Err(fault) => vif.fail(fault, &mut outcome),
-            }
-        }
-        self.vifs.rotate_left(self.vifs.len().min(1));
+        self.publish(&copied, &mut outcome);
         Ok(outcome)
     }
 
-    fn fetch(&mut self, copier: &mut impl Copier, outcome: &mut Outcome) -> Vec<(usize, Fetched)> {
+    /// Shows the round's work to the frontends, and lets those vifs rest that have no more.
+    fn publish(&mut self, copied: &[bool], outcome: &mut Outcome) {
+        let awake = self.vifs.take_awake();
+        for &id in &awake {
+            self.vifs.rings(id).into_iter().for_each(|rings| rings.publish_frames(copied));
+        }
+        for id in awake {
+            let Some(vif) = self.vifs.get_mut(id) else { continue };
+            let Some(rings) = &mut vif.rings else { continue };
+            if rings.publish_answers() {
+                outcome.notify.push(id);
+            }
+            let busy = rings.arm(self.taking).unwrap_or_else(|fault| {
+                vif.fail(fault, outcome);
+                false
+            });
+            outcome.busy |= busy;
+            // No second event would come for packets that were left in their ring.
+            if busy || !self.taking {
+                self.vifs.wake(id);
+            }
+        }
+    }
+
+    fn fetch(
+        &mut self,
+        turns: &[DeviceId],
+        copier: &mut impl Copier,
+        outcome: &mut Outcome,
+    ) -> Vec<(DeviceId, Fetched)> {
         let (mut all, mut space) = (Vec::new(), Space(2 * QUARTER..BUFFER_SIZE));
-        for (index, vif) in self.vifs.iter_mut().enumerate().filter(|_| self.taking) {
+        for &id in turns.iter().filter(|_| self.taking) {
+            let Some(vif) = self.vifs.get_mut(id) else { continue };
             match vif.rings.as_mut().map(|rings| rings.fetch(copier, &mut space, QUOTA)) {
-                Some(Ok(packets)) => all.extend(packets.into_iter().map(|packet| (index, packet))),
+                Some(Ok(packets)) => all.extend(packets.into_iter().map(|packet| (id, packet))),
                 Some(Err(fault)) => vif.fail(fault, outcome),
                 None => {}
             }
@@ -162,7 +185,7 @@ impl<M: Memory> Switch<M> {
     }
 
     /// Settles the addresses that have waited long enough, and gives the frames that waited too.
-    fn release(&mut self, copier: &mut impl Copier, space: &mut Space) -> Vec<(usize, Frame)> {
+    fn release(&mut self, copier: &mut impl Copier, space: &mut Space) -> Vec<(DeviceId, Frame)> {
         let mut released = Vec::new();
         // This VM may have stood still, and an objection that came in time must be heard first.
         let heard_until = std::mem::replace(&mut self.last_round, self.now);
@@ -171,15 +194,18 @@ impl<M: Memory> Switch<M> {
                 continue;
             }
             addresses.settle(heard_until);
-            for (sender, vif) in
-                self.vifs.iter_mut().enumerate().filter(|(_, it)| it.bridge == bridge)
-            {
-                for (data, offload) in vif.held.drain(..) {
+            self.holding.retain(|&sender| {
+                let Some(vif) = self.vifs.get_mut(sender) else { return false };
+                if vif.bridge != bridge {
+                    return true;
+                }
+                for (data, offload) in std::mem::take(&mut vif.held) {
                     let Some(bytes) = space.take(data.len()) else { continue };
                     copier.buffer()[bytes.clone()].copy_from_slice(&data);
                     released.push((sender, Frame { bytes, offload }));
                 }
-            }
+                false
+            });
         }
         released
     }
@@ -187,13 +213,13 @@ impl<M: Memory> Switch<M> {
     /// Forwards a guest's frame if it may go now. False if it breaks a rule.
     fn pass_on(
         &mut self,
-        sender: usize,
+        sender: DeviceId,
         frame: Option<Frame>,
         copier: &mut impl Copier,
         wire: &mut impl Wire,
         outcome: &mut Outcome,
     ) -> bool {
-        let vif = &mut self.vifs[sender];
+        let Some(vif) = self.vifs.get_mut(sender) else { return false };
         let (bridge, addresses) = (vif.bridge, &mut self.addresses[vif.bridge]);
         let Some(frame) = frame else {
             vif.report(Violation::Malformed, self.now, outcome);
@@ -202,7 +228,11 @@ impl<M: Memory> Switch<M> {
         let data = &copier.buffer()[frame.bytes.clone()];
         match vif.judge((data, frame.offload), addresses, self.now) {
             Ok(Verdict::Pass) => {}
-            Ok(Verdict::Wait | Verdict::Discard) => return true,
+            Ok(Verdict::Wait) => {
+                self.holding.insert(sender);
+                return true;
+            }
+            Ok(Verdict::Discard) => return true,
             Err(violation) => {
                 vif.report(violation, self.now, outcome);
                 return false;
@@ -234,13 +264,13 @@ impl<M: Memory> Switch<M> {
                     }
                 };
                 let (mut is_sent, mut is_paused) = (false, false);
-                for vif in self.vifs.iter_mut().filter(|vif| vif.has(bridge, mac)) {
+                self.vifs.visit(bridge, mac..=mac, |vif| {
                     is_paused |= domains.describe(vif.id.domid).is_paused;
                     if let Some(rings) = vif.rings.as_mut().filter(|_| !vif.superseded) {
                         rings.keep(&neighbour::probe(SWITCH, address), Offload::Nothing, limit);
                         is_sent = true;
                     }
-                }
+                });
                 if is_sent && !is_paused {
                     addresses.asked(mac, address);
                 }
@@ -249,7 +279,7 @@ impl<M: Memory> Switch<M> {
     }
 
     fn backlog_limit(&self) -> usize {
-        VIF_BACKLOG.min(BACKLOG / self.vifs.len().max(1))
+        VIF_BACKLOG.min(BACKLOG / self.vifs.count().max(1))
     }
 
     /// True if it stopped for lack of space.
@@ -265,7 +295,7 @@ impl<M: Memory> Switch<M> {
                 continue;
             };
             // Nobody on the wire speaks for one of our guests.
-            if !self.vifs.iter().any(|vif| vif.has(bridge, source)) {
+            if self.vifs.with_mac(bridge, source).next().is_none() {
                 self.addresses[bridge].overhear(&buffer[..size], true, self.now);
                 let frame = Frame { bytes: room.start..room.start + size, offload };
                 self.deliver(bridge, &frame, copier);
@@ -276,24 +306,33 @@ impl<M: Memory> Switch<M> {
 
     /// Gives a frame to the vifs that it is for. True if it is for one of them alone.
     fn deliver(&mut self, bridge: usize, frame: &Frame, copier: &mut impl Copier) -> bool {
-        let header = Ethernet::parse(&copier.buffer()[frame.bytes.clone()]);
-        let Some(Ethernet { destination, source, .. }) = header else { return true };
-        let (limit, mut is_local) = (self.backlog_limit(), destination == SWITCH);
-        for vif in self.vifs.iter_mut().filter(|vif| vif.bridge == bridge) {
-            let is_addressed = vif.identity.mac == destination;
-            is_local |= is_addressed;
-            if (is_addressed || is_multicast(destination))
-                && vif.identity.mac != source
-                && !vif.superseded
-                && let Some(rings) = &mut vif.rings
-            {
-                rings.deliver(frame, copier, limit);
-            }
+        let data = &copier.buffer()[frame.bytes.clone()];
+        let Some(Ethernet { destination, source, .. }) = Ethernet::parse(data) else { return true };
+        let is_group = is_multicast(destination);
+        let audience = is_group.then(|| self.addresses[bridge].audience(data, self.now));
+        let (limit, mut is_found) = (self.backlog_limit(), false);
+        let mut give = |macs| {
+            self.vifs.visit(bridge, macs, |vif| {
+                is_found = true;
+                if vif.identity.mac != source
+                    && !vif.superseded
+                    && let Some(rings) = &mut vif.rings
+                {
+                    rings.deliver(frame, copier, limit);
+                }
+            });
+        };
+        match audience {
+            None => give(destination..=destination),
+            Some(None) => give([0; 6]..=[0xff; 6]),
+            Some(Some(macs)) => macs.into_iter().for_each(|mac| give(mac..=mac)),
         }
-        is_local
+        destination == SWITCH || is_found && !is_group
     }
 }
 
+#[cfg(test)]
+mod crowds;
 #[cfg(test)]
 mod frontend;
 #[cfg(test)]

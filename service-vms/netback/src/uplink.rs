@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use linux_agent::network::{self, PacketSocket};
+use linux_agent::{PacketSocket, network};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::checksum;

@@ -192,9 +192,10 @@ impl<M: Memory> Rings<M> {
                 flags |= netif::MORE_DATA;
             }
             // Xen checks the grant, and the id is only echoed.
-            let request = self.rx.peek(0).opaque();
-            let grant = Grant { domid: self.domid, reference: request.grant, offset: 0 };
-            let reply = RxReply { id: request.id, offset: 0, flags, status: length as i16 };
+            let request = self.rx.peek(0);
+            let (id, reference) = (request.map(|it| it.id), request.map(|it| it.grant));
+            let grant = Grant { domid: self.domid, reference: reference.token(), offset: 0 };
+            let reply = RxReply { id: id.token(), offset: 0, flags, status: length as i16 };
             self.rx_replies.push((reply, Some(copier.send(grant, position, length))));
             self.rx.consume(1);
             if let Some(extra) = extra.take() {

@@ -7,10 +7,9 @@ use blkback::blkif::{Access, Command, MAX_SEGMENTS, Reply, Request, Segment, Seg
 use netback::netif::{EXTRA_INFO, MAX_SLOTS, MORE_DATA, Packet, TxRequest, TxRing};
 use tainted::Tainted;
 use xen_abi::PAGE_SIZE;
+use xen_io::ring::{REQ_PROD, RSP_PROD};
 use zerocopy::{FromBytes, IntoBytes};
 
-const REQ_PROD: usize = 0;
-const RSP_PROD: usize = 2;
 const HEADER_BYTES: usize = 64;
 
 struct Page([Cell<u32>; PAGE_SIZE / 4]);

@@ -6,10 +6,10 @@
 use std::ops::{Deref, DerefMut};
 
 use anyhow::{Context, Result};
-use xen_abi::{DOMID_SELF, Xen, sys};
+use xen_abi::{DOMID_SELF, PAGE_SIZE, Xen, sys};
 
+use crate::hypercall::Privcmd;
 use crate::memory::Mapping;
-use crate::{PAGE_SIZE, Privcmd};
 
 /// A place in a page that `domid` has granted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

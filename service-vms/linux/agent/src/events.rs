@@ -4,11 +4,12 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
 
 use crate::device;
 
@@ -117,4 +118,29 @@ pub fn wait(files: &[BorrowedFd], timeout: Option<Duration>) -> io::Result<Vec<b
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
     Ok(polled.iter().map(|file| !file.revents().is_empty()).collect())
+}
+
+/// Waits for many files at a cost that does not depend on the idle ones. Closing a file removes it.
+pub struct Poller(OwnedFd);
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    /// Another thread may be waiting meanwhile.
+    pub fn add(&self, file: impl AsFd, key: u64) -> io::Result<()> {
+        Ok(epoll::add(&self.0, file, epoll::EventData::new_u64(key), epoll::EventFlags::IN)?)
+    }
+
+    /// Waits until a file is readable or `timeout` has passed, and returns the keys of those that
+    /// are. If there are many, the next call returns others first.
+    pub fn wait(&self, timeout: Option<Duration>) -> io::Result<Vec<u64>> {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut events = [MaybeUninit::uninit(); 128];
+        Ok(rustix::io::retry_on_intr(|| {
+            let (ready, _) = epoll::wait(&self.0, &mut events, timeout.as_ref())?;
+            Ok(ready.iter().map(|event| event.data.u64()).collect())
+        })?)
+    }
 }

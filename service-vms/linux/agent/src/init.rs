@@ -9,10 +9,20 @@ use std::{fmt, fs, process};
 
 use anyhow::{Context, Result, ensure};
 use rustix::mount::{MountFlags, mount};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::de::DeserializeOwned;
 use vm_settings::Settings;
 
-use crate::{log, modules};
+use crate::modules;
+
+/// Writes one line to the VM's console.
+#[macro_export]
+macro_rules! log {
+    ($($argument:tt)*) => { $crate::write_log(format_args!($($argument)*)) };
+}
+
+/// Twice the ports that a domain can have.
+const OPEN_FILES: u64 = 8192;
 
 /// Starts the VM and runs `service` in it. An error, or a panic in any thread, crashes the VM.
 pub fn run<T: DeserializeOwned>(service: impl FnOnce(Settings<T>) -> Result<Infallible>) -> ! {
@@ -38,6 +48,9 @@ pub fn start() -> Result<()> {
         mount(kind, folder, kind, MountFlags::NOSUID | MountFlags::NOEXEC, None)
             .with_context(|| format!("cannot mount {folder}"))?;
     }
+    // A backend has a file open for each device, and Linux's usual limit is 1,024.
+    setrlimit(Resource::Nofile, Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) })
+        .context("cannot raise the limit on open files")?;
     modules::load()
 }
 

@@ -19,18 +19,13 @@ mod restart;
 mod shared;
 
 pub use copy::{CopyBatch, CopyBuffer, Grant};
-pub use events::{Bell, EventChannel, wait};
+pub use events::{Bell, EventChannel, Poller, wait};
 pub use hypercall::Privcmd;
 pub use init::{crash, run, start, write_log};
+pub use packet::PacketSocket;
 pub use purgeable::Purgeable;
 pub use record::{Loaded, Record};
 pub use restart::{next_rollback, recovery_box, snapshot};
 pub use shared::SharedPages;
 
 pub use xen_abi::PAGE_SIZE;
-
-/// Writes one line to the VM's console.
-#[macro_export]
-macro_rules! log {
-    ($($argument:tt)*) => { $crate::write_log(format_args!($($argument)*)) };
-}

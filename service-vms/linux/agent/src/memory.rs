@@ -8,8 +8,7 @@ use std::ptr::null_mut;
 
 use anyhow::{Result, ensure};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
-
-use crate::PAGE_SIZE;
+use xen_abi::PAGE_SIZE;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 

@@ -8,8 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket};
 
-pub use crate::packet::PacketSocket;
-
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
 const INET: u8 = libc::AF_INET as u8;
 

@@ -5,8 +5,8 @@ use std::io;
 use std::sync::atomic::{Ordering, fence};
 
 use rustix::mm::{Advice, madvise};
+use xen_abi::PAGE_SIZE;
 
-use crate::PAGE_SIZE;
 use crate::memory::Mapping;
 
 /// A page that was taken reads as zeros, so each page has a witness: the place of a byte that is

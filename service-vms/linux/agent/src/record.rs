@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tainted::Tainted;
 
-use crate::SharedPages;
+use crate::shared::SharedPages;
 
 /// Values of the first word. They change with the format, so another release's box is discarded.
 const EMPTY: u32 = 0;

@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use xen_abi::{DOMID_SELF, Xen, sys};
 
-use crate::{Privcmd, SharedPages, device};
+use crate::device;
+use crate::hypercall::Privcmd;
+use crate::shared::SharedPages;
 
 /// Added by the kernel patch `let-init-take-the-snapshot`.
 const SUSPEND: &str = "/sys/module/manage/parameters/snapshot";

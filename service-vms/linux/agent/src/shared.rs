@@ -4,7 +4,6 @@
 //! and is [`Tainted`]. Offsets are our own, so one that is out of range panics.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
 use anyhow::{Context, Result};
@@ -17,12 +16,10 @@ use crate::memory::Mapping;
 const MAP_GRANT_REF: u64 = device::request(b'G', 0, 24);
 const ALLOC_GREF: u64 = device::request(b'G', 5, 24);
 
-/// Dropping it unmaps the pages.
+/// Dropping it unmaps the pages. The mapping keeps its device open, so that also ends the grants.
 #[derive(Debug)]
 pub struct SharedPages {
     pub(crate) mapping: Mapping,
-    /// Closing it, after the mapping has gone, releases the grants.
-    _grants: Option<File>,
 }
 
 impl SharedPages {
@@ -38,7 +35,7 @@ impl SharedPages {
             .map(|_| u64::from(request[3]) << 32 | u64::from(request[2]))
             .and_then(|offset| Mapping::of_device(&file, offset, references.len()))
             .with_context(|| format!("cannot map the grants {references:?} of domain {domid}"))?;
-        Ok(Self { mapping, _grants: Some(file) })
+        Ok(Self { mapping })
     }
 
     /// Grants `domid` zeroed, writable pages, and returns them with their references.
@@ -53,12 +50,12 @@ impl SharedPages {
             .map(|_| u64::from(request[3]) << 32 | u64::from(request[2]))
             .and_then(|offset| Mapping::of_device(&file, offset, pages))
             .with_context(|| format!("cannot grant domain {domid} {pages} pages"))?;
-        Ok((Self { mapping, _grants: Some(file) }, request[4..][..pages].to_vec()))
+        Ok((Self { mapping }, request[4..][..pages].to_vec()))
     }
 
     /// Zeroed pages of this program's own, as for a recovery box. It needs no Xen.
     pub fn private(pages: usize) -> Result<Self> {
-        Ok(Self { mapping: Mapping::resident(pages)?, _grants: None })
+        Ok(Self { mapping: Mapping::resident(pages)? })
     }
 
     pub(crate) fn never_unmapped(mut self) -> Self {

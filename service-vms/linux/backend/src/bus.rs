@@ -3,13 +3,16 @@
 
 mod handshake;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use linux_agent::log;
 use xenstore_client::{Client, Errno, Error, Event, Transport};
 
-use crate::{Cache, DeviceId, Driver, Start};
+use crate::cache::Cache;
+use crate::driver::{DeviceId, Driver};
+use crate::ring::Start;
+use crate::tasks::{Task, Tasks};
 
 /// The token of the watch on the backend nodes. A frontend's has `<kind>/<device>`.
 const BACKENDS: &str = "backends";
@@ -24,13 +27,11 @@ struct Device<D: Driver> {
     cached: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Task {
-    Watch,
-    /// Finds the devices of all domains, or of one.
-    Scan(Option<u16>),
-    /// Brings a device in line with its nodes.
-    Visit(DeviceId),
+impl<D: Driver> Device<D> {
+    /// What the recovery box keeps of it, which is nothing unless it is connected.
+    fn saved(&self, id: DeviceId) -> Option<(DeviceId, &D::Spec, &D::Link)> {
+        Some((id, &self.spec, self.link.as_ref()?))
+    }
 }
 
 /// Call [`Bus::notice`] with every XenStore event, and [`Bus::step`] while [`Bus::is_busy`].
@@ -41,17 +42,17 @@ pub struct Bus<D: Driver> {
     watched: BTreeSet<DeviceId>,
     /// The reasons that have yet to reach a device's `error` node.
     refusals: BTreeMap<DeviceId, String>,
-    tasks: VecDeque<Task>,
+    tasks: Tasks,
     /// New devices and events, which wait until the devices from before the restart have their
     /// claims back. `None` from then on.
-    deferred: Option<Vec<Task>>,
+    deferred: Option<Tasks>,
 }
 
 impl<D: Driver> Bus<D> {
     /// Connects the devices in the recovery box at once, with no XenStore request.
-    pub fn start(cache: Cache, driver: &mut D) -> Self {
+    pub fn start(mut cache: Cache, driver: &mut D) -> Self {
         let saved = cache.load::<(DeviceId, D::Spec, D::Link)>();
-        let (mut devices, watched, refusals) = <(BTreeMap<_, _>, _, _)>::default();
+        let (mut devices, watched, refusals) = <(BTreeMap<_, Device<D>>, _, _)>::default();
         for (id, spec, link) in saved {
             if devices.contains_key(&id) {
                 continue;
@@ -64,10 +65,10 @@ impl<D: Driver> Bus<D> {
                 driver.close(id);
             }
         }
-        let (tasks, deferred) = ([Task::Watch].into(), Some(Vec::new()));
-        let bus = Self { cache, devices, watched, refusals, tasks, deferred };
-        bus.save();
-        bus
+        cache.fill(devices.iter().filter_map(|(id, device)| Some((*id, device.saved(*id)?))));
+        let (mut tasks, deferred) = (Tasks::default(), Some(Tasks::default()));
+        tasks.push(Task::Watch);
+        Self { cache, devices, watched, refusals, tasks, deferred }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -106,15 +107,16 @@ impl<D: Driver> Bus<D> {
             self.refusals.insert(id, format!("{reason:#}"));
         }
         self.close(driver, id);
-        self.schedule(Task::Visit(id));
+        self.tasks.push(Task::Visit(id));
     }
 
     /// Does a few XenStore requests' worth of work, so that the rings can be served in between.
     /// Fails only if XenStore is out of reach.
     pub fn step(&mut self, store: &mut Client<impl Transport>, driver: &mut D) -> Result<()> {
-        let Some(task) = self.tasks.pop_front() else { return Ok(()) };
+        let Some(task) = self.tasks.pop() else { return Ok(()) };
         let result = match task {
             Task::Watch => self.watch(store),
+            Task::Follow(id) => self.follow(store, id),
             Task::Scan(domid) => self.scan(store, domid),
             Task::Visit(id) => self.visit(store, driver, id),
         };
@@ -123,25 +125,29 @@ impl<D: Driver> Bus<D> {
                 (Some(Error::Transport(_) | Error::BadReply), _) => return Err(error),
                 // The request was cut short, which says nothing about the device.
                 (Some(Error::Refused { errno: Errno::Io | Errno::Conflict, .. }), _) => {
-                    self.schedule(task);
+                    self.tasks.push(task);
                 }
                 (_, Task::Visit(id)) if !self.refusals.contains_key(&id) => {
                     self.fail(driver, id, &error);
                 }
                 (_, Task::Visit(id)) => log!("{} {id}: {error:#}", D::KIND),
+                // The visit tries again, and reports it.
+                (_, Task::Follow(_)) => {}
                 _ => return Err(error),
             }
         }
         if self.tasks.is_empty() {
-            self.tasks.extend(self.deferred.take().into_iter().flatten());
+            self.tasks = self.deferred.take().unwrap_or_default();
         }
         Ok(())
     }
 
     /// The devices that it knows come first: they may be gone, and hold what a new one needs.
     fn notice_directory(&mut self, only: Option<u16>) {
-        let known = self.devices.keys().chain(&self.watched).copied();
-        for id in Vec::from_iter(known.filter(|id| only.is_none_or(|domid| domid == id.domid))) {
+        let all = *DeviceId::all_of(0).start()..=*DeviceId::all_of(u16::MAX).end();
+        let ids = only.map_or(all, DeviceId::all_of);
+        let open = self.devices.range(ids.clone()).map(|(id, _)| id);
+        for id in Vec::from_iter(open.chain(self.watched.range(ids)).copied()) {
             self.schedule_news(Task::Visit(id));
         }
         self.schedule_news(Task::Scan(only));
@@ -151,24 +157,38 @@ impl<D: Driver> Bus<D> {
         format!("backend/{}", D::KIND)
     }
 
-    fn schedule(&mut self, task: Task) {
-        if !self.tasks.contains(&task) {
-            self.tasks.push_back(task);
-        }
+    /// The node in which a device's frontend has its state, and the token of the watch on it.
+    fn frontend_watch(id: DeviceId) -> (String, String) {
+        (format!("{}/state", Self::frontend(id)), format!("{}/{id}", D::KIND))
+    }
+
+    fn frontend(id: DeviceId) -> String {
+        format!("/local/domain/{}/device/{}/{}", id.domid, D::KIND, id.number)
     }
 
     fn schedule_news(&mut self, task: Task) {
-        match &mut self.deferred {
-            Some(deferred) if deferred.contains(&task) || self.tasks.contains(&task) => {}
-            Some(deferred) => deferred.push(task),
-            None => self.schedule(task),
+        if !self.tasks.contains(task) {
+            self.deferred.as_mut().unwrap_or(&mut self.tasks).push(task);
         }
     }
 
+    /// Each watch fires once when it is set. All are set before the first visit, so that this event
+    /// causes no second one.
     fn watch(&mut self, store: &mut Client<impl Transport>) -> Result<()> {
         store.watch(&Self::directory(), BACKENDS)?;
-        self.tasks.extend(self.devices.keys().copied().map(Task::Visit));
-        self.schedule(Task::Scan(None));
+        for task in [Task::Follow, Task::Visit] {
+            self.devices.keys().for_each(|id| self.tasks.push(task(*id)));
+        }
+        self.tasks.push(Task::Scan(None));
+        Ok(())
+    }
+
+    fn follow(&mut self, store: &mut Client<impl Transport>, id: DeviceId) -> Result<()> {
+        if !self.watched.contains(&id) {
+            let (path, token) = Self::frontend_watch(id);
+            store.watch(&path, &token)?;
+            self.watched.insert(id);
+        }
         Ok(())
     }
 
@@ -177,20 +197,21 @@ impl<D: Driver> Bus<D> {
         if let Some(domid) = only {
             let names = store.directory(&format!("{}/{domid}", Self::directory()))?;
             let numbers = names.iter().filter_map(|name| name.parse().ok());
-            found.extend(numbers.map(|number| Task::Visit(DeviceId { domid, number })));
+            let ids = numbers.map(|number| DeviceId { domid, number });
+            found.extend(ids.filter(|id| !self.watched.contains(id)).map(Task::Visit));
         } else {
             let names = store.directory(&Self::directory())?;
             found
                 .extend(names.iter().filter_map(|name| Some(Task::Scan(Some(name.parse().ok()?)))));
         }
-        found.into_iter().for_each(|task| self.schedule(task));
+        found.into_iter().for_each(|task| self.tasks.push(task));
         Ok(())
     }
 
     fn disconnect(&mut self, driver: &mut D, id: DeviceId) {
         if self.devices.get_mut(&id).and_then(|device| device.link.take()).is_some() {
             // First, or a restart would map grants that the frontend has put to another use.
-            self.save();
+            self.save(id);
             driver.disconnect(id);
         }
     }
@@ -202,8 +223,7 @@ impl<D: Driver> Bus<D> {
         }
     }
 
-    fn save(&self) {
-        let devices = self.devices.iter();
-        self.cache.store(devices.filter_map(|(id, d)| Some((id, &d.spec, d.link.as_ref()?))));
+    fn save(&mut self, id: DeviceId) {
+        self.cache.set(id, self.devices.get(&id).and_then(|device| device.saved(id)));
     }
 }

@@ -1,19 +1,36 @@
 //! What a kind of device gives the [`Bus`](crate::Bus).
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Start;
+use crate::ring::Start;
 
 /// `backend/<kind>/<domid>/<number>`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DeviceId {
     pub domid: u16,
     pub number: u32,
+}
+
+impl DeviceId {
+    /// All ids of one domain's devices.
+    pub fn all_of(domid: u16) -> RangeInclusive<Self> {
+        Self { domid, number: 0 }..=Self { domid, number: u32::MAX }
+    }
+
+    /// The key of its port in a [`linux_agent::Poller`]. Keys from 2^48 on are no device's.
+    pub fn key(self) -> u64 {
+        u64::from(self.domid) << 32 | u64::from(self.number)
+    }
+
+    pub fn from_key(key: u64) -> Option<Self> {
+        Some(Self { domid: (key >> 32).try_into().ok()?, number: key as u32 })
+    }
 }
 
 impl fmt::Display for DeviceId {

@@ -7,8 +7,10 @@
 
 mod bus;
 mod cache;
+mod directory;
 mod driver;
 mod ring;
+mod tasks;
 
 pub use bus::Bus;
 pub use cache::Cache;

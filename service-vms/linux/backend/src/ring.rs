@@ -24,16 +24,10 @@ use std::sync::atomic::{Ordering, fence};
 
 use linux_agent::SharedPages;
 use tainted::Tainted;
+use xen_io::ring::{self, FIRST_SLOT, REQ_EVENT, REQ_PROD, RSP_EVENT, RSP_PROD, WORD};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-// Positions and sizes are in 32-bit words.
-const WORD: usize = size_of::<u32>();
-const REQ_PROD: usize = 0;
-const REQ_EVENT: usize = 1;
-const RSP_PROD: usize = 2;
-const RSP_EVENT: usize = 3;
-const FIRST_SLOT: usize = 16;
-// From the start of the journal.
+// In words, from the start of the journal.
 const JOURNAL_INDEX: usize = 0;
 const JOURNAL_COUNT: usize = 1;
 const JOURNAL_REPLIES: usize = 2;
@@ -99,7 +93,7 @@ where
 
     /// Takes up a ring at its first unanswered request.
     pub fn attach(memory: M, start: Start) -> Result<Self, Broken> {
-        let slots = 1 << ((memory.words() - FIRST_SLOT) / Self::SLOT).ilog2();
+        let slots = ring::slots(memory.words(), Self::SLOT);
         let answered = memory.load(RSP_PROD);
         let (consumed, announced, protocol) = (answered, None, PhantomData);
         let mut ring = Self { memory, slots, consumed, answered, announced, protocol };
@@ -172,7 +166,7 @@ where
     pub fn needs_notification(&mut self) -> bool {
         let Some(old) = self.announced.replace(self.answered) else { return true };
         fence(Ordering::SeqCst);
-        self.answered.wrapping_sub(self.memory.load(RSP_EVENT)) < self.answered.wrapping_sub(old)
+        ring::needs_event(old, self.answered, self.memory.load(RSP_EVENT))
     }
 
     /// Asks for an event once `wanted` requests are waiting. True if they are already, in which

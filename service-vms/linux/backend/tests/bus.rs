@@ -70,10 +70,21 @@ fn frontend(guest: u16) -> String {
 
 impl World {
     fn new() -> Self {
-        let host = Host::new(HEAP);
+        Self::with(HEAP, Cache::PAGES)
+    }
+
+    /// That many guests from 10 on, each with a connected device.
+    fn crowded(guests: u16) -> Self {
+        let mut world = Self::with(256 << 20, usize::from(guests).div_ceil(12));
+        (10..10 + guests).for_each(|guest| world.connect(guest, &guest.to_string()));
+        world
+    }
+
+    fn with(heap: usize, box_pages: usize) -> Self {
+        let host = Host::new(heap);
         let store = host.admit(BACKEND, Role::Service, &[TOOLSTACK]);
         let toolstack = host.admit(TOOLSTACK, Role::Toolstack { host: true }, &[]);
-        let recovery_box = Arc::new(SharedPages::private(Cache::PAGES).unwrap());
+        let recovery_box = Arc::new(SharedPages::private(box_pages).unwrap());
         let mut disks = Disks::default();
         let bus = Bus::start(Cache::within(recovery_box.clone()), &mut disks);
         Self { host, toolstack, store, recovery_box, disks, bus }
@@ -84,6 +95,15 @@ impl World {
         while self.store.poll_event().unwrap().is_some() {}
         (self.store, self.disks) = (self.host.peer(BACKEND), Disks::default());
         self.bus = Bus::start(Cache::within(self.recovery_box.clone()), &mut self.disks);
+    }
+
+    fn empty_box(&self) {
+        self.recovery_box.write(0, &vec![0; self.recovery_box.size()]);
+    }
+
+    /// How many requests XenStore has served.
+    fn requests(&mut self) -> u64 {
+        self.toolstack.read_as("/tool/xenstored/requests").unwrap().unwrap()
     }
 
     /// Takes one step, and says whether there was one to take.
@@ -97,7 +117,7 @@ impl World {
     }
 
     fn settle(&mut self) {
-        assert!((0..1000).any(|_| !self.step()), "the bus never comes to rest");
+        assert!((0..10_000).any(|_| !self.step()), "the bus never comes to rest");
     }
 
     fn plug(&mut self, guest: u16, volume: &str) {
@@ -146,7 +166,7 @@ fn play(changes: &[Change]) {
                 if number == rolled_back {
                     (0..steps).for_each(|_| _ = world.step());
                     if !keep_box {
-                        world.recovery_box.store_u32(0, 0);
+                        world.empty_box();
                     }
                     world.roll_back();
                 }
@@ -253,7 +273,7 @@ fn a_new_device_cannot_take_what_an_old_one_held_before_the_rollback() {
     world.plug(5, "b");
     world.connect(6, "a");
     world.write(&backend(5), &[("params", "a"), ("state", "1")]);
-    world.recovery_box.store_u32(0, 0);
+    world.empty_box();
     for _ in 0..2 {
         world.roll_back();
         world.settle();
@@ -289,4 +309,60 @@ fn a_frontend_that_writes_nonsense_loses_only_its_own_device() {
     world.settle();
     assert_eq!([5, 6, 7].map(|guest| world.node(guest, "state")), ["4", "6", "6"]);
     assert!(world.node(7, "error").contains("ring-ref"));
+}
+
+#[test]
+fn a_frontend_with_odd_nodes_beside_its_own_connects() {
+    for value in ["\0".into(), "\u{1b}".into(), "x".repeat(4000)] {
+        let mut world = World::new();
+        world.plug(5, "a");
+        world.write(
+            &frontend(5),
+            &[("x", &value), ("y", &value), ("ring-ref", "9"), ("state", "4")],
+        );
+        world.settle();
+        assert_eq!(world.ring(5), Some((9, Start::Fresh)));
+    }
+}
+
+#[test]
+fn a_restart_takes_up_a_thousand_devices_at_once_and_checks_each_in_four_requests() {
+    let mut world = World::crowded(1000);
+    let before = world.requests();
+    world.roll_back();
+    assert!((10..1010).all(|guest| world.ring(guest) == Some((9, Start::Live))));
+    world.settle();
+    assert!(world.requests() - before < 4 * 1000 + 10);
+
+    // The bus still hears of each frontend.
+    world.write(&frontend(777), &[("state", "6")]);
+    world.settle();
+    assert_eq!((world.ring(777), world.node(777, "state")), (None, "6".into()));
+}
+
+#[test]
+fn the_devices_of_a_page_that_overflows_come_back_from_xenstore() {
+    let mut world = World::new();
+    world.connect(5, &"a".repeat(2100));
+    world.connect(6, "b");
+    world.roll_back();
+    assert_eq!([world.ring(5), world.ring(6)], [None, Some((9, Start::Live))]);
+    world.settle();
+    assert_eq!(world.ring(5), Some((9, Start::Live)));
+}
+
+/// Closing a device finds it, rewrites its part of the recovery box, and queues its visit.
+#[test]
+fn a_device_ends_at_the_same_cost_beside_any_number_of_others() {
+    instruction_counter::assert_flat(|others| {
+        let mut world = World::crowded(others);
+        let gone =
+            xenstore_client::Event { path: "backend/vbd/20".into(), token: "backends".into() };
+        let reason = anyhow::anyhow!("broken");
+        move || {
+            world.bus.notice(&gone);
+            world.bus.fail(&mut world.disks, DeviceId { domid: 20, number: 7 }, &reason);
+            assert_eq!(world.ring(20), None);
+        }
+    });
 }

@@ -216,7 +216,8 @@ fn run_stage<'a>(run: &'a Run<'a>, stage: Stage) -> Result<Stage, Broken> {
         Stage::Serve => {
             let waiting = ring.waiting()? as u8;
             let count = life().choose_batch(waiting);
-            let replies: Vec<_> = (0..count).map(|n| reply_to(ring.peek(n).opaque())).collect();
+            let replies: Vec<_> =
+                (0..count).map(|n| reply_to(ring.peek(n).check(|_| true).unwrap())).collect();
             ring.consume(count);
             ring.publish(&replies);
         }

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::Verdict;
 use crate::violation::{Holder, Violation};
 
 /// How long the first frames from a new address wait for an objection.
@@ -17,6 +16,15 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// How late the answer to a probe may come.
 const PATIENCE: Duration = Duration::from_secs(3);
+
+/// What becomes of a frame that breaks no rule. The later outweigh the earlier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Pass,
+    /// Its address is new, and whoever has it already gets time to say so.
+    Wait,
+    Discard,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {

@@ -12,6 +12,7 @@ use backend::DeviceId;
 
 use super::claim::Origin;
 use super::station::Station;
+use super::stations::Key;
 use super::{Addresses, MAX_TAKEN};
 use crate::frame::{Mac, mac_text, parse_mac};
 
@@ -58,24 +59,24 @@ impl Station {
 
 impl Addresses {
     pub fn has_news(&self) -> bool {
-        self.changed || self.stations.values().any(|station| station.changed)
+        self.changed || self.stations.with(Key::Changed).next().is_some()
     }
 
     /// The notes that have changed: the bridge's own, and its vifs'.
     pub fn take_notes(&mut self) -> (Option<String>, Vec<(DeviceId, String)>) {
         let mut notes = Vec::new();
-        for station in self.stations.values_mut().filter(|station| station.changed) {
+        self.stations.edit_all(Key::Changed, |station| {
             station.changed = false;
             self.changed |= station.toolstack.is_some();
             notes.extend(station.vifs.iter().map(|vif| (*vif, station.note())));
-        }
+        });
         (std::mem::take(&mut self.changed).then(|| self.own_note()), notes)
     }
 
     fn own_note(&self) -> String {
-        let toolstacks = self.stations.iter().filter(|(_, station)| station.toolstack.is_some());
-        let toolstacks = toolstacks.flat_map(|(mac, station)| {
-            station.words().take(1).map(|word| format!("toolstack,{},{word}", mac_text(*mac)))
+        let toolstacks = self.stations.with(Key::Toolstack).flat_map(|station| {
+            let mac = mac_text(station.identity.mac);
+            station.words().take(1).map(move |word| format!("toolstack,{mac},{word}"))
         });
         let gateways = self.gateways.0.iter().map(|gateway| {
             let mac = gateway.mac.map(mac_text).unwrap_or_default();
@@ -90,7 +91,7 @@ impl Addresses {
     pub(super) fn restore_note(&mut self, mac: Mac, note: &str, now: Duration) {
         for (address, end) in read(note).take(MAX_WORDS).filter_map(parse_word) {
             if !self.restore(mac, address, end.map_or(Origin::Taken, Origin::Leased), now) {
-                self.stations.entry(mac).and_modify(|station| station.changed = true);
+                self.stations.edit(mac, |station| station.changed = true);
             }
         }
     }
@@ -107,7 +108,8 @@ impl Addresses {
                 known.into_iter().for_each(|gateway| gateway.mac = gateway.mac.or(mac));
             } else if let ("departed", Some(mac), Some(until)) = (kind, mac, end) {
                 self.departed.insert(mac, address, until);
-            } else if let Some(mac) = mac.filter(|it| self.stations.get(it).is_some_and(is_empty)) {
+            } else if let Some(mac) = mac.filter(|it| self.stations.get(*it).is_some_and(is_empty))
+            {
                 self.restore(mac, address, end.map_or(Origin::Taken, Origin::Leased), now);
             }
         }

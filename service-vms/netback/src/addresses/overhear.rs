@@ -6,6 +6,7 @@ use std::time::Duration;
 use vm_settings::Permit;
 
 use super::claim::Origin;
+use super::stations::Key;
 use super::{Addresses, Probe};
 use crate::dhcp::Lease;
 use crate::frame::{self, Ethernet, Ip, Mac, be16};
@@ -44,14 +45,15 @@ impl Addresses {
     /// The machine `speaker` on the wire says that it has `address`.
     fn contest(&mut self, address: IpAddr, speaker: Mac, is_answer: bool, now: Duration) {
         self.changed |= self.gateways.locate(address, speaker);
-        for (mac, station) in &mut self.stations {
-            let is_exempt =
-                station.toolstack.is_some() || station.identity.permits(Permit::Failover);
-            let Some(claim) = station.claim_mut(address).filter(|_| !is_exempt) else { continue };
+        self.stations.edit_all(Key::Address(address), |station| {
+            let (mac, fails_over) =
+                (station.identity.mac, station.identity.permits(Permit::Failover));
+            let is_exempt = station.toolstack.is_some() || fails_over;
+            let Some(claim) = station.claim_mut(address).filter(|_| !is_exempt) else { return };
             let was_settled = claim.is_settled();
-            self.probes.extend(claim.contest(is_answer, now).then_some(Probe::Wire(*mac, address)));
+            self.probes.extend(claim.contest(is_answer, now).then_some(Probe::Wire(mac, address)));
             station.changed |= was_settled != claim.is_settled();
-        }
+        });
     }
 
     /// A station has one lease of each family, so that a guest cannot hoard them.
@@ -59,24 +61,24 @@ impl Addresses {
         let Lease { client, address, .. } = *lease;
         let end = Duration::from_secs((now + lease.time).as_secs());
         // A packet to an address that the client has may come from beyond the gateway.
-        let is_on_link = !self.stations.get(&client)?.has(address) || lease.is_broadcast;
+        let is_on_link = !self.stations.get(client)?.has(address) || lease.is_broadcast;
         for &router in &lease.routers {
             if is_on_link || self.gateways.has(router, now) {
                 self.changed |= self.gateways.learn(router, end);
             }
         }
         self.restore(client, address, Origin::Leased(end), now).then_some(())?;
-        let station = self.stations.get_mut(&client)?;
-        let is_toolstack = station.toolstack.is_some();
-        station.forget(|old| {
-            let is_replaced = match old.origin {
-                Origin::Listed => false,
-                Origin::Leased(_) => true,
-                Origin::Taken => is_toolstack,
-            };
-            is_replaced && old.address != address && old.address.is_ipv4() == address.is_ipv4()
-        });
-        station.changed = true;
-        Some(())
+        self.stations.edit(client, |station| {
+            let is_toolstack = station.toolstack.is_some();
+            station.forget(|old| {
+                let is_replaced = match old.origin {
+                    Origin::Listed => false,
+                    Origin::Leased(_) => true,
+                    Origin::Taken => is_toolstack,
+                };
+                is_replaced && old.address != address && old.address.is_ipv4() == address.is_ipv4()
+            });
+            station.changed = true;
+        })
     }
 }

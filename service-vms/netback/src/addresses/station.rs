@@ -95,7 +95,7 @@ impl Station {
         is_in_time && had_it_first || claim.is_abandoned(SILENCE, now)
     }
 
-    pub fn is_one_machine(&self, other: &Self) -> bool {
+    fn is_one_machine(&self, other: &Self) -> bool {
         self.identity.mac == other.identity.mac
             || self.vifs.iter().any(|vif| other.vifs.iter().any(|it| it.domid == vif.domid))
     }

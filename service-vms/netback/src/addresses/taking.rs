@@ -8,6 +8,7 @@ use vm_settings::Permit;
 
 use super::claim::{Claim, HOLD, Origin, Rank, SILENCE};
 use super::station::Station;
+use super::stations::Key;
 use super::{Addresses, MAX_TAKEN, Probe, Verdict};
 use crate::filter::Use;
 use crate::frame::Mac;
@@ -22,12 +23,12 @@ const DETECTION: Duration = Duration::from_secs(3);
 impl Addresses {
     /// Judges one use of an address by the station `mac`.
     pub fn judge(&mut self, mac: Mac, used: Use, now: Duration) -> Result<Verdict, Violation> {
-        let Some(station) = self.stations.get_mut(&mac) else { return Ok(Verdict::Discard) };
+        let Some(station) = self.stations.get(mac) else { return Ok(Verdict::Discard) };
         let address = match used {
             Use::Source(address) | Use::Claim(address) | Use::Answer(address, _) => address,
             Use::Probe(address) => return Ok(self.judge_probe(mac, address, now)),
             Use::Release => {
-                station.end_lease();
+                self.stations.edit(mac, Station::end_lease);
                 return Ok(Verdict::Pass);
             }
         };
@@ -35,17 +36,17 @@ impl Addresses {
             return Ok(Verdict::Pass);
         }
         let shares = station.identity.permits(Permit::Failover);
-        if let Some(claim) = station.claim_mut(address) {
+        if let Some(claim) = self.stations.claim_mut(mac, address) {
             let (verdict, asks) = claim.used(matches!(used, Use::Claim(_)) && !shares, now);
             self.probes.extend(asks.then_some(Probe::Wire(mac, address)));
             if verdict == Ok(Verdict::Wait) {
-                self.due = self.due.or(Some(now + HOLD));
+                self.wait_for(mac, now);
             }
             return verdict;
         }
         // Linux answers on every interface for the addresses of all. Were that a claim, a guest
         // with a second way to the wire would lose each new address to itself.
-        if matches!(used, Use::Answer(_, to) if !self.stations.contains_key(&to) && to != SWITCH) {
+        if matches!(used, Use::Answer(_, to) if self.stations.get(to).is_none() && to != SWITCH) {
             return Ok(Verdict::Discard);
         }
         self.take(mac, address, used == Use::Answer(address, SWITCH), now).map(|()| Verdict::Wait)
@@ -54,9 +55,8 @@ impl Addresses {
     /// A probe passes, so that the holder can answer it, except while the holder is probing too:
     /// it would then give its own address up.
     fn judge_probe(&mut self, mac: Mac, address: IpAddr, now: Duration) -> Verdict {
-        let Some(station) = self.stations.get_mut(&mac) else { return Verdict::Discard };
-        station.probing_until = now + DETECTION;
-        let station = &self.stations[&mac];
+        self.stations.edit(mac, |station| station.probing_until = now + DETECTION);
+        let Some(station) = self.stations.get(mac) else { return Verdict::Discard };
         let rival = self.rivals(station, address).next();
         let is_back = self.departed.has(mac, address, now);
         if !is_back && rival.is_some_and(|rival| now < rival.probing_until) {
@@ -79,7 +79,7 @@ impl Addresses {
         was_asked: bool,
         now: Duration,
     ) -> Result<(), Violation> {
-        let station = &self.stations[&mac];
+        let station = &self.stations[mac];
         if !station.identity.permits(Permit::Router) && self.gateways.has(address, now) {
             return Err(Violation::Held(address, Holder::Gateway));
         }
@@ -98,25 +98,29 @@ impl Addresses {
             self.make_room(mac, address, now)?;
         }
 
-        let station = &self.stations[&mac];
+        let station = &self.stations[mac];
         if !is_listed && !station.identity.permits(Permit::Failover) {
             // IPv6 announces each address, but a guest can have one of IPv4 and never have spoken.
-            let may_have_it = |other: &&Station| {
-                address.is_ipv4()
-                    && !is_its_own
-                    && !other.has_ipv4_besides(address)
-                    && !other.shares_with(station)
-            };
-            let silent = self.stations.values().filter(may_have_it);
-            self.probes.extend(silent.map(|other| Probe::Station(other.identity.mac, address)));
+            if address.is_ipv4() && !is_its_own {
+                let silent = self.stations.with(Key::Silent).chain(self.stations.having(address));
+                let silent =
+                    silent.filter(|it| !it.has_ipv4_besides(address) && !it.shares_with(station));
+                self.probes.extend(silent.map(|other| Probe::Station(other.identity.mac, address)));
+            }
             self.probes.push(Probe::Wire(mac, address));
         }
         let origin = if is_listed { Origin::Listed } else { Origin::Taken };
         let claim = Claim::new(address, origin, now);
         self.assign(mac, if is_its_own { claim.undisputed() } else { claim });
         self.changed |= self.departed.remove(mac, address);
-        self.due = self.due.or(Some(now + HOLD));
+        self.wait_for(mac, now);
         Ok(())
+    }
+
+    /// Sees to it that a station's new address is settled in time.
+    fn wait_for(&mut self, mac: Mac, now: Duration) {
+        self.waiting.insert(mac);
+        self.due = self.due.or(Some(now + HOLD));
     }
 
     /// A guest at its limit loses the addresses for which it has stopped answering.
@@ -124,15 +128,14 @@ impl Addresses {
         let is_alike = |claim: &Claim| {
             claim.address.is_ipv4() == address.is_ipv4() && claim.origin != Origin::Listed
         };
-        let station = &self.stations[&mac];
-        let own = Vec::from_iter(self.stations.values().filter(|it| it.is_one_machine(station)));
-        let claims = own.iter().flat_map(|it| &it.claims).filter(|claim| is_alike(claim));
+        let own = self.stations.machine_of(&self.stations[mac]);
+        let claims = own.iter().flat_map(|it| &self.stations[*it].claims).filter(|it| is_alike(it));
         let others = claims.map(|claim| claim.address).filter(|other| *other != address);
         if BTreeSet::from_iter(others).len() < MAX_TAKEN {
             return Ok(());
         }
-        for mac in Vec::from_iter(own.iter().map(|it| it.identity.mac)) {
-            self.stations.entry(mac).and_modify(|station| {
+        for mac in own {
+            self.stations.edit(mac, |station| {
                 station.forget(|claim| is_alike(claim) && claim.is_abandoned(OWN_SILENCE, now));
             });
             self.challenge(mac, is_alike, now);
@@ -142,16 +145,18 @@ impl Addresses {
 
     /// Asks a guest whether it still has the addresses that it took.
     fn challenge(&mut self, mac: Mac, which: impl Fn(&Claim) -> bool, now: Duration) {
-        let askable = |it: &&mut Station| it.toolstack.is_none() && now >= it.probing_until;
-        let Some(station) = self.stations.get_mut(&mac).filter(askable) else { return };
-        for claim in station.claims.iter_mut().filter(|claim| which(claim)) {
-            self.probes.extend(claim.challenge(now).then_some(Probe::Station(mac, claim.address)));
-        }
+        self.stations.edit(mac, |station| {
+            let is_askable = station.toolstack.is_none() && now >= station.probing_until;
+            for claim in station.claims.iter_mut().filter(|claim| is_askable && which(claim)) {
+                self.probes
+                    .extend(claim.challenge(now).then_some(Probe::Station(mac, claim.address)));
+            }
+        });
     }
 
     /// Counts a probe that has reached a guest which runs, and so can answer.
     pub fn asked(&mut self, mac: Mac, address: IpAddr) {
-        if let Some(claim) = self.stations.get_mut(&mac).and_then(|it| it.claim_mut(address)) {
+        if let Some(claim) = self.stations.claim_mut(mac, address) {
             claim.unanswered = SILENCE.min(claim.unanswered + 1);
         }
     }
@@ -164,12 +169,15 @@ impl Addresses {
     /// Confirms the new addresses that nobody has objected to in time.
     pub fn settle(&mut self, now: Duration) {
         let mut waiting = Vec::new();
-        for station in self.stations.values_mut() {
-            for claim in &mut station.claims {
-                station.changed |= claim.settle(now);
-                waiting.extend(claim.waits_until());
-            }
+        for mac in std::mem::take(&mut self.waiting) {
+            self.stations.edit(mac, |station| {
+                for claim in &mut station.claims {
+                    station.changed |= claim.settle(now);
+                    waiting.extend(claim.waits_until().map(|end| (end, mac)));
+                }
+            });
         }
-        self.due = waiting.into_iter().min();
+        self.due = waiting.iter().map(|(end, _)| *end).min();
+        self.waiting.extend(waiting.into_iter().map(|(_, mac)| mac));
     }
 }

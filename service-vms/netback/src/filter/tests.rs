@@ -138,6 +138,33 @@ fn a_dhcp_client_speaks_for_itself_alone() {
 }
 
 #[test]
+fn no_odd_encoding_hides_the_release_of_anothers_lease() {
+    let (plain, refusal) = (vif(&[], &[]), Violation::Job(Permit::DhcpServer, address("10.0.0.1")));
+    let hidden: [(&[u8], u8); 5] = [
+        (&[53, 1, 7], 0),
+        (&[53, 1, 7, 53, 1, 7], 99),
+        (&[53, 1, 7, 53, 200], 99),
+        (&[53, 1, 3, 0, 53, 1, 7], 99),
+        (&[80, 1, 0, 81, 0, 121, 5, 99, 0, 0, 0, 0, 53, 1, 4], 99),
+    ];
+    for (options, start_of_cookie) in hidden {
+        let mut release = bootp(1, 1, "0.0.0.0", options);
+        release[12..16].copy_from_slice(&[10, 0, 0, 2]);
+        release[236] = start_of_cookie;
+        assert_eq!(
+            plain.may_send(&udp("10.0.0.1", [68, 67], &release)),
+            Err(refusal),
+            "{options:?}"
+        );
+    }
+    for hardware_length in [0, 16, 255] {
+        let mut request = bootp(1, 1, "0.0.0.0", &[]);
+        request[2] = hardware_length;
+        assert_eq!(plain.may_send(&udp("0.0.0.0", [68, 67], &request)), Err(Violation::Malformed));
+    }
+}
+
+#[test]
 fn only_permit_switch_speaks_for_the_hosts_port() {
     let bridges = |last| [1, 0x80, 0xc2, 0, 0, last];
     for (to, kind) in [

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use backend::Memory;
 use linux_agent::{Grant, PAGE_SIZE};
+use xen_io::ring::{FIRST_SLOT, REQ_EVENT, REQ_PROD, RSP_PROD, needs_event};
 use zerocopy::transmute;
 
 use super::{Arrival, BUFFER_SIZE, Wire};
@@ -15,13 +16,12 @@ use crate::offload::Offload;
 use crate::vif::Copier;
 
 const SLOTS: u32 = 256;
-pub const REQ_PROD: usize = 0;
-const RSP_PROD: usize = 2;
-const FIRST_SLOT: usize = 16;
 
 thread_local! {
     /// How many more of the backend's stores reach a ring before it is rolled back.
     pub static STORES_LEFT: Cell<usize> = const { Cell::new(usize::MAX) };
+    /// The domains whose frontends have sent an event.
+    pub static EVENTS: RefCell<Vec<u16>> = const { RefCell::new(Vec::new()) };
 }
 
 #[derive(Clone)]
@@ -53,10 +53,14 @@ impl RingPage {
         self.0[FIRST_SLOT + (index % SLOTS) as usize * N..].first_chunk().unwrap()
     }
 
-    fn push<const N: usize>(&self, request: [u32; N]) {
+    /// It sends an event only if the backend has asked for one.
+    fn push<const N: usize>(&self, domid: u16, request: [u32; N]) {
         let index = self.load(REQ_PROD);
         self.slot::<N>(index).iter().zip(request).for_each(|(word, value)| word.set(value));
         self.0[REQ_PROD].set(index + 1);
+        if needs_event(index, index + 1, self.load(REQ_EVENT)) {
+            EVENTS.with_borrow_mut(|events| events.push(domid));
+        }
     }
 }
 
@@ -96,7 +100,7 @@ impl Frontend {
     }
 
     pub fn request(&self, request: TxRequest) {
-        self.tx.push::<3>(transmute!(request));
+        self.tx.push::<3>(self.domid, transmute!(request));
     }
 
     /// Sends `frame` in slots of 3,000 bytes, each with its index in the ring as its id.
@@ -114,7 +118,7 @@ impl Frontend {
             });
             if let Some(size) = extra {
                 let [low, high]: [u32; 2] = transmute!(Extra::segmentation(size, false));
-                self.tx.push([low, high, 0]);
+                self.tx.push(self.domid, [low, high, 0]);
             }
         }
     }
@@ -127,7 +131,7 @@ impl Frontend {
     pub fn offer(&mut self, pages: usize) {
         for _ in 0..pages {
             let grant = self.grant(0, &[]);
-            self.rx.push([self.rx.load(REQ_PROD) % SLOTS, grant]);
+            self.rx.push(self.domid, [self.rx.load(REQ_PROD) % SLOTS, grant]);
             self.offered.push_back(grant);
         }
     }

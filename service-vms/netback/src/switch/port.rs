@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use backend::DeviceId;
 
-use super::Outcome;
+use super::outcome::Outcome;
 use crate::addresses::{Addresses, Verdict};
 use crate::filter::Identity;
-use crate::frame::Mac;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
 use crate::vif::{Fetched, Frame, Rings};
@@ -35,10 +34,6 @@ impl<M> Port<M> {
     pub fn new(id: DeviceId, bridge: usize, identity: Identity, emulated: bool) -> Self {
         let (rings, superseded, held, logged) = Default::default();
         Self { id, bridge, identity, rings, emulated, superseded, held, logged }
-    }
-
-    pub fn has(&self, bridge: usize, mac: Mac) -> bool {
-        self.bridge == bridge && self.identity.mac == mac
     }
 
     /// Judges a frame by the vif's settings and the bridge's addresses, and keeps one that waits.
@@ -81,10 +76,11 @@ pub fn frame_of(fetched: &Fetched, copied: &[bool], buffer: &mut [u8]) -> Option
     if copies.is_empty() || copies.iter().any(|&copy| !copied[copy]) {
         return None;
     }
-    let offload = if packet.checksum_blank || packet.segment_size.is_some() {
-        Offload::Pending(Pending::prepare(&mut buffer[bytes.clone()], packet.segment_size)?)
-    } else {
-        Offload::Nothing
+    let mut prepare = |size| Pending::prepare(&mut buffer[bytes.clone()], size).ok_or(());
+    let offload = match packet.segment_size {
+        Some(size) => Offload::Pending(size.validate(|size| prepare(Some(size))).ok()?),
+        None if packet.checksum_blank => Offload::Pending(prepare(None).ok()?),
+        None => Offload::Nothing,
     };
     Some(Frame { bytes: bytes.clone(), offload })
 }

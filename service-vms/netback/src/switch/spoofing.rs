@@ -6,6 +6,7 @@ use vm_settings::{Address, Permit};
 
 use super::frontend::Frontend;
 use super::tests::{Host, LINUX, Numbered, OUTSIDE, PAUSED, TENANT, TOOLSTACK, frames, id, wanted};
+use super::wiring::Wanted;
 use super::*;
 use crate::addresses::{HOLD, MAX_TAKEN};
 use crate::frame::samples::*;
@@ -70,7 +71,7 @@ impl Lan {
             ("toolstack".into(), "lan".into(), "00:16:3e:00:00:28".into());
         let reservation = Reservation { toolstack, bridge, mac, address: self.address };
         let now = self.host.switch.now;
-        self.host.switch = Switch::new(self.host.switch.bridges.clone(), &[reservation]);
+        self.host.switch = Switch::new(self.host.switch.bridges.clone(), &[reservation], 128);
         self.host.switch.now = now;
         let note = |id| self.notes.get(&id).map_or("", String::as_str);
         for (number, (guest, identity)) in self.guests.iter().rev() {
@@ -398,4 +399,40 @@ fn a_guests_vifs_and_its_qemuvm_share_its_addresses() {
     let (used, now) = (crate::filter::Use::Claim(address(A)), lan.host.switch.now);
     assert_eq!(lan.host.switch.addresses[0].judge(mac(7), used, now), Ok(Verdict::Wait));
     assert!(lan.can_use(1, A));
+}
+
+#[test]
+fn arp_requests_and_dhcp_reach_only_the_guests_that_they_concern() {
+    const LISTED: u8 = 1;
+    const TOOK: u8 = 2;
+    const SILENT: u8 = 3;
+    const ROUTER: u8 = 4;
+    let mut lan = Lan::new(&[TOOK, SILENT]);
+    lan.plug(LISTED, &[A], &[]).unwrap();
+    lan.plug(ROUTER, &[], &[Permit::Router]).unwrap();
+    assert!(lan.can_use(TOOK, B));
+    let request = |sender, target| {
+        let mut request = arp(OUTSIDE, sender, target);
+        request[21] = 1;
+        request
+    };
+    let all = [LISTED, TOOK, SILENT, ROUTER];
+    for (broadcast, audience) in [
+        (request(GATEWAY, A), &[LISTED, ROUTER][..]),
+        (request(GATEWAY, B), &[TOOK, SILENT, ROUTER]),
+        (request(GATEWAY, "10.0.0.77"), &[TOOK, SILENT, ROUTER]),
+        (request("10.0.0.77", GATEWAY), &[ROUTER]),
+        (request(GATEWAY, GATEWAY), &all),
+        (arp(OUTSIDE, GATEWAY, A), &all),
+        (udp("0.0.0.0", [68, 67], &bootp(1, OUTSIDE, "0.0.0.0", &[])), &[ROUTER]),
+        (udp(GATEWAY, [67, 68], &bootp(2, SILENT, "10.0.0.9", &[53, 1, 2])), &[SILENT, ROUTER]),
+        (udp(GATEWAY, [9, 9], b""), &all),
+    ] {
+        lan.guests.values_mut().for_each(|(guest, _)| _ = guest.received());
+        lan.arrive(broadcast.clone(), [0xff; 6]);
+        let guests = lan.guests.iter_mut();
+        let reached =
+            guests.filter_map(|(number, (guest, _))| guest.received().first().map(|_| *number));
+        assert_eq!(Vec::from_iter(reached), audience, "{broadcast:x?}");
+    }
 }

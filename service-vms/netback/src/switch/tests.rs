@@ -1,12 +1,14 @@
 use backend::Start;
 use proptest::prelude::*;
+use xen_io::ring::REQ_PROD;
 use zerocopy::transmute;
 
-use super::frontend::{Cable, Copies, Frontend, REQ_PROD, RingPage, STORES_LEFT};
+use super::frontend::{Cable, Copies, EVENTS, Frontend, RingPage, STORES_LEFT};
+use super::wiring::Wanted;
 use super::*;
 use crate::filter::Identity;
 use crate::frame::samples::{ethernet, mac, tcp};
-use crate::netif::{self, ERROR, Extra, NULL, OKAY, TxRequest};
+use crate::netif::{self, ERROR, Extra, Fault, NULL, OKAY, TxRequest};
 use crate::offload::Abilities;
 use crate::vif::Rings;
 
@@ -81,7 +83,7 @@ impl Host {
             bridge("dark", false, None),
         ];
         Self {
-            switch: Switch::new(bridges, &[]),
+            switch: Switch::new(bridges, &[], 128),
             copies: Copies::default(),
             cable: Cable::default(),
         }
@@ -98,14 +100,15 @@ impl Host {
     pub fn attach(&mut self, guest: &Frontend, abilities: Abilities, start: Start) {
         let pages = [guest.tx.clone(), guest.rx.clone()];
         let rings = Rings::attach(guest.domid, pages, abilities, start).unwrap();
-        self.switch.set_rings(id(guest.domid as u8), Some(rings));
+        self.switch.set_rings(DeviceId { domid: guest.domid, number: 0 }, Some(rings));
     }
 
     pub fn round(&mut self) -> Outcome {
+        EVENTS.take().into_iter().for_each(|domid| self.switch.wake(DeviceId { domid, number: 0 }));
         self.switch.round(&mut self.copies, &mut self.cable, &Numbered).unwrap()
     }
 
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         assert!((0..100).any(|_| !self.round().busy), "the switch never rests");
     }
 }
@@ -244,6 +247,14 @@ fn a_failed_copy_does_not_pass_on_what_was_in_the_buffer() {
 }
 
 #[test]
+fn a_fragment_that_runs_past_its_page_is_refused_before_any_copy() {
+    let guest = Frontend::new(1, Default::default());
+    guest.request(TxRequest { offset: 4037, size: 60, ..Default::default() });
+    let ring = netif::TxRing::attach(guest.tx, Start::Fresh).unwrap();
+    assert!(netif::Packet::peek(&ring).unwrap().unwrap().fragments.is_empty());
+}
+
+#[test]
 fn a_frontend_that_breaks_its_ring_is_cut_off_alone() {
     let mut host = Host::new();
     let [endless, corrupt, mut good] = [1, 2, 3].map(|n| host.guest(n, "lan", LINUX, 9));
@@ -321,5 +332,8 @@ fn a_vif_beyond_the_limit_is_refused() {
     let mut host = Host::new();
     let mut add = |number| host.switch.add(id(number), wanted(number, None), &Numbered);
     (1..=128).for_each(|number| add(number).unwrap());
-    assert_eq!(add(129).unwrap_err().to_string(), "a NetBack serves at most 128 vifs");
+    assert_eq!(
+        add(129).unwrap_err().to_string(),
+        "this NetBack serves at most 128 vifs; give it more memory"
+    );
 }

@@ -6,9 +6,9 @@ use backend::{DeviceId, Memory};
 use vm_settings::Bridge;
 
 use super::port::Port;
-use super::{Domains, MAX_VIFS, Switch};
+use super::{Domains, Switch};
 use crate::filter::Identity;
-use crate::frame::is_multicast;
+use crate::frame::{Mac, is_multicast};
 use crate::neighbour::SWITCH;
 use crate::vif::Rings;
 
@@ -34,14 +34,19 @@ impl<M: Memory> Switch<M> {
     pub fn add(&mut self, id: DeviceId, wanted: Wanted, domains: &impl Domains) -> Result<()> {
         let (bridge, client) = (self.find(wanted.bridge)?, domains.describe(id.domid));
         let (Wanted { identity, note, .. }, name) = (wanted, &self.bridges[bridge].name);
-        ensure!(self.vifs.len() < MAX_VIFS, "a NetBack serves at most {MAX_VIFS} vifs");
+        ensure!(
+            self.vifs.count() < self.max_vifs,
+            "this NetBack serves at most {} vifs; give it more memory",
+            self.max_vifs
+        );
         ensure!(
             !is_multicast(identity.mac) && ![[0; 6], SWITCH].contains(&identity.mac),
             "its MAC address is not that of one station; choose another mac="
         );
-        let mut namesakes = self.vifs.iter().filter(|vif| vif.has(bridge, identity.mac));
         ensure!(
-            namesakes.all(|vif| domains.are_one_machine(vif.id.domid, id.domid)),
+            self.vifs
+                .with_mac(bridge, identity.mac)
+                .all(|vif| domains.are_one_machine(vif.id.domid, id.domid)),
             "its MAC address is in use on {name}; choose another mac="
         );
         if let Some(permit) = identity.permits.iter().find(|permit| permit.affects_others()) {
@@ -52,7 +57,7 @@ impl<M: Memory> Switch<M> {
             );
         }
         self.addresses[bridge].join(id, &client, identity.clone(), note, self.now)?;
-        self.vifs.push_back(Port::new(id, bridge, identity, client.is_qemu));
+        self.vifs.insert(Port::new(id, bridge, identity, client.is_qemu));
         Ok(())
     }
 
@@ -70,26 +75,23 @@ impl<M: Memory> Switch<M> {
     }
 
     pub fn set_rings(&mut self, id: DeviceId, rings: Option<Rings<M>>) {
-        if let Some(vif) = self.vifs.iter_mut().find(|vif| vif.id == id) {
-            vif.rings = rings;
-        }
-        self.supersede();
+        let Some(vif) = self.vifs.get_mut(id) else { return };
+        vif.rings = rings;
+        let (bridge, mac) = (vif.bridge, vif.identity.mac);
+        self.supersede(bridge, mac);
+        // Requests may be waiting already.
+        self.vifs.wake(id);
     }
 
     pub fn remove(&mut self, id: DeviceId) {
-        self.vifs.retain(|vif| vif.id != id);
-        self.addresses.iter_mut().for_each(|addresses| addresses.leave(id, self.now));
-        self.supersede();
+        let Some(vif) = self.vifs.remove(id) else { return };
+        self.addresses[vif.bridge].leave(id, self.now);
+        self.supersede(vif.bridge, vif.identity.mac);
     }
 
-    /// A guest that connects its own vif has unplugged the emulated NIC.
-    fn supersede(&mut self) {
-        for index in 0..self.vifs.len() {
-            let twin = &self.vifs[index];
-            let replaces = |vif: &Port<M>| {
-                !vif.emulated && vif.rings.is_some() && vif.has(twin.bridge, twin.identity.mac)
-            };
-            self.vifs[index].superseded = twin.emulated && self.vifs.iter().any(replaces);
-        }
+    /// A guest that connects its own vif has unplugged the emulated NIC with the same MAC.
+    fn supersede(&mut self, bridge: usize, mac: Mac) {
+        let has_own = self.vifs.with_mac(bridge, mac).any(|it| !it.emulated && it.rings.is_some());
+        self.vifs.visit(bridge, mac..=mac, |twin| twin.superseded = twin.emulated && has_own);
     }
 }

@@ -6,18 +6,14 @@
 
 use anyhow::Result;
 use linux_agent::log;
+use xenstore_client::xenbus::State::{self, *};
 use xenstore_client::{Client, Errno, Error, Transport};
 
-use super::{Bus, Device, Task};
-use crate::{DeviceId, Driver, Nodes, Start};
-
-// The states of `io/xenbus.h`.
-const INITIALISING: u8 = 1;
-const INIT_WAIT: u8 = 2;
-const INITIALISED: u8 = 3;
-const CONNECTED: u8 = 4;
-const CLOSING: u8 = 5;
-const CLOSED: u8 = 6;
+use super::{Bus, Device};
+use crate::directory::Directory;
+use crate::driver::{DeviceId, Driver, Nodes};
+use crate::ring::Start;
+use crate::tasks::Task;
 
 /// The backend's node that says whether it has taken up the ring that the frontend's nodes name.
 /// The state Closing does not tell: Windows closes a device before it first connects, and those
@@ -30,26 +26,26 @@ const MAX_ERROR: usize = 500;
 /// One device's two directories.
 struct Ends<'a, T> {
     store: &'a mut Client<T>,
-    backend: String,
-    frontend: String,
+    backend: Directory,
+    frontend: Directory,
 }
 
 impl<T: Transport> Ends<'_, T> {
-    fn state(&mut self) -> Result<Option<u8>, Error> {
-        readable(self.store.read_as(&format!("{}/state", self.backend)))
+    fn state(&mut self) -> Result<Option<State>, Error> {
+        readable(self.backend.read(self.store, "state"))
     }
 
     /// A frontend that is gone, or hides or garbles its state, has none.
-    fn frontend_state(&mut self) -> Result<Option<u8>, Error> {
-        readable(self.store.read_as(&format!("{}/state", self.frontend)))
+    fn frontend_state(&mut self) -> Result<Option<State>, Error> {
+        readable(self.frontend.read(self.store, "state"))
     }
 
     fn backend<R>(&mut self, read: impl FnOnce(&mut Nodes) -> R) -> R {
-        read(&mut Nodes(&mut |name| self.store.read_text(&format!("{}/{name}", self.backend))))
+        read(&mut Nodes(&mut |name| self.backend.read(self.store, name)))
     }
 
     fn frontend<R>(&mut self, read: impl FnOnce(&mut Nodes) -> R) -> R {
-        read(&mut Nodes(&mut |name| self.store.read_text(&format!("{}/{name}", self.frontend))))
+        read(&mut Nodes(&mut |name| self.frontend.read(self.store, name)))
     }
 
     /// Whether the frontend may connect again once it has closed.
@@ -65,18 +61,18 @@ impl<T: Transport> Ends<'_, T> {
 
     /// Writes `nodes` and the new state, unless the Toolstack has changed the state or removed
     /// the device meanwhile. A plain write would bring a removed directory back.
-    fn switch(&mut self, from: u8, to: u8, nodes: &[(&str, String)]) -> Result<bool, Error> {
-        let backend = &self.backend;
+    fn switch(&mut self, from: State, to: State, nodes: &[(&str, String)]) -> Result<bool, Error> {
+        let backend = &self.backend.path;
         self.store.transaction(|store| {
             let state = format!("{backend}/state");
-            if readable(store.read_as(&state))? != Some(from) {
+            if readable(store.read_text(&state))? != Some(from) {
                 return Ok(false);
             }
             for (name, value) in nodes {
                 store.write(&format!("{backend}/{name}"), value)?;
             }
-            if let INIT_WAIT | CONNECTED = to {
-                let attached = if to == CONNECTED { "1" } else { "0" };
+            if let InitWait | Connected = to {
+                let attached = if to == Connected { "1" } else { "0" };
                 store.write(&format!("{backend}/{ATTACHED}"), attached)?;
             }
             store.write(&state, to.to_string()).map(|()| true)
@@ -84,10 +80,10 @@ impl<T: Transport> Ends<'_, T> {
     }
 }
 
-fn readable(state: Result<Option<u8>, Error>) -> Result<Option<u8>, Error> {
+fn readable(state: Result<Option<String>, Error>) -> Result<Option<State>, Error> {
     match state {
         Err(Error::BadValue(_) | Error::Refused { errno: Errno::Denied, .. }) => Ok(None),
-        other => other,
+        other => Ok(other?.and_then(|text| text.parse().ok())),
     }
 }
 
@@ -99,14 +95,14 @@ impl<D: Driver> Bus<D> {
         driver: &mut D,
         id: DeviceId,
     ) -> Result<()> {
-        let frontend = format!("/local/domain/{}/device/{}/{}", id.domid, D::KIND, id.number);
-        let (watch, token) = (format!("{frontend}/state"), format!("{}/{id}", D::KIND));
-        let ends = &mut Ends { store, backend: format!("backend/{token}"), frontend };
+        let backend = Directory::new(format!("{}/{id}", Self::directory()));
+        let ends = &mut Ends { store, backend, frontend: Directory::new(Self::frontend(id)) };
 
         let Some(state) = ends.state()? else {
             self.close(driver, id);
             if self.watched.contains(&id) {
-                ends.store.unwatch(&watch, &token)?;
+                let (path, token) = Self::frontend_watch(id);
+                ends.store.unwatch(&path, &token)?;
             }
             self.watched.remove(&id);
             self.refusals.remove(&id);
@@ -115,44 +111,41 @@ impl<D: Driver> Bus<D> {
         if let Some(reason) = self.refusals.get(&id) {
             log!("{} {id} is refused: {reason}", D::KIND);
             let text = reason.chars().filter(|c| !c.is_control()).take(MAX_ERROR).collect();
-            ends.switch(state, CLOSED, &[("error", text)])?;
+            ends.switch(state, Closed, &[("error", text)])?;
             self.refusals.remove(&id);
             return Ok(());
         }
-        if !self.watched.contains(&id) {
-            ends.store.watch(&watch, &token)?;
-            self.watched.insert(id);
-        }
+        self.follow(ends.store, id)?;
         self.check_cached(ends, driver, id)?;
 
         match (state, ends.frontend_state()?) {
-            (INITIALISING, _) => {
+            (Initialising, _) => {
                 // If it is open, the Toolstack has removed it and made it anew.
                 self.close(driver, id);
                 if self.has_recovered() {
                     let spec = ends.backend(|nodes| driver.spec(id, nodes))?;
                     driver.admit(id, &spec)?;
                     let features = self.open_as(driver, id, spec)?;
-                    ends.switch(state, INIT_WAIT, &features)?;
+                    ends.switch(state, InitWait, &features)?;
                 } else {
                     self.schedule_news(Task::Visit(id));
                 }
             }
-            (INIT_WAIT, None | Some(INITIALISING)) => drop(self.open(ends, driver, id)?),
-            (INIT_WAIT, Some(INITIALISED | CONNECTED)) => {
+            (InitWait, None | Some(Initialising)) => drop(self.open(ends, driver, id)?),
+            (InitWait, Some(Initialised | Connected)) => {
                 self.disconnect(driver, id);
                 self.connect(ends, driver, id, Start::Fresh)?;
                 // A ring is served only once it is Connected, and so is Live to a later life.
-                let switched = ends.switch(state, CONNECTED, &[]);
+                let switched = ends.switch(state, Connected, &[]);
                 if switched == Ok(true) {
-                    self.save()
+                    self.save(id)
                 } else {
                     self.disconnect(driver, id)
                 }
                 switched?;
             }
-            (CONNECTED, Some(INITIALISED | CONNECTED)) => self.adopt(ends, driver, id)?,
-            (CLOSING, Some(INITIALISED | CONNECTED | CLOSING)) if ends.is_attached()? => {
+            (Connected, Some(Initialised | Connected)) => self.adopt(ends, driver, id)?,
+            (Closing, Some(Initialised | Connected | Closing)) if ends.is_attached()? => {
                 self.open(ends, driver, id)?;
                 // A frontend that is closing may have taken its ring back, and that is no fault.
                 match self.adopt(ends, driver, id) {
@@ -160,10 +153,10 @@ impl<D: Driver> Bus<D> {
                     _ => {}
                 }
             }
-            (CLOSING, Some(CLOSING)) if ends.is_online()? => drop(self.open(ends, driver, id)?),
-            (INIT_WAIT | CONNECTED, Some(CLOSING)) => {
+            (Closing, Some(Closing)) if ends.is_online()? => drop(self.open(ends, driver, id)?),
+            (InitWait | Connected, Some(Closing)) => {
                 self.open(ends, driver, id)?;
-                ends.switch(state, CLOSING, &[])?;
+                ends.switch(state, Closing, &[])?;
             }
             (_, frontend) => {
                 self.disconnect(driver, id);
@@ -171,13 +164,13 @@ impl<D: Driver> Bus<D> {
                     self.close(driver, id);
                 } else {
                     self.open(ends, driver, id)?;
-                    if frontend == Some(INITIALISING) {
+                    if frontend == Some(Initialising) {
                         // A new kernel in the guest, or the driver loaded again.
-                        return Ok(ends.switch(state, INIT_WAIT, &[]).map(drop)?);
+                        return Ok(ends.switch(state, InitWait, &[]).map(drop)?);
                     }
                 }
-                if state != CLOSED {
-                    ends.switch(state, CLOSED, &[])?;
+                if state != Closed {
+                    ends.switch(state, Closed, &[])?;
                 }
             }
         }
@@ -198,14 +191,14 @@ impl<D: Driver> Bus<D> {
         let backend = format!("backend/{}/{id}", D::KIND);
         let is_written = store.transaction(|store| {
             // The Toolstack may have removed the device, or made another in its place.
-            match readable(store.read_as(&format!("{backend}/state")))? {
-                None | Some(INITIALISING) => Ok(false),
+            match readable(store.read_text(&format!("{backend}/state")))? {
+                None | Some(Initialising) => Ok(false),
                 Some(_) => store.write(&format!("{backend}/{name}"), value).map(|()| true),
             }
         })?;
         if is_written {
             change(&mut device.spec);
-            self.save();
+            self.save(id);
         }
         Ok(())
     }
@@ -278,7 +271,7 @@ impl<D: Driver> Bus<D> {
     ) -> Result<()> {
         if self.devices.get(&id).is_none_or(|device| device.link.is_none()) {
             self.connect(ends, driver, id, Start::Live)?;
-            self.save();
+            self.save(id);
         }
         Ok(())
     }

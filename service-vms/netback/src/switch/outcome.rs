@@ -1,0 +1,21 @@
+//! What a round of the switch leaves for its caller to do.
+
+use std::time::Duration;
+
+use backend::DeviceId;
+
+use crate::netif::Fault;
+use crate::violation::Violation;
+
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub notify: Vec<DeviceId>,
+    /// The drops that are to be logged.
+    pub violations: Vec<(DeviceId, Violation)>,
+    /// These are disconnected.
+    pub failed: Vec<(DeviceId, Fault)>,
+    /// There is more to do, for which no event may come.
+    pub busy: bool,
+    /// Another round is needed after this long.
+    pub again_in: Option<Duration>,
+}

@@ -1,0 +1,94 @@
+//! The vifs on the switch, by id and by MAC, and which of them a round has to look at.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use backend::DeviceId;
+
+use super::port::Port;
+use crate::frame::Mac;
+use crate::vif::Rings;
+
+/// A vif's bridge, MAC and id.
+type Place = (usize, Mac, DeviceId);
+
+fn places(bridge: usize, macs: RangeInclusive<Mac>) -> RangeInclusive<Place> {
+    let (first, last) = (*DeviceId::all_of(0).start(), *DeviceId::all_of(u16::MAX).end());
+    (bridge, *macs.start(), first)..=(bridge, *macs.end(), last)
+}
+
+pub struct Ports<M> {
+    by_id: BTreeMap<DeviceId, Box<Port<M>>>,
+    by_place: BTreeSet<Place>,
+    /// Those whose rings may hold work. All others have asked their frontends for an event.
+    awake: BTreeSet<DeviceId>,
+    /// The one that came first in the last round.
+    leader: Option<DeviceId>,
+}
+
+impl<M> Default for Ports<M> {
+    fn default() -> Self {
+        let (by_id, by_place, awake, leader) = Default::default();
+        Self { by_id, by_place, awake, leader }
+    }
+}
+
+impl<M> Ports<M> {
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn insert(&mut self, port: Port<M>) {
+        self.by_place.insert((port.bridge, port.identity.mac, port.id));
+        self.by_id.insert(port.id, Box::new(port));
+    }
+
+    pub fn remove(&mut self, id: DeviceId) -> Option<Box<Port<M>>> {
+        let port = self.by_id.remove(&id)?;
+        self.by_place.remove(&(port.bridge, port.identity.mac, id));
+        Some(port)
+    }
+
+    pub fn get_mut(&mut self, id: DeviceId) -> Option<&mut Port<M>> {
+        self.by_id.get_mut(&id).map(Box::as_mut)
+    }
+
+    pub fn rings(&mut self, id: DeviceId) -> Option<&mut Rings<M>> {
+        self.get_mut(id)?.rings.as_mut()
+    }
+
+    pub fn with_mac(&self, bridge: usize, mac: Mac) -> impl Iterator<Item = &Port<M>> {
+        let places = self.by_place.range(places(bridge, mac..=mac));
+        places.filter_map(|(.., id)| self.by_id.get(id).map(Box::as_ref))
+    }
+
+    /// Wakes the vifs of a bridge that have one of `macs`, and hands each to `work`.
+    pub fn visit(
+        &mut self,
+        bridge: usize,
+        macs: RangeInclusive<Mac>,
+        mut work: impl FnMut(&mut Port<M>),
+    ) {
+        for (.., id) in self.by_place.range(places(bridge, macs)) {
+            self.awake.insert(*id);
+            self.by_id.get_mut(id).into_iter().for_each(|port| work(port));
+        }
+    }
+
+    pub fn wake(&mut self, id: DeviceId) {
+        self.awake.insert(id);
+    }
+
+    /// Those that are awake, in an order in which each comes first in turn.
+    pub fn turns(&mut self) -> Vec<DeviceId> {
+        let mut turns = Vec::from_iter(self.awake.iter().copied());
+        let earlier = turns.partition_point(|id| Some(*id) <= self.leader);
+        turns.rotate_left(earlier);
+        self.leader = turns.first().copied().or(self.leader);
+        turns
+    }
+
+    pub fn take_awake(&mut self) -> BTreeSet<DeviceId> {
+        std::mem::take(&mut self.awake)
+    }
+}

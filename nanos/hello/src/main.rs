@@ -1,39 +1,67 @@
-//! An example unikernel guest: it reads its name from XenStore, greets, and echoes one line.
+//! An example unikernel guest: it reads its name from XenStore and greets. It then answers pings,
+//! if it has a vif, and echoes what is typed until the end of the line.
 #![cfg_attr(nanos, no_std, no_main)]
 
-use nanos::ring::{Client, Corrupt};
-use nanos::{Boot, Errno, log};
+use nanos::ring::{self, Corrupt};
+use nanos::{Boot, Errno, event, log};
+use nanos_heap as _;
+use nanos_net::{Network, Vif};
+use xenstore_client::xenbus::State;
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Store(#[from] xenstore_client::Error),
+    #[error(transparent)]
+    Network(#[from] nanos_net::Error),
+    #[error("cannot use the console: {0}")]
+    Console(#[from] Errno),
+}
 
 nanos::entry!(run);
 
-fn run(boot: Boot) -> Result<(), Errno> {
+fn run(boot: Boot) -> Result<(), Error> {
     log::use_console_ring();
-    let mut buffer = [0; 64];
-    let name = own_name(&Client::store()?, &mut buffer).map_err(|_| Errno::EIO)?;
+    let mut store = nanos_store::open()?;
+    let name = store.read_text("name")?.unwrap_or_default();
     let mib = nanos::memory::free_pages() / 256;
     log!("Hello from {name}, with {mib} MiB free and the command line {:?}.", boot.command_line);
 
-    log!("Type a line, and I will power off.");
-    let console = Client::console()?;
-    let mut key = [0];
-    while !matches!(key, [b'\r' | b'\n']) {
-        let typed = console.receive(&mut key).map_err(|_| Errno::EIO)?;
-        console.send(typed.opaque()).map_err(|_| Errno::EIO)?;
+    let mut network = None;
+    if let Some(vif) = Vif::connect(&mut store)? {
+        let started = Network::start(vif, store.read_as("domid")?.unwrap_or_default());
+        log!("I answer pings at {}.", network.insert(started).address);
     }
-    log!("\nGoodbye.");
-    Ok(())
+
+    log!("Type a line, and I will power off.");
+    let console = ring::Client::console()?;
+    loop {
+        while store.poll_event()?.is_some() {
+            let state = network.as_ref().map(|it| it.vif.follow_backend(&mut store)).transpose()?;
+            network.take_if(|_| state == Some(State::Closed));
+        }
+        if let Some(leased) = network.as_mut().and_then(Network::poll) {
+            log!("DHCP has given me {leased} as well.");
+        }
+        if echo(&console).map_err(|Corrupt| Errno::EIO)? {
+            log!("\nGoodbye.");
+            return Ok(());
+        }
+        event::wait(network.as_mut().and_then(Network::deadline));
+    }
 }
 
-/// One `XS_READ` request, as `io/xs_wire.h` lays it out: type, id, transaction, length, path.
-fn own_name<'a>(store: &Client, buffer: &'a mut [u8]) -> Result<&'a str, Corrupt> {
-    const XS_READ: u32 = 2;
-    let path = b"name\0";
-    store.send([XS_READ, 0, 0, path.len() as u32].map(u32::to_le_bytes).as_flattened())?;
-    store.send(path)?;
-    let size = store.receive(&mut [0; 16])?.validate(|header| match header.as_chunks().0 {
-        [kind, _, _, size] if *kind == XS_READ.to_le_bytes() => Ok(u32::from_le_bytes(*size)),
-        _ => Err(Corrupt),
-    })?;
-    let name = store.receive(buffer.get_mut(..size as usize).ok_or(Corrupt)?)?;
-    name.validate(|name| str::from_utf8(name).map_err(|_| Corrupt))
+/// Sends back what has been typed. True at the end of a line.
+fn echo(console: &ring::Client) -> Result<bool, Corrupt> {
+    console.port.take();
+    let mut key = [0];
+    while let typed = console.rings.to_client.read(&mut key)?
+        && !typed.is_empty()
+    {
+        console.send(typed.opaque())?;
+        if typed.is(b"\r") || typed.is(b"\n") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

@@ -10,7 +10,6 @@ use nanos::event::Port;
 use nanos::grant::Mapping;
 use nanos::{Errno, Shared, XEN, log, time};
 use xenstore_client::Kind;
-use xenstore_probes::ring::open_store;
 
 use crate::attempt::own_id;
 use crate::{Domains, until};
@@ -26,7 +25,7 @@ pub fn run(domains: &Domains) {
 }
 
 fn store(domains: &Domains) {
-    let mut store = open_store().expect("a ring");
+    let mut store = nanos_store::open().expect("a ring");
     let (own, guest) = (own_id(), domains.get("guest"));
     let vifs = format!("/local/domain/{}/backend/vif", domains.get("service"));
     for (what, kind, payload) in [
@@ -52,7 +51,7 @@ impl console_protocol::Transport for Channel {
     type Error = Errno;
 
     fn load(&self, offset: usize) -> u32 {
-        self.0.load(offset).opaque()
+        self.0.load(offset).token()
     }
 
     fn store(&mut self, offset: usize, value: u32) {
@@ -85,8 +84,8 @@ fn console(domains: &Domains) {
         slots.filter_map(|slot| Mapping::new(console, grant_references(slot)).ok()).collect();
     log!("intrude: channels {}", mapped.len());
     let pages = mapped.pop().expect("its own channel").leak();
-    until(|| (pages.load(MAGIC).opaque() == OPEN).then_some(()));
-    let port = Port::bind(console, pages.load(PORT).opaque()).expect("its own port");
+    until(|| (pages.load(MAGIC).token() == OPEN).then_some(()));
+    let port = Port::bind(console, pages.load(PORT).token()).expect("its own port");
     let mut client = console_protocol::Client::new(Channel(pages, port));
 
     let readable: Vec<u64> =

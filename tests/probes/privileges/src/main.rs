@@ -142,7 +142,7 @@ fn sweep(boot: &Boot, domains: &Domains, wanted: impl Fn(&str) -> bool) {
 /// As a QemuVM: says that QEMU runs, and tries to map each domain's memory.
 fn emulate(boot: &Boot, domains: &Domains) {
     let state = alloc::format!("device-model/{}/state", domains.get("own"));
-    let mut store = xenstore_probes::ring::open_store().expect("a ring");
+    let mut store = nanos_store::open().expect("a ring");
     store.write(&state, "running").expect("writing in its own home");
     let mut all = operations(boot);
     let map = all.find(|it| it.name == "memory_op.add_to_physmap_batch").expect("a foreign map");

@@ -4,8 +4,6 @@
 
 extern crate alloc;
 
-pub mod ring;
-
 use alloc::{collections::BTreeSet, format, string::String, string::ToString, vec::Vec};
 use fastrand::Rng;
 use xenstore_client::{Client, DomId, Errno, Error, Kind, Permission, Transport, path};

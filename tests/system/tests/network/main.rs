@@ -5,9 +5,10 @@ mod restarts;
 mod spoofing;
 mod switching;
 
-use system_harness::{Host, Shared};
+use system_harness::{Host, Shared, part};
 
-static HOST: Shared = Shared::new(|| Host::lab("tests/hosts/network").boot());
+static HOST: Shared =
+    Shared::new(|| Host::lab("tests/hosts/network").volume("hello", part("bin/hello")).boot());
 
 #[test]
 fn a_driver_vm_sees_no_pci_device_but_its_own() {

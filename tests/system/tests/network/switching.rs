@@ -55,7 +55,36 @@ fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
     reaches(&mut one, target);
     assert_ne!(pings(&mut two), before);
 
+    the_example_unikernel_answers_pings(&mut two);
+
     let twin =
         HOST.xoar(&["network-attach", "one", &format!("bridge=xenbr0,mac={VICTIM}")]).fails();
     assert!(twin.contains("MAC address is in use on xenbr0"), "{twin}");
+}
+
+/// It is no test of its own, so that no further Linux has to boot for it.
+fn the_example_unikernel_answers_pings(linux: &mut Guest) {
+    let start = |vif: &str| {
+        let vif = format!("vif=['bridge=xenbr0,{vif}']");
+        HOST.xoar(&["create", "configs/guests/hello.cfg", &vif]).ok();
+        HOST.guest("hello").connect()
+    };
+    let address_after = |hello: &mut Guest, text: &str, end: &str| {
+        hello.expect(text);
+        hello.expect(end).parse::<Ipv4Addr>().unwrap()
+    };
+    let mut hello = start("ip=10.0.2.92,permit=none");
+    hello.expect("I answer pings at 10.0.2.92.");
+    reaches(linux, "10.0.2.92");
+    HOST.xoar(&["network-detach", "hello", "0"]).ok();
+    hello.type_line("still here");
+    hello.expect("Goodbye.");
+    drop(hello);
+
+    let mut hello = start("permit=none");
+    let link_local = address_after(&mut hello, "I answer pings at ", ".\r");
+    let leased = address_after(&mut hello, "DHCP has given me ", " as well");
+    reaches(linux, leased);
+    linux.run("ip route add 169.254.0.0/16 dev eth0").ok();
+    reaches(linux, link_local);
 }

@@ -8,16 +8,15 @@ use alloc::{format, string::ToString};
 use nanos::event;
 use nanos_heap as _;
 use xenstore_client::Error;
-use xenstore_probes::ring::open_store;
 
 nanos::entry!(run);
 
 fn run(_: nanos::Boot) -> Result<(), Error> {
-    let mut store = open_store()?;
+    let mut store = nanos_store::open()?;
     let restarts = nanos::vm_snapshot().map_err(|errno| Error::Transport(errno.to_string()))?;
     store.write(&format!("status/loot/{restarts}"), "secret")?;
-    store.write("status/bridges", "trap")?;
-    store.write("status/ready", restarts.to_string())?;
+    store.write(xenstore_client::xenbus::BRIDGES, "trap")?;
+    store.write(xenstore_client::xenbus::READY, restarts.to_string())?;
     loop {
         event::wait(None);
     }

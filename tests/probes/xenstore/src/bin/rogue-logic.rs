@@ -32,7 +32,7 @@ fn run(_: nanos::Boot) -> Result<Infallible, xenstore_logic_vm::Error> {
 fn misbehave(job: &Job, pages: Shared, trick: &str, rest: &str) -> Vec<u8> {
     let (path, number) = (format!("/{rest}"), rest.parse::<u16>().unwrap_or(0));
     let say = |text: String| Step::Reply(text.into());
-    let kept = || say(format!("{} {}", KEPT.load(SeqCst), pages.load(HIDING_PLACE).opaque()));
+    let kept = || say(format!("{} {}", KEPT.load(SeqCst), pages.load(HIDING_PLACE).token()));
     let step = match (trick, &job.answer) {
         ("read", _) => Step::Do(Command::Read(path)),
         ("write", _) => Step::Do(Command::Write(path, b"defaced")),

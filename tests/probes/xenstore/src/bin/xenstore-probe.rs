@@ -17,12 +17,10 @@ extern crate alloc;
 use alloc::{format, string::String, string::ToString, vec::Vec};
 use nanos::{event, log, ring, ring::Corrupt};
 use nanos_heap as _;
+use nanos_store::{Ring, broken};
 use xenstore_client::{Client, Error, Kind};
-use xenstore_probes::ring::{Ring, broken, open_store};
 use xenstore_probes::{Game, ask};
 use xenstore_wire::{Framer, Header, Message};
-
-const ERROR_FIELD: usize = 2072;
 
 struct Probe {
     console: ring::Client,
@@ -34,7 +32,7 @@ nanos::entry!(run);
 fn run(_: nanos::Boot) -> Result<(), Error> {
     let missing = |errno: nanos::Errno| Error::Transport(errno.to_string());
     nanos::log::use_console_ring();
-    let store = open_store()?;
+    let store = nanos_store::open()?;
     let mut probe = Probe { console: ring::Client::console().map_err(missing)?, store };
     loop {
         log!("done");
@@ -119,10 +117,10 @@ impl Probe {
 
     fn ring_error(&self) -> String {
         let ring = &self.store.transport().0;
-        while ring.page.load(ERROR_FIELD).opaque() == 0 {
+        while ring.page.load(ring::store::ERROR).token() == 0 {
             ring.port.notify_and_wait(None);
         }
-        format!("error {}", ring.page.load(ERROR_FIELD).opaque())
+        format!("error {}", ring.page.load(ring::store::ERROR).token())
     }
 
     /// Keeps the request ring full until a line is typed, and returns the number of replies.

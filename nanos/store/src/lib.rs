@@ -1,12 +1,21 @@
-//! A probe's own XenStore ring, as the client's transport.
+//! The XenStore client for nanOS programs, over the domain's own ring. It needs a heap, and trusts
+//! the store to answer.
+#![no_std]
+
+extern crate alloc;
 
 use alloc::string::ToString;
+
 use nanos::ring::{self, Corrupt};
 use xenstore_client::{Client, Error, Transport};
 
+pub type Store = Client<Ring>;
+
 pub struct Ring(pub ring::Client);
 
-pub fn open_store() -> Result<Client<Ring>, Error> {
+/// Opens the domain's one connection. Its port has an event until [`Store::poll_event`] has
+/// returned `None`.
+pub fn open() -> Result<Store, Error> {
     let ring = ring::Client::store().map_err(|errno| Error::Transport(errno.to_string()))?;
     Ok(Client::new(Ring(ring)))
 }
@@ -22,8 +31,13 @@ impl Transport for Ring {
 
     fn receive(&mut self, buffer: &mut [u8], wait: bool) -> Result<usize, Error> {
         let replies = self.0.rings.to_client;
+        self.0.port.take();
         loop {
+            let was_full = replies.room() == Ok(0);
             let count = replies.read(buffer).map_err(broken)?.len();
+            if was_full {
+                self.0.port.notify();
+            }
             if count > 0 || !wait {
                 return Ok(count);
             }

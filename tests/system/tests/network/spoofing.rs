@@ -84,7 +84,9 @@ fn a_plain_vif_takes_no_address_and_serves_no_leases() {
     let ask = "udhcpc -q -n -i eth2 -t 2 -T 1 -s /etc/lease.sh";
     serve_leases(&mut thief, "bridge=dark", "eth2", 1);
     victim.run(ask).fails();
-    is_logged(&mut thief, "sleep 0.2", "permit=dhcp-server to send that from 10.9.0.1");
+    // It gets no request to answer, so it sends to a client's port unasked.
+    let offer = "arp -s 10.9.0.9 00:16:3e:00:00:09; timeout 1 tftp -g -r x -l /tmp/x 10.9.0.9 68";
+    is_logged(&mut thief, offer, "permit=dhcp-server to send that from 10.9.0.1");
     serve_leases(&mut thief, "bridge=dark,permit=dhcp-server", "eth3", 2);
     victim.run(&format!("until {ask}; do :; done; ip address show eth2 | grep 10.9.0.102/")).ok();
 

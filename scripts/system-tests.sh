@@ -26,7 +26,7 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     a_linux_vm_serves_again_after_each_rollback_on_vt_x
     the_builder_builds_guests_that_run_on_vt_x
     bochs_withholds_interrupts_from_stock_xen_too'
-SOAK_PROGRAMS='/(random|soak)-[0-9a-f]+$'
+SOAK_PROGRAMS='/(dense|random|soak)-[0-9a-f]+$'
 if [ "${XOAR_SOAK:-}" = 1 ]; then
     ALONE=.
     SOAK_ONLY=

@@ -6,7 +6,7 @@ use crate::network;
 
 /// With other settings the emulator corrupts guests at random, or is several times slower.
 /// `docs/lab.md` has the reason for each.
-const SETTINGS: &str = "-accel tcg -M q35,sata=off -m 6144 \
+const SETTINGS: &str = "-accel tcg -M q35,sata=off \
     -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
     -nodefaults -no-user-config -display none";
 
@@ -19,6 +19,7 @@ impl Machine {
         if self.boot.icount {
             crate::icount::options().for_each(|(name, value)| option(name, value));
         }
+        option("-m", self.memory_mib.to_string());
         if self.iommu {
             option("-device", "intel-iommu,intremap=on".into());
         }

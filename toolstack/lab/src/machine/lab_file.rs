@@ -12,6 +12,7 @@ use xoar_config::Class;
 #[serde(default, deny_unknown_fields)]
 pub struct LabFile {
     pub iommu: bool,
+    pub memory_mib: u32,
     /// By driver VM.
     pub devices: BTreeMap<String, Model>,
     pub extra_devices: Vec<Model>,
@@ -66,6 +67,7 @@ impl Default for LabFile {
     fn default() -> Self {
         Self {
             iommu: true,
+            memory_mib: 6 << 10,
             devices: BTreeMap::new(),
             extra_devices: Vec::new(),
             root_bus: Vec::new(),

@@ -27,6 +27,7 @@ pub struct Machine {
     root_bus: Vec<String>,
     iommu: bool,
     cpus: u32,
+    memory_mib: u32,
     /// Each has a root port and a bus to itself, so that Xen can reset it. The text is the id of
     /// its network or disk.
     slots: Vec<(Model, String)>,
@@ -79,9 +80,20 @@ impl Machine {
         let in_file = || path.display().to_string();
         let mut file = LabFile::read(&path).with_context(in_file)?;
         let (name, iommu, cpus) = (host.name.clone(), file.iommu, cpus()?);
-        let (boot, root_bus) = (Boot::default(), file.root_bus.clone());
-        let mut machine =
-            Self { name, iommu, cpus, boot, root_bus, disks: vec![], nics: vec![], slots: vec![] };
+        let (boot, root_bus, memory_mib) =
+            (Boot::default(), file.root_bus.clone(), file.memory_mib);
+        ensure!(memory_mib >= 1024, "{}: memory_mib is at least 1024", in_file());
+        let mut machine = Self {
+            name,
+            iommu,
+            cpus,
+            memory_mib,
+            boot,
+            root_bus,
+            disks: vec![],
+            nics: vec![],
+            slots: vec![],
+        };
         for vm in host.services.iter().filter(|vm| !vm.devices.is_empty()) {
             let usual = match vm.class {
                 Class::NetBack => Model::VirtioNet,

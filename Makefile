@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 
 # Each step uses every core by itself.
 .NOTPARALLEL:
-.PHONY: all iso drivers install deb test-deb packages parts xen linux firmware nanos linux-programs guest test-parts \
+.PHONY: all iso drivers install deb test-deb packages parts xen linux firmware microcode nanos linux-programs guest test-parts \
 	demo lint host-tests system-tests test soak fuzz bench tcb abi clean
 
 all: drivers iso
@@ -35,9 +35,9 @@ test-deb: parts
 packages:
 	@scripts/packages.sh
 
-parts: xen linux firmware nanos linux-programs guest
+parts: xen linux firmware microcode nanos linux-programs guest
 
-xen linux firmware: packages
+xen linux firmware microcode: packages
 	@scripts/build-$@.sh
 
 nanos: packages

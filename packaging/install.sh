@@ -24,8 +24,10 @@ install -D "$xoar" "$prefix/bin/xoar"
 # Modules of an earlier kernel must not stay.
 rm -rf "$prefix/lib/xoar/linux"
 cd "$PARTS"
-mapfile -t files < <(find xen/{xen.gz,flask} linux firmware -type f \
-    \( -name modules.dep -o ! -name 'modules.*' ! -name key \))
+folders=(xen/{xen.gz,flask} linux firmware)
+[ ! -d microcode ] || folders+=(microcode)
+mapfile -t files < <(find "${folders[@]}" -type f \
+    \( -name modules.dep -o -name modules.alias -o ! -name 'modules.*' ! -name key \))
 put lib/xoar "${files[@]}" "${@/#/bin/}"
 
 cd "$ROOT"

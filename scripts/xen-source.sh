@@ -6,33 +6,18 @@
 # The default is the release of xen-patches/source.conf. It trusts Debian's keys, and no mirror.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
+# shellcheck source=scripts/apt.sh
+. "$ROOT/scripts/apt.sh"
 # shellcheck source=xen-patches/source.conf
 . "$ROOT/xen-patches/source.conf"
 
 suite=${1:-$XEN_SUITE}
 release=${2:-$(cut -d. -f1,2 <<<"$XEN_TESTED")}
-# A private state leaves the machine's apt configuration as it is.
-state=$CACHE/xen-apt-$suite
-options=(-o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null
-    -o "Dir::State::Lists=$state/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$state"
-    -o "APT::Sandbox::User=$(id -un)")
-
-# Prints the suite's entries on the mirrors from which this machine takes Debian.
-mirror_sources() {
-    local entry='[arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]'
-    # shellcheck disable=SC2016
-    apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' 'Identifier: Packages' |
-        sed -nE "s#^(.*) (bookworm|(old)*stable)(-security)?\$#$entry \1 $suite\4 main#p" |
-        sort -u | sed 's/.*/deb &\ndeb-src &/'
-}
+private_apt "xen-apt-$suite"
 
 # Prints the versions of the release that the mirrors offer, the newest first.
 offered() {
-    mkdir -p "$state/lists/partial"
-    mirror_sources >"$state/sources.list"
-    # A repository that is not Debian's fails here, and offers nothing below.
-    apt-get "${options[@]}" update >"$state/log" 2>&1 ||
-        say "Some mirrors gave no list of $suite's sources; see $state/log"
+    update_lists "$suite" main
     apt-cache "${options[@]}" showsrc --only-source xen 2>>"$state/log" |
         awk -v prefix="$release." '$1 == "Version:" && index($2, prefix) == 1 { print $2 }' |
         sort --unique --reverse --version-sort
@@ -71,7 +56,6 @@ if [ $# = 3 ]; then
     exit
 fi
 
-mkdir -p "$state"
 exec 8>"$state/lock"
 flock 8
 # The mirrors are asked once an hour, and whenever this script or source.conf has changed.

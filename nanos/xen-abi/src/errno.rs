@@ -43,6 +43,8 @@ errnos! {
     ENOSYS = sys::XEN_ENOSYS, "not implemented";
     EOPNOTSUPP = sys::XEN_EOPNOTSUPP, "not supported";
     EADDRINUSE = sys::XEN_EADDRINUSE, "address in use";
+    EADDRNOTAVAIL = sys::XEN_EADDRNOTAVAIL, "address not available";
+    EISCONN = sys::XEN_EISCONN, "connected already";
     ENOBUFS = sys::XEN_ENOBUFS, "the audit ring is full";
     ETIMEDOUT = sys::XEN_ETIMEDOUT, "timed out";
     ENOTTY = sys::XEN_ENOTTY, "the device cannot be reset";

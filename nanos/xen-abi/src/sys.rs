@@ -288,6 +288,8 @@ pub const XOAR_denials: u32 = 8;
 pub const XOAR_host: u32 = 9;
 pub const XOAR_pci_list: u32 = 10;
 pub const XOAR_pci_assign: u32 = 11;
+pub const XOAR_PCI_reserved_memory: u32 = 1;
+pub const XOAR_PCI_shared_group: u32 = 2;
 pub const XOAR_retire: u32 = 12;
 pub const XOAR_power: u32 = 13;
 pub const XOAR_exempt: u32 = 14;
@@ -3925,14 +3927,19 @@ pub struct xen_xoar_pci_device {
     pub class_code: u32,
     pub vendor: u16,
     pub device: u16,
-    pub assigned: u32,
-    pub resettable: u32,
+    pub subsystem_vendor: u16,
+    pub subsystem: u16,
+    pub group: u32,
+    pub assigned: u8,
+    pub resettable: u8,
+    pub msi: u8,
+    pub reserved_memory: u8,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct xen_xoar_pci_assign {
     pub domid: domid_t,
-    pub pad: u16,
+    pub flags: u16,
     pub sbdf: u32,
 }
 #[repr(C)]

@@ -166,8 +166,10 @@ impl<H: Hypercall> Xen<H> {
         }
     }
 
-    pub fn pci_assign(&self, domid: DomId, device: Sbdf) -> Result<()> {
-        self.tell(sys::XOAR_pci_assign, sys::xen_xoar_pci_assign { domid, pad: 0, sbdf: device.0 })
+    /// `flags` are `XOAR_PCI_*`.
+    pub fn pci_assign(&self, domid: DomId, device: Sbdf, flags: u32) -> Result<()> {
+        let (flags, sbdf) = (flags as u16, device.0);
+        self.tell(sys::XOAR_pci_assign, sys::xen_xoar_pci_assign { domid, flags, sbdf })
     }
 
     /// Takes the two sleep types of ACPI's `\_S5`. Returns only on failure.

@@ -8,6 +8,7 @@ extern crate alloc;
 
 mod acpi;
 mod images;
+mod memory;
 mod vm;
 
 use alloc::string::String;
@@ -32,6 +33,10 @@ enum Error {
     Build(String, domain_builder::Error),
     #[error("cannot {0} {1}: {2}")]
     Xen(&'static str, String, Errno),
+    #[error(
+        "the service VMs and their snapshots need {needed} MiB of memory, and {free} MiB are free; add memory, or lower `memory` in their files"
+    )]
+    Memory { needed: u64, free: u64 },
     #[error("{0} failed; its own lines above say why")]
     Failed(String),
 }
@@ -42,18 +47,36 @@ fn cannot(action: &'static str, name: &str) -> impl FnOnce(Errno) -> Error {
 }
 
 fn run(boot: Boot) {
-    if let Err(error) = start_host(&boot) {
+    let task = if boot.command_line.trim() == host_plan::REPORT { report } else { start_host };
+    if let Err(error) = task(&boot) {
         log!("xoar: cannot boot: {error}");
     }
-    // A crash of domain 0 would reboot the machine and take the message off the screen.
+    // Xen would print more if this domain ended.
     loop {
         nanos::event::wait(None);
     }
 }
 
+/// Runs PCIBack alone, so that nothing else of the plan has to suit the machine.
+fn report(boot: &Boot) -> Result<(), Error> {
+    let archive = Archive::read(boot.module)?;
+    let host = XEN.host().map_err(cannot("inspect", "the host"))?;
+    let mib = host.total_pages / u64::from(domain_builder::PAGES_PER_MIB);
+    log!("Virtualisation and the IOMMU are on. CPUs: {}. Memory: {mib} MiB.", host.cpus);
+    for (domid, vm) in archive.plan.domains().filter(|(_, vm)| vm.class == Class::PciBack) {
+        let vm = Vm { command_line: host_plan::REPORT.into(), ..vm.clone() };
+        vm::create(domid, &vm)?;
+        vm::fill(&archive, domid, &vm)?;
+        run_pciback(domid, &vm.name)?;
+    }
+    log!("xoar: the report is complete; reset the machine to go on");
+    Ok(())
+}
+
 fn start_host(boot: &Boot) -> Result<(), Error> {
     let archive = Archive::read(boot.module)?;
     let plan = &archive.plan;
+    memory::check(plan, boot.module.len())?;
     images::keep(&archive)?;
     // Sealing links a VM to the store and the Console, which must exist by then.
     let mut times = Vec::new();

@@ -4,7 +4,7 @@ use alloc::format;
 use core::ops::Range;
 
 use domain_builder::{Blueprint, Images, Machine, PAGES_PER_MIB, Part, Platform, Rings};
-use host_plan::{Archive, Class, DeviceRequests, Vm};
+use host_plan::{Archive, Class, Vm};
 use nanos::{DomId, Tainted, XEN};
 use xen_abi::{DOMID_INVALID, Identity, sys, text};
 
@@ -30,7 +30,7 @@ pub fn create(domid: DomId, vm: &Vm) -> Result<(), Error> {
         identity,
         vcpus: 1,
         platform: Platform::Pvh,
-        devices: !vm.devices.is_empty(),
+        devices: vm.devices,
     };
     domain_builder::create(&XEN, &machine)
         .map(drop)
@@ -51,7 +51,6 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
         _ => vm.command_line.clone(),
     };
     let module = match vm.module {
-        _ if vm.class == Class::PciBack => &DeviceRequests::of(plan).encode(),
         Some(module) => archive.image(module)?,
         None => &[],
     };

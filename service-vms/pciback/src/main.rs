@@ -1,68 +1,65 @@
 //! PCIBack: gives PCI devices to driver VMs, as its module says, and powers off.
 //!
-//! It trusts the Bootstrapper, which wrote the module, and Xen's list of devices.
+//! It trusts that module, which is from the host's image, and Xen's list of devices.
 #![cfg_attr(nanos, no_std, no_main)]
 
 extern crate alloc;
 
+mod fault;
 mod matching;
+mod report;
 
-use alloc::string::String;
 use alloc::vec::Vec;
 
-use host_plan::{ArchiveError, DeviceRequests};
+use fault::Fault;
+use host_plan::{ArchiveError, DevicePlan, DeviceRequest};
 use nanos::{Boot, Errno, XEN, log};
 use nanos_heap as _;
 use xen_abi::Sbdf;
+use xen_abi::sys::{self, xen_xoar_pci_device as Device};
 
 nanos::entry!(run);
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error(transparent)]
+    #[error("xoar: cannot boot: {0}")]
     Module(#[from] ArchiveError),
-    #[error("Xen does not list its PCI devices: {0}")]
+    #[error("xoar: cannot boot: Xen does not list its PCI devices: {0}")]
     List(#[from] Errno),
-    #[error(transparent)]
-    Match(#[from] matching::Error),
-    #[error("{name} cannot have PCI device {device}: {}", Refusal(*.errno))]
-    Assign { name: String, device: Sbdf, errno: Errno },
 }
 
-struct Refusal(Errno);
-
-impl core::fmt::Display for Refusal {
-    fn fmt(&self, f: &mut core::fmt::Formatter) -> core::fmt::Result {
-        f.write_str(match self.0 {
-            Errno::EOPNOTSUPP => "it has neither MSI nor MSI-X; use another device",
-            Errno::EADDRINUSE => "a BAR shares a page with another device or lies in the VM's memory; use another slot or less memory",
-            Errno::ENOTTY => "it cannot be reset; remove the VM's restart_policy or use another slot",
-            errno => return errno.fmt(f),
-        })
-    }
-}
-
-fn run(boot: Boot) {
-    if let Err(error) = assign(boot.module) {
-        log!("xoar: cannot boot: {error}");
-        nanos::crash();
-    }
-}
-
-fn assign(module: &[u8]) -> Result<(), Error> {
-    let DeviceRequests(requests) = DeviceRequests::decode(module)?;
+fn run(boot: Boot) -> Result<(), Error> {
+    let plan = DevicePlan::decode(boot.module)?;
     let mut devices = Vec::new();
     while let Some(device) = XEN.pci_device(devices.len() as u32)? {
         devices.push(device);
     }
-    for (request, device) in requests.iter().zip(matching::choose(&requests, &devices)?) {
-        let name = &request.name;
-        XEN.pci_assign(request.domid, device).map_err(|errno| Error::Assign {
-            name: name.clone(),
-            device,
-            errno,
-        })?;
-        log!("{name} has PCI device {device}");
+    let report = || report::lines(&plan, &devices).iter().for_each(|line| log!("{line}"));
+    if boot.command_line == host_plan::REPORT {
+        report();
+        return Ok(());
     }
+
+    // A server takes minutes to restart, so one boot names every device that is at fault.
+    let chosen = plan.requests.iter().zip(matching::choose(&plan, &devices));
+    let faults: Vec<Fault> = chosen
+        .filter_map(|(request, device)| device.and_then(|d| assign(&plan, request, d)).err())
+        .collect();
+    if !faults.is_empty() {
+        report();
+        faults.iter().for_each(|fault| log!("xoar: cannot boot: {fault}"));
+        nanos::crash();
+    }
+    Ok(())
+}
+
+fn assign(plan: &DevicePlan, request: &DeviceRequest, device: &Device) -> Result<(), Fault> {
+    let flag = |allowed: &[u32], flag| if allowed.contains(&device.sbdf) { flag } else { 0 };
+    let flags = flag(&plan.allow_reserved_memory, sys::XOAR_PCI_reserved_memory)
+        | flag(&plan.allow_shared_group, sys::XOAR_PCI_shared_group);
+    let (name, device) = (&request.name, Sbdf(device.sbdf));
+    XEN.pci_assign(request.domid, device, flags)
+        .map_err(|errno| Fault::Refused(name.clone(), device, errno))?;
+    log!("{name} has PCI device {device}");
     Ok(())
 }

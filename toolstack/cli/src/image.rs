@@ -42,6 +42,9 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
     if !parts.has_server_drivers() {
         note!("warning: the image has only the lab's drivers; `make drivers` builds the others");
     }
+    if !parts.has_microcode() {
+        note!("warning: the image has no microcode; `make microcode` fetches Debian's");
+    }
     let (image, credentials) = (options.output.display(), settings.credentials.display());
     let result = json!({ "host": host.name, "image": image.to_string(), "credentials": credentials.to_string() });
     session

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use xen_abi::Sbdf;
+
 use crate::service::pick;
 use crate::settings::{self, Settings};
 use crate::spec::required;
@@ -30,6 +32,10 @@ pub struct Host {
     pub debug_keys: bool,
     /// The tags that name one constraint group for all Toolstacks.
     pub shared_groups: Vec<String>,
+    /// The PCI devices that a VM may have although firmware reserves memory for them.
+    pub allow_reserved_memory: Vec<Sbdf>,
+    /// The PCI devices that may go to different VMs although they are in one IOMMU group.
+    pub allow_shared_group: Vec<Sbdf>,
 }
 
 /// The PostgreSQL server that takes the audit log.
@@ -78,6 +84,10 @@ impl Host {
         let (trace, serial_admin) = (switch("trace_privileges")?, switch("serial_admin")?);
         let debug_keys = switch("debug_keys")?;
         let shared_groups = read_shared_groups(file.list("shared_groups")?)?;
+        let mut addresses =
+            |key| file.list(key)?.iter().map(read_address).collect::<Result<_, _>>();
+        let allow_reserved_memory = addresses("allow_reserved_memory")?;
+        let allow_shared_group = addresses("allow_shared_group")?;
         // A misspelt `audit` would drop the log, so nothing in this file is only a warning.
         if let Some(unknown) = file.finish()?.into_iter().next() {
             return Err(Diagnostic { severity: crate::Severity::Error, ..unknown });
@@ -108,6 +118,8 @@ impl Host {
             serial_admin: serial_admin.is_none_or(|admin| admin.value),
             debug_keys: debug_keys.is_some_and(|keys| keys.value),
             shared_groups,
+            allow_reserved_memory,
+            allow_shared_group,
         };
         Ok(Checked { value, warnings })
     }
@@ -185,6 +197,25 @@ fn read_shared_groups(tags: Vec<Located<String>>) -> Result<Vec<String>, Diagnos
         spec::check_tag("a constraint group", tag).map_err(|refusal| refusal.at(&tag.span))?;
     }
     Ok(tags.into_iter().map(|tag| tag.value).collect())
+}
+
+/// Reads a PCI address as `lspci` and the hardware report print it.
+fn read_address(text: &Located<String>) -> Result<Sbdf, Diagnostic> {
+    let read = || {
+        let (rest, function) = text.trim().split_once('.')?;
+        let (domain, bus, slot) = match rest.split(':').collect::<Vec<_>>()[..] {
+            [bus, slot] => ("0", bus, slot),
+            [domain, bus, slot] => (domain, bus, slot),
+            _ => return None,
+        };
+        let part = |text, most| u8::from_str_radix(text, 16).ok().filter(|value| *value <= most);
+        let domain = u16::from_str_radix(domain, 16).ok()?;
+        Some(Sbdf::new(domain, part(bus, 0xff)?, part(slot, 0x1f)?, part(function, 7)?))
+    };
+    read().ok_or_else(|| {
+        let help = "write it as the hardware report does, such as '0000:3b:00.1'";
+        text.span.error(format!("`{}` is not a PCI address", **text), help)
+    })
 }
 
 /// Xen takes the last of two options, so these could undo what the promises rest on.

@@ -72,6 +72,18 @@ fn a_fifth_device_and_a_ninth_toolstack_are_refused() {
 }
 
 #[test]
+fn an_exception_for_a_device_takes_addresses_as_lspci_prints_them() {
+    let host = with("host.cfg", "allow_shared_group = ['0001:3B:1f.7', ' 02:00.0']").unwrap();
+    let addresses: Vec<_> = host.allow_shared_group.iter().map(ToString::to_string).collect();
+    assert_eq!(addresses, ["0001:3b:1f.7", "0000:02:00.0"]);
+    assert!(host.allow_reserved_memory.is_empty());
+    for wrong in ["netback", "02:00", "02:20.0", "02:00.8", "100:00.0", "0:0:02:00.0"] {
+        let host = with("host.cfg", &format!("allow_reserved_memory = ['{wrong}']"));
+        refused(host, "host.cfg:1", "is not a PCI address");
+    }
+}
+
+#[test]
 fn an_unknown_hypercall_is_an_error() {
     refused(own_vm("permit_hypercall('sysctl.physinf')"), "own.cfg:3", "\"sysctl.physinfo\"");
     refused(own_vm("permit_hypercall('availheap')"), "own.cfg:3", "\"sysctl.availheap\"");

@@ -33,13 +33,14 @@ fn entry(name: &str, mode: u32) -> NewcBuilder {
     NewcBuilder::new(name).mode(mode)
 }
 
-/// `/init` and its drivers. With no `drivers` named, they are all that suit the class.
+/// `/init` and its drivers, and the names of those. With no `drivers` named, they are all that suit
+/// the class.
 pub fn program(
     parts: &Parts,
     class: Class,
     init: &[u8],
     drivers: &[&str],
-) -> Result<Vec<u8>, Error> {
+) -> Result<(Vec<u8>, Vec<String>), Error> {
     let mut archive = Archive::default();
     archive.add(entry("init", PROGRAM), init);
     archive.add(entry("dev", FOLDER), &[]);
@@ -48,12 +49,14 @@ pub fn program(
     archive.add(entry("modules", FOLDER), &[]);
     let folder = parts.modules(drivers);
     let dependencies = read_text(&parts.path(&format!("{folder}/modules.dep"))?)?;
-    for path in modules(&dependencies, class, drivers)? {
+    let paths = modules(&dependencies, class, drivers)?;
+    for path in &paths {
         let module = parts.read(&format!("{folder}/{path}"))?;
         archive.add(entry(&format!("modules/{}.ko", module_name(path)), FILE), &module);
     }
     let qemu = if class == Class::Qemu { parts.read("firmware/qemu.cpio.zst")? } else { vec![] };
-    Ok([archive.finish(), qemu].concat())
+    let names = paths.iter().map(|path| module_name(path).replace('-', "_")).collect();
+    Ok(([archive.finish(), qemu].concat(), names))
 }
 
 /// An archive to append to [`program`]'s. It is apart so that an image's hash is the same on

@@ -5,11 +5,13 @@
 
 mod audit;
 mod credentials;
+mod devices;
 mod error;
 mod file;
 mod hypervisor;
 mod initrd;
 mod iso;
+mod menu;
 mod parts;
 mod plan;
 mod policy;
@@ -21,7 +23,7 @@ use std::path::{Path, PathBuf};
 pub use audit::try_audit;
 pub use credentials::{Authority, Certificate};
 pub use error::Error;
-pub use iso::LAB_PRODUCT;
+pub use menu::LAB_PRODUCT;
 pub use parts::Parts;
 pub use policy::compile_policy;
 pub use program::{Image, driver_image};

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use crate::Error;
 
 const ALL_MODULES: &str = "linux/all-modules";
+const LAB_MODULES: &str = "linux/modules";
+const MICROCODE: &str = "microcode/microcode.cpio";
 
 #[derive(Clone, Debug)]
 pub struct Parts {
@@ -45,8 +47,20 @@ impl Parts {
 
     /// The folder of modules for a VM that names `drivers`.
     pub(crate) fn modules(&self, drivers: &[&str]) -> &'static str {
-        let wanted = !self.lean || !drivers.is_empty();
-        if wanted && self.has_server_drivers() { ALL_MODULES } else { "linux/modules" }
+        if self.lean && drivers.is_empty() { LAB_MODULES } else { self.all_modules() }
+    }
+
+    pub(crate) fn all_modules(&self) -> &'static str {
+        if self.has_server_drivers() { ALL_MODULES } else { LAB_MODULES }
+    }
+
+    /// A build goes on without it if its mirror has none.
+    pub fn has_microcode(&self) -> bool {
+        self.folder.join(MICROCODE).exists()
+    }
+
+    pub(crate) fn microcode(&self) -> Result<Option<Vec<u8>>, Error> {
+        self.has_microcode().then(|| self.read(MICROCODE)).transpose()
     }
 
     /// The path of a part that exists, such as `guest/vmlinuz`.

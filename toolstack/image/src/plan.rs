@@ -1,11 +1,11 @@
 //! The boot archive: every service VM's image, and the plan by which the Bootstrapper builds them.
 
-use host_plan::{ArchiveWriter, DeviceMatch, Firmware, Link, Plan, Qemu, Vm};
-use xen_abi::{Class, DomId, Policy, Sbdf};
-use xoar_config::{Device, Host, Service};
+use host_plan::{ArchiveWriter, Firmware, Link, Plan, Qemu, Vm};
+use xen_abi::{Class, DomId, Policy};
+use xoar_config::{Host, Service};
 
 use crate::settings::Context;
-use crate::{Error, Image, Options, Parts, program};
+use crate::{Error, Image, Options, Parts, devices, program};
 
 const PCIBACK_MIB: u32 = 4;
 
@@ -35,13 +35,16 @@ pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>,
             host: service.host,
             max_guests: service.max_guests.unwrap_or(0),
             max_guest_mib: service.max_guest_memory_mib.unwrap_or(0),
-            devices: service.devices.iter().map(|device| device_match(device.value)).collect(),
+            devices: !service.devices.is_empty(),
             delegates: delegates.map(|(domid, _)| domid).collect(),
             ..plain(&service.name, service.class, *service.memory_mib, image, &mut writer)
         });
     }
     let pciback = program::load(parts, Class::PciBack, &parts.path("bin/pciback")?, &[])?;
-    vms.push(plain(Class::PciBack.name(), Class::PciBack, PCIBACK_MIB, &pciback, &mut writer));
+    vms.push(Vm {
+        module: Some(writer.add(&devices::plan(host, &images, parts)?.encode())),
+        ..plain(Class::PciBack.name(), Class::PciBack, PCIBACK_MIB, &pciback, &mut writer)
+    });
     let guest_context = flask_policy::GUEST_CONTEXT.into();
     let firmware = firmware(parts, &mut writer)?;
     let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
@@ -92,7 +95,7 @@ fn plain(name: &str, class: Class, memory_mib: u32, image: &Image, to: &mut Arch
         host: false,
         max_guests: 0,
         max_guest_mib: 0,
-        devices: Vec::new(),
+        devices: false,
         delegates: Vec::new(),
     }
 }
@@ -111,15 +114,6 @@ fn check_fit(service: &Service, image: &Image, module: &[u8]) -> Result<(), Erro
 
 fn domains(host: &Host) -> impl Iterator<Item = (DomId, &Service)> {
     (1..).zip(&host.services)
-}
-
-fn device_match(device: Device) -> DeviceMatch {
-    match device {
-        Device::Address { domain, bus, slot, function } => {
-            DeviceMatch::Address(Sbdf::new(domain, bus, slot, function).0)
-        }
-        Device::Class(class) => DeviceMatch::Class(class as u8),
-    }
 }
 
 /// The links that no seal and no Toolstack makes. The first VM of a class is the one that serves.

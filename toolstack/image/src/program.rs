@@ -24,6 +24,8 @@ pub struct Image {
     pub initrd: Vec<u8>,
     /// It is a program on Xoar's Linux.
     pub linux: bool,
+    /// The modules in its initrd, if it is such a program.
+    pub(crate) drivers: Vec<String>,
 }
 
 impl Image {
@@ -96,10 +98,10 @@ pub fn driver_image(parts: &Parts, class: Class, program: &Path) -> Result<Image
 pub fn load(parts: &Parts, class: Class, path: &Path, drivers: &[&str]) -> Result<Image, Error> {
     let file = read(path)?;
     match is_kernel(&file).map_err(|fault| Error::NotAProgram { path: path.into(), fault })? {
-        true => Ok(Image { kernel: file, initrd: Vec::new(), linux: false }),
+        true => Ok(Image { kernel: file, initrd: Vec::new(), linux: false, drivers: Vec::new() }),
         false => {
-            let initrd = initrd::program(parts, class, &file, drivers)?;
-            Ok(Image { kernel: parts.read(LINUX)?, initrd, linux: true })
+            let (initrd, drivers) = initrd::program(parts, class, &file, drivers)?;
+            Ok(Image { kernel: parts.read(LINUX)?, initrd, linux: true, drivers })
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Plan;
 
 const MAGIC: [u8; 8] = *b"XOARBOOT";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER: usize = 20;
 
 /// Where an image lies in the archive.

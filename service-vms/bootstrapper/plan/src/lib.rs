@@ -7,11 +7,13 @@
 extern crate alloc;
 
 mod archive;
+mod devices;
 
 use alloc::string::String;
 use alloc::vec::Vec;
 
 pub use archive::{Archive, ArchiveError, ArchiveWriter, Blob};
+pub use devices::{DeviceId, DeviceMatch, DevicePlan, DeviceRequest, Driver, REPORT};
 use serde::{Deserialize, Serialize};
 pub use xen_abi::{Class, DomId, Policy};
 
@@ -72,19 +74,10 @@ pub struct Vm {
     /// A Toolstack's limits; 0 for none.
     pub max_guests: u32,
     pub max_guest_mib: u32,
-    pub devices: Vec<DeviceMatch>,
+    /// Whether PCIBack will give it any.
+    pub devices: bool,
     /// The Toolstacks that it is delegated to.
     pub delegates: Vec<DomId>,
-}
-
-/// Which PCI device a VM gets. Addresses are served first; then each request for a class gets the
-/// first free device of that class, in the plan's order.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum DeviceMatch {
-    /// As in [`xen_abi::Sbdf`].
-    Address(u32),
-    /// A PCI base class: 1 is storage, 2 is network.
-    Class(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,38 +100,6 @@ impl Vm {
     pub fn has_rings(&self) -> bool {
         use Class::*;
         !matches!(self.class, PciBack | Builder | XenstoreLogic | XenstoreState | Console)
-    }
-}
-
-/// PCIBack's module: the devices to assign.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct DeviceRequests(pub Vec<DeviceRequest>);
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct DeviceRequest {
-    pub domid: DomId,
-    pub name: String,
-    pub device: DeviceMatch,
-}
-
-impl DeviceRequests {
-    pub fn of(plan: &Plan) -> Self {
-        let requests = plan.domains().flat_map(|(domid, vm)| {
-            vm.devices.iter().map(move |&device| DeviceRequest {
-                domid,
-                name: vm.name.clone(),
-                device,
-            })
-        });
-        Self(requests.collect())
-    }
-
-    pub fn encode(&self) -> Vec<u8> {
-        encode(self)
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Self, ArchiveError> {
-        postcard::from_bytes(bytes).map_err(|_| ArchiveError::Damaged)
     }
 }
 

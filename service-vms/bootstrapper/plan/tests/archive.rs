@@ -26,5 +26,5 @@ fn a_cut_or_newer_archive_is_refused() {
         assert_eq!(Archive::read(&bytes[..size]).err(), Some(ArchiveError::Damaged));
     }
     bytes[8] += 1;
-    assert_eq!(Archive::read(&bytes).err(), Some(ArchiveError::Version(2)));
+    assert_eq!(Archive::read(&bytes).err(), Some(ArchiveError::Version(3)));
 }

@@ -88,7 +88,7 @@ impl Arguments {
                 to.link = sys::xen_xoar_link { client: domid, service, flags, group: text(rng) }
             }
             sys::XOAR_pci_assign => {
-                to.pci_assign = sys::xen_xoar_pci_assign { domid, pad: 0, sbdf: small }
+                to.pci_assign = sys::xen_xoar_pci_assign { domid, flags: 0, sbdf: small }
             }
             sys::XOAR_exempt => {
                 to.exempt = sys::xen_xoar_exempt { address, pages: size, kind: rng.u32(..3) }

@@ -21,6 +21,9 @@ export SOAK_ONLY='a_verifier_and_postmark_survive_slow_rollbacks_on_virtio
     the_same_image_boots_with_a_bios
     a_tenant_changes_the_group_of_a_shared_backend_once_a_minute
     sata_and_scsi_disks_keep_their_data_through_a_rollback
+    a_guest_runs_and_its_blkback_restarts_behind_amds_iommu
+    a_hardware_error_halts_the_boot_with_its_cause_on_the_screen
+    the_screen_names_a_driver_vm_that_cannot_start_and_is_spared_the_rest_of_the_log
     a_host_with_no_database_never_runs_out_of_ring
     linux_gets_its_devices_when_others_have_drained_the_common_pool
     a_linux_vm_serves_again_after_each_rollback_on_vt_x

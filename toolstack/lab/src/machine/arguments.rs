@@ -1,6 +1,6 @@
 //! The machine as QEMU's command line.
 
-use super::lab_file::Model;
+use super::lab_file::{IommuVendor, Model};
 use super::{IMAGE, Machine, OVMF, PORT_SLOTS};
 use crate::network;
 
@@ -20,8 +20,11 @@ impl Machine {
             crate::icount::options().for_each(|(name, value)| option(name, value));
         }
         option("-m", self.memory_mib.to_string());
-        if self.iommu {
+        if self.iommu == Some(IommuVendor::Intel) {
             option("-device", "intel-iommu,intremap=on".into());
+        }
+        if let Some(rom) = &self.option_rom {
+            option("-option-rom", rom.display().to_string().replace(',', ",,"));
         }
         option("-smbios", format!("type=1,product={}", xoar_image::LAB_PRODUCT));
         if self.boot.uefi {
@@ -47,22 +50,15 @@ impl Machine {
                 option("-drive", format!("if=none,id={id}.spare,file={file},format=raw"));
             }
         }
-        for (slot, (model, id)) in PORT_SLOTS.zip(&self.slots) {
+        let (bridges, places) = self.topology();
+        bridges.into_iter().for_each(|bridge| option("-device", bridge));
+        for ((slot, (model, id)), place) in PORT_SLOTS.zip(&self.slots).zip(places) {
             const BEHIND_IOMMU: &str = "iommu_platform=on,disable-legacy=on";
-            let place = if self.root_bus.contains(id) {
-                format!("addr={slot:x}")
-            } else {
-                option(
-                    "-device",
-                    format!("pcie-root-port,id=port_{slot},chassis={slot},addr={slot:x}"),
-                );
-                format!("bus=port_{slot}")
-            };
             let disk = self.disks.iter().find(|disk| disk.id == *id);
             let options = disk.map(|disk| disk.options).unwrap_or_default();
             let size = options.sector_bytes;
             let sectors = format!("logical_block_size={size},physical_block_size={size}");
-            let device = match model {
+            let mut device = match model {
                 Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
                 Model::E1000e => format!("e1000e,netdev={id},romfile="),
                 Model::Nvme if options.spare => format!("nvme,serial=lab{slot}"),
@@ -76,6 +72,13 @@ impl Machine {
                 Model::Edu => "edu,dma_mask=0xffffffffffffffff".into(),
                 Model::None => continue,
             };
+            if let Some(gib) = options.bar_gib {
+                option(
+                    "-object",
+                    format!("memory-backend-ram,id=bar_{slot},size={gib}G,reserve=off"),
+                );
+                device += &format!(",pmrdev=bar_{slot}");
+            }
             option("-device", format!("{device},id=device_{slot},{place}"));
             let drives =
                 options.spare.then(|| format!("{id}.spare")).into_iter().chain([id.clone()]);
@@ -92,6 +95,32 @@ impl Machine {
                 option("-device", format!("{disk},drive={drive},{sectors}"));
             }
         }
+        // It takes the first slot that is still free.
+        if self.iommu == Some(IommuVendor::Amd) {
+            option("-device", "amd-iommu,intremap=on".into());
+        }
         arguments
+    }
+
+    /// The bridges, and where each slot's device goes. The switch takes its first device's slot.
+    fn topology(&self) -> (Vec<String>, Vec<String>) {
+        let (mut bridges, mut places, mut has_switch) = (Vec::new(), Vec::new(), false);
+        for (slot, (_, id)) in PORT_SLOTS.zip(&self.slots) {
+            let port = format!("id=port_{slot},chassis={slot},addr={slot:x}");
+            if self.root_bus.contains(id) {
+                places.push(format!("addr={slot:x}"));
+                continue;
+            } else if !self.switch.contains(id) {
+                bridges.push(format!("pcie-root-port,{port}"));
+            } else {
+                if !std::mem::replace(&mut has_switch, true) {
+                    bridges.push(format!("pcie-root-port,id=uplink,chassis=1,addr={slot:x}"));
+                    bridges.push("x3130-upstream,id=switch,bus=uplink".into());
+                }
+                bridges.push(format!("xio3130-downstream,{port},bus=switch"));
+            }
+            places.push(format!("bus=port_{slot}"));
+        }
+        (bridges, places)
     }
 }

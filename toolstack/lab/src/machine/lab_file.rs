@@ -1,7 +1,7 @@
 //! `lab.json`, in which a host's folder asks for other devices than the usual ones.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Result, ensure};
@@ -12,16 +12,28 @@ use xoar_config::Class;
 #[serde(default, deny_unknown_fields)]
 pub struct LabFile {
     pub iommu: bool,
+    pub iommu_vendor: IommuVendor,
     pub memory_mib: u32,
     /// By driver VM.
     pub devices: BTreeMap<String, Model>,
     pub extra_devices: Vec<Model>,
     /// The driver VMs whose devices have no root port.
     pub root_bus: Vec<String>,
+    /// The driver VMs whose devices share a switch that has no ACS.
+    pub switch: Vec<String>,
+    /// Firmware that the BIOS runs before it boots. The path starts from the host's folder.
+    pub option_rom: Option<PathBuf>,
     /// For disks that do not exist yet.
     pub disk_mib: u32,
     /// By BlkBack.
     pub disks: BTreeMap<String, DiskOptions>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IommuVendor {
+    Intel,
+    Amd,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -32,23 +44,29 @@ pub struct DiskOptions {
     pub sector_bytes: u64,
     /// The controller has a second disk, which Linux finds first.
     pub spare: bool,
+    /// The controller has a BAR of this size, which its driver does not use.
+    pub bar_gib: Option<u16>,
 }
 
 impl Default for DiskOptions {
     fn default() -> Self {
-        Self { volatile_cache: false, sector_bytes: 512, spare: false }
+        Self { volatile_cache: false, sector_bytes: 512, spare: false, bar_gib: None }
     }
 }
 
 impl DiskOptions {
     pub fn check(&self, model: Model) -> Result<()> {
-        let Self { sector_bytes, spare, .. } = *self;
+        let Self { sector_bytes, spare, bar_gib, .. } = *self;
         ensure!([512, 4096].contains(&sector_bytes), "sector_bytes is 512 or 4096");
         ensure!(
             sector_bytes == 512 || model != Model::Ahci,
             "QEMU's SATA disks have sectors of 512 bytes"
         );
         ensure!(!spare || model != Model::VirtioBlk, "a virtio-blk device has no room for a spare");
+        ensure!(
+            bar_gib.is_none_or(|gib| model == Model::Nvme && gib.is_power_of_two() && gib <= 256),
+            "bar_gib is for nvme, and is a power of two up to 256"
+        );
         Ok(())
     }
 }
@@ -67,10 +85,13 @@ impl Default for LabFile {
     fn default() -> Self {
         Self {
             iommu: true,
+            iommu_vendor: IommuVendor::Intel,
             memory_mib: 6 << 10,
             devices: BTreeMap::new(),
             extra_devices: Vec::new(),
             root_bus: Vec::new(),
+            switch: Vec::new(),
+            option_rom: None,
             disk_mib: 16 << 10,
             disks: BTreeMap::new(),
         }

@@ -4,14 +4,14 @@ mod arguments;
 mod lab_file;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use xoar_config::{Class, Host, Service};
 
 use crate::drive::Place;
 use crate::{Boot, network};
-use lab_file::{DiskOptions, LabFile, Model};
+use lab_file::{DiskOptions, IommuVendor, LabFile, Model};
 
 pub const IMAGE: &str = "host.iso";
 pub const OVMF: &str = "/usr/share/ovmf/OVMF.fd";
@@ -25,7 +25,9 @@ pub struct Machine {
     pub boot: Boot,
     nics: Vec<Nic>,
     root_bus: Vec<String>,
-    iommu: bool,
+    switch: Vec<String>,
+    iommu: Option<IommuVendor>,
+    option_rom: Option<PathBuf>,
     cpus: u32,
     memory_mib: u32,
     /// Each has a root port and a bus to itself, so that Xen can reset it. The text is the id of
@@ -79,17 +81,20 @@ impl Machine {
         let path = folder.join(LAB_FILE);
         let in_file = || path.display().to_string();
         let mut file = LabFile::read(&path).with_context(in_file)?;
-        let (name, iommu, cpus) = (host.name.clone(), file.iommu, cpus()?);
-        let (boot, root_bus, memory_mib) =
-            (Boot::default(), file.root_bus.clone(), file.memory_mib);
-        ensure!(memory_mib >= 1024, "{}: memory_mib is at least 1024", in_file());
+        ensure!(file.memory_mib >= 1024, "{}: memory_mib is at least 1024", in_file());
+        let rom = file.option_rom.as_ref().map(|rom| {
+            let missing = || format!("{}: cannot read {}", in_file(), rom.display());
+            folder.join(rom).canonicalize().with_context(missing)
+        });
         let mut machine = Self {
-            name,
-            iommu,
-            cpus,
-            memory_mib,
-            boot,
-            root_bus,
+            name: host.name.clone(),
+            iommu: file.iommu.then_some(file.iommu_vendor),
+            option_rom: rom.transpose()?,
+            cpus: cpus()?,
+            boot: Boot::default(),
+            root_bus: file.root_bus.clone(),
+            switch: file.switch.clone(),
+            memory_mib: file.memory_mib,
             disks: vec![],
             nics: vec![],
             slots: vec![],
@@ -107,8 +112,17 @@ impl Machine {
             machine.add(model, vm.name.value.clone(), &file, apis(host, vm)?, Some(vm));
         }
         let absent = |name: &&String| machine.slots.iter().all(|(_, id)| id != *name);
-        if let Some(name) = file.devices.keys().chain(file.root_bus.iter().filter(absent)).next() {
+        let placed = file.root_bus.iter().chain(&file.switch);
+        if let Some(name) = file.devices.keys().chain(placed.filter(absent)).next() {
             bail!("{}: the host has no NetBack or BlkBack '{name}' with a device", in_file());
+        }
+        let is_volatile = |name: &String| file.disks.get(name).is_some_and(|d| d.volatile_cache);
+        if let Some(name) = file.switch.iter().find(|n| file.root_bus.contains(n) || is_volatile(n))
+        {
+            bail!(
+                "{}: '{name}' cannot be on the switch and the root bus, or have a volatile cache there",
+                in_file()
+            );
         }
         for (name, options) in &file.disks {
             let has_disk = |(model, id): &&(Model, String)| {
@@ -138,10 +152,9 @@ impl Machine {
             let delegates = vm.iter().flat_map(|vm| &vm.delegations);
             let toolstacks = delegates.map(|name| name.value.clone()).collect();
             let slot = format!("00:{:02x}.0", PORT_SLOTS.start + self.slots.len());
-            let ports = self.slots.iter().filter(|(_, id)| !self.root_bus.contains(id)).count();
             let controller = match self.root_bus.contains(&id) {
                 true => slot.clone(),
-                false => format!("{:02x}:00.0", ports + 1),
+                false => format!("{:02x}:00.0", self.buses() + 1),
             };
             self.disks.push(Disk {
                 options: file.disks.get(&id).copied().unwrap_or_default(),
@@ -155,6 +168,14 @@ impl Machine {
             self.nics.push(Nic { id: id.clone(), network, apis });
         }
         self.slots.push((model, id));
+    }
+
+    /// How many buses the firmware has numbered before it comes to the next slot.
+    fn buses(&self) -> usize {
+        let ids = || self.slots.iter().map(|(_, id)| id);
+        let ports = ids().filter(|id| !self.root_bus.contains(id) && !self.switch.contains(id));
+        let has_switch = ids().any(|id| self.switch.contains(id));
+        ports.count() + if has_switch { 2 + self.switch.len() } else { 0 }
     }
 
     /// The disks that a [`crate::drive`] serves, which [`Self::arguments`] leaves to its caller.

@@ -47,8 +47,10 @@ impl<T> Tainted<T> {
     pub fn zip<U>(self, other: Tainted<U>) -> Tainted<(T, U)> {
         Tainted((self.0, other.0))
     }
+}
 
-    /// Releases a payload that is passed on unread. It is never for a size or an offset.
+impl<T: AsRef<[u8]>> Tainted<T> {
+    /// Releases bytes that are passed on unread. No size or offset can leave this way.
     pub fn opaque(self) -> T {
         self.0
     }

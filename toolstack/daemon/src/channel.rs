@@ -32,7 +32,7 @@ impl Channel {
         let deadline = Instant::now() + PATIENCE;
         let pages = loop {
             match SharedPages::map(service, references) {
-                Ok(pages) if pages.load_u32(MAGIC).opaque() == magic => break pages,
+                Ok(pages) if pages.load_u32(MAGIC).is(magic) => break pages,
                 _ if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
                 Ok(_) => {
                     return Err(Error::ChannelClosed(service));
@@ -40,7 +40,7 @@ impl Channel {
                 Err(error) => return Err(error.into()),
             }
         };
-        let port = EventChannel::bind(service, pages.load_u32(PORT).opaque())?;
+        let port = EventChannel::bind(service, pages.load_u32(PORT).token())?;
         let shared = Arc::new(Shared { pages, port, events: Monitor::new(0) });
         spawn_vital(&shared, |shared| {
             loop {
@@ -56,7 +56,7 @@ impl Transport for Channel {
     type Error = Box<Error>;
 
     fn load(&self, offset: usize) -> u32 {
-        self.shared.pages.load_u32(offset).opaque()
+        self.shared.pages.load_u32(offset).token()
     }
 
     fn store(&mut self, offset: usize, value: u32) {

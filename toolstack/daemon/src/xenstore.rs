@@ -1,7 +1,8 @@
 //! Shows XenStore to the API's clients: a part of its tree, and the counters that XenStore-State
 //! publishes about itself. Guests have written the tree, so the walk is bounded.
 
-use xenstore_client::{Errno, path::home};
+use xenstore_client::Errno;
+use xenstore_client::path::{COUNTERS, home};
 use xoar_api::{StoreCounters, StoreNode};
 use xoar_guests::store::read_foreign;
 
@@ -9,7 +10,6 @@ use crate::error::{Error, Result};
 use crate::vm::Vm;
 
 const MAX_DUMP_BYTES: usize = 4 << 20;
-const COUNTERS: &str = "/tool/xenstored";
 /// The nodes there that the host's Toolstack reads, and what they count.
 pub const TOTALS: [(&str, &str); 5] = [
     ("requests", "Requests served"),

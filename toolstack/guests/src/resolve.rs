@@ -1,7 +1,7 @@
 //! Turns a config's disks and vifs into devices, and finds the backends that could serve them.
 
 use xen_abi::{Class, DomId};
-use xenstore_client::path::home;
+use xenstore_client::{path::home, xenbus::BRIDGES};
 
 use crate::device::{Device, Kind, random_mac};
 use crate::error::{Error, Result};
@@ -65,7 +65,7 @@ pub fn find_bridge(
 }
 
 fn bridges(store: &Store, netback: &ServiceVm) -> Result<String> {
-    let path = format!("{}/status/bridges", home(netback.domain.id));
+    let path = format!("{}/{BRIDGES}", home(netback.domain.id));
     // The node is missing only while the NetBack starts, so a watch is seldom needed.
     let names = match read_foreign(&mut store.connect()?, &path)? {
         None => store.wait_for(&path, PATIENCE, |store| read_foreign(store, &path))?,

@@ -76,7 +76,8 @@ fn connection(
     backend: DomId,
 ) -> Result<Connection> {
     let ends = cx.ends(record.run.domain, device, backend);
-    let (frontend_state, backend_state) = ends.states()?;
+    let [frontend_state, backend_state] =
+        <[_; 2]>::from(ends.states()?).map(|state| state.map_or(0, |it| it as u8));
     Ok(Connection {
         devid: device.devid,
         backend: cx.services.name_of(backend),

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use vm_settings::Permit;
 use xen_abi::DomId;
+use xenstore_client::xenbus::ANSWERED;
+use xenstore_client::xenbus::State::{self, Closed, Closing, Connected, InitWait, Initialising};
 use xenstore_client::{Permission, path::home};
 
 use crate::device::{Device, Kind, address_list};
@@ -12,14 +14,8 @@ use crate::error::{Error, Result};
 use crate::host::PATIENCE;
 use crate::store::{Connection, Store, read_foreign};
 
-const UNKNOWN: u8 = 0;
-const INITIALISING: u8 = 1;
-const INIT_WAIT: u8 = 2;
-const CONNECTED: u8 = 4;
-const CLOSING: u8 = 5;
-const CLOSED: u8 = 6;
-const STATE_NAMES: [&str; 7] =
-    ["unknown", "initialising", "waiting", "initialised", "connected", "closing", "closed"];
+/// The states of an end that has let go of the device, or is gone.
+const GONE: [Option<State>; 2] = [None, Some(Closed)];
 
 /// How far a device must have come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +51,7 @@ impl Ends {
 
     /// Returns the frontend's nodes and the backend's.
     fn nodes(&self, device: &Device) -> (Nodes, Nodes) {
-        let state = ("state", INITIALISING.to_string());
+        let state = ("state", Initialising.to_string());
         let mut front = vec![
             ("backend", self.backend.clone()),
             ("backend-id", self.server.to_string()),
@@ -109,22 +105,22 @@ impl Ends {
         })
     }
 
-    /// Returns the frontend's state and the backend's.
-    pub fn states(&self) -> Result<(u8, u8)> {
+    /// Returns the frontend's state and the backend's. An end that is gone has none.
+    pub fn states(&self) -> Result<(Option<State>, Option<State>)> {
         let store = &mut self.store.connect()?;
         Ok((state(store, &self.frontend)?, state(store, &self.backend)?))
     }
 
     /// Says whether the guest may have written to the device.
     pub fn is_connected(&self) -> Result<bool> {
-        Ok(matches!(self.states()?, (CONNECTED | CLOSING, CONNECTED | CLOSING)))
+        Ok(matches!(self.states()?, (Some(Connected | Closing), Some(Connected | Closing))))
     }
 
     /// Gives each end `patience` to come that far.
     pub fn wait_until(&self, readiness: Readiness, patience: Duration) -> Result<()> {
-        let least = if readiness == Readiness::Accepted { INIT_WAIT } else { CONNECTED };
+        let least = if readiness == Readiness::Accepted { InitWait } else { Connected };
         let mut ready = self.store.wait_for(&self.backend, patience, |store| {
-            if (least..=CONNECTED).contains(&state(store, &self.backend)?) {
+            if state(store, &self.backend)?.is_some_and(|it| (least..=Connected).contains(&it)) {
                 return Ok(Some(()));
             }
             match read_foreign(store, &format!("{}/error", self.backend))? {
@@ -134,7 +130,7 @@ impl Ends {
             }
         })?;
         if ready.is_some() && readiness == Readiness::Connected {
-            ready = self.await_state(&self.frontend, &[CONNECTED], patience)?;
+            ready = self.await_state(&self.frontend, &[Some(Connected)], patience)?;
         }
         ready.map_or_else(|| self.stuck("connect", patience), Ok)
     }
@@ -144,16 +140,16 @@ impl Ends {
         self.store.connect()?.transaction(|store| {
             match state(store, &self.backend)? {
                 // A backend that has not taken the device up has nothing to let go of.
-                INITIALISING => self.remove_nodes(store)?,
-                UNKNOWN | CLOSED => {}
+                Some(Initialising) => self.remove_nodes(store)?,
+                None | Some(Closed) => {}
                 _ => {
                     store.write(&format!("{}/online", self.backend), "0")?;
-                    store.write(&format!("{}/state", self.backend), CLOSING.to_string())?;
+                    store.write(&format!("{}/state", self.backend), Closing.to_string())?;
                 }
             }
             Result::Ok(())
         })?;
-        let closed = self.await_state(&self.backend, &[UNKNOWN, CLOSED], patience)?;
+        let closed = self.await_state(&self.backend, &GONE, patience)?;
         closed.map_or_else(|| self.stuck("close", patience), |()| self.remove())
     }
 
@@ -164,7 +160,7 @@ impl Ends {
 
     /// Returns how many of a disk's requests BlkBack has answered, if it says so in time.
     pub(crate) fn answered(&self, patience: Duration) -> Result<Option<u32>> {
-        let node = format!("{}/answered", self.backend);
+        let node = format!("{}/{ANSWERED}", self.backend);
         self.store.connect()?.transaction(|store| match store.exists(&self.backend)? {
             true => store.write(&node, ""),
             false => Ok(()),
@@ -180,7 +176,7 @@ impl Ends {
     pub(crate) fn withdraw(&self, toolstack: DomId) -> Result<()> {
         let rights = [Permission::owner(toolstack), Permission::read(self.server)];
         self.store.connect()?.set_permissions(&self.frontend, &rights)?;
-        let closed = self.await_state(&self.frontend, &[UNKNOWN, CLOSED], PATIENCE)?;
+        let closed = self.await_state(&self.frontend, &GONE, PATIENCE)?;
         closed.map_or_else(|| self.stuck("close", PATIENCE), Ok)
     }
 
@@ -189,7 +185,12 @@ impl Ends {
         Ok(store.rm(&self.frontend)?)
     }
 
-    fn await_state(&self, end: &str, wanted: &[u8], patience: Duration) -> Result<Option<()>> {
+    fn await_state(
+        &self,
+        end: &str,
+        wanted: &[Option<State>],
+        patience: Duration,
+    ) -> Result<Option<()>> {
         self.store.wait_for(&format!("{end}/state"), patience, |store| {
             Ok(wanted.contains(&state(store, end)?).then_some(()))
         })
@@ -197,12 +198,11 @@ impl Ends {
 
     fn stuck(&self, verb: &'static str, patience: Duration) -> Result<()> {
         let (front, back) = self.states()?;
-        let [frontend, backend] = [front, back].map(|state| STATE_NAMES[usize::from(state)]);
+        let [frontend, backend] = [front, back].map(|state| state.map_or("unknown", State::name));
         Err(Error::Stuck { verb, patience, frontend, backend })
     }
 }
 
-fn state(store: &mut Connection, directory: &str) -> Result<u8> {
-    let state = read_foreign(store, &format!("{directory}/state"))?;
-    Ok(state.filter(|state| *state <= CLOSED).unwrap_or(UNKNOWN))
+fn state(store: &mut Connection, directory: &str) -> Result<Option<State>> {
+    read_foreign(store, &format!("{directory}/state"))
 }

@@ -71,7 +71,7 @@ pub fn measure() -> Result<(), Errno> {
 pub fn spin() -> Result<(), Errno> {
     let recovery = nanos::recoverybox_balloc(PAGE_SIZE)?;
     let run = nanos::vm_snapshot()?;
-    let told = recovery.load(TOLD).opaque();
+    let told = recovery.load(TOLD).token();
     if told < 6 {
         let (own, now) = (XEN.info(DOMID_SELF)?, XEN.host()?.uptime_ns);
         log!("run {run}: cause={} now={now} due={}", own.last_cause(), own.restarts.due_ns);

@@ -54,7 +54,7 @@ impl Channel {
         // The Builder opens its channels before it takes its snapshot.
         wait_for(|| Ok(XEN.info(builder)?.is(sys::XOAR_STATE_snapshot).then_some(())))?;
         let pages = Mapping::new(builder, protocol::grant_references(0))?.leak();
-        Ok(Self { pages, port: Port::bind(builder, pages.load(protocol::PORT).opaque())? })
+        Ok(Self { pages, port: Port::bind(builder, pages.load(protocol::PORT).token())? })
     }
 }
 
@@ -62,7 +62,7 @@ impl Transport for Channel {
     type Error = Errno;
 
     fn load(&self, offset: usize) -> u32 {
-        self.pages.load(offset).opaque()
+        self.pages.load(offset).token()
     }
 
     fn store(&mut self, offset: usize, value: u32) {

@@ -72,7 +72,7 @@ fn use_the_store() -> Result<(), Error> {
 /// its restart count to XenStore once it serves.
 fn follow_netback() -> Result<(), Error> {
     let (mut store, netback) = (open_store()?, find("netback")?.domid);
-    let ready = format!("/local/domain/{netback}/status/ready");
+    let ready = format!("/local/domain/{netback}/{}", xenstore_client::xenbus::READY);
     for life in 0..=3 {
         wait_for(|| Ok(store.read_as::<u32>(&ready)?.filter(|count| *count >= life)))?;
         let vm = XEN.info(netback)?;

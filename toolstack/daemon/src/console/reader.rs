@@ -111,7 +111,7 @@ impl host::Console for Console {
 
 impl Connection {
     fn activity(&self) -> u32 {
-        self.shared.pages.load_u32(ACTIVITY).opaque()
+        self.shared.pages.load_u32(ACTIVITY).token()
     }
 
     fn wake_followers(&self) -> ! {

@@ -45,7 +45,7 @@ impl Screen {
     }
 
     fn word(&self, offset: usize) -> u32 {
-        self.pages.load_u32(offset).opaque()
+        self.pages.load_u32(offset).token()
     }
 }
 

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use xen_abi::{Class, Errno, Info, Policy, sys};
-use xenstore_client::path::home;
+use xenstore_client::{path::home, xenbus::READY};
 use xoar_api::{Service, ServiceAction};
 use xoar_guests::store::read_foreign;
 use xoar_guests::{Guests, PATIENCE};
@@ -60,7 +60,7 @@ pub fn explain(errno: Errno, info: &Info) -> Error {
 
 /// Waits until a driver VM has announced a higher restart count than the one in `before`.
 fn wait_until_serving(vm: &Vm, before: &Info) -> Result<()> {
-    let path = format!("{}/status/ready", home(before.domid));
+    let path = format!("{}/{READY}", home(before.domid));
     let ready = vm.store().wait_for(&path, PATIENCE, |store| {
         Ok(read_foreign::<u64>(store, &path)?.filter(|count| *count > before.restarts.count))
     })?;

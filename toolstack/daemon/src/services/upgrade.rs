@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ring::digest::{Context, SHA256};
 use xen_abi::{Info, sys, text};
-use xenstore_client::path::home;
+use xenstore_client::{path::home, xenbus::READY};
 use xoar_api::{Service, Upgrade};
 use xoar_guests::Guests;
 use xoar_guests::host::{Image, Payload};
@@ -121,7 +121,7 @@ impl Upgrader {
     /// Returns a connection whose next event is a stopped driver VM's word that it serves again.
     fn watch_ready(&self, service: &Info) -> Result<Connection> {
         let mut store = self.vm.store().connect()?;
-        store.watch(&format!("{}/status/ready", home(service.domid)), "upgrade")?;
+        store.watch(&format!("{}/{READY}", home(service.domid)), "upgrade")?;
         store.wait_event()?;
         Ok(store)
     }

@@ -4,7 +4,7 @@ use host_plan::Archive;
 use nanos::XEN;
 use xen_abi::{KeptImage, sys, text};
 
-use crate::{Error, cannot};
+use crate::error::{Error, cannot};
 
 pub fn keep(archive: &Archive) -> Result<(), Error> {
     let keep = |image, bytes| XEN.keep_image(image, bytes).map_err(cannot("keep", "the firmware"));

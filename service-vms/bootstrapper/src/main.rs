@@ -7,6 +7,7 @@
 extern crate alloc;
 
 mod acpi;
+mod error;
 mod images;
 mod memory;
 mod vm;
@@ -15,7 +16,8 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use host_plan::{Archive, ArchiveError, Class, Plan, Policy, Vm};
+use error::{Error, cannot};
+use host_plan::{Archive, Class, Plan, Policy, Vm};
 use nanos::{Boot, DomId, Errno, XEN, log, time};
 use nanos_heap as _;
 use xen_abi::{Info, sys};
@@ -24,27 +26,6 @@ nanos::entry!(run);
 
 /// For a VM that needs a few seconds at worst.
 const PATIENCE: Duration = Duration::from_secs(120);
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    Archive(#[from] ArchiveError),
-    #[error("cannot build {0}: {1}")]
-    Build(String, domain_builder::Error),
-    #[error("cannot {0} {1}: {2}")]
-    Xen(&'static str, String, Errno),
-    #[error(
-        "the service VMs and their snapshots need {needed} MiB of memory, and {free} MiB are free; add memory, or lower `memory` in their files"
-    )]
-    Memory { needed: u64, free: u64 },
-    #[error("{0} failed; its own lines above say why")]
-    Failed(String),
-}
-
-/// For `map_err`: says what could not be done, and to whom.
-fn cannot(action: &'static str, name: &str) -> impl FnOnce(Errno) -> Error {
-    move |errno| Error::Xen(action, name.into(), errno)
-}
 
 fn run(boot: Boot) {
     let task = if boot.command_line.trim() == host_plan::REPORT { report } else { start_host };

@@ -4,7 +4,7 @@ use domain_builder::PAGES_PER_MIB;
 use host_plan::{Plan, Policy};
 use nanos::XEN;
 
-use crate::{Error, cannot};
+use crate::error::{Error, cannot};
 
 /// What Xen needs for each VM's page tables and its own records, roughly.
 const OVERHEAD_MIB: u64 = 2;

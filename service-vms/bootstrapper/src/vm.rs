@@ -8,7 +8,7 @@ use host_plan::{Archive, Class, Vm};
 use nanos::{DomId, Tainted, XEN};
 use xen_abi::{DOMID_INVALID, Identity, sys, text};
 
-use crate::{Error, cannot};
+use crate::error::{Error, cannot};
 
 pub fn create(domid: DomId, vm: &Vm) -> Result<(), Error> {
     let identity = Identity {

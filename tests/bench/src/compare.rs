@@ -9,22 +9,10 @@ use workloads::{Bench, Figure, Load, Network, Peer, Recorder, Sizes};
 
 use crate::counts::Counter;
 use crate::hosts::{Clock, Emulated, Host, Toolstack};
+use crate::plan::COMPARED;
 use crate::plan::Plan;
 use crate::results::{Results, Side, folder};
 use crate::samples::Profiler;
-
-pub const TOPICS: [&str; 10] = [
-    "boot",
-    "memory",
-    "postmark",
-    "wget",
-    "ab",
-    "kernel-build",
-    "xenstore",
-    "create",
-    "crowd",
-    "counts",
-];
 
 type Workload = (&'static str, fn(&mut Bench));
 
@@ -38,7 +26,7 @@ const IN_GUEST: [Workload; 6] = [
 ];
 
 pub fn run(plan: &Plan, results: &mut Results) {
-    if !TOPICS.iter().any(|topic| plan.has(topic)) {
+    if !COMPARED.iter().any(|topic| plan.has(topic)) {
         return;
     }
     let mut sides = plan.sides.clone();

@@ -6,8 +6,22 @@ use std::path::PathBuf;
 use workloads::{Network, Sizes};
 
 use crate::results::Side;
-use crate::{OTHERS, compare};
 
+/// The topics in which the sides take turns.
+pub const COMPARED: [&str; 10] = [
+    "boot",
+    "memory",
+    "postmark",
+    "wget",
+    "ab",
+    "kernel-build",
+    "xenstore",
+    "create",
+    "crowd",
+    "counts",
+];
+/// The topics that boot hosts of their own, or none.
+const OTHERS: [&str; 4] = ["restarts", "microreboots", "storage", "audit"];
 /// Topics that need an emulator to boot or to watch.
 const LAB_ONLY: [&str; 5] = ["boot", "counts", "restarts", "microreboots", "storage"];
 /// The topics that `cost` stands for. They need the emulator too.
@@ -89,7 +103,7 @@ impl Plan {
 }
 
 fn topics(wanted: &[String], real: bool) -> Result<Vec<String>, String> {
-    let all = COSTS.into_iter().chain(compare::TOPICS).chain(OTHERS.map(|(name, _)| name));
+    let all = COSTS.into_iter().chain(COMPARED).chain(OTHERS);
     let needs_lab = |name: &&str| LAB_ONLY.contains(name) || COSTS.contains(name);
     let known = Vec::from_iter(all.filter(|name| !real || !needs_lab(name)));
     let wanted = wanted.iter().flat_map(|name| match name.as_str() {

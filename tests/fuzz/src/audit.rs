@@ -10,7 +10,7 @@ use xen_abi::{Party, sys};
 const SLOTS: u32 = 6;
 
 fn volume() -> File {
-    let file = crate::file_in_memory();
+    let file = crate::input::file_in_memory();
     file.set_len(Spool::bytes_for(SLOTS)).unwrap();
     file
 }
@@ -21,9 +21,9 @@ fn open(volume: &File) -> Result<Spool, audit_db::spool::Error> {
 
 fn from_xen(input: &[u8]) -> Record {
     const TEXT: usize = sys::XOAR_NAME_SIZE as usize;
-    let (number, rest) = crate::split(input);
+    let (number, rest) = crate::input::split(input);
     let (number, mut texts) = (u64::from_le_bytes(number), rest.chunks(TEXT));
-    let mut text = || crate::split(texts.next().unwrap_or_default()).0.map(u8::cast_signed);
+    let mut text = || crate::input::split(texts.next().unwrap_or_default()).0.map(u8::cast_signed);
     let (domid, vm_class) = (number as u16, number as u8);
     let [actor, subject, object] =
         [(); 3].map(|()| Party { serial: number, domid, vm_class, pad: [0; 5], name: text() });

@@ -8,7 +8,7 @@ pub fn decode(input: &[u8]) {
     if let Ok(request) = Request::decode(Tainted::new(input)) {
         assert!(input.starts_with(request.encode(&mut [0; _]).unwrap()));
     }
-    if let Some(answer) = Answer::decode(&crate::split(input).0) {
+    if let Some(answer) = Answer::decode(&crate::input::split(input).0) {
         assert_eq!(Answer::decode(&answer.encode()), Some(answer));
     }
 }

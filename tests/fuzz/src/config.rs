@@ -3,7 +3,7 @@
 
 use xoar_config::{Source, check};
 
-use crate::files;
+use crate::input::files;
 
 pub fn read(input: &[u8]) {
     let source = Source::from_bytes("fuzz.cfg", input);

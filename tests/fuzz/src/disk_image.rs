@@ -5,7 +5,7 @@ use std::io::Write;
 use qcow2::{Clusters, MAGIC};
 
 pub fn clusters(input: &[u8]) {
-    let mut file = crate::file_in_memory();
+    let mut file = crate::input::file_in_memory();
     file.write_all(input).unwrap();
     let Ok(clusters) = Clusters::open(&file, input.len() as u64) else { return };
     let (size, mut end) = (clusters.size, 0);
@@ -30,7 +30,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut packer = flate2::write::DeflateEncoder::new(&mut image[2048..], Default::default());
     packer.write_all(&[7; 512]).unwrap();
     packer.finish().unwrap();
-    let file = crate::file_in_memory();
+    let file = crate::input::file_in_memory();
     (&file).write_all(&image).unwrap();
     assert_eq!(Clusters::open(&file, image.len() as u64).unwrap().flatten().count(), 2);
     vec![image]

@@ -86,11 +86,11 @@ static SOUND: LazyLock<Disk> = LazyLock::new(|| {
 
 /// A byte that says whether the checksums are mended, the header, and the first entries.
 pub fn open(input: &[u8]) {
-    let ([mend], rest) = crate::split(input);
-    let (header, rest) = crate::split::<HEADER_BYTES>(rest);
+    let ([mend], rest) = crate::input::split(input);
+    let (header, rest) = crate::input::split::<HEADER_BYTES>(rest);
     let mut disk = SOUND.clone();
     disk.sector(HEADER)[..HEADER_BYTES].copy_from_slice(&header);
-    *disk.sector(ENTRIES.start) = crate::split(rest).0;
+    *disk.sector(ENTRIES.start) = crate::input::split(rest).0;
     if mend > 0 {
         disk.mend_checksums();
     }

@@ -35,8 +35,8 @@ impl Images for File<'_> {
 /// The guest's memory and its module's size come before the file. All that the Builder would write
 /// lies within the file and the guest's memory, and nothing is written twice.
 pub fn elf(input: &[u8]) {
-    let (memory_mib, rest) = crate::split(input);
-    let (module_size, kernel) = crate::split(rest);
+    let (memory_mib, rest) = crate::input::split(input);
+    let (module_size, kernel) = crate::input::split(rest);
     let mut file = File { kernel, module_size: u64::from_le_bytes(module_size) };
     let memory_mib = u32::from_le_bytes(memory_mib);
     let Ok(blueprint) = Blueprint::new(&mut file, Platform::Pvh, memory_mib, 1, b"") else {
@@ -83,7 +83,9 @@ pub fn elf_seeds() -> Vec<Vec<u8>> {
 
 /// The payload lies within the image, and unpacking it ends, with bytes or with an error.
 pub fn packing(image: &[u8]) {
-    let Ok(payload) = Payload::find(&crate::split(image).0, image.len() as u64) else { return };
+    let Ok(payload) = Payload::find(&crate::input::split(image).0, image.len() as u64) else {
+        return;
+    };
     let packed = &image[payload.offset as usize..][..payload.length as usize];
     if let Ok(unpacker) = unpack(packed) {
         let _ = std::io::copy(&mut unpacker.take(1 << 20), &mut std::io::sink());

@@ -16,7 +16,7 @@ const IPV6: [u8; 16] = [0x20, 1, 0xd, 0xb8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
 
 /// The first two bytes are the segment size, or 0 for none.
 pub fn frame(input: &[u8]) {
-    let (size, frame) = crate::split(input);
+    let (size, frame) = crate::input::split(input);
     let size = Some(u16::from_le_bytes(size)).filter(|size| *size > 0);
     let mut frame = frame[..frame.len().min(MAX_FRAME)].to_vec();
     let vif = Identity { mac: MAC, addresses: vec![IPV4.into(), IPV6.into()], permits: vec![] };

@@ -51,7 +51,7 @@ impl Driver for Devices {
 
 /// If the first byte is odd, the rest is a value with a sound checksum. Otherwise it is the box.
 pub fn load(input: &[u8]) {
-    let ([sound], bytes) = crate::split(input);
+    let ([sound], bytes) = crate::input::split(input);
     let pages = Arc::new(SharedPages::private(Cache::PAGES).unwrap());
     let bytes = &bytes[..bytes.len().min(pages.size() / 4)];
     if sound % 2 == 1 {

@@ -16,7 +16,7 @@ struct Page([Cell<u32>; PAGE_SIZE / 4]);
 
 impl Page {
     fn holding(input: &[u8]) -> Self {
-        let bytes: [u8; PAGE_SIZE] = crate::split(input).0;
+        let bytes: [u8; PAGE_SIZE] = crate::input::split(input).0;
         Self(std::array::from_fn(|word| u32::from_ne_bytes(bytes.as_chunks().0[word]).into()))
     }
 
@@ -70,7 +70,7 @@ fn check_transfer(command: &Command, access: &Access, list: &[u8]) {
     let segments = match &command.segments {
         Segments::Direct(segments) => segments.clone(),
         Segments::Indirect(_) => {
-            let list: [u8; MAX_SEGMENTS * size_of::<Segment>()] = crate::split(list).0;
+            let list: [u8; MAX_SEGMENTS * size_of::<Segment>()] = crate::input::split(list).0;
             let segments = <[Segment; MAX_SEGMENTS]>::read_from_bytes(&list).unwrap();
             Tainted::new(segments[..command.count].to_vec())
         }

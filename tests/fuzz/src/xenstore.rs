@@ -70,7 +70,7 @@ fn frame(mut stream: &[u8]) -> (Vec<Message>, usize) {
 
 /// The first byte says how many of the others arrive at a time.
 pub fn requests(input: &[u8]) {
-    let ([step], mut stream) = crate::split(input);
+    let ([step], mut stream) = crate::input::split(input);
     let (world, expected, mut replies) = (World::new(input), frame(stream).0, Vec::new());
     while !stream.is_empty() {
         let (part, mut rest) = (stream.len().min(usize::from(step) + 1), stream);

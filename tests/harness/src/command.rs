@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde_json::Value;
 
 use crate::stream::Stream;
-use crate::{DEADLINE, GuestBuilder, part};
+use crate::{DEADLINE, part};
 
 /// How a command ended, here or in a guest. A guest's standard error is in `stdout`.
 #[derive(Debug)]
@@ -144,15 +144,5 @@ impl Xoar {
     #[track_caller]
     pub fn restarts(&self, name: &str) -> u64 {
         self.service(name)["restarts"].as_u64().expect("a count")
-    }
-
-    /// Describes a guest with Debian's kernel and a shell, and no devices yet.
-    pub fn guest(&self, name: &str) -> GuestBuilder {
-        GuestBuilder::new(self.clone(), name)
-    }
-
-    /// Describes a guest of 8 MiB that runs `bin/ending-probe`, which is the volume `tiny`.
-    pub fn tiny_guest(&self, name: &str) -> GuestBuilder {
-        self.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=8")
     }
 }

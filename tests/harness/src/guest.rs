@@ -21,8 +21,20 @@ pub struct GuestBuilder {
     address: Option<Ipv4Addr>,
 }
 
+impl Xoar {
+    /// Describes a guest with Debian's kernel and a shell, and no devices yet.
+    pub fn guest(&self, name: &str) -> GuestBuilder {
+        GuestBuilder::new(self.clone(), name)
+    }
+
+    /// Describes a guest of 8 MiB that runs `bin/ending-probe`, which is the volume `tiny`.
+    pub fn tiny_guest(&self, name: &str) -> GuestBuilder {
+        self.guest(name).set("kernel='tiny'").set("ramdisk=''").set("memory=8")
+    }
+}
+
 impl GuestBuilder {
-    pub(crate) fn new(xoar: Xoar, name: &str) -> Self {
+    fn new(xoar: Xoar, name: &str) -> Self {
         let (name, command_line) = (name.to_owned(), COMMAND_LINE.to_owned());
         Self {
             xoar,

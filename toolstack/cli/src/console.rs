@@ -12,7 +12,7 @@ use xoar_api::{
 };
 use xoar_client::Client;
 
-use crate::guests::ending::await_exit;
+use crate::guests::exit::await_exit;
 use crate::session::Session;
 use crate::terminal::{ESCAPE, RawTerminal};
 use crate::time::{Deadline, POLL_MS};

@@ -14,6 +14,12 @@ pub struct Refusal {
     pub help: String,
 }
 
+impl Span {
+    pub fn error(&self, message: impl Into<String>, help: impl Into<String>) -> Diagnostic {
+        Refusal::new(message, help).at(self)
+    }
+}
+
 impl Refusal {
     pub fn new(message: impl Into<String>, help: impl Into<String>) -> Self {
         Self { message: message.into(), help: help.into() }

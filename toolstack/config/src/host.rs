@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use vm_settings::{Management, Reservation};
 use xen_abi::Sbdf;
 
 use crate::service::pick;
@@ -52,6 +53,30 @@ pub struct Audit {
 }
 
 impl Host {
+    /// The Toolstacks that a NetBack's guests could pose as. Bridges with an uplink and the same
+    /// name are taken to be one network, as they are when a vif is placed.
+    pub fn reservations(&self, netback: &Service) -> Vec<Reservation> {
+        let has_uplink = |vm: &Service, name: &str| {
+            vm.bridges.iter().any(|bridge| bridge.name == name && bridge.uplink)
+        };
+        let reserve = |toolstack: &Service| {
+            let Management { backend, bridge, mac, address, .. } = toolstack.management.clone()?;
+            let own = self.services.iter().find(|vm| *vm.name == backend)?;
+            let is_near = *netback.name == backend
+                || has_uplink(own, &bridge) && has_uplink(netback, &bridge);
+            is_near.then(|| Reservation {
+                toolstack: toolstack.name.value.clone(),
+                bridge,
+                mac,
+                address,
+            })
+        };
+        // Two on different NetBacks may have one MAC, and NetBack keeps the later.
+        let mut all = Vec::from_iter(&self.services);
+        all.sort_by_key(|vm| vm.management.as_ref().map(|it| it.backend == *netback.name));
+        all.into_iter().filter_map(reserve).collect()
+    }
+
     /// Reads a folder, or the folder of a `host.cfg`.
     pub fn read(path: impl AsRef<Path>) -> Result<Checked<Self>, Diagnostic> {
         let path = path.as_ref();

@@ -7,6 +7,7 @@ mod block;
 mod check;
 mod diagnostic;
 mod disk;
+mod file;
 mod guest;
 mod host;
 mod network;

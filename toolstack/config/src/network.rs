@@ -3,12 +3,12 @@
 use std::hash::Hasher;
 use std::net::Ipv4Addr;
 
-use vm_settings::{Address, Bridge, Management, Reservation};
+use vm_settings::{Address, Bridge, Management};
 
 use crate::service::pick;
 use crate::settings::choose;
 use crate::spec::{required, values};
-use crate::{Class, Host, Mac, Refusal, Service, spec, spelling};
+use crate::{Class, Mac, Refusal, Service, spec, spelling};
 
 const DEFAULT_PORT: u16 = 443;
 
@@ -88,32 +88,6 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
     match services[index].management.replace(management) {
         Some(_) => Err(Refusal::new("the Toolstack has an address already", "keep one")),
         None => Ok(()),
-    }
-}
-
-impl Host {
-    /// The Toolstacks that a NetBack's guests could pose as. Bridges with an uplink and the same
-    /// name are taken to be one network, as they are when a vif is placed.
-    pub fn reservations(&self, netback: &Service) -> Vec<Reservation> {
-        let has_uplink = |vm: &Service, name: &str| {
-            vm.bridges.iter().any(|bridge| bridge.name == name && bridge.uplink)
-        };
-        let reserve = |toolstack: &Service| {
-            let Management { backend, bridge, mac, address, .. } = toolstack.management.clone()?;
-            let own = self.services.iter().find(|vm| *vm.name == backend)?;
-            let is_near = *netback.name == backend
-                || has_uplink(own, &bridge) && has_uplink(netback, &bridge);
-            is_near.then(|| Reservation {
-                toolstack: toolstack.name.value.clone(),
-                bridge,
-                mac,
-                address,
-            })
-        };
-        // Two on different NetBacks may have one MAC, and NetBack keeps the later.
-        let mut all = Vec::from_iter(&self.services);
-        all.sort_by_key(|vm| vm.management.as_ref().map(|it| it.backend == *netback.name));
-        all.into_iter().filter_map(reserve).collect()
     }
 }
 

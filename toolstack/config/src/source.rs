@@ -1,14 +1,8 @@
 //! A config's text, however an editor saved it, and positions in it.
 
-use std::fs::File;
-use std::io::Read;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
-
-use crate::{Diagnostic, Refusal};
-
-const MAX_BYTES: u64 = 256 << 10;
 
 /// Named text with `\n` line ends and no byte-order mark.
 #[derive(Clone, Debug)]
@@ -27,21 +21,6 @@ impl Source {
     /// comments only.
     pub fn from_bytes(name: &str, bytes: &[u8]) -> Self {
         Self::new(name, &encoding_rs::UTF_8.decode(bytes).0)
-    }
-
-    pub fn read(path: impl AsRef<Path>) -> Result<Self, Diagnostic> {
-        let name = path.as_ref().display().to_string();
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| {
-                Refusal::new(format!("cannot read {name}: {error}"), "check the path")
-            })?;
-        if bytes.len() as u64 > MAX_BYTES {
-            let message = format!("{name} is larger than {} KiB", MAX_BYTES >> 10);
-            return Err(Refusal::new(message, "name a config file, not an image").into());
-        }
-        Ok(Self::from_bytes(&name, &bytes))
     }
 
     pub fn text(&self) -> &str {
@@ -73,10 +52,6 @@ impl Span {
     /// The folder that a relative path written here starts from.
     pub fn folder(&self) -> &Path {
         Path::new(self.file()).parent().unwrap_or(Path::new(""))
-    }
-
-    pub fn error(&self, message: impl Into<String>, help: impl Into<String>) -> Diagnostic {
-        Refusal::new(message, help).at(self)
     }
 
     pub(crate) fn holds<T>(&self, value: T) -> Located<T> {

@@ -12,33 +12,24 @@ mod hypervisor;
 mod initrd;
 mod iso;
 mod menu;
+mod options;
 mod parts;
 mod plan;
 mod policy;
 mod program;
 mod settings;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use audit::try_audit;
 pub use credentials::{Authority, Certificate};
 pub use error::Error;
 pub use menu::LAB_PRODUCT;
+pub use options::Options;
 pub use parts::Parts;
 pub use policy::compile_policy;
 pub use program::{Image, driver_image};
-use vm_settings::AuditTarget;
 use xoar_config::Host;
-
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Makes an image for the emulator alone: BIOS only, and with only the drivers that it needs.
-    pub lab: bool,
-    /// This host's folder of credentials. What is missing there is made.
-    pub credentials: PathBuf,
-    /// Takes the place of `audit` in `host.cfg`.
-    pub audit: Option<AuditTarget>,
-}
 
 /// Does what [`build`] does, short of the ISO and the audit database's credentials, and keeps
 /// nothing.

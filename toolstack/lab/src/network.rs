@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 use xoar_client::state;
 
 use crate::Lab;
-use crate::machine::Nic;
 
 pub(crate) const DATABASE_PORT: u16 = 5432;
 /// The TCP ports that the host and its guests can connect to.
@@ -24,6 +23,19 @@ pub const PORTS: [u16; 10] = [80, DATABASE_PORT, 8000, 8001, 8002, 8003, 8004, 8
 pub(crate) const RELAY: &str = "xoar";
 pub(crate) const FORWARDS: &str = "forwards";
 const FIRST_LEASE: u8 = 100;
+
+pub struct Nic {
+    pub id: String,
+    /// An address in its /24.
+    pub network: Ipv4Addr,
+    pub apis: Vec<Api>,
+}
+
+pub struct Api {
+    pub toolstack: String,
+    pub address: SocketAddrV4,
+    pub(crate) host_controls: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Forward {

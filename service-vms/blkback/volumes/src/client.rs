@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use xenstore_client::{DomId, Xenbus, path::home};
 
 use crate::protocol::{Answer, DIRECTORY, Drive, PAGE, REPLY, REQUEST, Reply, Request};
-use crate::{Error, MAX_VOLUMES, Origin, Volume, check_name, random_id};
+use crate::random::random_id;
+use crate::{Error, MAX_VOLUMES, Origin, Volume, check_name};
 
 /// How long BlkBack may show no sign of work.
 const SILENCE: Duration = Duration::from_secs(120);

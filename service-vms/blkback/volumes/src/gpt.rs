@@ -6,16 +6,19 @@
 //! anything else is written.
 
 use gpt_disk_types::{
-    Crc32, GptHeader, GptPartitionEntry, Guid, LbaLe, MasterBootRecord, U32Le, crc,
+    Crc32, GptHeader, GptPartitionEntry, GptPartitionType, Guid, LbaLe, MasterBootRecord, U32Le,
+    crc, guid,
 };
 
+use crate::limits::ENTRIES;
 use crate::marks::{MBR_PARTITIONS, contains, other_content};
 use crate::medium::is_zero;
-use crate::table::VOLUME_TYPE;
-use crate::{Error, Medium, random_id};
+use crate::random::random_id;
+use crate::{Error, Medium};
 
-pub const ENTRIES: usize = 128;
 const ENTRY_BYTES: usize = size_of::<GptPartitionEntry>();
+pub(crate) const VOLUME_TYPE: GptPartitionType =
+    GptPartitionType(guid!("b1c7a9e4-6f52-4d0b-9a38-786f61720001"));
 const ARRAY_BYTES: u64 = (ENTRIES * ENTRY_BYTES) as u64;
 /// Volumes start at multiples of this, and as much is left free at each end of the disk.
 pub const ALIGNMENT: u64 = 1 << 20;

@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 
 use crate::medium::{chunks, is_zero};
 use crate::protocol::{Answer, Request};
-use crate::{Error, Extent, Host, Medium, Owner, Progress, Table, Use, random_id};
+use crate::random::random_id;
+use crate::{Error, Extent, Host, Medium, Owner, Progress, Table, Use};
 
 /// A disk file that nothing else uses.
 struct Offline;

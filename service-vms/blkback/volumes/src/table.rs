@@ -8,11 +8,10 @@ use gpt_disk_types::{
 };
 use sha2::{Digest, Sha256};
 
-use crate::gpt::{ALIGNMENT, ENTRIES, Gpt};
+use crate::gpt::{ALIGNMENT, Gpt, VOLUME_TYPE};
+use crate::limits::ENTRIES;
 use crate::{Error, MAX_NAME, Medium, Origin, check_name};
 
-pub(crate) const VOLUME_TYPE: GptPartitionType =
-    GptPartitionType(guid!("b1c7a9e4-6f52-4d0b-9a38-786f61720001"));
 /// Of the 16 attribute bits that GPT leaves to a type, the low 12 count the bytes that the last
 /// sector has to spare, and the rest hold the [`State`].
 const ATTRIBUTES_SHIFT: u32 = 48;

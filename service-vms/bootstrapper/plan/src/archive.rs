@@ -2,20 +2,11 @@
 
 use alloc::vec::Vec;
 
-use serde::{Deserialize, Serialize};
-
-use crate::Plan;
+use crate::plan::{Blob, Plan, encode};
 
 const MAGIC: [u8; 8] = *b"XOARBOOT";
 const VERSION: u32 = 2;
 const HEADER: usize = 20;
-
-/// Where an image lies in the archive.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Blob {
-    offset: usize,
-    size: usize,
-}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum ArchiveError {
@@ -50,8 +41,7 @@ impl ArchiveWriter {
 
     pub fn finish(self, plan: &Plan) -> Vec<u8> {
         let plan_offset = ((HEADER + self.images.len()) as u64).to_le_bytes();
-        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &crate::encode(plan)]
-            .concat()
+        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &encode(plan)].concat()
     }
 }
 

@@ -53,7 +53,7 @@ pub type DeviceId = [Option<u16>; 7];
 
 impl DevicePlan {
     pub fn encode(&self) -> Vec<u8> {
-        crate::encode(self)
+        crate::plan::encode(self)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, ArchiveError> {

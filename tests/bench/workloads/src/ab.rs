@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use crate::{Figure, Recorder, number_after};
+use crate::figure::number_after;
+use crate::{Figure, Recorder};
 
 const CLIENTS: &str = "5";
 const PAGE_BYTES: f64 = 10240.0;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use system_harness::{Shell, part};
 
 use crate::control::GUEST;
-use crate::{Figure, Load, Peer, Recorder, Sizes, ab, number_after};
+use crate::figure::number_after;
+use crate::{Figure, Load, Peer, Recorder, Sizes, ab};
 
 /// The paper's sizes take hours in the emulator.
 const PATIENCE: Duration = Duration::from_secs(24 * 3600);

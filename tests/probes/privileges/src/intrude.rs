@@ -12,7 +12,7 @@ use nanos::{Errno, Shared, XEN, log, time};
 use xenstore_client::Kind;
 
 use crate::attempt::own_id;
-use crate::{Domains, until};
+use crate::script::{Domains, until};
 
 /// More than the domains that a test's host ever has.
 const SERIALS: u64 = 64;

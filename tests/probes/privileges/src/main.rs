@@ -8,6 +8,7 @@ extern crate alloc;
 
 mod attempt;
 mod intrude;
+mod script;
 
 use alloc::{string::String, vec::Vec};
 use core::time::Duration;
@@ -17,19 +18,9 @@ use nanos::abi::{DOMID_SELF, Identity, Seal, sys, text};
 use nanos::event::Port;
 use nanos::{Boot, DomId, Errno, Shared, XEN, grant, log, ring, time};
 use nanos_heap as _;
-
-const NAP: Duration = Duration::from_secs(1);
+use script::{Domains, NAP, until};
 
 nanos::entry!(run);
-
-/// A command's `NAME=DOMID` pairs.
-struct Domains(Vec<(&'static str, DomId)>);
-
-impl Domains {
-    fn get(&self, wanted: &str) -> DomId {
-        self.0.iter().find(|(name, _)| *name == wanted).expect("an argument is missing").1
-    }
-}
 
 fn run(boot: Boot) {
     if ring::Client::console().is_ok() {
@@ -70,15 +61,6 @@ fn run(boot: Boot) {
     log!("probe done");
     loop {
         time::sleep(Duration::from_secs(3600));
-    }
-}
-
-fn until<T>(mut ready: impl FnMut() -> Option<T>) -> T {
-    loop {
-        match ready() {
-            Some(value) => return value,
-            None => time::sleep(NAP),
-        }
     }
 }
 

@@ -9,6 +9,7 @@
 mod arguments;
 mod device;
 mod domains;
+mod stock;
 
 use core::time::Duration;
 
@@ -38,7 +39,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
         count(CALLS);
         let rng = &mut Rng::with_seed(u64::from(seed) << 32 | u64::from(call));
         match rng.u32(..8) {
-            0 => domains::act(rng, number("guest_sid"), number("qemu_sid")),
+            0 => stock::act(rng, number("guest_sid"), number("qemu_sid")),
             1.. if boot.option("device").is_some() && rng.u8(..) > 16 => device::write(rng),
             _ => {
                 let command = rng.u32(..COMMANDS);

@@ -28,7 +28,7 @@ fn batch(recovery: Shared, runs: u32) -> Result<u32, Errno> {
     let first = recovery.load(FIRST_RUN).token();
     if first == 0 || count - first >= runs {
         log!("resting: restarts={count}");
-        crate::rest();
+        crate::machine::rest();
     }
     Ok(count - first)
 }
@@ -83,5 +83,5 @@ pub fn spin() -> Result<(), Errno> {
     if told < 3 {
         crate::machine::spin_with_interrupts_off();
     }
-    crate::rest()
+    crate::machine::rest()
 }

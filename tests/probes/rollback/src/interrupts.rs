@@ -46,7 +46,7 @@ pub fn run() -> Result<(), Errno> {
         }
         _ => {
             log!("after the shadow: cause={cause} run={run}");
-            crate::rest()
+            crate::machine::rest()
         }
     }
     nanos::rollback()

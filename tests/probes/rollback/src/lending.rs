@@ -17,7 +17,7 @@ pub fn lend(borrower: DomId) -> Result<(), Errno> {
     grant::give(Shared::ring(1)?, borrower, FIRST_REFERENCE)?;
     if nanos::vm_snapshot()? > 0 {
         log!("after the rollback: word={}", page.load(0).token());
-        crate::rest()
+        crate::machine::rest()
     }
     grant::give(page, borrower, LENT)?;
     while page.load(0).token() == 0 {
@@ -34,7 +34,7 @@ pub fn borrow(lender: DomId) -> Result<(), Errno> {
         }
         Mapping::new(lender, [LENT])?.leak().store(0, 7);
     }
-    crate::rest()
+    crate::machine::rest()
 }
 
 fn map_read_only(lender: DomId) -> bool {

@@ -146,3 +146,10 @@ pub fn spin_with_interrupts_off() -> ! {
     // SAFETY: it touches nothing.
     unsafe { asm!("cli", "2: jmp 2b", options(noreturn)) }
 }
+
+/// Does nothing until the next rollback.
+pub fn rest() -> ! {
+    loop {
+        nanos::time::sleep(core::time::Duration::from_secs(3600));
+    }
+}

@@ -42,10 +42,3 @@ fn run(boot: Boot) -> Result<(), Errno> {
 fn find(name: &str) -> Result<DomId, Errno> {
     XEN.domains().flatten().find(|vm| vm.name() == name).map(|vm| vm.domid).ok_or(Errno::ESRCH)
 }
-
-/// Does nothing until the next rollback.
-fn rest() -> ! {
-    loop {
-        nanos::time::sleep(core::time::Duration::from_secs(3600));
-    }
-}

@@ -125,7 +125,7 @@ pub fn run(partner: DomId) -> Result<(), Errno> {
             let step = (run - DECAY_START) as usize;
             let Some(action) = DECAY_WRITES.get(step) else {
                 log!("finished: runs={run}");
-                crate::rest()
+                crate::machine::rest()
             };
             log!(
                 "decay {step}: retained={} writes={}",
@@ -173,7 +173,7 @@ pub fn hollow() -> Result<(), Errno> {
     let recovery = nanos::recoverybox_balloc(PAGE_SIZE)?;
     log!("hollow: removed={}", give_back(recovery.as_ptr()));
     log!("hollow: snapshot={:?}", nanos::vm_snapshot());
-    crate::rest()
+    crate::machine::rest()
 }
 
 /// Whether Xen lets a page go from the physical map.

@@ -17,7 +17,7 @@ pub fn run(early: bool) -> Result<(), Errno> {
     }
     if nanos::vm_snapshot()? > 0 {
         report("restored");
-        crate::rest()
+        crate::machine::rest()
     }
     report("before");
     write_upper_half(0xbad);

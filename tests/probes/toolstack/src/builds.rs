@@ -8,7 +8,7 @@ use nanos::event::Port;
 use nanos::grant::Mapping;
 use nanos::{DomId, Errno, Shared, XEN, log, time};
 
-use crate::{Error, NAP, find, wait_for};
+use crate::waiting::{Error, NAP, find, wait_for};
 
 /// `kernel` is `rollback-probe`, which powers off or crashes as its command line says.
 pub fn run(kernel: &[u8]) -> Result<(), Error> {

@@ -8,28 +8,17 @@
 extern crate alloc;
 
 mod builds;
+mod waiting;
 
 use alloc::format;
 use alloc::string::ToString;
-use core::time::Duration;
 
-use nanos::abi::Info;
 use nanos::{Boot, Errno, XEN, log, time};
 use nanos_heap as _;
+use waiting::{Error, NAP, find, wait_for};
 use xenstore_probes::ring::open_store;
 
 nanos::entry!(run);
-
-/// Long enough for a nanOS VM to finish its work and be rolled back.
-const NAP: Duration = Duration::from_millis(50);
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    Xen(#[from] Errno),
-    #[error(transparent)]
-    Store(#[from] xenstore_client::Error),
-}
 
 fn run(boot: Boot) -> Result<(), Error> {
     match boot.option("role") {
@@ -39,20 +28,6 @@ fn run(boot: Boot) -> Result<(), Error> {
     }
     log!("finished");
     Ok(())
-}
-
-fn find(name: &str) -> Result<Info, Errno> {
-    XEN.domains().flatten().find(|vm| vm.name() == name).ok_or(Errno::ESRCH)
-}
-
-/// Asks `probe` until it has a value.
-fn wait_for<T>(mut probe: impl FnMut() -> Result<Option<T>, Error>) -> Result<T, Error> {
-    loop {
-        match probe()? {
-            Some(value) => return Ok(value),
-            None => time::sleep(NAP),
-        }
-    }
 }
 
 /// Makes two requests in each round, as the store's only client.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use xoar_api::{Exit, ExitReason, Guest, GuestAction, Route, WaitQuery};
 use xoar_client::Client;
 
+use super::exit::await_exit;
 use super::list::fetch;
 use crate::console;
 use crate::output::{Failure, word};
@@ -102,19 +103,4 @@ pub fn await_end(
     };
     let message = exit.boot_error.map(|cause| format!("{} cannot boot: {cause}", exit.name));
     Err(Failure { status, message: message.filter(|_| !session.json) }.into())
-}
-
-pub fn await_exit(
-    client: &Client,
-    guest: &str,
-    serial: Option<u64>,
-    deadline: Deadline,
-) -> Result<Exit> {
-    loop {
-        let query = WaitQuery { serial, wait_ms: deadline.next_wait_ms() };
-        if let Some(exit) = client.call(&Route::WaitGuest(guest.into(), query))? {
-            return Ok(exit);
-        }
-        deadline.check().with_context(|| format!("{guest} still runs"))?;
-    }
 }

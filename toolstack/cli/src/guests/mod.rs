@@ -2,6 +2,7 @@
 
 pub mod create;
 pub mod ending;
+pub mod exit;
 pub mod list;
 
 use std::fmt::Display;

@@ -4,6 +4,7 @@ mod exported;
 mod packed;
 mod packing;
 mod source;
+mod sparse;
 mod transfer;
 
 use std::path::{Path, PathBuf};

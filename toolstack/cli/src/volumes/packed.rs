@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use super::packing::Packing;
-use super::source::{Sparse, ending};
+use super::sparse::Sparse;
 
 const SECTOR: u64 = 512;
 /// Where an ELF file, a bzImage and each kind of cpio archive have their marks.
@@ -18,6 +18,11 @@ const BOOT_MARKS: [(usize, &[u8]); 4] =
 const BOOT_NAMES: [&str; 4] = ["vmlinu", "initrd", "initramfs", "ramdisk"];
 const DISK_ENDINGS: [&str; 3] = ["raw", "qcow2", "iso"];
 const TAR_MARK: (usize, &[u8]) = (257, b"ustar");
+
+/// What follows the last dot of a file's name, in lower case.
+pub fn ending(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+}
 
 /// The disk in `file`, or `None` if the file is to be taken as it is. A pipe has no `name`.
 pub fn unpacked(mut file: &File, name: Option<&Path>) -> Result<Option<File>> {

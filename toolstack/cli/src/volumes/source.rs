@@ -2,17 +2,19 @@
 //! content: a guest can write any header to its own raw disk.
 
 use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Seek, SeekFrom, Write};
+use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
-use xoar_api::extents::{self, MAX_EXTENT, Piece};
+use xoar_api::extents::{MAX_EXTENT, Piece};
 
+use super::exported;
+use super::packed::{self, ending};
 use super::packing::Packing;
-use super::{exported, packed};
+use super::sparse::{Sparse, write_nonzero};
 
 /// The endings and marks of archives, and of packers that are not unpacked.
 const ARCHIVES: [(&str, &[u8]); 4] =
@@ -105,41 +107,6 @@ impl Source {
     }
 }
 
-fn write_nonzero(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    extents::nonzero(offset, bytes).try_for_each(|(at, data)| file.write_all_at(data, at))
-}
-
-/// A temporary file in which zeros take no room.
-pub struct Sparse(File, u64);
-
-impl Sparse {
-    /// The file is what `fill` writes.
-    pub fn filled(fill: impl FnOnce(&mut BufWriter<Self>) -> io::Result<()>) -> io::Result<File> {
-        let empty = Self(tempfile::tempfile().map_err(in_temporary_file)?, 0);
-        let mut writer = BufWriter::with_capacity(MAX_EXTENT, empty);
-        fill(&mut writer)?;
-        let Self(file, length) = writer.into_inner()?;
-        file.set_len(length).map(|()| file)
-    }
-}
-
-fn in_temporary_file(error: io::Error) -> io::Error {
-    let folder = std::env::temp_dir();
-    io::Error::other(format!("{}: {error}; name another folder in TMPDIR", folder.display()))
-}
-
-impl Write for Sparse {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        write_nonzero(&self.0, self.1, bytes).map_err(in_temporary_file)?;
-        self.1 += bytes.len() as u64;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// Also says whether it was a pipe, which is copied to a sparse file.
 fn seekable(path: &Path) -> Result<(File, bool)> {
     let mut file = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
@@ -150,11 +117,6 @@ fn seekable(path: &Path) -> Result<(File, bool)> {
         return Ok((file, false));
     }
     Ok((Sparse::filled(|copy| io::copy(&mut file, copy).map(drop))?, true))
-}
-
-/// What follows the last dot of a file's name, in lower case.
-pub fn ending(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
 }
 
 /// The format that the file's name says, unless its content says another.

@@ -117,6 +117,15 @@ pub fn check_name(name: &str) -> Result<(), Refusal> {
 }
 
 impl Guest {
+    /// The settings of its GRUB, which searches the disks with those vdevs in that order.
+    pub fn grub_script<'a>(&self, vdevs: impl IntoIterator<Item = &'a str>) -> String {
+        let Pygrub { kernel, ramdisk, entry } = &self.pygrub;
+        let [kernel, ramdisk, entry] = [kernel, ramdisk, entry].map(Option::as_deref);
+        let arguments = self.cmdline.as_deref().unwrap_or_default();
+        let settings = guest_grub::Settings { kernel, ramdisk, entry, arguments };
+        settings.script(vdevs.into_iter().map(guest_grub::device))
+    }
+
     pub fn memory(&self) -> u32 {
         self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB)
     }

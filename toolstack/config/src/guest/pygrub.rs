@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::reader::Reader;
 use crate::syntax::Value;
 use crate::unsupported::Verdict;
-use crate::{Diagnostic, Guest, Located, settings};
+use crate::{Diagnostic, Located, settings};
 
 /// These only change what pygrub prints.
 const HARMLESS: [&str; 5] = ["-q", "--quiet", "-i", "--interactive", "--debug"];
@@ -27,17 +27,6 @@ impl Pygrub {
         options
             .into_iter()
             .filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)))
-    }
-}
-
-impl Guest {
-    /// The settings of its GRUB, which searches the disks with those vdevs in that order.
-    pub fn grub_script<'a>(&self, vdevs: impl IntoIterator<Item = &'a str>) -> String {
-        let Pygrub { kernel, ramdisk, entry } = &self.pygrub;
-        let [kernel, ramdisk, entry] = [kernel, ramdisk, entry].map(Option::as_deref);
-        let arguments = self.cmdline.as_deref().unwrap_or_default();
-        let settings = guest_grub::Settings { kernel, ramdisk, entry, arguments };
-        settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 }
 

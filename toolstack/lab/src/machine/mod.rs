@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use xoar_config::{Class, Host, Service};
 
+use crate::Boot;
 use crate::drive::Place;
-use crate::{Boot, network};
+use crate::network::{self, Api, Nic};
 use lab_file::{DiskOptions, IommuVendor, LabFile, Model};
 
 pub const IMAGE: &str = "host.iso";
@@ -33,19 +34,6 @@ pub struct Machine {
     /// Each has a root port and a bus to itself, so that Xen can reset it. The text is the id of
     /// its network or disk.
     slots: Vec<(Model, String)>,
-}
-
-pub struct Nic {
-    pub id: String,
-    /// An address in its /24.
-    pub network: Ipv4Addr,
-    pub apis: Vec<Api>,
-}
-
-pub struct Api {
-    pub toolstack: String,
-    pub address: SocketAddrV4,
-    host_controls: bool,
 }
 
 pub struct Disk {

@@ -1,0 +1,8 @@
+//! The limits that GPT sets on volumes.
+
+/// How many partitions a table has room for.
+pub const ENTRIES: usize = 128;
+/// The longest name, which is what a GPT entry holds.
+pub const MAX_NAME: usize = 36;
+/// The most volumes on one disk. One more GPT entry is kept for a volume that is being filled.
+pub const MAX_VOLUMES: usize = ENTRIES - 1;

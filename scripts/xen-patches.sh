@@ -8,6 +8,7 @@
 
 [ $# = 2 ] || die "usage: $0 apply|checkout|export FOLDER"
 in_tree() { git -C "$tree" "$@"; }
+apply_patch() { LC_ALL=C patch --strip 1 --forward --batch --no-backup-if-mismatch --directory "$tree" --input "$1"; }
 tree=$2
 
 case $1 in
@@ -17,8 +18,7 @@ apply)
     patches=("$ROOT"/xen-patches/*.patch) failed=0
     for patch in "${patches[@]}"; do
         verdict=applied
-        output=$(LC_ALL=C patch --strip 1 --forward --batch --no-backup-if-mismatch \
-            --directory "$tree" --input "$patch" 2>&1) || verdict=FAILED failed=$((failed + 1))
+        output=$(apply_patch "$patch" 2>&1) || verdict=FAILED failed=$((failed + 1))
         printf '%-8s%s\n' "$verdict" "${patch##*/}"
         # A hunk that has only moved is not worth a line. One whose context has changed is.
         awk '/^patching file / { file = $3; next }
@@ -38,7 +38,11 @@ checkout)
     in_tree tag base
     author=$(in_tree log -1 --format='%an <%ae>')
     for patch in "$ROOT"/xen-patches/*.patch; do
-        { echo "From: $author" && cat "$patch"; } | in_tree am --quiet
+        { echo "From: $author" && cat "$patch"; } | in_tree am --quiet &>/dev/null && continue
+        # Git refuses a hunk whose context an update of Xen has changed, and the build does not.
+        apply_patch "$patch" || die "${patch##*/} does not fit; what failed is in the .rej files named above"
+        in_tree add --all
+        in_tree am --quiet --continue
     done
     ;;
 export)

@@ -68,7 +68,7 @@ lint: xen
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	git ls-files -z '*.sh' .ci/run tests/guest/root/bin | xargs -0 shellcheck --external-sources
-	scripts/generate-abi.sh out/parts/xen/public | diff -u nanos/xen-abi/src/sys.rs -
+	scripts/generate-abi.sh out/parts/xen/public | diff -u lib/xen-abi/src/sys.rs -
 
 host-tests: parts
 	cargo test --locked --workspace --exclude system-tests
@@ -92,7 +92,7 @@ tcb: xen
 	@scripts/tcb.sh
 
 abi: xen
-	scripts/generate-abi.sh out/parts/xen/public >nanos/xen-abi/src/sys.rs
+	scripts/generate-abi.sh out/parts/xen/public >lib/xen-abi/src/sys.rs
 
 clean:
 	rm -rf out target

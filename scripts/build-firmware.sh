@@ -4,7 +4,7 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-GRUB=$ROOT/service-vms/builder/grub
+GRUB=$ROOT/lib/guest-grub
 QEMU=/usr/libexec/xen-qemu-system-i386
 QEMU_DATA=(/usr/share/seabios/vgabios-{cirrus,stdvga}.bin /usr/share/qemu/keymaps/en-us)
 GRUB_MODULES=(normal configfile legacycfg syslinuxcfg linux search probe test eval tr regexp echo

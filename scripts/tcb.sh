@@ -4,7 +4,7 @@
 . "$(dirname "$0")/lib.sh"
 
 LIMIT=5000
-GENERATED=$ROOT/nanos/xen-abi/src/sys.rs
+GENERATED=$ROOT/lib/xen-abi/src/sys.rs
 
 # Counts the lines of code in the files named on the standard input: no blank lines, no comments,
 # and no test modules, which rustfmt ends with a brace in the first column.

@@ -36,6 +36,7 @@ fn a_host_with_no_database_answers_from_its_disk_and_ships_once_it_has_one() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_host_with_no_database_never_runs_out_of_ring() {
     let lab = Host::lab("tests/hosts/audit");
     let spool = lab.file("spool", vec![0; 24 << 10]);

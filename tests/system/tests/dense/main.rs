@@ -39,6 +39,7 @@ fn use_and_destroy(host: &Host, crowd: Crowd, free_before: u64) {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_dense_host_runs_a_thousand_guests_and_the_last_cost_what_the_first_did() {
     let host = with_hello("configs/hosts/dense").counting_instructions().boot();
     let (free_before, mut crowd) = (free_kib(&host), Crowd::new(&host));
@@ -57,6 +58,7 @@ fn the_dense_host_runs_a_thousand_guests_and_the_last_cost_what_the_first_did() 
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_default_host_runs_250_guests() {
     let host = with_hello("configs/hosts/public-cloud").boot();
     let (free_before, mut crowd) = (free_kib(&host), Crowd::new(&host));

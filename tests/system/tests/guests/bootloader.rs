@@ -34,6 +34,7 @@ fn a_pvh_guest_boots_from_its_first_disk_and_has_its_cds_as_read_only_disks() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_pvh_guest_boots_each_kind_of_menu_from_its_first_disk() {
     for menu in MENUS {
         let mut guest = beside_installer(&format!("pvh-{menu}"), &format!("pvh-{menu}")).start();

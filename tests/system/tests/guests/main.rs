@@ -76,6 +76,7 @@ fn from_disk(name: &str, volume: &str) -> GuestBuilder {
 
 /// Both boots are in one test, since they share the volume and the second changes it.
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn debian_boots_from_its_own_disk_with_the_kernel_that_it_has_chosen() {
     let facts = "echo $(cut -d. -f1 /etc/debian_version) $(uname -r | cut -d- -f3-) \
                  $(cat /sys/hypervisor/guest_type)";

@@ -3,6 +3,7 @@
 use system_harness::{GATEWAY, Host};
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_guest_runs_and_its_blkback_restarts_behind_amds_iommu() {
     let host = Host::lab("tests/hosts/amd-iommu").boot();
     assert!(host.serial().contains("AMD-Vi: IOMMU 0 Enabled"), "{}", host.serial());

@@ -54,6 +54,7 @@ fn the_report_needs_no_matching_config_with_uefi() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_hardware_error_halts_the_boot_with_its_cause_on_the_screen() {
     let mut server = report_entry("");
     server.monitor.command_line("nmi").unwrap();
@@ -79,6 +80,7 @@ fn too_little_memory_is_named_with_what_is_needed() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_screen_names_a_driver_vm_that_cannot_start_and_is_spared_the_rest_of_the_log() {
     let mut server = Server::boot(&image("tests/hosts/no-init"), "", "ret");
     let chatter = "PCI: Fatal: No config space access function found";

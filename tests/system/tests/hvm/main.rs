@@ -79,6 +79,7 @@ fn survives_restarts(guest: &mut Guest) {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn debian_runs_on_emulated_devices_alone_and_shows_its_screen() {
     let mut guest = demo(&["xen_platform_pci=0", "disk+=['cd,raw,hdc,cdrom']"]);
     assert_eq!(drivers(&mut guest), "e1000 /dev/sda1");

@@ -52,6 +52,7 @@ fn the_products_xen_refuses_the_intel_lab_for_want_of_an_iommu() {
 
 /// Once this fails on a newer Bochs, the lab's Xen can do without its preemption timer.
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn bochs_withholds_interrupts_from_stock_xen_too() {
     let menu = tempfile::NamedTempFile::new().unwrap();
     let commands = "multiboot2 /boot/xen.gz console=com1 com1=115200,8n1 no-real-mode noreboot \

@@ -10,6 +10,7 @@ fn seen(topic: &str) -> String {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_builder_builds_guests_that_run_on_vt_x() {
     use nanos::abi::sys::{SHUTDOWN_crash, SHUTDOWN_poweroff};
 
@@ -23,6 +24,7 @@ fn the_builder_builds_guests_that_run_on_vt_x() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_linux_vm_serves_again_after_each_rollback_on_vt_x() {
     for (life, cause) in (1..).zip(["request", "request", "timer"]) {
         assert_eq!(

@@ -7,6 +7,7 @@ use xoar_lab::Lab;
 const PAUSES: u32 = 25_000;
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn no_domain_crashes_when_qemu_is_stopped_and_continued() {
     let host = Host::lab("configs/hosts/public-cloud").boot();
     let mut guest = host.guest("busy").vif("bridge=xenbr0").start();

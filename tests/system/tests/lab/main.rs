@@ -33,6 +33,7 @@ fn a_device_that_cannot_be_reset_is_refused_before_its_vm_runs() {
 
 /// It needs `make drivers`.
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn sata_and_scsi_disks_keep_their_data_through_a_rollback() {
     let host = Host::lab("tests/hosts/controllers").boot();
     let (content, copy) = (noise(1 << 20, 1), host.file("copy", ""));
@@ -51,6 +52,7 @@ fn sata_and_scsi_disks_keep_their_data_through_a_rollback() {
 /// Each boot runs the example guest, which counts the boots on its disk and is still running when
 /// the host powers off. So the count also shows that a power-off lets guests write their data.
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_lab_boots_again_and_again_without_a_fault() {
     let mut lab = Host::lab("configs/hosts/public-cloud");
     for boot in 1..=soak(2, 10) {

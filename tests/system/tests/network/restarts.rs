@@ -110,6 +110,7 @@ fn a_download_survives_slow_rollbacks_on_e1000e() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn guests_come_and_go_while_netback_restarts() {
     std::thread::scope(|scope| {
         let work = scope.spawn(|| {
@@ -133,6 +134,7 @@ fn guests_come_and_go_while_netback_restarts() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn an_upgrade_and_a_failed_upgrade_keep_a_download_alive() {
     let mut download = Download::served_by("intel", WebServer::gentle);
     let upgrade = |program: &str| {

@@ -81,6 +81,7 @@ fn a_guest_comes_back_with_its_data_after_a_power_cut() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_same_image_boots_with_a_bios() {
     let desk = make_image(&mut Page::open());
     for medium in soak(&["--cd"][..], &["--cd", ""]) {

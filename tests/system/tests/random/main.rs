@@ -29,6 +29,7 @@ const PROBES: [(&str, &str, &str, &str); 10] = [
 ];
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn random_arguments_leave_the_host_working_and_gain_nothing() {
     let host = Host::lab(folder()).volume("tiny", part("bin/random-probe")).boot();
     let real = host.toolstack("toolstack");

@@ -27,6 +27,7 @@ use system_harness::{Host, HostBuilder, seed, soak};
 const CUT_SHARE: usize = 10;
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn the_host_survives_and_its_accounts_add_up() {
     let lifecycles = std::env::var("XOAR_LIFECYCLES")
         .map_or(soak(20, 1000), |text| text.parse().expect("XOAR_LIFECYCLES is a number"));

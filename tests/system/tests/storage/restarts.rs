@@ -103,6 +103,7 @@ fn a_verifier_and_postmark_survive_fast_rollbacks_on_nvme() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_verifier_and_postmark_survive_slow_rollbacks_on_virtio() {
     survive_rollbacks(VIRTIO);
 }
@@ -125,6 +126,7 @@ fn a_recovery_box_of_random_bytes_is_discarded_and_reported() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn guests_and_disks_come_and_go_while_blkback_restarts() {
     std::thread::scope(|scope| {
         let work = scope.spawn(|| {

@@ -53,6 +53,7 @@ fn a_tenant_that_rolls_itself_back_restarts_no_shared_backend_and_ends_no_hold()
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_tenant_changes_the_group_of_a_shared_backend_once_a_minute() {
     let c = Tenant(HOST.toolstack("toolstack-c"));
     let uptime_s = || c.json(&["info"])["uptime_ns"].as_u64().unwrap() / 1_000_000_000;

@@ -79,6 +79,7 @@ fn a_guest_that_fills_its_quotas_is_refused_and_named() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn linux_gets_its_devices_when_others_have_drained_the_common_pool() {
     // One deep path takes nearly all that a guest may have.
     let (deep, value) = ("a/".repeat(540), "x".repeat(2048));

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use gpt_disk_types::{
-    GptPartitionAttributes, GptPartitionEntry, GptPartitionName, GptPartitionType, Guid, LbaLe,
-    U64Le, guid,
+    GptPartitionAttributes, GptPartitionEntry, GptPartitionName, Guid, LbaLe, U64Le,
 };
 use sha2::{Digest, Sha256};
 

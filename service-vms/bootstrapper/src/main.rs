@@ -12,13 +12,12 @@ mod images;
 mod memory;
 mod vm;
 
-use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
 use error::{Error, cannot};
 use host_plan::{Archive, Class, Plan, Policy, Vm};
-use nanos::{Boot, DomId, Errno, XEN, log, time};
+use nanos::{Boot, DomId, XEN, log, time};
 use nanos_heap as _;
 use xen_abi::{Info, sys};
 

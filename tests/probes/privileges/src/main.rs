@@ -10,7 +10,7 @@ mod attempt;
 mod intrude;
 mod script;
 
-use alloc::{string::String, vec::Vec};
+use alloc::string::String;
 use core::time::Duration;
 
 use attempt::{Operation, Outcome};
@@ -18,7 +18,7 @@ use nanos::abi::{DOMID_SELF, Identity, Seal, sys, text};
 use nanos::event::Port;
 use nanos::{Boot, DomId, Errno, Shared, XEN, grant, log, ring, time};
 use nanos_heap as _;
-use script::{Domains, NAP, until};
+use script::{Domains, until};
 
 nanos::entry!(run);
 

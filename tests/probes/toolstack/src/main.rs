@@ -16,7 +16,6 @@ use alloc::string::ToString;
 use nanos::{Boot, Errno, XEN, log, time};
 use nanos_heap as _;
 use waiting::{Error, NAP, find, wait_for};
-use xenstore_probes::ring::open_store;
 
 nanos::entry!(run);
 
@@ -32,7 +31,7 @@ fn run(boot: Boot) -> Result<(), Error> {
 
 /// Makes two requests in each round, as the store's only client.
 fn use_the_store() -> Result<(), Error> {
-    let mut store = open_store()?;
+    let mut store = nanos_store::open()?;
     for round in 1..=10 {
         store.write("round", round.to_string())?;
         let read = store.read_text("round")?.unwrap_or_default();
@@ -46,7 +45,7 @@ fn use_the_store() -> Result<(), Error> {
 /// Rolls NetBack back twice, and leaves the third time to its timer. In each life, NetBack writes
 /// its restart count to XenStore once it serves.
 fn follow_netback() -> Result<(), Error> {
-    let (mut store, netback) = (open_store()?, find("netback")?.domid);
+    let (mut store, netback) = (nanos_store::open()?, find("netback")?.domid);
     let ready = format!("/local/domain/{netback}/{}", xenstore_client::xenbus::READY);
     for life in 0..=3 {
         wait_for(|| Ok(store.read_as::<u32>(&ready)?.filter(|count| *count >= life)))?;

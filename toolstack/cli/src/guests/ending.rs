@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use xoar_api::{Exit, ExitReason, Guest, GuestAction, Route, WaitQuery};
-use xoar_client::Client;
+use anyhow::{Result, bail};
+use xoar_api::{ExitReason, Guest, GuestAction, Route};
 
 use super::exit::await_exit;
 use super::list::fetch;

@@ -109,9 +109,8 @@ fn check_and_image_try_the_credentials_and_name_the_fix() {
     assert!(desk.ok("xoar check host").contains("warning: the audit credentials were not tried"));
 }
 
-/// This machine stands for a host whose clock is years ahead of the database's.
 #[test]
-fn a_servers_certificate_must_be_valid_by_its_own_clock_and_not_by_the_hosts() {
+fn a_server_with_an_expired_certificate_is_refused_whatever_time_it_claims() {
     let desk = Desk::new();
     let owner = desk.server.0.connect(SUPERUSER).unwrap();
     let login = desk.server.0.login("host-rack4").unwrap();
@@ -135,5 +134,5 @@ fn a_servers_certificate_must_be_valid_by_its_own_clock_and_not_by_the_hosts() {
         create function pg_catalog.clock_timestamp() returns timestamptz
             return timestamptz '2001-06-01 00:00+00'";
     owner.execute(go_back).unwrap();
-    assert_eq!(outage(), None);
+    assert!(outage().unwrap().contains("certificate expired"));
 }

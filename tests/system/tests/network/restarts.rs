@@ -40,7 +40,9 @@ impl Download {
         guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
         guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
         let server = serve(&HOST, noise(1_000_003, 5));
-        guest.run(&format!("wget -q -O - {} | sha256sum >/tmp/sum &", WebServer::URL)).ok();
+        // It is no child of the shell, which takes a SIGCHLD between commands for the end of input.
+        let fetch = format!("wget -q -O - {} | sha256sum >/tmp/sum", WebServer::URL);
+        guest.run(&format!("rm -f /tmp/sum; ({fetch} &)")).ok();
         let mut download = Self { server, guest };
         download.advances();
         download
@@ -55,7 +57,8 @@ impl Download {
 
     pub fn finish(mut self) {
         let checksum = self.server.finish();
-        assert_eq!(self.guest.run("wait; cat /tmp/sum").ok(), format!("{checksum}  -"));
+        let sum = self.guest.run("until [ -s /tmp/sum ]; do sleep 0.2; done; cat /tmp/sum").ok();
+        assert_eq!(sum, format!("{checksum}  -"));
         // netfront has not seen its device go, and has found nothing to complain of.
         assert_eq!(self.guest.run("cat $nic/carrier_down_count").ok(), "0");
         assert_eq!(self.guest.run("cat $nic/statistics/rx_errors").ok(), "0");

@@ -66,6 +66,8 @@ pub enum Error {
     ClockRange,
     #[error("{0} is held, and guests may need it to shut down; release it first")]
     HeldAtPowerOff(String),
+    #[error("{0} is held, and this restart would roll it back too; release it first")]
+    HeldAtRestart(String),
     #[error("the host is shutting down already")]
     ShuttingDownAlready,
     #[error("this host sends its records to {0}; ask there")]
@@ -270,6 +272,7 @@ impl Fault for Error {
             RevokingAuthority
             | RevokingItself
             | HeldAtPowerOff(_)
+            | HeldAtRestart(_)
             | ShuttingDownAlready
             | AuditIsShipped(_)
             | AuditWouldBeLost { .. }

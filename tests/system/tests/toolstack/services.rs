@@ -41,6 +41,18 @@ fn a_held_vm_is_not_rolled_back_until_it_is_released() {
 }
 
 #[test]
+fn the_toolstack_is_not_restarted_while_that_would_end_a_hold() {
+    // This attaches a volume to the Toolstack itself.
+    xoar("list --stored").ok();
+    let held = json("service hold blkback");
+    let restart = xoar("service restart toolstack");
+    let later = json("service status blkback");
+    assert_eq!((&later["state"], count(&later)), (&held["state"], count(&held)));
+    xoar("service release blkback").ok();
+    assert!(restart.fails().contains("blkback is held"));
+}
+
+#[test]
 fn xenstore_can_be_held_and_released_but_not_what_the_api_needs() {
     assert_eq!(json("service hold xenstore-logic")["state"], "held");
     assert_eq!(json("service status xenstore-logic")["state"], "held");

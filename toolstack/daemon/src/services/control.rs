@@ -15,7 +15,10 @@ use crate::vm::Vm;
 
 pub fn act(vm: &Vm, info: &Info, action: ServiceAction) -> Result<Service> {
     let done = match action {
-        ServiceAction::Restart => vm.xen().rollback(info.domid),
+        ServiceAction::Restart => {
+            require_no_hold_ends(vm, info)?;
+            vm.xen().rollback(info.domid)
+        }
         ServiceAction::Hold => vm.xen().hold(info.domid),
         ServiceAction::Release => vm.xen().release(info.domid),
     };
@@ -37,12 +40,26 @@ pub fn begin_own_restart(
     if !info.is(sys::XOAR_STATE_snapshot) {
         return Err(explain(Errno::ENOENT, info));
     }
+    require_no_hold_ends(vm, info)?;
     let vm = vm.clone();
     Ok(move || {
         if let Err(errno) = vm.xen().rollback(vm.id()) {
             linux_agent::log!("Xen did not restart this Toolstack: {errno}");
         }
     })
+}
+
+/// A Toolstack's rollback takes the backends of its own devices with it, even a held one. Xen
+/// spares only a backend that a tenant shares, and only if the tenant restarts itself.
+fn require_no_hold_ends(vm: &Vm, restarted: &Info) -> Result<()> {
+    let is_tenant_itself = restarted.domid == vm.id() && !vm.has_host_controls();
+    let is_at_risk = |backend: &Info| {
+        matches!(backend.class(), Class::NetBack | Class::BlkBack)
+            && backend.is(sys::XOAR_STATE_held)
+            && !(is_tenant_itself && backend.delegates().len() > 1)
+    };
+    let mut linked = restarted.links().iter().filter_map(|&domid| vm.xen().info(domid).ok());
+    linked.find(is_at_risk).map_or(Ok(()), |held| Err(Error::HeldAtRestart(held.name().into())))
 }
 
 /// Says why Xen would not act on a service VM.

@@ -57,7 +57,7 @@ impl Drop for Emulated {
 
 /// A Xoar host with the volumes that the workloads need.
 pub fn xoar_lab(folder: impl AsRef<Path>) -> HostBuilder {
-    let builder = system_harness::Host::lab(folder);
+    let builder = system_harness::Host::lab(folder).through_grub();
     builder.volume("hello", part("bin/hello")).volume(DISK, part("bench/disk"))
 }
 

@@ -15,7 +15,7 @@ pub fn run(results: &mut Results) {
     let (mut builds, mut rollbacks) = (vec![], vec![]);
     let mut costs = SIZES.map(|_| DIRTY_PAGES.map(|_| vec![]));
     for _ in 0..BOOTS {
-        let host = Host::lab("tests/hosts/microreboots").boot();
+        let host = Host::lab("tests/hosts/microreboots").through_grub().boot();
         host.wait_for_serial("(subject) finished");
         let time = |verb| number_after(&host, &format!("xoar: {verb} xenstore-logic in "));
         builds.push(time("built") + time("booted"));

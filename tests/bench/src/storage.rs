@@ -61,5 +61,8 @@ fn boot() -> Host {
     for (name, policy) in VARIANTS {
         folder.add_driver(name, Class::BlkBack, policy);
     }
-    Host::lab(folder.finish("")).initrd_volume("writer", &[part("bin/block-writer")]).boot()
+    Host::lab(folder.finish(""))
+        .through_grub()
+        .initrd_volume("writer", &[part("bin/block-writer")])
+        .boot()
 }

@@ -9,6 +9,8 @@ use crate::{Output, Shell, Xoar};
 /// What Debian's kernel needs in the lab.
 pub const COMMAND_LINE: &str =
     "console=hvc0 quiet clearcpuid=4 lpj=10000000 random.trust_cpu=on xen_legacy_crash";
+/// The kernel's self-tests and its own hardening, which only cost the emulator time.
+const SHORTCUTS: &str = "cryptomgr.notests mitigations=off init_on_alloc=0 rodata=off";
 
 /// A guest that is yet to be created.
 pub struct GuestBuilder {
@@ -35,7 +37,7 @@ impl Xoar {
 
 impl GuestBuilder {
     fn new(xoar: Xoar, name: &str) -> Self {
-        let (name, command_line) = (name.to_owned(), COMMAND_LINE.to_owned());
+        let (name, command_line) = (name.to_owned(), format!("{COMMAND_LINE} {SHORTCUTS}"));
         Self {
             xoar,
             name,

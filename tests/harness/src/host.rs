@@ -13,6 +13,7 @@ use crate::stream::Stream;
 use crate::{Output, SerialLog, Xoar, part, repository};
 
 const NO_AUDIT: &str = "--no-audit";
+const QUICK: &str = "--quick";
 
 /// The host of `links` boots eighteen Linux VMs on one emulated CPU, which can take ten minutes.
 const BOOT_TIME: Duration = Duration::from_secs(1800);
@@ -47,7 +48,7 @@ pub struct HostBuilder {
 
 impl HostBuilder {
     fn new(xoar: Xoar, folder: PathBuf) -> Self {
-        Self { xoar, folder, options: vec![NO_AUDIT.into()] }
+        Self { xoar, folder, options: vec![NO_AUDIT.into(), QUICK.into()] }
     }
 
     /// Puts a file on the host's disks as a volume, which is quicker than an import.
@@ -79,6 +80,12 @@ impl HostBuilder {
     /// Gives the host an audit database. Without this it has none, which boots sooner.
     pub fn with_audit(mut self) -> Self {
         self.options.retain(|option| option != NO_AUDIT);
+        self
+    }
+
+    /// Boots the host from its image, as `xoar lab up` does without `--quick`.
+    pub fn through_grub(mut self) -> Self {
+        self.options.retain(|option| option != QUICK);
         self
     }
 

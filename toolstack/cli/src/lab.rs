@@ -75,6 +75,9 @@ pub struct Up {
     /// Boot from a CD instead of a USB stick
     #[arg(long)]
     cd: bool,
+    /// Skip the image and GRUB, and tune Xen and the CPU for the emulator's speed
+    #[arg(long, conflicts_with_all = ["uefi", "cd", "image"])]
+    quick: bool,
     /// Give the machine one CPU whose clock is its count of instructions, to measure work by
     #[arg(long)]
     icount: bool,
@@ -165,8 +168,19 @@ fn serial(lab: &Lab) -> Result<()> {
 }
 
 fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
-    let Up { host, mut volumes, uefi, cd, icount, image, credentials, attached, no_audit, timeout } =
-        up;
+    let Up {
+        host,
+        mut volumes,
+        uefi,
+        cd,
+        quick,
+        icount,
+        image,
+        credentials,
+        attached,
+        no_audit,
+        timeout,
+    } = up;
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::image::read_host(host_folder)?;
     let credentials = crate::image::credentials(session, &host, credentials)?;
@@ -192,7 +206,7 @@ fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
     };
     let options = Options {
         host_folder,
-        boot: Boot { uefi, cd, icount },
+        boot: Boot { uefi, cd, quick, icount },
         image: image.map(|iso| ReadyImage { iso, credentials }),
         volumes: &volumes,
         attached,

@@ -11,7 +11,8 @@ const XEN: &str = "xen/xen.gz";
 /// In a message that only a Xen built with this option has.
 const TEST_BUILD: &[u8] = b"[XOAR_INTEL_LAB]";
 
-pub fn check(parts: &Parts) -> Result<(), Error> {
+/// Returns Xen unpacked.
+pub fn check(parts: &Parts) -> Result<Vec<u8>, Error> {
     let (path, mut xen) = (parts.path(XEN)?, Vec::new());
     GzDecoder::new(&parts.read(XEN)?[..]).read_to_end(&mut xen).map_err(Error::file(&path))?;
     if xen.windows(TEST_BUILD.len()).any(|bytes| bytes == TEST_BUILD) {
@@ -19,5 +20,5 @@ pub fn check(parts: &Parts) -> Result<(), Error> {
                    use one that is built without CONFIG_XOAR_INTEL_LAB";
         return Err(Error::file(&path)(io::Error::other(why)));
     }
-    Ok(())
+    Ok(xen)
 }

@@ -68,17 +68,25 @@ impl Menu<'_> {
 
     /// `task` is the Bootstrapper's command line.
     fn entry(&self, heading: &str, machine: &str, task: &str, more_modules: &str) -> String {
-        let memory = self.archive_bytes.div_ceil(1 << 20) + BOOTSTRAPPER_MIB;
         format!(
             "menuentry {heading} {{\n\
-             \tmultiboot2 /boot/xen.gz {OPTIONS} dom0_mem={memory}M {machine} {settings} {extra}\n\
+             \tmultiboot2 /boot/xen.gz {options}\n\
              \tmodule2 /boot/bootstrapper {task}\n\
              \tmodule2 /boot/archive\n\
              \tmodule2 /boot/policy\n\
              {more_modules}}}\n",
-            settings = self.settings(),
-            extra = self.host.xen_extra,
+            options = self.xen_options(machine),
         )
+    }
+
+    pub fn lab_options(&self) -> String {
+        self.xen_options(LAB_OPTIONS)
+    }
+
+    fn xen_options(&self, machine: &str) -> String {
+        let memory = self.archive_bytes.div_ceil(1 << 20) + BOOTSTRAPPER_MIB;
+        let (settings, extra) = (self.settings(), &self.host.xen_extra);
+        format!("{OPTIONS} dom0_mem={memory}M {machine} {settings} {extra}")
     }
 
     /// The options for Xen that follow from the host's folder.

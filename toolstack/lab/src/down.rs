@@ -66,7 +66,9 @@ impl Lab {
         for name in [machine::IMAGE, qemu::MONITOR, qemu::SERIAL, network::RELAY, RUNNING] {
             let _ = fs::remove_file(self.folder.join(name));
         }
-        let _ = fs::remove_dir_all(self.folder.join(network::FORWARDS));
+        for name in [machine::MULTIBOOT, network::FORWARDS] {
+            let _ = fs::remove_dir_all(self.folder.join(name));
+        }
         Ok(())
     }
 }

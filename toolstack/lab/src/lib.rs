@@ -42,6 +42,8 @@ pub struct Lab {
 pub struct Boot {
     pub uefi: bool,
     pub cd: bool,
+    /// The machine has neither an image nor GRUB, and is tuned for the emulator's speed.
+    pub quick: bool,
     /// The machine has one CPU, and counts its instructions; see [`icount`].
     pub icount: bool,
 }

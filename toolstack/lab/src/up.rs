@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use xoar_api::{HostInfo, Route};
 use xoar_client::{Client, Context, Contexts, state};
 use xoar_config::Host;
-use xoar_image::Parts;
+use xoar_image::{Multiboot, Parts};
 
 use crate::machine::{self, Machine};
 use crate::process::Process;
@@ -38,11 +38,11 @@ impl Lab {
             );
         }
         self.forget()?;
-        self.boot(host, &machine, options).inspect_err(|_| drop(self.cut_power()))
+        self.boot(host, &mut machine, options).inspect_err(|_| drop(self.cut_power()))
     }
 
     /// Puts the image and the disks in place, and returns the folder of the host's credentials.
-    fn prepare(&self, host: &Host, machine: &Machine, options: &Options) -> Result<PathBuf> {
+    fn prepare(&self, host: &Host, machine: &mut Machine, options: &Options) -> Result<PathBuf> {
         let iso = self.folder.join(machine::IMAGE);
         if let Some(ready) = &options.image {
             let cannot =
@@ -57,7 +57,13 @@ impl Lab {
         (options.progress)(&format!("Building the image of {}", machine.name));
         let lab = !options.boot.uefi;
         let image = xoar_image::Options { lab, credentials: credentials.clone(), audit };
-        xoar_image::build(host, &parts, &image, &iso)?;
+        if options.boot.quick {
+            let folder = self.folder.join(machine::MULTIBOOT);
+            fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+            machine.multiboot = Some(Multiboot::write(host, &parts, &image, &folder)?);
+        } else {
+            xoar_image::build(host, &parts, &image, &iso)?;
+        }
         for disk in &machine.disks {
             let guest = parts.folder().join("guest");
             disks::prepare(&self.folder, disk, &guest, options.volumes, options.progress)?;
@@ -65,7 +71,7 @@ impl Lab {
         Ok(credentials)
     }
 
-    fn boot(&self, host: &Host, machine: &Machine, options: &Options) -> Result<Running> {
+    fn boot(&self, host: &Host, machine: &mut Machine, options: &Options) -> Result<Running> {
         let Options { progress, .. } = options;
         let credentials = self.prepare(host, machine, options)?;
         progress(&format!("Booting it in QEMU; the serial log is {}", self.serial_log().display()));

@@ -17,7 +17,7 @@ static HOST: Shared = Shared::new(|| {
     let mut rom = fs::read(folder.join("rom.bin")).unwrap();
     rom[511] = rom.iter().fold(0, |sum: u8, byte| sum.wrapping_sub(*byte));
     fs::write(folder.join("memory-map.rom"), rom).unwrap();
-    Host::lab(folder).boot()
+    Host::lab(folder).through_grub().boot()
 });
 
 #[test]

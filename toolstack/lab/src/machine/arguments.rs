@@ -1,7 +1,9 @@
 //! The machine as QEMU's command line.
 
+use xoar_image::Multiboot;
+
 use super::lab_file::{IommuVendor, Model};
-use super::{IMAGE, Machine, OVMF, PORT_SLOTS};
+use super::{IMAGE, MULTIBOOT, Machine, OVMF, PORT_SLOTS};
 use crate::network;
 
 /// With other settings the emulator corrupts guests at random, or is several times slower.
@@ -9,6 +11,12 @@ use crate::network;
 const SETTINGS: &str = "-accel tcg -M q35,sata=off \
     -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
     -nodefaults -no-user-config -display none";
+
+/// The emulator is some thirty times slower than a CPU. With Xen's defaults, a VM is therefore
+/// preempted before it has done a batch of work, and every switch empties QEMU's caches.
+const QUICK_XEN_OPTIONS: &str = "sched_ratelimit_us=5000 timer_slop=1000000";
+/// With fast string operations, Linux copies and clears memory by the byte, and QEMU emulates each.
+const QUICK_CPU: &str = "max-x86_64-cpu.erms=off";
 
 impl Machine {
     /// QEMU's arguments. Paths are relative to the lab's folder.
@@ -30,14 +38,7 @@ impl Machine {
         if self.boot.uefi {
             option("-bios", OVMF.into());
         }
-        // On USB the image needs no disk controller, which a BlkBack could be given.
-        let media = if self.boot.cd { "cdrom" } else { "disk" };
-        option(
-            "-drive",
-            format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on,media={media}"),
-        );
-        option("-device", "qemu-xhci,addr=1".into());
-        option("-device", "usb-storage,drive=boot_image,bootindex=0".into());
+        self.boot_medium().into_iter().for_each(|(name, value)| option(name, value));
         for nic in &self.nics {
             option("-netdev", network::netdev(nic));
         }
@@ -100,6 +101,29 @@ impl Machine {
             option("-device", "amd-iommu,intremap=on".into());
         }
         arguments
+    }
+
+    /// The options that say what the machine boots from, with their values.
+    fn boot_medium(&self) -> Vec<(&'static str, String)> {
+        // The controller is always there, so that the other devices keep their addresses.
+        let usb = ("-device", "qemu-xhci,addr=1".into());
+        if let Some(multiboot) = &self.multiboot {
+            let path = |name| format!("{MULTIBOOT}/{name}");
+            // A machine that counts instructions is as fast as a CPU by its own clock.
+            let tuning = if self.boot.icount { "" } else { QUICK_XEN_OPTIONS };
+            return vec![
+                usb,
+                ("-global", QUICK_CPU.into()),
+                ("-kernel", path(Multiboot::KERNEL)),
+                ("-append", format!("{tuning} {}", multiboot.xen_options)),
+                ("-initrd", Multiboot::MODULES.map(path).join(",")),
+            ];
+        }
+        // On USB the image needs no disk controller, which a BlkBack could be given.
+        let media = if self.boot.cd { "cdrom" } else { "disk" };
+        let drive =
+            format!("if=none,id=boot_image,file={IMAGE},format=raw,readonly=on,media={media}");
+        vec![("-drive", drive), usb, ("-device", "usb-storage,drive=boot_image,bootindex=0".into())]
     }
 
     /// The bridges, and where each slot's device goes. The switch takes its first device's slot.

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use xoar_config::{Class, Host, Service};
+use xoar_image::Multiboot;
 
 use crate::Boot;
 use crate::drive::Place;
@@ -15,6 +16,8 @@ use crate::network::{self, Api, Nic};
 use lab_file::{DiskOptions, IommuVendor, LabFile, Model};
 
 pub const IMAGE: &str = "host.iso";
+/// The folder that takes the place of [`IMAGE`] in a quick boot.
+pub const MULTIBOOT: &str = "boot";
 pub const OVMF: &str = "/usr/share/ovmf/OVMF.fd";
 const LAB_FILE: &str = "lab.json";
 /// Root ports take the slots of bus 0 from this one up to the chipset's.
@@ -24,6 +27,8 @@ pub struct Machine {
     pub name: String,
     pub disks: Vec<Disk>,
     pub boot: Boot,
+    /// In a quick boot, this is set once the files are written.
+    pub multiboot: Option<Multiboot>,
     nics: Vec<Nic>,
     root_bus: Vec<String>,
     switch: Vec<String>,
@@ -80,6 +85,7 @@ impl Machine {
             option_rom: rom.transpose()?,
             cpus: cpus()?,
             boot: Boot::default(),
+            multiboot: None,
             root_bus: file.root_bus.clone(),
             switch: file.switch.clone(),
             memory_mib: file.memory_mib,

@@ -15,7 +15,7 @@ use crate::{Output, SerialLog, Xoar, part, repository};
 const NO_AUDIT: &str = "--no-audit";
 const QUICK: &str = "--quick";
 
-/// The host of `links` boots eighteen Linux VMs on one emulated CPU, which can take ten minutes.
+/// It only bounds a failing test, so it is generous.
 const BOOT_TIME: Duration = Duration::from_secs(1800);
 
 /// A host that the tests of one program share. The first test to use it boots it.

@@ -1,12 +1,17 @@
-//! PV guests, unikernels, large guests, and guests that boot from their own disks.
+//! PV guests, unikernels, large guests, guests that boot from their own disks, and the benchmarks'.
 
 mod bootloader;
 mod disks;
+mod links;
+mod workloads;
+mod xxl;
 
-use system_harness::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256};
+use system_harness::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256, soak};
 
 static HOST: Shared = Shared::new(|| {
-    disks::add(Host::lab("tests/hosts/guests"))
+    let lab = Host::lab(links::with_backends("tests/hosts/guests"));
+    workloads::add_volumes(disks::add(lab))
+        .volume("tiny", part("bin/ending-probe"))
         .volume("hello", part("bin/hello"))
         .volume("debian", part("guest/debian-disk"))
         .boot()
@@ -32,7 +37,8 @@ fn a_pv_guest_has_its_memory_and_the_shims_share_comes_on_top() {
             HOST.guest("small").set("type='pv'").set("kernel='unikernel'").set("ramdisk=''");
         guest.set(&format!("memory={mib}")).set(&format!("vcpus={vcpus}"))
     };
-    for (mib, vcpus) in [(2, 1), (8, 1), (16, 1), (64, 32), (4096, 1)] {
+    let sizes = [(2, 1), (64, 32), (8, 1), (16, 1), (4096, 1)];
+    for &(mib, vcpus) in &sizes[..soak(2, sizes.len())] {
         unikernel(mib, vcpus).set("on_poweroff=preserve").create(&["-F"]).ok();
         let console = HOST.xoar(&["logs", "small"]).ok();
         let pages = u64::from_str_radix(&console.split_once("pages=").unwrap().1[..8], 16).unwrap();
@@ -53,20 +59,6 @@ fn the_example_unikernel_boots() {
     HOST.xoar(&["create", "configs/guests/hello.cfg"]).ok();
     HOST.xoar(&["wait", "hello", "--for", "Hello from hello"]).ok();
     HOST.xoar(&["destroy", "hello"]).ok();
-}
-
-#[test]
-fn a_guest_has_several_vcpus_and_more_than_4_gib() {
-    let mut guest = HOST.guest("large").set("memory=4352").set("vcpus=2").start();
-    assert_eq!(guest.run("nproc").ok(), "2");
-    assert_eq!(guest.run("dmesg | grep -c 'MTRRs disabled'").stdout.trim(), "0");
-    let kib = guest.run("awk '/^MemTotal/ { print $2 }' /proc/meminfo").ok();
-    assert!(kib.parse::<u64>().unwrap() > 4 << 20, "{kib}");
-    // Linux takes a file's pages from above 4 GiB first.
-    let written = guest.run("head -c 2000000 /dev/urandom | tee /tmp/high | sha256sum").ok();
-    for cpu in [1, 2] {
-        assert_eq!(guest.run(&format!("taskset {cpu} sha256sum </tmp/high")).ok(), written);
-    }
 }
 
 fn from_disk(name: &str, volume: &str) -> GuestBuilder {

@@ -2,20 +2,18 @@
 
 use std::time::Duration;
 
-use system_harness::{Host, Shared, Shell, part};
+use system_harness::{HostBuilder, Shell, part};
 use workloads::control::{self, DISK, GUEST};
 use workloads::{Bench, Figure, Load, Network, Peer, Sizes};
 use xoar_lab::Lab;
 
+use crate::HOST;
+
 const SIZES: &Sizes = &Sizes::SHORT;
 
-static HOST: Shared = Shared::new(|| {
-    Host::lab("configs/hosts/public-cloud")
-        .volume("hello", part("bin/hello"))
-        .volume("scribbled", part("bin/hello"))
-        .volume(DISK, part("bench/disk"))
-        .boot()
-});
+pub fn add_volumes(lab: HostBuilder) -> HostBuilder {
+    lab.volume("scribbled", part("bin/hello")).volume(DISK, part("bench/disk"))
+}
 
 #[track_caller]
 fn assert_rows(figures: &[Figure], rows: &[&str]) {
@@ -33,7 +31,7 @@ fn the_guests_workloads_give_their_figures() {
     let mut bench = Bench { guest: &mut guest, peer: &peer, sizes: SIZES, recorder: &mut figures };
     bench.postmark();
     bench.wget();
-    bench.wget_for("wget-window", Duration::from_secs(3));
+    bench.wget_for("wget-window", Duration::from_secs(1));
     bench.apache("ab", "netback", Load::Requests(SIZES.requests));
     bench.build_on_disk();
     bench.build_over_nfs("kernel-build-nfs");
@@ -41,6 +39,8 @@ fn the_guests_workloads_give_their_figures() {
     assert_rows(&figures, &["postmark", "wget-null", "wget-disk", "wget-window", "ab"]);
     assert_rows(&figures, &["ab-longest", "kernel-build", "kernel-build-nfs", "xenstore-read"]);
     a_kernel_that_a_guest_wrote_to_is_read_again(&mut guest);
+    // Destroying it would take longer, for Xen's scrubbing of its memory.
+    HOST.xoar(&["pause", GUEST]).ok();
 }
 
 /// The Toolstack keeps kernels between creates. This shares the guest, which is slow to boot.

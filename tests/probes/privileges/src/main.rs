@@ -67,6 +67,7 @@ fn run(boot: Boot) {
 /// Waits to be held or paused. Some classes have no ring, so this is the test's only signal.
 fn await_hold() {
     let before = attempt::time_paused();
+    log!("probe waits");
     until(|| (attempt::time_paused() != before).then_some(()));
     log!("probe started");
 }

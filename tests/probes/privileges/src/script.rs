@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use nanos::{DomId, time};
 
-const NAP: Duration = Duration::from_secs(1);
+const NAP: Duration = Duration::from_millis(250);
 
 /// A command's `NAME=DOMID` pairs.
 pub struct Domains(pub Vec<(&'static str, DomId)>);

@@ -6,6 +6,7 @@
 mod matrix;
 mod operations;
 mod probes;
+mod serial;
 mod shared_host;
 mod tenants;
 
@@ -141,6 +142,21 @@ fn xen_refuses_a_link_to_a_backend_of_another_constraint_group() {
 #[test]
 fn tenant_a_reaches_nothing_of_b_by_hypercalls_of_its_own() {
     assert_gained_nothing(&TENANTS.log, &TENANTS.victim);
+}
+
+/// The rest of a line that was cut could pass for another VM's, or for Xen's.
+#[test]
+fn no_line_is_cut_by_another() {
+    let serial = &TENANTS.serial;
+    let lines = Vec::from_iter(serial.lines().filter(|line| line.contains("xxx")));
+    let is_whole = |line: &str| {
+        let text = line.strip_prefix("(by-console) ").or(line.strip_prefix("(by-xen) "));
+        text.is_some_and(|text| text.len() == 150 && !text.contains('('))
+    };
+    assert_eq!(lines.iter().find(|line| !is_whole(line)), None);
+    assert_eq!(lines.len(), 4 * 300);
+    let turns = lines.windows(2).filter(|pair| pair[0][..5] != pair[1][..5]).count();
+    assert!(turns > 2, "the VMs did not log at the same time");
 }
 
 fn assert_gained_nothing(log: &str, victim: &Value) {

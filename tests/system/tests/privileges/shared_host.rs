@@ -10,13 +10,13 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use system_harness::{Guest, Host, Output, Value, part, wait_until};
+use system_harness::{Guest, Host, Output, Value, part};
 
 use crate::matrix::Matrix;
 use crate::probes::{self, Folder};
 
 /// Longer than a waiting probe sleeps.
-const NAP: Duration = Duration::from_millis(1500);
+const NAP: Duration = Duration::from_millis(500);
 const DELEGATED: &str = "allow_delegation(probe-toolstack)";
 const ON_REQUEST: &str = "allow_delegation(toolstack); restart_policy [timer, '1h']";
 const PERMITS: &str = "permit_hypercall(sysctl.physinfo); permit_hypercall(domctl.getvcpuinfo); \
@@ -84,12 +84,10 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     assert_eq!(u64::from(sweeper.domid()), first_guest + 1, "the victim aims at another domain");
     let offered = sweeper.expect("probe done").replace('\r', "");
     matrix.add("guest", &offered);
-    wait_until("the victim to start", || {
-        host.xoar(&["pause", "victim"]).ok();
-        std::thread::sleep(NAP);
-        host.xoar(&["unpause", "victim"]).ok();
-        host.xoar(&["wait", "victim", "--for", "probe started", "--timeout", "5"]).status == 0
-    });
+    running.expect("probe waits");
+    host.xoar(&["pause", "victim"]).ok();
+    host.wait_for_timers(NAP);
+    host.xoar(&["unpause", "victim"]).ok();
     let pair = offered + &running.expect("probe done");
 
     let columns = PROBES.map(|(column, ..)| column);
@@ -161,16 +159,13 @@ fn start_guest(host: &Host, name: &str, script: &str, more: &str) -> Guest {
 
 /// A probe notices that it is stopped only if it was due to run meanwhile.
 fn start_probes(host: &Host, columns: &[&str]) {
-    let mut waiting: Vec<String> = columns.iter().map(|column| format!("probe-{column}")).collect();
-    wait_until("the probes to start", || {
-        let serial = host.serial();
-        waiting.retain(|name| !serial.contains(&format!("({name}) probe started")));
-        for action in ["hold", "release"] {
-            waiting.iter().for_each(|name| drop(host.xoar(&["service", action, name]).ok()));
-            std::thread::sleep(if waiting.is_empty() { Duration::ZERO } else { NAP });
-        }
-        waiting.is_empty()
-    });
+    let names = Vec::from_iter(columns.iter().map(|column| format!("probe-{column}")));
+    for name in &names {
+        host.wait_for_serial(&format!("({name}) probe waits"));
+        host.xoar(&["service", "hold", name]).ok();
+    }
+    host.wait_for_timers(NAP);
+    names.iter().for_each(|name| drop(host.xoar(&["service", "release", name]).ok()));
 }
 
 /// Does what is left of a host's work, up to powering off, and returns the rights that were used.

@@ -8,12 +8,14 @@ use std::sync::LazyLock;
 use system_harness::{Host, Value, part};
 
 use crate::probes::{self, Folder};
+use crate::serial;
 
 pub struct Tenants {
     /// Tenant B's guest, as B lists it.
     pub victim: Value,
     pub log: String,
     pub qemu_log: String,
+    pub serial: String,
 }
 
 pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
@@ -29,9 +31,11 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
                    service={toolstack-b} dom0=0";
     let script = format!("emulate {targets}; sweep {targets}; destroy {targets};");
     folder.probe("qemu", "qemu", "", &script);
+    serial::add_talkers(&folder);
     let first_guest = folder.resolve();
 
     let host = Host::lab(&folder.0).volume("probe", part("bin/privilege-probe")).boot();
+    let serial = serial::after_talkers(&host);
     let tenant_b = host.toolstack("toolstack-b");
     let settings = ["kernel='probe'", "ramdisk=''", "memory=4", "extra='ask;'", "vif=['']"];
     let guest = settings.iter().fold(tenant_b.guest("victim"), |guest, line| guest.set(line));
@@ -48,5 +52,5 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
     let pc = tenant_b.file("pc.cfg", "name = 'pc'\ntype = 'hvm'\nvif = ['']");
     assert_eq!(tenant_b.json(&["create", "--paused", &pc])["domid"], first_guest + 2);
     let qemu_log = tenant_b.guest("pc").connect().expect("probe done");
-    Tenants { victim, log, qemu_log }
+    Tenants { victim, log, qemu_log, serial }
 });

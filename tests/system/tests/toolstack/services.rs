@@ -1,5 +1,7 @@
 //! `xoar service status`, `restart`, `hold` and `release`.
 
+use std::time::Duration;
+
 use system_harness::{Value, wait_until};
 
 use crate::{HOST, json, xoar};
@@ -29,10 +31,7 @@ fn a_held_vm_is_not_rolled_back_until_it_is_released() {
     let held = json("service hold netback-spare");
     assert_eq!(held["state"], "held");
     assert!(xoar("service restart netback-spare").fails().contains("is held"));
-    // Two of its timer's periods, by Xen's own clock.
-    let uptime = || json("info")["uptime_ns"].as_u64().unwrap();
-    let until = uptime() + 2 * held["policy_ms"].as_u64().unwrap() * 1_000_000;
-    wait_until("the timer's period to pass", || uptime() > until);
+    HOST.wait_for_timers(2 * Duration::from_millis(held["policy_ms"].as_u64().unwrap()));
     let later = json("service status netback-spare");
     assert_eq!((count(&later), &later["cpu_ns"]), (count(&held), &held["cpu_ns"]));
 

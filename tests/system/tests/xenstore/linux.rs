@@ -1,5 +1,7 @@
 //! Debian's unmodified kernel and XenStore tools in a guest.
 
+use std::sync::Mutex;
+
 use system_harness::{Guest, WebServer};
 
 use crate::HOST;
@@ -24,23 +26,32 @@ fn requests_with_a_rollback_each() -> u64 {
     requests
 }
 
-#[test]
-fn logic_is_rolled_back_once_for_each_request_while_linux_boots() {
+/// The guest that both tests need, and the number of requests that were made while it booted and
+/// used its devices.
+static BOOTED: Mutex<Option<(Guest, u64)>> = Mutex::new(None);
+
+fn boot() -> (Guest, u64) {
     let _server = WebServer::new(&HOST, b"through the network".into());
     let before = requests_with_a_rollback_each();
-    let guest = HOST.guest("counted").disk("data,raw,xvda,rw").mount("/dev/xvda");
-    let mut guest = guest.vif("bridge=xenbr0").start();
+    let guest = HOST.guest("tools").set("ramdisk='xenstore-tools'").vif("bridge=xenbr0");
+    let mut guest = guest.disk("data,raw,xvda,rw").mount("/dev/xvda").start();
     guest.run(&format!("wget -q -O /mnt/file {} && sync", WebServer::URL)).ok();
     assert_eq!(guest.run("cat /mnt/file").ok(), "through the network");
-    let during = requests_with_a_rollback_each() - before;
+    (guest, requests_with_a_rollback_each() - before)
+}
+
+#[test]
+fn logic_is_rolled_back_once_for_each_request_while_linux_boots() {
+    let during = BOOTED.lock().unwrap().get_or_insert_with(boot).1;
     println!("{during} requests, and as many rollbacks");
     assert!(during > 100, "only {during} requests");
 }
 
 #[test]
 fn debians_tools_and_test_xenstore_work_in_a_guest() {
-    let mut guest = HOST.guest("tools").set("ramdisk='xenstore-tools'").start();
-    the_tools_work(&mut guest);
+    let mut booted = BOOTED.lock().unwrap();
+    let (guest, _) = booted.get_or_insert_with(boot);
+    the_tools_work(guest);
 
     let cases = guest.run("test-xenstore --list-tests").ok().lines().count();
     let report = guest.run("test-xenstore").ok();

@@ -24,6 +24,10 @@ const WORKLOADS: [Workload; 5] = [
     ("cost-kernel-build", |bench| bench.build_over_nfs("kernel-build-nfs")),
 ];
 
+/// A PV dom0 hands packets to the guest in batches whose sizes differ from one download to the
+/// next. Its downloads therefore take this many times the turns for their median to repeat.
+const PV_DOWNLOADS: usize = 4;
+
 pub fn run(plan: &Plan, results: &mut Results) {
     let wanted = Vec::from_iter(WORKLOADS.into_iter().filter(|(topic, _)| plan.has(topic)));
     if wanted.is_empty() {
@@ -45,8 +49,9 @@ fn measure(side: Side, wanted: &[Workload], turns: usize, results: &mut Results)
     let peer = &Peer::start(network, &folder().join("www"));
     let guest = &mut control::start_guest(toolstack.control(), &peer.network, sizes);
     let mut meter = Meter::new(lab.as_ref().expect("a lab"), toolstack.domains());
-    for (_, workload) in wanted {
-        for _ in 0..turns {
+    for &(topic, workload) in wanted {
+        let times = if (side, topic) == (Side::StockPv, "cost-wget") { PV_DOWNLOADS } else { 1 };
+        for _ in 0..times * turns {
             workload(&mut Bench { guest, peer, sizes, recorder: &mut meter });
         }
         for ((name, unit), turns) in meter.take_turns() {

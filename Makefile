@@ -71,9 +71,10 @@ lint: xen
 	scripts/generate-abi.sh out/parts/xen/public | diff -u lib/xen-abi/src/sys.rs -
 
 host-tests: parts
-	cargo test --locked --workspace --exclude system-tests
-	@scripts/test-postgres-releases.sh --workspace --exclude system-tests
+	@scripts/host-tests.sh
 
+# The tests only unpack the package, so it need not be small.
+system-tests: export DPKG_DEB_COMPRESSOR_LEVEL = 1
 system-tests: iso test-deb test-parts
 	@scripts/system-tests.sh
 

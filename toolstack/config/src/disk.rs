@@ -9,7 +9,7 @@ use crate::settings::{choose, name_of};
 use crate::spec::file_name;
 use crate::unsupported::{self, DISK, Verdict};
 use crate::vdev::device_number;
-use crate::{Refusal, spec, spelling};
+use crate::{DiskOptions, Refusal, spec, spelling};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,6 +46,8 @@ pub struct Disk {
     pub cdrom: bool,
     pub backend: Option<String>,
     pub constraint_group: Option<String>,
+    #[serde(skip_serializing_if = "DiskOptions::is_default")]
+    pub options: DiskOptions,
     /// What the spec asks for and Xoar does not do.
     pub unsupported: Vec<Refusal>,
 }
@@ -70,6 +72,18 @@ impl Disk {
         };
         let ide = (0..IDE_DRIVES).find(|&index| is("hd", index) || is("xvd", index));
         ide.map(Place::Ide).or((0..SCSI_DRIVES).find(|&index| is("sd", index)).map(Place::Scsi))
+    }
+
+    /// Writes a spec for this disk as a raw volume.
+    pub fn to_spec(&self) -> String {
+        let Self { target, vdev, backend, constraint_group, .. } = self;
+        let mut words = Vec::from_iter(backend.iter().map(|name| format!("backend={name}")));
+        words.extend(constraint_group.iter().map(|tag| format!("constraint_group={tag}")));
+        words.extend(self.cdrom.then(|| "devtype=cdrom".into()));
+        words.extend(self.options.words());
+        let access = if self.writable { "rw" } else { "ro" };
+        words.push(format!("vdev={vdev},access={access},target={target}"));
+        words.join(",")
     }
 
     fn validate(&self) -> Result<(), Refusal> {
@@ -156,10 +170,11 @@ impl Draft {
             "devtype" => disk.cdrom = choose(key, value, &[("disk", false), ("cdrom", true)])?,
             "backend" => disk.backend = spec::backend(value),
             "constraint_group" => disk.constraint_group = Some(value.into()),
+            _ if DiskOptions::KEYS.contains(&key) => disk.options.set(key, value)?,
             _ => {
                 let Some(setting) = unsupported::find(DISK, key) else {
                     spelling::refuse_protection(key)?;
-                    let help = spelling::one_of(key, KEYS);
+                    let help = spelling::one_of(key, KEYS.into_iter().chain(DiskOptions::KEYS));
                     return Err(Refusal::new(format!("unknown disk key `{key}`"), help));
                 };
                 if let Some(verdict) = setting.judge(value) {
@@ -221,6 +236,10 @@ impl Draft {
             match key.trim() {
                 _ if path.is_empty() => path.push(value),
                 key @ "constraint_group" => self.set(key, value.trim())?,
+                key @ ("iops" | "bps") => {
+                    let message = format!("`{key}` would be a part of the target");
+                    return Err(Refusal::new(message, "put target= last"));
+                }
                 key => {
                     spelling::refuse_protection(key)?;
                     path.push(part);

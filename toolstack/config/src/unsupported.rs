@@ -141,7 +141,6 @@ pub const DISK: &[Unsupported] = &[
     refuse("specification", &["xen"], "disks use Xen's block protocol; remove it"),
     warn("backendtype", &["phy"], "BlkBack serves every disk; remove it"),
     warn("grant_usage", ANY, ""),
-    warn("discard", &["0", "off"], "volumes are fully allocated; remove it"),
 ];
 
 const NO_SCRIPTS: &str = "NetBack runs no scripts; declare a bridge in host.cfg and use bridge=";

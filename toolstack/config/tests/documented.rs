@@ -73,10 +73,10 @@ fn every_key_of_a_disk_and_a_vif_is_read_or_named_with_its_severity() {
         }
     };
     let silent = "access=ro access= cdrom devtype=cdrom devtype=disk backend=b backend=0 backend= \
-                  backendtype=phy backendtype= script= direct-io-safe no-discard trusted no-colo \
+                  backendtype=phy backendtype= script= direct-io-safe discard no-discard trusted no-colo \
                   specification=xen grant_usage=1";
     each(&disk, silent, true, "");
-    each(&disk, "backendtype=qdisk backendtype=standalone discard", true, "has no effect");
+    each(&disk, "backendtype=qdisk backendtype=standalone", true, "has no effect");
     let refused = "script=s untrusted specification=virtio colo colo-host=a colo-port=1 \
                    colo-export=a active-disk=a hidden-disk=a";
     each(&disk, refused, false, "is not supported");

@@ -105,7 +105,7 @@ impl OwnDevices {
         // parses a tenant's.
         let vdev = format!("xvd{}{}", char::from(b'a' + slot.index), 1 + self.generation());
         let (devid, path) = (xoar_config::Disk::number_of(&vdev)?, format!("/dev/{vdev}"));
-        let kind = Kind::Disk { vdev, volume: volume.into(), writable, cdrom: false };
+        let kind = Kind::disk(&vdev, volume, writable);
         let ends = slot.plugged.insert(self.plug(backend, kind, devid)?);
         let connected = ends.wait_until(Readiness::Connected, PATIENCE);
         connected.map_err(|error| error.about(format_args!("volume {volume}")))?;

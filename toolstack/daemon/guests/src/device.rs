@@ -8,7 +8,7 @@ use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 use vm_settings::Permit;
 use vm_settings::qemu::NicModel;
-use xoar_config::Mac;
+use xoar_config::{DiskOptions, Mac};
 
 use crate::error::{Error, Result};
 
@@ -31,6 +31,8 @@ pub enum Kind {
         writable: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         cdrom: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        options: DiskOptions,
     },
     Vif {
         mac: Mac,
@@ -60,6 +62,14 @@ pub enum Bus {
 /// A bus and a device number, which tell a device from the others of its guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Slot(pub Bus, pub u32);
+
+impl Kind {
+    /// Describes a disk that is no CD-ROM, and has the default options.
+    pub fn disk(vdev: &str, volume: &str, writable: bool) -> Self {
+        let (cdrom, options) = Default::default();
+        Self::Disk { vdev: vdev.into(), volume: volume.into(), writable, cdrom, options }
+    }
+}
 
 impl Device {
     pub fn bus(&self) -> Bus {

@@ -90,7 +90,8 @@ fn spec(device: &Device, backend: &str) -> String {
         pairs.push(format!("constraint_group={}", device.group));
     }
     match &device.kind {
-        Kind::Disk { vdev, volume, writable, cdrom } => {
+        Kind::Disk { vdev, volume, writable, cdrom, options } => {
+            pairs.extend(options.words());
             pairs.extend(cdrom.then(|| "devtype=cdrom".into()));
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
@@ -153,8 +154,15 @@ mod tests {
     fn devices_keep_their_backends_groups_and_addresses() {
         let (mac, ip) = ("00:16:3e:00:00:01".parse().unwrap(), vec!["::1".parse().unwrap(); 2]);
         let (permit, model) = (vec![Permit::Ipv4, Permit::Router], NicModel::E1000);
+        let options = xoar_config::DiskOptions { iops: 9.try_into().ok(), ..Default::default() };
         let devices = [
-            Kind::Disk { vdev: "hdc".into(), volume: "cd".into(), writable: false, cdrom: true },
+            Kind::Disk {
+                vdev: "hdc".into(),
+                volume: "cd".into(),
+                writable: false,
+                cdrom: true,
+                options,
+            },
             Kind::Vif { mac, bridge: "br".into(), ip: ip.clone(), permit: permit.clone(), model },
         ]
         .map(|kind| Device { kind, devid: 0, group: "blue".into() });
@@ -162,6 +170,7 @@ mod tests {
         let guest = read(&guest.to_config(|device| device.bus().to_string()));
         let (disk, vif) = (&guest.disks[0], &guest.vifs[0]);
         assert!(disk.cdrom && !disk.writable && disk.target == "cd" && disk.vdev == "hdc");
+        assert_eq!(disk.options, options);
         assert_eq!((vif.mac, &vif.ip, &vif.permit, vif.model), (Some(mac), &ip, &permit, model));
         let named = [&disk.backend, &vif.backend, &disk.constraint_group, &vif.constraint_group];
         assert_eq!(named.map(|name| name.as_deref().unwrap()), ["vbd", "vif", "blue", "blue"]);

@@ -132,7 +132,7 @@ mod tests {
         group: &str,
         on: &[DomId],
     ) -> Option<DomId> {
-        let kind = Kind::Disk { vdev: "xvda".into(), volume: "v".into(), writable, cdrom: false };
+        let kind = Kind::disk("xvda", "v", writable);
         let free = |&domid: &DomId| Candidate::from(&xen_abi::Info { domid, ..Default::default() });
         let device = Device { kind, devid: 51712, group: group.into() };
         all.place(name, &device, on.iter().map(free).collect()).ok()

@@ -22,7 +22,7 @@ pub fn disk(volumes: &dyn Volumes, disk: &xoar_config::Disk) -> Result<Wanted> {
     let xoar_config::Disk { vdev, writable, cdrom, target, constraint_group, .. } = disk.clone();
     let found = volumes.find_disk(disk);
     let (volume, candidates) = found.map_err(|error| error.about(format_args!("disk {vdev}")))?;
-    let kind = Kind::Disk { vdev, volume, writable, cdrom };
+    let kind = Kind::Disk { vdev, volume, writable, cdrom, options: disk.options };
     let device =
         Device { kind, devid: disk.number()?, group: constraint_group.unwrap_or_default() };
     Ok(Wanted { device, candidates, path: Some(target) })

@@ -64,12 +64,15 @@ impl Ends {
             state,
         ];
         match &device.kind {
-            Kind::Disk { vdev, volume, writable, cdrom } => {
+            Kind::Disk { vdev, volume, writable, cdrom, options } => {
                 let medium = ("device-type", if *cdrom { "cdrom" } else { "disk" }.to_owned());
                 front.extend([("virtual-device", device.devid.to_string()), medium.clone()]);
                 let mode = if *writable { "w" } else { "r" }.into();
                 back.extend([("params", volume.clone()), ("mode", mode), ("dev", vdev.clone())]);
                 back.push(medium);
+                back.extend(options.no_discard.then(|| ("discard-enable", "0".into())));
+                back.extend(options.iops.map(|most| ("max-iops", most.to_string())));
+                back.extend(options.bps.map(|most| ("max-bytes-per-second", most.to_string())));
             }
             Kind::Vif { mac, bridge, ip, permit, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];

@@ -117,8 +117,7 @@ mod tests {
     }
 
     fn disk(vdev: &str) -> Device {
-        let kind =
-            Kind::Disk { vdev: vdev.into(), volume: "v".into(), writable: true, cdrom: false };
+        let kind = Kind::disk(vdev, "v", true);
         Device { kind, devid: Disk::number_of(vdev).unwrap(), group: String::new() }
     }
 

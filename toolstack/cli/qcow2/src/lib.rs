@@ -1,9 +1,14 @@
 //! Reads the disk in a qcow2 file, by QEMU's `docs/interop/qcow2.txt`. The file is not trusted: no
-//! other file is opened for it, and no more of it is used than it holds.
+//! other file is opened for it, and no more of it is used than it holds. [`Writer`] makes
+//! such a file.
+
+mod writer;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+
+pub use writer::Writer;
 
 pub const MAGIC: &[u8] = b"QFI\xfb";
 /// QEMU's own limit.

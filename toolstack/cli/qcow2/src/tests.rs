@@ -122,3 +122,31 @@ fn no_damage_to_the_tables_causes_a_panic_or_a_piece_beyond_the_disk() {
         }
     }
 }
+
+#[test]
+fn qemu_finds_a_written_image_sound_and_equal_to_its_disk() {
+    // The second has more than one L2 table, and the third more than one block of counts.
+    let sparse = Vec::from_iter((0..33_000).map(|cluster| (cluster << 16, vec![1])));
+    for (size, pieces) in [
+        (1000, vec![]),
+        (3 << 30, vec![(100, disk()), (1 << 30, vec![5; 10]), ((3 << 30) - 1, vec![9])]),
+        (33_000 << 16, sparse),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let [raw, image] = ["raw", "image"].map(|it| File::create(folder.path().join(it)).unwrap());
+        let mut writer = Writer::new(&image, size).unwrap();
+        let is_small = pieces.len() < 10;
+        raw.set_len(size).unwrap();
+        for (offset, bytes) in pieces {
+            writer.write(offset, &bytes).unwrap();
+            if is_small {
+                raw.write_all_at(&bytes, offset).unwrap();
+            }
+        }
+        writer.finish().unwrap();
+        let compare = if is_small { "qemu-img compare -f raw -F qcow2 raw image" } else { "" };
+        let script = format!("qemu-img check image; {compare}");
+        let output = Command::new("sh").args(["-ec", &script]).current_dir(&folder).output();
+        assert!(output.as_ref().unwrap().status.success(), "{size}: {output:?}");
+    }
+}

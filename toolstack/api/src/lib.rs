@@ -11,12 +11,14 @@ mod error;
 mod event;
 pub mod extents;
 mod guest;
+mod hexadecimal;
 mod host;
 mod limits;
 mod openapi;
 mod route;
 mod service;
 mod stored;
+pub mod stream;
 mod target;
 mod volume;
 

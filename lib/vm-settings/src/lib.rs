@@ -75,7 +75,13 @@ pub struct Bridge {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct BlkBack {}
+#[serde(default)]
+pub struct BlkBack {
+    /// These are all the Toolstacks that it is delegated to, by name, each with its quota in bytes.
+    pub quotas: Vec<(String, Option<u64>)>,
+    /// Whether their shares may add up to more than the pool holds.
+    pub overcommit: bool,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Toolstack {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MAX_NAME, MAX_VOLUMES};
+use crate::{MAX_BYTES, MAX_NAME, MAX_TOGETHER, MAX_VOLUMES};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
@@ -19,6 +19,27 @@ pub enum Error {
     InUse(String),
     #[error("the import of volume {0:?} has not finished; import it again")]
     Incomplete(String),
+    #[error("volume {0:?} is a snapshot, which never changes; `xoar volume clone` copies it")]
+    ReadOnly(String),
+    #[error("volume {0:?} is a partition that the host boots from, and can only be deleted")]
+    Plain(String),
+    #[error("volume {0:?} is named twice in one request")]
+    Twice(String),
+    #[error("one request changes at most {MAX_TOGETHER} volumes")]
+    TooManyTogether,
+    #[error("a volume holds at most {} TiB", MAX_BYTES >> 40)]
+    TooLarge,
+    #[error(
+        "no room for {wanted} bytes: this Toolstack has {available} left of its share of the pool; \
+         delete a volume or a snapshot, or add a disk"
+    )]
+    Full { wanted: u64, available: u64 },
+    #[error("the pool has {0} disks, and the controller lacks one of them; put it back")]
+    MissingDisk(u64),
+    #[error("a pool has at most {0} disks")]
+    TooManyDisks(u64),
+    #[error("the request was cancelled")]
+    Cancelled,
     #[error("a volume holds at least one byte")]
     Empty,
     #[error("volume {name:?} holds {bytes} bytes, and a smaller size would cut off its end")]

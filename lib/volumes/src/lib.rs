@@ -16,15 +16,17 @@ mod origin;
 pub mod protocol;
 mod random;
 mod requests;
+mod stamp;
 mod table;
 
 pub use client::Client;
 pub use controller::Controller;
 pub use error::Error;
-pub use limits::{MAX_NAME, MAX_VOLUMES};
+pub use limits::{BLOCK, MAX_BYTES, MAX_NAME, MAX_TOGETHER, MAX_VOLUMES};
 pub use medium::{Image, Medium};
 pub use names::{check_name, names_for};
 pub use origin::Origin;
 pub use protocol::Volume;
 pub use requests::{Host, Progress, Use};
+pub use stamp::Stamp;
 pub use table::{Extent, Owner, Space, Table};

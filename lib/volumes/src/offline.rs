@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use crate::medium::{chunks, is_zero};
-use crate::protocol::{Answer, Request};
+use crate::protocol::{Answer, Finish, Handle, Request};
 use crate::random::random_id;
 use crate::{Error, Extent, Host, Medium, Owner, Progress, Table, Use};
 
@@ -32,7 +32,8 @@ impl<M: Medium> Table<M> {
     }
 
     pub fn delete(&mut self, owner: Owner, name: &str) -> Result<(), Error> {
-        self.run(owner, &Request::Delete { id: self.find(owner, name)?.id }).map(drop)
+        let volume = Handle { name: name.into(), id: self.find(owner, name)?.id };
+        self.run(owner, &Request::Delete { volume, wait: true }).map(drop)
     }
 
     /// Makes a volume of the next `bytes` bytes of `content`.
@@ -43,7 +44,8 @@ impl<M: Medium> Table<M> {
         bytes: u64,
         mut content: impl Read,
     ) -> Result<(), Error> {
-        self.run(owner, &Request::Create { name: name.into(), bytes, complete: false })?;
+        let create = Request::Create { name: name.into(), bytes, complete: false, reserved: true };
+        self.run(owner, &create)?;
         let Extent { id, offset, .. } = *self.find(owner, name)?;
         let medium = &mut self.gpt.medium;
         for (offset, length) in chunks(offset, bytes) {
@@ -53,7 +55,9 @@ impl<M: Medium> Table<M> {
                 medium.write_at(offset, &buffer)?;
             }
         }
-        self.run(owner, &Request::Finish { name: name.into(), id }).map(drop)
+        let volume = Handle { name: name.into(), id };
+        let volumes = vec![Finish { volume, bytes: None, stamp: None, read_only: false }];
+        self.run(owner, &Request::Finish { volumes }).map(drop)
     }
 
     pub fn export(&mut self, owner: Owner, name: &str, mut sink: impl Write) -> Result<(), Error> {

@@ -9,7 +9,7 @@
 //! that free space holds nothing of a volume that was deleted or has moved.
 
 use crate::medium::{CHUNK, is_zero};
-use crate::protocol::{Answer, PAGE, Request};
+use crate::protocol::{Answer, PAGE, Page, Request};
 use crate::table::State;
 use crate::{Error, Extent, MAX_VOLUMES, Medium, Origin, Owner, Table, Volume, check_name};
 
@@ -40,11 +40,18 @@ pub enum Progress {
 fn describe(extent: &Extent, host: &impl Host) -> Volume {
     let (complete, attached) = (extent.is_complete(), host.use_of(extent) != Use::Unused);
     let Extent { id, bytes, origin, .. } = *extent;
-    Volume { id, name: extent.name.clone(), bytes, complete, attached, origin }
+    Volume { id, name: extent.name.clone(), bytes, complete, attached, origin, ..Volume::default() }
 }
 
 fn done(extent: &Extent, host: &impl Host) -> Result<Progress, Error> {
     Ok(Progress::Done(Answer::Volume(describe(extent, host))))
+}
+
+fn as_list(progress: Progress) -> Progress {
+    match progress {
+        Progress::Done(Answer::Volume(volume)) => Progress::Done(Answer::Volumes(vec![volume])),
+        other => other,
+    }
 }
 
 fn allow(most: Use, extent: &Extent, host: &impl Host) -> Result<(), Error> {
@@ -73,34 +80,35 @@ impl<M: Medium> Table<M> {
         };
         match request {
             Request::Init { .. } => Ok(Progress::Done(Answer::Done)),
-            Request::Drives { .. } => Err(Error::Protocol),
-            Request::List { after } => {
-                let mut own: Vec<_> =
-                    self.extents().filter(|e| e.owner == owner && e.name > *after).collect();
-                own.sort_by_key(|extent| &extent.name);
-                let page = own.iter().take(PAGE).map(|extent| describe(extent, host)).collect();
-                Ok(Progress::Done(Answer::Volumes(page)))
+            Request::List { from } => {
+                let own = self.extents().filter(|extent| extent.owner == owner);
+                let page = own.skip(*from as usize).take(PAGE);
+                let items = Vec::from_iter(page.map(|extent| describe(extent, host)));
+                let next = (items.len() == PAGE).then_some(from + PAGE as u64);
+                Ok(Progress::Done(Answer::List(Page { items, next })))
             }
             Request::Find { name } => done(self.find(owner, name)?, host),
             Request::Create { bytes: 0, .. } | Request::Resize { bytes: 0, .. } => {
                 Err(Error::Empty)
             }
-            Request::Create { name, bytes, complete } => {
+            Request::Create { name, bytes, complete, .. } => {
                 let state = if *complete { State::Ready } else { State::Unfinished };
                 self.add(new(name, *bytes, state)?, None, host)
             }
-            Request::Clone { source, name } => {
-                let source = self.find_complete(owner, source)?.clone();
-                self.add(new(name, source.bytes, State::Ready)?, Some(&source), host)
+            Request::Copy { pairs, read_only: false, complete: true } if pairs.len() == 1 => {
+                let source = self.find_complete(owner, &pairs[0].source)?.clone();
+                let new = new(&pairs[0].target, source.bytes, State::Ready)?;
+                self.add(new, Some(&source), host).map(as_list)
             }
-            Request::Finish { name, id } => {
+            Request::Finish { volumes } if volumes.len() == 1 => {
+                let crate::protocol::Handle { name, id } = &volumes[0].volume;
                 let old = self.find(owner, name)?.clone();
                 if old.id != *id {
                     return Err(Error::Exists(old.name));
                 }
                 let new = Extent { state: State::Ready, ..old.clone() };
                 self.replace(Some(&old), Some(&new))?;
-                done(&new, host)
+                done(&new, host).map(as_list)
             }
             Request::Resize { name, bytes } => {
                 let old = self.find(owner, name)?.clone();
@@ -109,16 +117,17 @@ impl<M: Medium> Table<M> {
                 }
                 self.grow(&old, *bytes, id, host)
             }
-            Request::SetOrigin { id, origin } => {
-                if let Some(old) = self.with_id(owner, *id).cloned() {
+            Request::SetOrigin { volume, origin } => {
+                if let Some(old) = self.with_id(owner, volume.id).cloned() {
                     self.replace(Some(&old), Some(&Extent { origin: *origin, ..old.clone() }))?;
                 }
                 Ok(Progress::Done(Answer::Done))
             }
-            Request::Delete { id } => match self.with_id(owner, *id).cloned() {
+            Request::Delete { volume, .. } => match self.with_id(owner, volume.id).cloned() {
                 Some(old) if !self.remove(&old, host)? => Ok(Progress::Unfinished),
                 _ => Ok(Progress::Done(Answer::Done)),
             },
+            _ => Err(Error::Protocol),
         }
     }
 

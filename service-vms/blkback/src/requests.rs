@@ -154,7 +154,8 @@ impl Requests {
             return Ok(true);
         }
         let request = json.validate(|json| serde_json::from_slice::<Request>(&json));
-        if request.as_ref().is_ok_and(Request::is_long) {
+        use Request::{Copy, Create, Delete, Resize};
+        if let Ok(Create { .. } | Copy { .. } | Resize { .. } | Delete { .. }) = request {
             if !self.long.contains(&key) {
                 self.long.push_back(key);
             }
@@ -167,20 +168,20 @@ impl Requests {
             Ok(Progress::Unfinished) => {
                 // Also for those that wait behind it, so that their Toolstacks keep waiting.
                 for &key in &self.long {
-                    write_beside(store, key, PROGRESS, "")?;
+                    write_beside(store, key, PROGRESS, b"0")?;
                 }
                 return Ok(false);
             }
             Ok(Progress::Done(answer)) => Ok(answer),
             Err(error) => Err(error),
         };
-        write_beside(store, key, REPLY, &serde_json::to_string(&reply).unwrap_or_default())?;
+        write_beside(store, key, REPLY, &volumes::protocol::encode(&reply))?;
         Ok(true)
     }
 }
 
 /// Writes a node of a request, unless the request has been withdrawn.
-fn write_beside(store: &mut Store, key: Key, node: &str, value: &str) -> Result<(), StoreError> {
+fn write_beside(store: &mut Store, key: Key, node: &str, value: &[u8]) -> Result<(), StoreError> {
     store.transaction(|store| {
         if store.exists(&key.path(REQUEST))? { store.write(&key.path(node), value) } else { Ok(()) }
     })

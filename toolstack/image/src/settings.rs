@@ -21,7 +21,7 @@ impl Context<'_> {
             Class::NetBack => self.wrap(vm, self.netback(vm)),
             Class::Toolstack => self.wrap(vm, self.toolstack(vm)?),
             // No other class has settings of its own.
-            _ => self.wrap(vm, BlkBack {}),
+            _ => self.wrap(vm, BlkBack::default()),
         })
     }
 

@@ -7,7 +7,7 @@ mod format;
 mod power_cuts;
 
 use disk::Disk;
-use volumes::protocol::{Answer, PAGE, Request};
+use volumes::protocol::{Answer, Handle, PAGE, Page, Pair, Request};
 use volumes::{Error, Extent, Host, MAX_VOLUMES, Medium, Origin, Owner, Progress, Table, Use};
 
 const MIB: u64 = 1 << 20;
@@ -30,7 +30,15 @@ fn alice() -> Owner {
 }
 
 fn create(name: &str, bytes: u64, complete: bool) -> Request {
-    Request::Create { name: name.into(), bytes, complete }
+    Request::Create { name: name.into(), bytes, complete, reserved: false }
+}
+
+fn copy(source: &str, name: &str) -> Request {
+    Request::Copy { pairs: vec![Pair::new(source, name)], read_only: false, complete: true }
+}
+
+fn delete(id: u64) -> Request {
+    Request::Delete { volume: Handle { name: "".into(), id }, wait: true }
 }
 
 fn resize(name: &str, bytes: u64) -> Request {
@@ -97,7 +105,7 @@ fn an_interrupted_import_is_not_usable_and_can_be_made_again() {
     assert!(table.import(alice(), "image", 2 * MIB, &pattern(400_000)[..]).is_err());
     let mut table = Table::open(disk).unwrap();
     assert_eq!(table.find_complete(alice(), "image"), Err(Error::Incomplete("image".into())));
-    let clone = Request::Clone { source: "image".into(), name: "copy".into() };
+    let clone = crate::copy("image", "copy");
     assert_eq!(table.run(alice(), &clone), Err(Error::Incomplete("image".into())));
     import(&mut table, "image", 2 * MIB as usize);
     assert_eq!(create_zeros(&mut table, "image", 1), Err(Error::Exists("image".into())));
@@ -105,7 +113,7 @@ fn an_interrupted_import_is_not_usable_and_can_be_made_again() {
 
 #[test]
 fn a_deleted_volume_leaves_none_of_its_bytes_on_the_disk() {
-    let clone = Request::Clone { source: "secret".into(), name: "copy".into() };
+    let clone = crate::copy("secret", "copy");
     for sector in [512, 4096] {
         let disk = Disk { sector, ..Disk::blank(24) };
         let mut table = Table::format(disk.clone(), false).unwrap();
@@ -116,7 +124,7 @@ fn a_deleted_volume_leaves_none_of_its_bytes_on_the_disk() {
         finish(&mut table, &resize("secret", 2 * MIB));
         assert_eq!(table.apply(alice(), 8, &clone, &Busy(Use::Unused)), Ok(Progress::Unfinished));
         let id = table.find(alice(), "secret").unwrap().id;
-        finish(&mut table, &Request::Delete { id });
+        finish(&mut table, &crate::delete(id));
         let room = &disk.bytes.borrow()[MIB as usize..23 * MIB as usize];
         assert!(room == vec![0; room.len()]);
         assert_eq!(table.space().free, 21 * MIB);
@@ -128,7 +136,7 @@ fn a_volume_that_is_half_deleted_is_of_no_use() {
     let disk = Disk::blank(20);
     let mut table = Table::format(disk.clone(), false).unwrap();
     create_zeros(&mut table, "large", 17 * MIB).unwrap();
-    let delete = Request::Delete { id: table.find(alice(), "large").unwrap().id };
+    let delete = crate::delete(table.find(alice(), "large").unwrap().id);
     assert_eq!(table.apply(alice(), 1, &delete, &Busy(Use::Unused)), Ok(Progress::Unfinished));
     let mut table = Table::open(disk).unwrap();
     assert_eq!(table.find_complete(alice(), "large"), Err(Error::Incomplete("large".into())));
@@ -142,8 +150,10 @@ fn a_volume_remembers_its_path_and_its_clone_has_none() {
     let mut table = Table::format(disk.clone(), false).unwrap();
     import(&mut table, "disk", 700);
     let id = table.find(alice(), "disk").unwrap().id;
-    table.run(alice(), &Request::SetOrigin { id, origin }).unwrap();
-    finish(&mut table, &Request::Clone { source: "disk".into(), name: "copy".into() });
+    table
+        .run(alice(), &Request::SetOrigin { volume: Handle { name: "".into(), id }, origin })
+        .unwrap();
+    finish(&mut table, &crate::copy("disk", "copy"));
     table.run(alice(), &resize("disk", MIB + 1)).unwrap();
     let table = Table::open(disk).unwrap();
     let found = ["disk", "copy"].map(|name| table.find(alice(), name).unwrap());
@@ -173,16 +183,16 @@ fn another_owner_can_neither_see_nor_touch_a_volume() {
     let (mut table, bob) = (Table::format(Disk::blank(6), false).unwrap(), Owner::named("bob"));
     import(&mut table, "secret", 100);
     let (name, id) = (String::from("secret"), table.find(alice(), "secret").unwrap().id);
-    assert_eq!(table.run(bob, &Request::List { after: "".into() }), Ok(Answer::Volumes(vec![])));
-    for request in [
-        Request::Find { name: name.clone() },
-        Request::Clone { source: name.clone(), name: "copy".into() },
-        Request::Finish { name: name.clone(), id },
-        resize(&name, 200),
-    ] {
+    assert_eq!(
+        table.run(bob, &Request::List { from: 0 }),
+        Ok(Answer::List(Page { items: vec![], next: None }))
+    );
+    for request in
+        [Request::Find { name: name.clone() }, crate::copy(&name, "copy"), resize(&name, 200)]
+    {
         assert_eq!(table.run(bob, &request), Err(Error::NotFound(name.clone())));
     }
-    table.run(bob, &Request::Delete { id }).unwrap();
+    table.run(bob, &crate::delete(id)).unwrap();
     table.apply(bob, id, &create(&name, 1, true), &Busy(Use::Unused)).unwrap();
     assert_eq!(table.extents().count(), 2);
     assert_eq!(read(&mut table, "secret"), pattern(100));
@@ -192,8 +202,8 @@ fn another_owner_can_neither_see_nor_touch_a_volume() {
 fn a_volume_in_use_stays_as_it_is() {
     let mut table = Table::format(Disk::blank(6), false).unwrap();
     import(&mut table, "a", 100);
-    let clone = Request::Clone { source: "a".into(), name: "b".into() };
-    let delete = Request::Delete { id: table.find(alice(), "a").unwrap().id };
+    let clone = crate::copy("a", "b");
+    let delete = crate::delete(table.find(alice(), "a").unwrap().id);
     for (request, used) in
         [(&delete, Use::Read), (&resize("a", 200), Use::Read), (&clone, Use::Write)]
     {
@@ -217,10 +227,18 @@ fn limits_are_refused() {
     let refused = table.run(alice(), &resize(&"0".repeat(36), u64::MAX));
     assert!(matches!(refused, Err(Error::NoSpace { .. })));
     for id in Vec::from_iter(table.extents().take(PAGE).map(|extent| extent.id)) {
-        table.run(alice(), &Request::SetOrigin { id, origin: Origin::written("/a/b") }).unwrap();
+        table
+            .run(
+                alice(),
+                &Request::SetOrigin {
+                    volume: Handle { name: "".into(), id },
+                    origin: Origin::written("/a/b"),
+                },
+            )
+            .unwrap();
     }
-    let page = table.run(alice(), &Request::List { after: "".into() });
-    assert!(serde_json::to_vec(&page).unwrap().len() < 2048, "a page must fit a XenStore node");
+    let page = table.run(alice(), &Request::List { from: 0 });
+    assert!(volumes::protocol::encode(&page).len() < 2048, "a page must fit a XenStore node");
 }
 
 #[test]

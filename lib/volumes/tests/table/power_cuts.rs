@@ -1,7 +1,6 @@
 //! What is left of a table when the power fails in the middle of an update.
 
 use volumes::Table;
-use volumes::protocol::Request;
 
 use crate::disk::{Disk, Step};
 use crate::{MIB, alice, create, create_zeros, finish, import, read, resize};
@@ -46,10 +45,10 @@ fn a_power_cut_at_any_point_leaves_the_old_volumes_or_the_new() {
     let prepared = disk.content();
     for request in [
         create("new", 5000, true),
-        Request::Clone { source: "first".into(), name: "copy".into() },
+        crate::copy("first", "copy"),
         resize("second", 200_000),
         resize("first", MIB + 1),
-        Request::Delete { id },
+        crate::delete(id),
     ] {
         let disk = Disk::holding(prepared.clone());
         let mut table = Table::open(disk.clone()).unwrap();

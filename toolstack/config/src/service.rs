@@ -5,7 +5,8 @@ use vm_settings::{Bridge, Management};
 use crate::block::Privileges;
 use crate::settings::{self, Settings};
 use crate::{
-    Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, spec, spelling,
+    Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, parse_size, show_size,
+    spec, spelling,
 };
 
 /// The classes that a file may have, in the order of the host plan.
@@ -22,6 +23,7 @@ pub const CLASSES: [Class; 9] = [
 ];
 /// All of a service VM's memory lies below the BARs of its devices.
 const MAX_MEMORY_MIB: u32 = 2048;
+const LEAST_QUOTA: u64 = 32 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Service {
@@ -41,6 +43,10 @@ pub struct Service {
     /// A Toolstack's limits.
     pub max_guests: Option<u32>,
     pub max_guest_memory_mib: Option<u32>,
+    /// The bytes that a Toolstack may use in the pool of each of its BlkBacks.
+    pub disk_quota: Option<u64>,
+    /// Whether a BlkBack lets its Toolstacks' shares add up to more than its pool.
+    pub overcommit: bool,
     pub devices: Vec<Located<Device>>,
     pub permits: Vec<Located<String>>,
     pub delegations: Vec<Located<String>>,
@@ -63,6 +69,8 @@ impl Service {
         let (ramdisk, extra) = (file.text("ramdisk")?, file.text("extra")?);
         let (drivers, version) = (file.list("drivers")?, file.text("version")?);
         let limits = [file.count("max_guests")?, file.count("max_guest_memory")?];
+        let disk_quota = file.text("disk_quota")?.map(quota).transpose()?;
+        let overcommit = file.choice("overcommit", &[("0", false), ("1", true)])?;
         if let Some(vcpus) = file.count("vcpus")?.filter(|vcpus| vcpus.value != 1) {
             return Err(vcpus.span.error("a service VM has one vCPU", "remove vcpus"));
         }
@@ -99,6 +107,16 @@ impl Service {
         if let Some(limit) = limits.iter().flatten().next().filter(|_| class != Class::Toolstack) {
             return Err(limit.span.error("only a Toolstack has guests", "remove the limit"));
         }
+        if let Some(quota) = disk_quota.as_ref().filter(|_| class != Class::Toolstack) {
+            return Err(quota
+                .span
+                .error("only a Toolstack has volumes", "put it in a Toolstack's file"));
+        }
+        if let Some(setting) = overcommit.as_ref().filter(|_| class != Class::BlkBack) {
+            return Err(setting
+                .span
+                .error("only a BlkBack has a pool", "put it in a BlkBack's file"));
+        }
         let lines = devices.len() + permits.len() + delegations.len() + clients.len();
         if class == Class::Qemu && (lines > 0 || restart.is_some()) {
             let message = "a QemuVM has rights over its guest alone, and goes with it";
@@ -116,6 +134,8 @@ impl Service {
             memory_mib,
             max_guests,
             max_guest_memory_mib,
+            disk_quota: disk_quota.map(|quota| quota.value),
+            overcommit: overcommit.is_some_and(|setting| setting.value),
             devices,
             permits,
             delegations,
@@ -152,6 +172,19 @@ impl Service {
         let serves_all = class < CLASSES.iter().position(|class| *class == Class::NetBack);
         let stock = [&*self.name, &*self.image].iter().any(|name| *name == self.class.name());
         (class, serves_all && !stock, self.name.value.clone())
+    }
+}
+
+/// A bare number is in MiB, as a config's other sizes are.
+fn quota(Located { value, span }: Located<String>) -> Result<Located<u64>, Diagnostic> {
+    let unit = if value.trim().bytes().all(|byte| byte.is_ascii_digit()) { "M" } else { "" };
+    match parse_size(&format!("{value}{unit}")) {
+        Ok(bytes @ LEAST_QUOTA..) => Ok(span.holds(bytes)),
+        Ok(_) => Err(span.error(
+            format!("`disk_quota` is below {}", show_size(LEAST_QUOTA)),
+            "the Toolstack's own volumes take up to 20M of it",
+        )),
+        Err(_) => Err(span.error(format!("`{value}` is no size"), "write disk_quota = \"500G\"")),
     }
 }
 

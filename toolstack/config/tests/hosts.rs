@@ -197,3 +197,17 @@ fn debug_keys_and_shared_groups_are_off_until_the_host_names_them() {
     let nine = format!("shared_groups = {:?}", ["tag"; 9]);
     refused(with("host.cfg", &nine), "host.cfg:1", "at most 8");
 }
+
+#[test]
+fn a_toolstack_has_a_disk_quota_and_a_blkback_may_overcommit() {
+    let toolstack = |line: &str| with("toolstack.cfg", line);
+    for line in ["disk_quota = '2 GiB'", "disk_quota = 2048"] {
+        let host = toolstack(line).unwrap();
+        assert!(host.services.iter().any(|vm| vm.disk_quota == Some(2 << 30)), "{line}");
+    }
+    refused(toolstack("disk_quota = 'half'"), "toolstack.cfg:1", "is no size");
+    refused(toolstack("disk_quota = 5"), "toolstack.cfg:1", "is below 32M");
+    refused(toolstack("overcommit = 1"), "toolstack.cfg:1", "only a BlkBack");
+    refused(with("blkback.cfg", "disk_quota = '2G'"), "blkback.cfg:1", "only a Toolstack");
+    assert!(with("blkback.cfg", "overcommit = 1").unwrap().services.iter().any(|vm| vm.overcommit));
+}

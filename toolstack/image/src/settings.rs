@@ -20,6 +20,7 @@ impl Context<'_> {
         Ok(match vm.class {
             Class::NetBack => self.wrap(vm, self.netback(vm)),
             Class::Toolstack => self.wrap(vm, self.toolstack(vm)?),
+            Class::BlkBack => self.wrap(vm, self.blkback(vm)),
             // No other class has settings of its own.
             _ => self.wrap(vm, BlkBack::default()),
         })
@@ -42,6 +43,13 @@ impl Context<'_> {
             reservations: self.host.reservations(vm),
             host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
         }
+    }
+
+    fn blkback(&self, vm: &Service) -> BlkBack {
+        let delegates =
+            self.host.of_class(Class::Toolstack).filter(|it| vm.is_delegated_to(&it.name));
+        let quotas = delegates.map(|it| (it.name.value.clone(), it.disk_quota)).collect();
+        BlkBack { quotas, overcommit: vm.overcommit }
     }
 
     fn toolstack(&self, vm: &Service) -> Result<Toolstack, Error> {

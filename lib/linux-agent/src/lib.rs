@@ -6,6 +6,7 @@
 
 mod copy;
 mod device;
+mod discard;
 mod events;
 mod hypercall;
 mod init;
@@ -19,6 +20,7 @@ mod restart;
 mod shared;
 
 pub use copy::{CopyBatch, CopyBuffer, Grant};
+pub use discard::discard;
 pub use events::{Bell, EventChannel, Poller, wait};
 pub use hypercall::Privcmd;
 pub use init::{crash, run, start, write_log};

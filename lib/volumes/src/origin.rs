@@ -9,6 +9,18 @@ use crate::names_for;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin(pub(crate) u64);
 
+impl From<u64> for Origin {
+    fn from(hash: u64) -> Self {
+        Self(hash)
+    }
+}
+
+impl From<Origin> for u64 {
+    fn from(origin: Origin) -> Self {
+        origin.0
+    }
+}
+
 impl Origin {
     pub(crate) const BITS: u32 = 45;
 

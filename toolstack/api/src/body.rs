@@ -72,7 +72,26 @@ pub struct Upload(pub Body);
 /// Bytes of any length, which are sent as they are read.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
-pub struct Download(pub Body);
+pub struct Download(Content);
+
+impl Download {
+    pub fn new(
+        length: Option<u64>,
+        pieces: impl Iterator<Item = io::Result<Vec<u8>>> + 'static,
+    ) -> Self {
+        Self(Content::Pieces { length, pieces: Box::new(pieces) })
+    }
+
+    /// Sends what `bytes` gives, with no stated length.
+    pub fn reading(mut bytes: impl Read + 'static) -> Self {
+        let mut buffer = vec![0; MAX_EXTENT];
+        let pieces = std::iter::from_fn(move || match bytes.read(&mut buffer) {
+            Ok(0) => None,
+            read => Some(read.map(|count| buffer[..count].to_vec())),
+        });
+        Self::new(None, pieces)
+    }
+}
 
 /// Metrics in Prometheus's text format.
 #[derive(ToSchema)]
@@ -136,12 +155,6 @@ impl IntoReply for EventStream {
 
 impl IntoReply for Download {
     fn into_reply(self) -> Reply {
-        let (Body { length, mut bytes }, mut buffer) = (self.0, vec![0; MAX_EXTENT]);
-        let pieces = std::iter::from_fn(move || match bytes.read(&mut buffer) {
-            Ok(0) => None,
-            read => Some(read.map(|count| buffer[..count].to_vec())),
-        });
-        let content = Content::Pieces { length, pieces: Box::new(pieces) };
-        Reply { media_type: "application/octet-stream", content }
+        Reply { media_type: "application/octet-stream", content: self.0 }
     }
 }

@@ -35,6 +35,12 @@ pub enum EventKind {
     /// The subject is a BlkBack or the volume `toolstack-state`, and the detail the part that was
     /// damaged and has been written anew from its copy.
     DiskRepaired,
+    /// The subject is a BlkBack, in whose pool this Toolstack has used 80, 90 or 95% of its room.
+    PoolFilling,
+    /// The subject is a BlkBack, in whose pool this Toolstack has no room left.
+    PoolFull,
+    /// The subject is a BlkBack, whose pool is no longer full, or is well below the first warning.
+    PoolHasRoom,
     /// A change was made. The subject is the method and path, and the detail the client's key id.
     Request,
     /// Events are missing here: the client fell behind, or the Toolstack has restarted.

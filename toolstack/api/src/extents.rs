@@ -1,4 +1,5 @@
-//! A volume's content without its zeros, as it travels in an import or an export.
+//! A volume's content without its zeros, as it travels with `extents=true`. It is checked by
+//! SHA-256, and so is slower than a [volume stream](crate::stream).
 //!
 //! The stream is the volume's size, then extents, then the SHA-256 of all that. An extent is its
 //! offset, its length and its bytes. They ascend, and whatever lies between them is zeros. An empty
@@ -11,7 +12,7 @@ use ring::digest::{Context, SHA256};
 
 /// The most bytes in one extent.
 pub const MAX_EXTENT: usize = 256 << 10;
-pub const CHECKSUM_BYTES: usize = ring::digest::SHA256_OUTPUT_LEN;
+const CHECKSUM_BYTES: usize = ring::digest::SHA256_OUTPUT_LEN;
 /// Zeros are looked for in blocks of this size.
 const BLOCK: usize = 4 << 10;
 /// So many zeros are worth an empty extent, which keeps the connection from seeming idle.

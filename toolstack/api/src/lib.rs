@@ -4,6 +4,7 @@
 //! nobody and checks only syntax. `docs/api.md` is the manual.
 
 mod access;
+mod backup;
 pub mod body;
 mod console;
 mod device;
@@ -13,6 +14,7 @@ pub mod extents;
 mod guest;
 mod hexadecimal;
 mod host;
+mod job;
 mod limits;
 mod openapi;
 mod route;
@@ -23,12 +25,14 @@ mod target;
 mod volume;
 
 pub use access::*;
+pub use backup::*;
 pub use console::*;
 pub use device::*;
 pub use error::*;
 pub use event::*;
 pub use guest::*;
 pub use host::*;
+pub use job::*;
 pub use limits::*;
 pub use openapi::openapi;
 pub use route::*;

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use crate::access::*;
+use crate::backup::*;
 use crate::body::*;
 use crate::console::*;
 use crate::device::*;
@@ -15,6 +16,7 @@ use crate::error::*;
 use crate::event::*;
 use crate::guest::*;
 use crate::host::*;
+use crate::job::*;
 use crate::service::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
@@ -97,7 +99,7 @@ macro_rules! routes {
         )+
 
         #[derive(utoipa::OpenApi)]
-        #[openapi(paths($($handler),+), components(schemas(ConsoleType, Event)))]
+        #[openapi(paths($($handler),+), components(schemas(ConsoleType, Event, GuestBackup)))]
         pub(crate) struct Description;
 
         pub(crate) fn rows() -> Vec<Row> {
@@ -280,21 +282,48 @@ routes! {
     Volumes(?query: VolumeQuery) = get "/v1/volumes", ReadOnly, volumes() -> Vec<Volume>;
     /// Make a volume of zeros
     CreateVolume = post "/v1/volumes", Admin, create_volume(CreateVolume) -> Volume;
-    /// Make a volume from the body, or leave nothing
+    /// Describe a volume
+    Volume(volume: String, ?query: VolumeQuery) = get "/v1/volumes/{volume}", ReadOnly,
+        volume() -> Volume;
+    /// Make a volume from the body, or apply a difference to it, wholly or not at all
     ImportVolume(volume: String, ?query: ImportQuery) = put "/v1/volumes/{volume}/content", Admin,
         import_volume(Upload as "application/octet-stream") -> Volume;
-    /// Read a volume
+    /// Read a volume as it is at one instant
     ExportVolume(volume: String, ?query: ExportQuery) = get "/v1/volumes/{volume}/content", Admin,
         export_volume() -> Download as "application/octet-stream";
-    /// Copy a volume on its disk
+    /// Make a writable copy of a volume, which shares its blocks
     CloneVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/clone", Admin,
         clone_volume(CloneVolume) -> Volume;
-    /// Grow a volume
+    /// Make a read-only copy of a volume, which shares its blocks
+    SnapshotVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/snapshot",
+        Admin, snapshot_volume(CloneVolume) -> Volume;
+    /// Give a volume a snapshot's content
+    RevertVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/revert", Admin,
+        revert_volume(RevertVolume) -> Volume;
+    /// Rename a volume, also in the stored guests that need it
+    RenameVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/rename", Admin,
+        rename_volume(RenameVolume) -> Volume;
+    /// Give up a volume's reserved room, so that its guest's discards free blocks
+    ThinVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/thin", Admin,
+        thin_volume() -> Volume;
+    /// Grow a volume, also one in use
     ResizeVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/resize", Admin,
         resize_volume(ResizeVolume) -> Volume;
     /// Delete a volume
     DeleteVolume(volume: String, ?query: DeleteQuery) = delete "/v1/volumes/{volume}", Admin,
         delete_volume() -> ();
+    /// Show the room in the BlkBacks' pools
+    Pools(?query: VolumeQuery) = get "/v1/pools", ReadOnly, pools() -> Vec<Pool>;
+    /// List the long work on volumes, and its latest failures
+    Jobs = get "/v1/jobs", ReadOnly, jobs() -> Vec<Job>;
+    /// Cancel a job
+    CancelJob(job: String) = delete "/v1/jobs/{job}", Admin, cancel_job() -> ();
+    /// Read a running or stored guest's config and volumes from one instant
+    BackUp(guest: String) = post "/v1/guests/{guest}/backup", Admin,
+        back_up(BackUp) -> Download as "application/octet-stream";
+    /// Make a stored guest and its volumes from a backup, wholly or not at all
+    Recover(?query: RecoverQuery) = post "/v1/recover", Admin,
+        recover(Upload as "application/octet-stream") -> Recovered;
     /// List the disks of the BlkBacks' controllers
     Drives(?query: VolumeQuery) = get "/v1/disk", ReadOnly, drives() -> Vec<Drive>;
     /// Prepare a disk for volumes

@@ -11,6 +11,18 @@ pub struct Volume {
     /// The BlkBack that holds it.
     pub backend: String,
     pub size_bytes: u64,
+    /// This counts the blocks that it has, including those that it shares with other volumes.
+    #[serde(default)]
+    pub used_bytes: u64,
+    /// A snapshot never changes.
+    #[serde(default)]
+    pub snapshot: bool,
+    /// All of its room is set aside, where any other volume takes room as it is written.
+    #[serde(default)]
+    pub reserved: bool,
+    /// By the host's clock, since 1970.
+    #[serde(default)]
+    pub created_s: u64,
     /// The guests that have it attached.
     pub used_by: Vec<String>,
     /// The stored guests that need it, as a disk, a kernel or an initrd. It is null while the
@@ -24,6 +36,9 @@ pub struct Volume {
 pub struct CreateVolume {
     pub name: String,
     pub size_bytes: u64,
+    /// All of its room is set aside at once, so that a full pool does not pause its guest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reserved: bool,
     /// The default is the first delegated BlkBack.
     #[serde(default)]
     pub backend: Option<String>,
@@ -38,11 +53,55 @@ pub struct ResizeVolume {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CloneVolume {
-    /// Of the copy, which is made on the same disk.
+    /// This names the clone or the snapshot, which is made in the same pool.
     pub name: String,
 }
 
-/// An import makes a new volume of the body, or leaves nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RevertVolume {
+    /// It is in the same pool, and stays.
+    pub snapshot: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RenameVolume {
+    pub name: String,
+    /// The stored guests that need the volume keep the old name, as for a volume that will take it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub leave_stored: bool,
+}
+
+/// The room in one BlkBack's pool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Pool {
+    pub backend: String,
+    /// The pool has this much for all Toolstacks together.
+    pub size_bytes: u64,
+    /// No Toolstack uses this much of it.
+    pub free_bytes: u64,
+    /// This Toolstack may use this much. The other fields are about this Toolstack too.
+    pub quota_bytes: u64,
+    pub used_bytes: u64,
+    /// Its guests can write this much more before they pause.
+    pub available_bytes: u64,
+    /// About this much of what it uses belongs to deleted volumes that are being zeroed.
+    pub freeing_bytes: u64,
+    pub volumes: u64,
+    /// So many disks of its guests wait for room.
+    pub paused_disks: u64,
+}
+
+impl Pool {
+    /// Says how much of what this Toolstack can have it uses, rounded down.
+    pub fn percent_used(&self) -> u64 {
+        let [used, available] = [self.used_bytes, self.available_bytes].map(u128::from);
+        (100 * used).checked_div(used + available).unwrap_or(0) as u64
+    }
+}
+
+/// An import makes a new volume of the body, or applies a difference, or changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
@@ -57,6 +116,9 @@ pub struct ImportQuery {
     /// The body is a stream of extents, which leaves zeros out and ends in its own SHA-256.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub extents: bool,
+    /// The body is a volume stream, which is quicker, and may be a difference.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stream: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
@@ -68,6 +130,11 @@ pub struct ExportQuery {
     /// The answer is a stream of extents, which leaves zeros out and ends in its own SHA-256.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub extents: bool,
+    /// The answer is a volume stream, which is quicker.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stream: bool,
+    /// The answer is a volume stream with the difference from this snapshot.
+    pub since: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoParams)]
@@ -123,7 +190,7 @@ pub enum DriveContent {
     Unusable,
 }
 
-/// Gives a BlkBack's blank disk an empty partition table.
+/// Gives a BlkBack's pool its blank disks, or one disk, and makes the pool if there is none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct InitDisk {

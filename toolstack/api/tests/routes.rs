@@ -25,9 +25,12 @@ fn each_kind_of_route_reads_back_as_itself_whatever_a_name_holds() {
         Route::DetachDisk(name(), name(), DetachQuery { force: true }),
         Route::ImportVolume(
             name(),
-            ImportQuery { backend: None, sha256: Some(name()), path: None, extents: false },
+            ImportQuery { sha256: Some(name()), stream: true, ..Default::default() },
         ),
-        Route::ExportVolume(name(), ExportQuery { backend: Some(name()), extents: true }),
+        Route::ExportVolume(
+            name(),
+            ExportQuery { since: Some(name()), extents: true, ..Default::default() },
+        ),
         Route::ServiceAction(name(), ServiceAction::Hold),
         Route::Events(EventQuery { after: Some(name()), follow: Some(false) }),
     ];

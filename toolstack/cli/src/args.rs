@@ -6,8 +6,8 @@ use clap::{Parser, Subcommand};
 
 use crate::session::Session;
 use crate::{
-    audit, console, contexts, credentials, devices, events, graph, guests, host, image, inspect,
-    lab, screen, services, stored, top, volumes,
+    audit, backups, console, contexts, credentials, devices, events, graph, guests, host, image,
+    inspect, lab, screen, services, stored, top, volumes,
 };
 
 /// Builds and manages Xen hosts that have no dom0.
@@ -94,6 +94,12 @@ pub enum Command {
     Host(host::Command),
     /// Manage the disks and kernels on the host
     Volume(volumes::Options),
+    /// Save a guest's config and disks from one instant to a folder, while it runs
+    ///
+    /// If the folder has an earlier backup, only the difference is sent.
+    Backup(backups::take::Options),
+    /// Make a stored guest and its volumes from a folder of backups
+    Recover(backups::recover::Options),
     /// Inspect, restart and upgrade service VMs
     #[command(subcommand)]
     Service(services::Command),

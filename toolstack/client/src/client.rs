@@ -65,19 +65,28 @@ impl Client {
         Ok(answer)
     }
 
-    /// Sends a request whose body is the next `length` bytes of `source`.
+    /// Sends a request whose body is all that `source` has.
     pub fn upload<T: DeserializeOwned>(
         &self,
         route: &Route,
         source: &mut dyn Read,
-        length: u64,
     ) -> Result<T, Error> {
-        self.link()?.upload(route, source, length)
+        self.link()?.upload(route, source)
     }
 
     /// Opens an answer that is plain bytes. Reading it fails if it is cut short.
     pub fn download(&self, route: &Route) -> Result<impl Read + use<>, Error> {
-        self.admitted(|link| link.download(route))
+        self.admitted(|link| link.download(route, None))
+    }
+
+    /// As [`Self::download`], for a request with a JSON body.
+    pub fn download_for<B: Serialize>(
+        &self,
+        route: &Route,
+        body: &B,
+    ) -> Result<impl Read + use<B>, Error> {
+        let body = serde_json::to_vec(body)?;
+        self.admitted(|link| link.download(route, Some(&body)))
     }
 
     fn link(&self) -> Result<&Link, Error> {

@@ -91,30 +91,27 @@ impl Link {
 
     /// Sends a request with a short body of plain bytes.
     pub fn send_bytes<T: DeserializeOwned>(&self, route: &Route, body: &[u8]) -> Result<T, Error> {
-        in_turn(|| self.change(route, &mut &*body, body.len() as u64, true))
+        in_turn(|| self.change(route, body, true))
     }
 
-    /// Sends a request whose body is the next `length` bytes of `source`.
+    /// Sends a request whose body is all that `source` has.
     pub fn upload<T: DeserializeOwned>(
         &self,
         route: &Route,
         source: &mut dyn Read,
-        length: u64,
     ) -> Result<T, Error> {
-        self.change(route, source, length, false)
+        self.change(route, SendBody::from_reader(source), false)
     }
 
     fn change<T: DeserializeOwned>(
         &self,
         route: &Route,
-        source: &mut dyn Read,
-        length: u64,
+        body: impl AsSendBody,
         can_repeat: bool,
     ) -> Result<T, Error> {
         self.prove_connection()?;
-        let mut source = source.take(length);
         let answer = self
-            .exchange(route, SendBody::from_reader(&mut source), Some(length), None, can_repeat)
+            .exchange(route, body, None, can_repeat)
             .and_then(|response| self.collect(response))
             .map_err(|error| Error::Interrupted(self.address, error))?;
         if let Some(proof) = self.proof().as_mut() {
@@ -124,14 +121,18 @@ impl Link {
     }
 
     /// Opens an answer that is plain bytes. Reading it fails if it is cut short.
-    pub fn download(&self, route: &Route) -> Result<impl Read + use<>, Error> {
-        in_turn(|| self.open(route))
+    pub fn download(&self, route: &Route, body: Option<&[u8]>) -> Result<impl Read + use<>, Error> {
+        in_turn(|| self.open(route, body))
     }
 
-    fn open(&self, route: &Route) -> Result<impl Read + use<>, Error> {
+    fn open(&self, route: &Route, body: Option<&[u8]>) -> Result<impl Read + use<>, Error> {
         self.prove_connection()?;
         let interrupted = |error| Error::Interrupted(self.address, error);
-        let mut response = self.exchange(route, (), None, None, true).map_err(interrupted)?;
+        let response = match body {
+            Some(body) => self.exchange(route, body, None, true),
+            None => self.exchange(route, (), None, true),
+        };
+        let mut response = response.map_err(interrupted)?;
         if !response.status().is_success() {
             let body = response.body_mut().read_to_vec().map_err(interrupted)?;
             return Err(Error::Refused(serde_json::from_slice(&body)?));
@@ -180,7 +181,7 @@ impl Link {
         loop {
             let left = self.patience.saturating_sub(start.elapsed());
             let connect = ACCEPT_TIMEOUT.min(self.patience / 2).min(left).max(timeout);
-            let response = self.exchange(route, (), None, Some([connect, timeout + wait]), true);
+            let response = self.exchange(route, (), Some([connect, timeout + wait]), true);
             let error = match response.and_then(|response| self.collect(response)) {
                 Ok(answer) => return answer,
                 Err(error) => error,
@@ -217,23 +218,23 @@ impl Link {
         &self,
         route: &Route,
         body: impl AsSendBody,
-        length: Option<u64>,
         timeouts: Option<[Duration; 2]>,
         can_repeat: bool,
     ) -> Result<Response<Body>, ureq::Error> {
         let (method, target) = route.request_line();
         let uri = format!("https://{SERVER_NAME}{target}");
         let mut request = Request::builder().method(method).uri(uri);
-        if let Some(length) = length {
-            request = request.header("Content-Length", length);
-        }
         if can_repeat {
             let wait = TURN.min(self.patience / 2).as_secs();
             request = request.header("Prefer", format!("wait={wait}"));
+        } else {
+            // A body that can be sent only once waits until the Toolstack reads it.
+            request = request.header("Expect", "100-continue");
         }
         let (connect, step) = timeouts.map_or((self.patience, None), |[it, step]| (it, Some(step)));
         let request = (self.agent.configure_request(request.body(body)?))
             .timeout_connect(Some(connect))
+            .timeout_await_100(None)
             .timeout_send_request(step)
             .timeout_recv_response(step)
             .timeout_recv_body(step)

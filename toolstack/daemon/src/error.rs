@@ -193,10 +193,50 @@ pub enum Error {
     PathTaken { path: String, name: String, owner: String, cure: String },
     #[error(transparent)]
     BadUpload(io::Error),
-    #[error("a volume is made before it is filled, so send a Content-Length, or else extents")]
-    NoLength,
-    #[error("extents end in their own SHA-256; leave out sha256")]
+    #[error("ask for extents or for a volume stream, not for both")]
+    TwoFormats,
+    #[error("extents and volume streams end in their own checksum; leave out sha256")]
     ChecksumWithExtents,
+    #[error("the guest {guest} is running with volume `{name}`; stop it first")]
+    VolumeRunning { name: String, guest: String },
+    #[error("volume `{0}` is no snapshot; `xoar volume snapshot` makes one")]
+    NotASnapshot(String),
+    #[error("`{0}` is the Toolstack's own, and keeps all of its room; it can be exported")]
+    OwnVolume(String),
+    #[error("`{base}` is larger than `{name}`, so no difference leads there; export it whole")]
+    LargerBase { name: String, base: String },
+    #[error(
+        "this is a difference, and there is no volume `{0}` to apply it to; first import or clone \
+         the snapshot that it was exported since"
+    )]
+    NoBase(String),
+    #[error(
+        "volume `{0}` is not this difference's base, and is left as it is; it must have the content \
+         of the snapshot that the difference was exported since"
+    )]
+    WrongBase(String),
+    #[error("volume `{0}` was changed while the difference arrived, and is left as it is")]
+    ChangedMeanwhile(String),
+    #[error(
+        "no room is left on {backend}, where this Toolstack may use {} MiB; delete a volume or a \
+         snapshot, or add a disk",
+        space.used.saturating_add(space.available) >> 20
+    )]
+    ShareFull { backend: String, space: volumes::protocol::Space },
+    #[error("no job {0:?} is running; `xoar volume jobs` lists them")]
+    NoSuchJob(String),
+    #[error("the job was cancelled")]
+    Cancelled,
+    #[error("a guest `{0}` is running; stop it and give --replace, or make a copy with --name")]
+    RecoverRunning(String),
+    #[error("a guest `{0}` is stored; overwrite it with --replace, or make a copy with --name")]
+    RecoverStored(String),
+    #[error("volume `{0}` exists; overwrite it with --replace, or make a copy with --name")]
+    RecoverVolume(String),
+    #[error("volume `{name}` exists, and the stored guest {user} needs it; give another --name")]
+    RecoverOthersVolume { name: String, user: String },
+    #[error("its stream is not the whole volume that the backup describes")]
+    NotAsDescribed,
     #[error("the content's SHA-256 is {found}, not {stated}; import it again")]
     WrongChecksum { found: String, stated: String },
     #[error("there is no stored guest `{0}`; `xoar define` stores one")]
@@ -254,7 +294,10 @@ impl Fault for Error {
             | KernelOverLimit { .. }
             | BadScreenOffset
             | BadUpload(_)
-            | NoLength
+            | TwoFormats
+            | NotASnapshot(_)
+            | LargerBase { .. }
+            | NotAsDescribed
             | ChecksumWithExtents
             | WrongChecksum { .. } => ErrorKind::Invalid,
             NotUpgradable(_) | NoConsole | NoVnc | StateNewer { .. } => ErrorKind::Unsupported,
@@ -268,6 +311,8 @@ impl Fault for Error {
             | ViewerGone
             | Console(console_protocol::Error::Unknown)
             | NoSuchVolume { .. }
+            | NoBase(_)
+            | NoSuchJob(_)
             | NotStored(_) => ErrorKind::NotFound,
             RevokingAuthority
             | RevokingItself
@@ -285,9 +330,18 @@ impl Fault for Error {
             | AmbiguousVolume { .. }
             | VolumeNeeded { .. }
             | PathTaken { .. }
+            | VolumeRunning { .. }
+            | OwnVolume(_)
+            | WrongBase(_)
+            | ChangedMeanwhile(_)
+            | Cancelled
+            | RecoverRunning(_)
+            | RecoverStored(_)
+            | RecoverVolume(_)
+            | RecoverOthersVolume { .. }
             | StoredNameTaken(_)
             | StateForeign(_) => ErrorKind::Conflict,
-            TooManyRevocations | ConsoleFull | StateFull => ErrorKind::Exhausted,
+            TooManyRevocations | ConsoleFull | StateFull | ShareFull { .. } => ErrorKind::Exhausted,
             DumpTooLarge(_) | UpgradeTooLarge(_) | KernelTooLarge { .. } => ErrorKind::TooLarge,
             OverRate(_) => ErrorKind::TooMany,
             NoRevocations(_) => ErrorKind::Unavailable,
@@ -351,6 +405,9 @@ fn volume_kind(error: &volumes::Error) -> ErrorKind {
         Exists(_) | InUse(_) | Incomplete(_) | Blank | Foreign => ErrorKind::Conflict,
         TwoTables | WhichDisk | OtherDisk => ErrorKind::Conflict,
         NoSpace { .. } | TooMany | TooSmall(_) => ErrorKind::Exhausted,
+        Twice(_) | TooLarge | TooManyTogether => ErrorKind::Invalid,
+        ReadOnly(_) | Plain(_) | MissingDisk(_) | Cancelled => ErrorKind::Conflict,
+        Full { .. } | TooManyDisks(_) => ErrorKind::Exhausted,
         NotManager => ErrorKind::Forbidden,
         Timeout(_) => ErrorKind::Timeout,
         _ => ErrorKind::Internal,

@@ -52,8 +52,8 @@ use own_devices::OwnDevices;
 use power::Power;
 use services::upgrade::Upgrader;
 use state::volume::StateVolume;
-use storage::{admin::VolumeAdmin, catalog::Catalog, disks::Disks, for_guests::GuestVolumes};
-use storage::{imports::Imports, needs::Needs};
+use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
+use storage::{parts::Storage, pools::Pools, unfinished::Unfinished};
 use stored::{configs::StoredConfigs, starter::Starter};
 use vm::{Settings, Vm, spawn, spawn_vital};
 
@@ -82,17 +82,19 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let screens = Arc::new(Screens::new(&vm));
     let devices = Arc::new(OwnDevices::open(&vm).context("cannot remove its former devices")?);
     let catalog = Arc::new(Catalog::new(&vm, &devices));
-    let imports = Arc::new(Imports::new(&catalog, &devices));
-    let disks = Arc::new(Disks::new(&vm, &catalog, &imports, &events));
-    let state = Arc::new(StateVolume::new(&catalog, &imports, &events));
+    let unfinished = Arc::new(Unfinished::new(&catalog));
+    let pools = Arc::new(Pools::new(&catalog, &events));
+    let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
+    let state = Arc::new(StateVolume::new(&catalog, &unfinished, &events));
     let access = Arc::new(Access::recall(&vm, &state)?);
     let configs = Arc::new(StoredConfigs::new(&state));
     let needs = Arc::new(Needs::new(&catalog, &configs));
+    let images = Arc::new(ImageCache::new(&catalog));
     let host = Host {
         xen: vm.hypervisor(),
         xenstore: vm.xenstore(),
         builder: builder.clone(),
-        volumes: Arc::new(GuestVolumes::new(&catalog, &needs, ImageCache::new(&catalog))),
+        volumes: Arc::new(GuestVolumes::new(&catalog, &needs, &images)),
         console: console.clone(),
         stored: configs.clone(),
         observer: Arc::new(observer::Observer::new(&events, &screens)),
@@ -100,6 +102,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     };
     let settings = xoar_guests::Settings { qemu_mib: vm.settings().qemu_mib };
     let guests = Arc::new(Guests::open(host, vm.services().clone(), settings)?);
+    let storage = Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests)?;
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
@@ -128,7 +131,6 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     log!("xoar: {} ready", vm.name());
     access.await_first_reading();
     let routes = routes::Routes {
-        volumes: VolumeAdmin::new(&catalog, &imports, &needs, &guests),
         upgrader: Upgrader::new(&vm, &catalog, &builder, &guests),
         vm,
         access,
@@ -138,6 +140,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         starter,
         console,
         screens,
+        storage,
+        pools,
         disks,
         audit,
         power,

@@ -13,7 +13,7 @@ use crate::console::{reader::Console, screen::Screens};
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
-use crate::storage::{admin::VolumeAdmin, disks::Disks};
+use crate::storage::{disks::Disks, parts::Storage, pools::Pools};
 use crate::stored::{configs::StoredConfigs, starter::Starter};
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
@@ -28,7 +28,8 @@ pub struct Routes {
     pub starter: Arc<Starter>,
     pub console: Arc<Console>,
     pub screens: Arc<Screens>,
-    pub volumes: VolumeAdmin,
+    pub storage: Storage,
+    pub pools: Arc<Pools>,
     pub disks: Arc<Disks>,
     pub upgrader: Upgrader,
     pub audit: Arc<AuditLog>,
@@ -258,11 +259,11 @@ impl Handlers for Routes {
     }
 
     fn volumes(&self, _: &mut Call, query: VolumeQuery) -> Result<Vec<Volume>> {
-        self.volumes.list(query.backend.as_deref())
+        self.storage.volumes.list(query.backend.as_deref())
     }
 
     fn create_volume(&self, _: &mut Call, request: CreateVolume) -> Result<Volume> {
-        self.volumes.create(&request)
+        self.storage.volumes.create(&request)
     }
 
     fn import_volume(
@@ -272,11 +273,11 @@ impl Handlers for Routes {
         query: ImportQuery,
         content: Upload,
     ) -> Result<Volume> {
-        self.volumes.import(&name, &query, content.0)
+        Ok(self.storage.volumes.describe(self.storage.imports.import(&name, &query, content.0)?))
     }
 
     fn export_volume(&self, _: &mut Call, name: String, query: ExportQuery) -> Result<Download> {
-        self.volumes.export(&name, &query).map(Download)
+        self.storage.exports.export(&name, &query)
     }
 
     fn clone_volume(
@@ -286,7 +287,45 @@ impl Handlers for Routes {
         query: VolumeQuery,
         copy: CloneVolume,
     ) -> Result<Volume> {
-        self.volumes.copy(&name, query.backend.as_deref(), &copy.name)
+        self.storage.volumes.copy(&name, query.backend.as_deref(), &copy.name, false)
+    }
+
+    fn snapshot_volume(
+        &self,
+        _: &mut Call,
+        name: String,
+        query: VolumeQuery,
+        copy: CloneVolume,
+    ) -> Result<Volume> {
+        self.storage.volumes.copy(&name, query.backend.as_deref(), &copy.name, true)
+    }
+
+    fn revert_volume(
+        &self,
+        _: &mut Call,
+        name: String,
+        query: VolumeQuery,
+        to: RevertVolume,
+    ) -> Result<Volume> {
+        self.storage.volumes.revert(&name, query.backend.as_deref(), &to.snapshot)
+    }
+
+    fn rename_volume(
+        &self,
+        _: &mut Call,
+        name: String,
+        query: VolumeQuery,
+        to: RenameVolume,
+    ) -> Result<Volume> {
+        self.storage.volumes.rename(&name, query.backend.as_deref(), &to)
+    }
+
+    fn thin_volume(&self, _: &mut Call, name: String, query: VolumeQuery) -> Result<Volume> {
+        self.storage.volumes.make_thin(&name, query.backend.as_deref())
+    }
+
+    fn volume(&self, _: &mut Call, name: String, query: VolumeQuery) -> Result<Volume> {
+        self.storage.volumes.get(&name, query.backend.as_deref())
     }
 
     fn resize_volume(
@@ -296,11 +335,34 @@ impl Handlers for Routes {
         query: VolumeQuery,
         new: ResizeVolume,
     ) -> Result<Volume> {
-        self.volumes.resize(&name, query.backend.as_deref(), new.size_bytes)
+        self.storage.volumes.resize(&name, query.backend.as_deref(), new.size_bytes)
     }
 
     fn delete_volume(&self, _: &mut Call, name: String, query: DeleteQuery) -> Result<()> {
-        self.volumes.delete(&name, &query)
+        self.storage.volumes.delete(&name, &query)
+    }
+
+    fn pools(&self, _: &mut Call, query: VolumeQuery) -> Result<Vec<Pool>> {
+        self.pools.list(query.backend.as_deref())
+    }
+
+    fn jobs(&self, _: &mut Call) -> Result<Vec<Job>> {
+        Ok(self.storage.jobs.list())
+    }
+
+    fn cancel_job(&self, _: &mut Call, job: String) -> Result<()> {
+        self.storage.jobs.cancel(&job)
+    }
+
+    fn back_up(&self, _: &mut Call, guest: String, request: BackUp) -> Result<Download> {
+        self.storage.backups.send(&guest, &request)
+    }
+
+    fn recover(&self, _: &mut Call, query: RecoverQuery, backup: Upload) -> Result<Recovered> {
+        let Storage { recovery, jobs, volumes, .. } = &self.storage;
+        let (name, made) = recovery.recover(jobs, &query, backup.0.bytes)?;
+        let volumes = made.into_iter().map(|located| volumes.describe(located)).collect();
+        Ok(Recovered { guest: self.starter.describe(&name)?, volumes })
     }
 
     fn drives(&self, _: &mut Call, query: VolumeQuery) -> Result<Vec<Drive>> {

@@ -108,7 +108,10 @@ impl Runs {
             }
             if self.length == 0 {
                 self.start = block;
-                if offset == block && bytes.len() == MAX_RUN && bytes.as_ptr().addr() % BLOCK == 0 {
+                if offset == block
+                    && bytes.len() == MAX_RUN
+                    && bytes.as_ptr().addr().is_multiple_of(BLOCK)
+                {
                     return emit(offset, bytes);
                 }
             }

@@ -16,6 +16,7 @@ pub struct Merge<R> {
     size: u64,
     position: u64,
     fingerprint: Fingerprint,
+    expected: Option<Summary>,
 }
 
 fn about(name: &str, error: io::Error) -> io::Error {
@@ -30,7 +31,12 @@ impl<R: Read> Merge<R> {
         };
         let layers: Vec<_> = streams.into_iter().map(open).collect::<io::Result<_>>()?;
         let size = layers.last().map_or(0, |(_, last)| last.header().size);
-        Ok(Self { layers, size, position: 0, fingerprint: Fingerprint::default() })
+        Ok(Self { layers, size, position: 0, fingerprint: Fingerprint::default(), expected: None })
+    }
+
+    /// Also refuses streams that are sound, and lead to another content.
+    pub fn expecting(self, content: Summary) -> Self {
+        Self { expected: Some(content), ..self }
     }
 
     pub fn size(&self) -> u64 {
@@ -72,16 +78,16 @@ impl<R: Read> Merge<R> {
     }
 
     fn check(&mut self) -> io::Result<()> {
-        let (mut content, mut layers) = (None, std::mem::take(&mut self.layers).into_iter());
         let merged = Summary { size_bytes: self.size, fingerprint: self.fingerprint };
-        while let Some((name, mut layer)) = layers.next() {
-            let base = std::mem::replace(
-                &mut content,
-                Some(layer.finish().map_err(|error| about(&name, error))?),
-            );
-            if layer.header().base != base || layers.len() == 0 && content != Some(merged) {
-                let why = io::Error::other("it does not follow from the files before it");
-                return Err(about(&name, why));
+        let (mut before, count) = (None, self.layers.len());
+        for (number, (name, mut layer)) in (1..).zip(self.layers.drain(..)) {
+            let content = layer.finish().map_err(|error| about(&name, error))?;
+            let is_right = content == merged && self.expected.is_none_or(|it| it == content);
+            if layer.header().base != before.replace(content) || number == count && !is_right {
+                return Err(about(
+                    &name,
+                    io::Error::other("it does not belong to the other files"),
+                ));
             }
             expect_end(layer.into_inner()).map_err(|error| about(&name, error))?;
         }

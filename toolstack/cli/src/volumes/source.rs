@@ -1,20 +1,22 @@
 //! The file that an import reads. Its format is stated or named, and never guessed from its
-//! content: a guest can write any header to its own raw disk.
+//! content: a guest can write any header to its own raw disk. Only a difference is known by its
+//! start, since the host applies it to nothing but the very content that it names.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
-use xoar_api::extents::{MAX_EXTENT, Piece};
+use xoar_api::extents::{self, MAX_EXTENT, Piece};
+use xoar_api::stream::{self, Decoder, Merge};
 
-use super::exported;
 use super::packed::{self, ending};
 use super::packing::Packing;
 use super::sparse::{Sparse, write_nonzero};
+use super::{exported, progress};
 
 /// The endings and marks of archives, and of packers that are not unpacked.
 const ARCHIVES: [(&str, &[u8]); 4] =
@@ -32,8 +34,22 @@ const OTHER_FORMATS: [(&str, usize, &[u8]); 5] = [
 pub enum Format {
     Raw,
     Qcow2,
+    /// Xoar's own, for a difference or a file of a backup
+    Stream,
 }
 
+impl Format {
+    /// Returns the format that a file's name says.
+    pub fn named(path: &Path) -> Self {
+        match ending(path).as_str() {
+            "qcow2" => Self::Qcow2,
+            "xoar" => Self::Stream,
+            _ => Self::Raw,
+        }
+    }
+}
+
+type Parts<'a> = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + 'a>;
 pub type Pieces<'a> = Box<dyn Iterator<Item = io::Result<Piece>> + 'a>;
 
 /// It can be read any number of times.
@@ -83,12 +99,38 @@ impl Source {
         Ok(Some(raw))
     }
 
+    pub fn is_difference(&self) -> bool {
+        self.format == Format::Stream && is_difference(&self.file)
+    }
+
+    /// Returns the parts of its volume stream. The last comes only if the file has not changed.
+    pub fn stream(&self) -> io::Result<Parts<'_>> {
+        if self.is_difference() {
+            let bar = progress::bar("Sending".into(), self.file.metadata()?.len());
+            let pieces = extents::pieces(bar.wrap_read(from_start(&self.file)?));
+            return Ok(Box::new(pieces.map(|piece| piece.map(|(_, bytes)| bytes))));
+        }
+        let version = || self.file.metadata().map(|it| (it.len(), it.mtime(), it.mtime_nsec()));
+        let (before, (size, pieces)) = (version()?, self.read()?);
+        let bar = progress::bar("Sending".into(), size);
+        let pieces = pieces.inspect(move |it| it.iter().for_each(|(at, _)| bar.set_position(*at)));
+        let check = std::iter::once_with(move || match version()? == before {
+            true => Ok((size, Vec::new())),
+            false => Err(io::Error::other("the file has changed while it was read")),
+        });
+        Ok(Box::new(stream::encode(size, pieces.chain(check))))
+    }
+
     /// The disk's size, and all of it that may be other than zeros.
     pub fn read(&self) -> io::Result<(u64, Pieces<'_>)> {
         let length = (&self.file).seek(SeekFrom::End(0))?;
         if self.format == Format::Qcow2 {
             let clusters = qcow2::Clusters::open(&self.file, length)?;
             return Ok((clusters.size, Box::new(clusters)));
+        } else if self.format == Format::Stream {
+            let stream = io::BufReader::new(from_start(&self.file)?);
+            let content = Merge::new([("the file".into(), stream)])?;
+            return Ok((content.size(), Box::new(content)));
         }
         let mut end = 0;
         let next = move || {
@@ -105,6 +147,14 @@ impl Source {
         };
         Ok((length, Box::new(std::iter::from_fn(next))))
     }
+}
+
+fn from_start(mut file: &File) -> io::Result<impl Read> {
+    file.rewind().map(|()| file)
+}
+
+fn is_difference(file: &File) -> bool {
+    from_start(file).and_then(Decoder::new).is_ok_and(|stream| stream.header().base.is_some())
 }
 
 /// Also says whether it was a pipe, which is copied to a sparse file.
@@ -124,8 +174,16 @@ fn named_format(path: &Path, file: &File) -> Result<Format> {
     let mut start = [0; 128];
     let count = file.read_at(&mut start, 0)?;
     let has = |at: usize, mark| start[..count].get(at..).is_some_and(|rest| rest.starts_with(mark));
-    let (ending, path) = (ending(path), path.display());
-    let named = ending == "qcow2";
+    let (format, ending, path) = (Format::named(path), ending(path), path.display());
+    if format == Format::Stream || is_difference(file) {
+        return Ok(Format::Stream);
+    } else if has(0, &stream::MAGIC) {
+        bail!(
+            "{path} looks like a volume stream, or like a damaged difference; give --format stream, \
+             or --format raw"
+        );
+    }
+    let named = format == Format::Qcow2;
     if ARCHIVES.iter().any(|(known, mark)| ending == *known && has(0, mark)) {
         bail!(
             "{path} is a {ending} file; unpack it first, or give --format raw to import its bytes"

@@ -1,13 +1,14 @@
 //! Carries bodies between hyper, which waits for nobody, and a request's thread, which may block.
 //! The peer is not trusted, so only a bounded part of a body is ever in memory.
 
+use std::collections::VecDeque;
 use std::io::{self, Cursor, Read};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use http_body_util::BodyExt;
-use hyper::body::{Body as _, Bytes, Frame, Incoming, SizeHint};
+use hyper::body::{Body as _, Buf, Bytes, Frame, Incoming, SizeHint};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
@@ -19,7 +20,8 @@ use crate::peers::{IDLE, Peer, Stage};
 const SMALL_BODY: u64 = 8 << 10;
 /// So many frames of a large body wait for its thread, which takes them all at once.
 const FRAMES: usize = 16;
-/// This much of an unwanted body is read, so that its sender gets to see the refusal.
+/// This much of an unwanted body is read, so that its sender gets to see the refusal. One that has
+/// waited for `100 Continue` listens while it sends, and is refused at once.
 const MAX_DISCARDED: u64 = 1 << 30;
 
 /// A request's body, as its thread gets it.
@@ -35,8 +37,7 @@ struct Rest {
     wanted: Option<oneshot::Sender<()>>,
     /// An empty frame marks the end.
     frames: mpsc::Receiver<Bytes>,
-    batch: Cursor<Vec<u8>>,
-    has_ended: bool,
+    batch: VecDeque<Bytes>,
 }
 
 impl Received {
@@ -62,11 +63,11 @@ impl Received {
         let peer = peer.clone();
         let task = spawn_local(async move {
             if is_wanted.await.is_ok() || !expects_continue {
-                forward(&peer, body, sender).await;
+                let most = if expects_continue { 0 } else { MAX_DISCARDED };
+                forward(&peer, body, sender, most).await;
             }
         });
-        let rest =
-            Rest { wanted: Some(wanted), frames, batch: Cursor::default(), has_ended: false };
+        let rest = Rest { wanted: Some(wanted), frames, batch: VecDeque::new() };
         Ok((Self { length, start, rest: Some(rest) }, Some(task)))
     }
 
@@ -78,16 +79,16 @@ impl Received {
     pub fn into_body(self) -> Body {
         let (length, start) = (self.length, Cursor::new(self.start));
         match self.rest {
-            Some(rest) => Body { length, bytes: Box::new(start.chain(rest)) },
+            Some(rest) => Body { length, bytes: Box::new(Read::chain(start, rest)) },
             None => Body { length, bytes: Box::new(start) },
         }
     }
 }
 
-/// Passes frames on for as long as the thread wants them, and discards the rest.
-async fn forward(peer: &Peer, mut body: Incoming, to: mpsc::Sender<Bytes>) {
+/// Passes frames on for as long as the thread wants them, and discards `most` of the rest.
+async fn forward(peer: &Peer, mut body: Incoming, to: mpsc::Sender<Bytes>, most: u64) {
     let mut discarded = 0;
-    while !to.is_closed() || discarded + body.size_hint().lower() <= MAX_DISCARDED {
+    while !to.is_closed() || discarded + body.size_hint().lower() <= most {
         let data = match timeout(IDLE, body.frame()).await {
             Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
             Ok(None) => return drop(to.send(Bytes::new()).await),
@@ -105,15 +106,17 @@ async fn forward(peer: &Peer, mut body: Incoming, to: mpsc::Sender<Bytes>) {
 impl Read for Rest {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.wanted.take().map(|wanted| wanted.send(()));
-        if self.batch.position() == self.batch.get_ref().len() as u64 && !self.has_ended {
+        if self.batch.is_empty() {
             let mut frames = Vec::new();
-            if self.frames.blocking_recv_many(&mut frames, FRAMES) == 0 {
-                return Err(io::Error::other("the connection ended before the body did"));
-            }
-            self.has_ended = frames.last().is_some_and(Bytes::is_empty);
-            self.batch = Cursor::new(frames.concat());
+            self.frames.blocking_recv_many(&mut frames, FRAMES);
+            self.batch = frames.into();
         }
-        self.batch.read(buffer)
+        let ended = || io::Error::other("the connection ended before the body did");
+        let frame = self.batch.front_mut().ok_or_else(ended)?;
+        let count = frame.len().min(buffer.len());
+        frame.copy_to_slice(&mut buffer[..count]);
+        self.batch.pop_front_if(|frame| count > 0 && frame.is_empty());
+        Ok(count)
     }
 }
 

@@ -21,7 +21,7 @@ pub enum Queue {
     Read,
     /// Other changes.
     Change,
-    /// Large bodies in either direction. Each may take one of the VM's sixteen disks.
+    /// Large bodies in either direction. Each may take two of the VM's sixteen disks.
     Transfer,
     ReadOnly,
     /// Long polls and streams of events.
@@ -43,6 +43,7 @@ impl Queue {
                 | Route::Guest(_)
                 | Route::Services
                 | Route::Service(_)
+                | Route::Jobs
                 | Route::Caller
                 | Route::Revocations
                 | Route::RevocationList
@@ -50,10 +51,14 @@ impl Queue {
                 Route::DestroyGuest(_)
                 | Route::GuestAction(..)
                 | Route::ServiceAction(..)
+                | Route::CancelJob(_)
                 | Route::Revoke(_)
                 | Route::Power => Self::Stop,
                 Route::WriteConsole(..) | Route::WriteScreen(..) => Self::Input,
-                Route::ImportVolume(..) | Route::ExportVolume(..) => Self::Transfer,
+                Route::ImportVolume(..)
+                | Route::ExportVolume(..)
+                | Route::BackUp(_)
+                | Route::Recover(_) => Self::Transfer,
                 _ if route.request_line().0 == "GET" => Self::Read,
                 _ => Self::Change,
             },

@@ -67,7 +67,7 @@ impl Service for Fake {
             // The disk fails after the first 3 MiB.
             Route::ExportVolume(..) => {
                 let disk = io::repeat(7).take(3 << 20).chain(std::fs::File::open("/").unwrap());
-                return Ok(Download(Body { length: None, bytes: Box::new(disk) }).into_reply());
+                return Ok(Download::reading(disk).into_reply());
             }
             Route::Power => {
                 let fake = Self(self.0.clone(), self.1.clone());

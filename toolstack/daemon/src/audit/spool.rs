@@ -9,11 +9,10 @@ use linux_agent::log;
 use ring::digest::{SHA256, digest};
 use xoar_guests::sync::Monitor;
 
-use crate::storage::catalog::Catalog;
+use crate::storage::catalog::{Catalog, SPOOL_VOLUME as VOLUME};
 use crate::vm::{Trouble, Vm};
 
-/// A volume of this name that exists already keeps its size.
-const VOLUME: &str = "audit-spool";
+/// A volume that exists already keeps its size.
 const BYTES: u64 = 16 << 20;
 const RETRY: Duration = Duration::from_secs(15);
 

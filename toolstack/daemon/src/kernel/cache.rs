@@ -1,8 +1,8 @@
 //! Keeps the kernels and ramdisks of recent creates, unpacked, in memory that Linux takes back
 //! when it needs to. What is missing is read from the volume again.
 //!
-//! A volume's id and length change with its content, unless a guest writes to it. Only this
-//! Toolstack's guests can, so the cache forgets a volume that is given to a writer.
+//! A volume's id and length change with its content, unless it is reverted or a guest writes to
+//! it. Only this Toolstack can let either happen, and has the cache forget the volume then.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};

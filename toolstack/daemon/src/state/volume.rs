@@ -11,14 +11,14 @@ use super::file::{self, State, StateFile, VOLUME};
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::storage::catalog::Catalog;
-use crate::storage::imports::Imports;
+use crate::storage::unfinished::Unfinished;
 
 /// How long a thread that needs the volume waits after a failure.
 pub const RETRY: Duration = Duration::from_secs(15);
 
 pub struct StateVolume {
     catalog: Arc<Catalog>,
-    imports: Arc<Imports>,
+    unfinished: Arc<Unfinished>,
     events: Arc<Events>,
     /// Is locked while the disk is read or written.
     file: Monitor<Option<StateFile>>,
@@ -27,11 +27,11 @@ pub struct StateVolume {
 }
 
 impl StateVolume {
-    pub fn new(catalog: &Arc<Catalog>, imports: &Arc<Imports>, events: &Arc<Events>) -> Self {
+    pub fn new(catalog: &Arc<Catalog>, unfinished: &Arc<Unfinished>, events: &Arc<Events>) -> Self {
         let (file, state) = Default::default();
         Self {
             catalog: catalog.clone(),
-            imports: imports.clone(),
+            unfinished: unfinished.clone(),
             events: events.clone(),
             file,
             state,
@@ -87,7 +87,7 @@ impl StateVolume {
 
     fn open(&self) -> Result<(StateFile, State)> {
         let open = || {
-            let disk = self.imports.attach_or_fill(VOLUME, file::BYTES, &file::empty()?)?;
+            let disk = self.unfinished.attach_or_fill(VOLUME, file::BYTES, &file::empty()?)?;
             let (file, state) = StateFile::open(disk.file().try_clone()?)?;
             if let Some(part) = file.repaired() {
                 self.events.announce(EventKind::DiskRepaired, VOLUME, part);

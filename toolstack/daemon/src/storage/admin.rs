@@ -1,72 +1,122 @@
-//! What the API's clients do with volumes. The content that they send is not trusted.
+//! What the API's clients do with whole volumes, none of which moves their bytes.
 
 use std::sync::Arc;
 
-use ring::digest::{Context, SHA256};
-use volumes::Origin;
-use xoar_api::body::Body;
-use xoar_api::extents::{self, Decoder, Encoder};
-use xoar_api::{CreateVolume, DeleteQuery, ExportQuery, ImportQuery, Volume};
+use volumes::Error::{Cancelled, Io, Store, Timeout};
+use volumes::protocol::Pair;
+use xoar_api::{CreateVolume, DeleteQuery, JobKind, RenameVolume, Volume};
 use xoar_guests::Guests;
 use xoar_guests::services::ServiceVm;
 
-use super::catalog::{Catalog, Located};
-use super::imports::Imports;
+use super::catalog::{Catalog, Located, is_own};
+use super::jobs::Jobs;
 use super::needs::{Need, Needs};
+use super::reverts::Reverts;
+use super::unfinished::Unfinished;
 use crate::error::{Error, Result};
 use crate::state::file::VOLUME as STATE_VOLUME;
 
 pub struct VolumeAdmin {
     catalog: Arc<Catalog>,
-    imports: Arc<Imports>,
+    unfinished: Arc<Unfinished>,
     needs: Arc<Needs>,
+    reverts: Arc<Reverts>,
     guests: Arc<Guests>,
+    jobs: Arc<Jobs>,
 }
 
 impl VolumeAdmin {
     pub fn new(
         catalog: &Arc<Catalog>,
-        imports: &Arc<Imports>,
+        unfinished: &Arc<Unfinished>,
         needs: &Arc<Needs>,
+        reverts: &Arc<Reverts>,
         guests: &Arc<Guests>,
+        jobs: &Arc<Jobs>,
     ) -> Self {
-        let (catalog, imports) = (catalog.clone(), imports.clone());
-        Self { catalog, imports, needs: needs.clone(), guests: guests.clone() }
+        let (catalog, unfinished, needs) = (catalog.clone(), unfinished.clone(), needs.clone());
+        let (reverts, guests, jobs) = (reverts.clone(), guests.clone(), jobs.clone());
+        Self { catalog, unfinished, needs, reverts, guests, jobs }
     }
 
     pub fn list(&self, backend: Option<&str>) -> Result<Vec<Volume>> {
-        let (backends, mut all) = (self.catalog.backends(backend)?, Vec::new());
-        for &backend in &backends {
-            let volumes = match self.catalog.ask(backend.domain.id)?.list() {
-                Err(volumes::Error::Blank | volumes::Error::Foreign) if backends.len() > 1 => {
-                    continue;
-                }
-                other => other.map_err(|error| Error::from(error).about(&backend.name))?,
-            };
-            all.extend(volumes.into_iter().filter(|it| it.complete).map(|it| (backend, it)));
-        }
-        let needs = self.needs.all().ok();
-        let describe = |(backend, volume)| self.describe_with(needs.as_deref(), backend, volume);
-        Ok(all.into_iter().map(describe).collect())
+        let (all, needs) = (self.catalog.all(backend)?, self.needs.all().ok());
+        Ok(all.into_iter().map(|located| self.describe_with(needs.as_deref(), located)).collect())
+    }
+
+    pub fn get(&self, name: &str, backend: Option<&str>) -> Result<Volume> {
+        let Located { backend, .. } = self.catalog.finished(name, backend)?;
+        // A remembered answer does not know what a guest has written since.
+        let volume = self.catalog.ask(backend.domain.id)?.find(name)?;
+        Ok(self.describe(Located { backend, volume }))
     }
 
     pub fn create(&self, request: &CreateVolume) -> Result<Volume> {
-        let backend = self.catalog.first_backend(request.backend.as_deref())?;
-        let volume =
-            self.catalog.change(backend.domain.id)?.create(&request.name, request.size_bytes)?;
-        Ok(self.describe(backend, volume))
+        let CreateVolume { name, size_bytes, reserved, backend } = request;
+        let backend = self.catalog.first_backend(backend.as_deref())?.clone();
+        let create = |client: &mut volumes::Client| client.make(name, *size_bytes, true, *reserved);
+        let volume = self.as_job(JobKind::Create, name, &backend, create)?;
+        Ok(self.describe(Located { backend, volume }))
     }
 
-    pub fn copy(&self, source: &str, backend: Option<&str>, name: &str) -> Result<Volume> {
-        let Located { backend, .. } = self.catalog.named(source, backend)?;
-        let volume = self.catalog.change(backend.domain.id)?.clone_volume(source, name)?;
-        Ok(self.describe(&backend, volume))
+    /// Makes a snapshot, or else a clone.
+    pub fn copy(
+        &self,
+        source: &str,
+        backend: Option<&str>,
+        name: &str,
+        is_snapshot: bool,
+    ) -> Result<Volume> {
+        let Located { backend, .. } = self.not_own(source, backend)?;
+        let (mut client, pairs) =
+            (self.catalog.change(backend.domain.id)?, vec![Pair::new(source, name)]);
+        let made = if is_snapshot {
+            client.snapshot(pairs, true)
+        } else {
+            client.clone_volumes(pairs, true)
+        };
+        drop(client);
+        Ok(self.describe(Located { backend, volume: made?.remove(0) }))
+    }
+
+    pub fn revert(&self, name: &str, backend: Option<&str>, snapshot: &str) -> Result<Volume> {
+        let target = self.catalog.finished(name, backend)?;
+        let snapshot = self.catalog.snapshot(snapshot, &target.backend)?;
+        let volume = self.reverts.revert(&[(&snapshot, &target)])?.remove(0);
+        Ok(self.describe(Located { volume, ..target }))
+    }
+
+    /// The stored guests that need the volume get its new name, or else it gets its old one back.
+    pub fn rename(&self, name: &str, backend: Option<&str>, to: &RenameVolume) -> Result<Volume> {
+        let old = self.catalog.finished(name, backend)?;
+        self.reverts.require_unused(&old)?;
+        self.require_unbooted(&old)?;
+        let needs = if to.leave_stored { Vec::new() } else { self.needs.all()? };
+        let followers = self.needs.leading_to(&needs, &old.backend, name)?;
+        let id = old.backend.domain.id;
+        let volume = self.catalog.change(id)?.rename(&old.volume, &to.name)?;
+        if let Err(error) = self.needs.redirect(&followers, &old.backend, &to.name) {
+            let mut client = self.catalog.change(id)?;
+            let back = client.rename(&volume, name)?;
+            client.set_origin(&back, old.volume.origin)?;
+            return Err(error);
+        }
+        Ok(self.describe(Located { volume, ..old }))
     }
 
     pub fn resize(&self, name: &str, backend: Option<&str>, bytes: u64) -> Result<Volume> {
-        let Located { backend, .. } = self.catalog.named(name, backend)?;
-        let volume = self.catalog.change(backend.domain.id)?.resize(name, bytes)?;
-        Ok(self.describe(&backend, volume))
+        let Located { backend, .. } = self.catalog.finished(name, backend)?;
+        if is_own(name) && self.catalog.ask(backend.domain.id)?.find(name)?.attached {
+            return Err(volumes::Error::InUse(name.into()).into());
+        }
+        let volume = self.as_job(JobKind::Resize, name, &backend, |it| it.resize(name, bytes))?;
+        Ok(self.describe(Located { backend, volume }))
+    }
+
+    pub fn make_thin(&self, name: &str, backend: Option<&str>) -> Result<Volume> {
+        let Located { backend, .. } = self.not_own(name, backend)?;
+        let volume = self.catalog.change(backend.domain.id)?.unreserve(name)?;
+        Ok(self.describe(Located { backend, volume }))
     }
 
     pub fn delete(&self, name: &str, query: &DeleteQuery) -> Result<()> {
@@ -83,73 +133,75 @@ impl VolumeAdmin {
                 return Err(Error::VolumeNeeded { name: name.into(), is_attached, guests });
             }
         }
-        let deleted = self.catalog.change(backend.domain.id)?.delete(&volume);
-        if !matches!(deleted, Ok(()) | Err(volumes::Error::InUse(_))) {
-            self.imports.expect_leftovers();
+        match self.as_job(JobKind::Delete, name, &backend, |client| client.delete(&volume)) {
+            // The volume is gone, and BlkBack goes on to zero its blocks.
+            Err(Error::Volume(Cancelled)) => Ok(()),
+            other => other,
         }
-        Ok(deleted?)
     }
 
-    pub fn import(&self, name: &str, query: &ImportQuery, body: Body) -> Result<Volume> {
-        let backend = self.catalog.first_backend(query.backend.as_deref())?;
-        let origin = query.path.as_deref().map(Origin::imported).unwrap_or_default();
-        let fill = |size, next: &mut dyn FnMut() -> _| {
-            let volume = self.imports.fill(backend.domain.id, name, size, origin, next)?;
-            Ok(self.describe(backend, volume))
-        };
-        if query.extents {
-            if query.sha256.is_some() {
-                return Err(Error::ChecksumWithExtents);
-            }
-            let mut stream = Decoder::new(body.bytes).map_err(Error::BadUpload)?;
-            return fill(stream.size(), &mut || stream.extent().map_err(Error::BadUpload));
-        }
-        let (mut pieces, mut hash) = (extents::pieces(body.bytes), Context::new(&SHA256));
-        fill(body.length.ok_or(Error::NoLength)?, &mut || {
-            if let Some(piece) = pieces.next().transpose().map_err(Error::BadUpload)? {
-                hash.update(&piece.1);
-                return Ok(Some(piece));
-            }
-            match (hex::encode(hash.clone().finish()), query.sha256.clone()) {
-                (found, Some(stated)) if !found.eq_ignore_ascii_case(&stated) => {
-                    Err(Error::WrongChecksum { found, stated })
-                }
-                _ => Ok(None),
-            }
-        })
-    }
-
-    pub fn export(&self, name: &str, query: &ExportQuery) -> Result<Body> {
-        let located = self.catalog.named(name, query.backend.as_deref())?;
-        if !located.volume.complete {
-            return Err(volumes::Error::Incomplete(name.into()).into());
-        }
-        let (size, content) = (located.volume.bytes, self.catalog.read(&located)?);
-        Ok(match query.extents {
-            true => {
-                Body { length: None, bytes: Box::new(Encoder::new(size, extents::pieces(content))) }
-            }
-            false => Body { length: Some(size), bytes: Box::new(content) },
-        })
-    }
-
-    fn describe(&self, backend: &ServiceVm, volume: volumes::Volume) -> Volume {
-        self.describe_with(self.needs.all().ok().as_deref(), backend, volume)
+    pub fn describe(&self, located: Located) -> Volume {
+        self.describe_with(self.needs.all().ok().as_deref(), located)
     }
 
     /// There are no `needs` while the stored guests cannot be read.
     fn describe_with(
         &self,
         needs: Option<&[Need]>,
-        backend: &ServiceVm,
-        volume: volumes::Volume,
+        Located { backend, volume }: Located,
     ) -> Volume {
         Volume {
             used_by: self.guests.users_of(backend.domain.id, &volume.name),
-            stored_by: needs.and_then(|needs| self.needs.guests(needs, backend, &volume.name).ok()),
+            stored_by: needs
+                .and_then(|needs| self.needs.guests(needs, &backend, &volume.name).ok()),
             name: volume.name,
-            backend: backend.name.clone(),
+            backend: backend.name,
             size_bytes: volume.bytes,
+            used_bytes: volume.mapped_bytes,
+            snapshot: volume.read_only,
+            reserved: volume.reserved,
+            created_s: volume.created,
         }
+    }
+
+    /// Makes a request for which BlkBack may have many blocks to zero.
+    fn as_job<T>(
+        &self,
+        kind: JobKind,
+        name: &str,
+        backend: &ServiceVm,
+        request: impl FnOnce(&mut volumes::Client) -> std::result::Result<T, volumes::Error>,
+    ) -> Result<T> {
+        let job = Arc::new(self.jobs.begin(kind, name));
+        let mut client = self.catalog.change(backend.domain.id)?;
+        client.observe(job.observer());
+        // A reserved volume is unfinished until all of its blocks are zeroed.
+        let held = self.unfinished.hold(name);
+        let outcome = request(&mut client);
+        if let Err(Cancelled | Io(_) | Timeout(_) | Store(_)) = outcome {
+            drop(held);
+            self.unfinished.expect_leftovers();
+        }
+        Ok(outcome?)
+    }
+
+    fn not_own(&self, name: &str, backend: Option<&str>) -> Result<Located> {
+        let located = self.catalog.finished(name, backend)?;
+        if is_own(name) { Err(Error::OwnVolume(name.into())) } else { Ok(located) }
+    }
+
+    /// A guest reads its kernel and its ramdisk again when it reboots.
+    fn require_unbooted(&self, Located { volume, .. }: &Located) -> Result<()> {
+        for guest in self.guests.list()?.iter().filter_map(|it| self.guests.get(&it.name)) {
+            for path in guest.config.kernel.iter().chain(&guest.config.ramdisk) {
+                if volumes::names_for(path).contains(&volume.name)
+                    && self.catalog.locate(path, None)?[0].volume.id == volume.id
+                {
+                    let (name, guest) = (volume.name.clone(), guest.config.name.clone());
+                    return Err(Error::VolumeRunning { name, guest });
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -14,7 +14,18 @@ use xoar_guests::sync::Monitor;
 use super::lookups::Lookups;
 use crate::error::{Error, Result};
 use crate::own_devices::{OwnDevices, OwnDisk};
+use crate::state::file::VOLUME as STATE_VOLUME;
 use crate::vm::Vm;
+
+/// A spool for another key has a dot and a hash after this name.
+pub const SPOOL_VOLUME: &str = "audit-spool";
+
+/// Says whether the Toolstack keeps such a volume for itself. Those have all their room set aside
+/// and share no block, so that they can be written in a full pool.
+pub fn is_own(name: &str) -> bool {
+    let (stem, hash) = name.split_once('.').unwrap_or((name, ""));
+    name == STATE_VOLUME || stem == SPOOL_VOLUME && hex::decode(hash).is_ok()
+}
 
 pub struct Catalog {
     vm: Arc<Vm>,
@@ -93,15 +104,42 @@ impl Catalog {
         Ok(found)
     }
 
+    /// Returns the complete volume that `path` means, which only one BlkBack may have.
+    pub fn only(&self, path: &str, backend: Option<&str>) -> Result<Located> {
+        single(self.locate(path, backend)?)
+    }
+
     /// Returns the volume of exactly that name, which only one BlkBack may have.
     pub fn named(&self, name: &str, backend: Option<&str>) -> Result<Located> {
-        let mut found = self.search(&[name.into()], backend)?;
-        if found.len() > 1 {
-            let backends =
-                Vec::from_iter(found.into_iter().map(|it| it.backend.name)).join(" and ");
-            return Err(Error::AmbiguousVolume { name: name.into(), backends });
+        single(self.search(&[name.into()], backend)?)
+    }
+
+    /// As [`Self::named`], but refuses a volume that is not complete.
+    pub fn finished(&self, name: &str, backend: Option<&str>) -> Result<Located> {
+        let located = self.named(name, backend)?;
+        let is_complete = located.volume.complete;
+        if is_complete { Ok(located) } else { Err(volumes::Error::Incomplete(name.into()).into()) }
+    }
+
+    pub fn snapshot(&self, name: &str, backend: &ServiceVm) -> Result<Located> {
+        let located = self.finished(name, Some(&backend.name))?;
+        if located.volume.read_only { Ok(located) } else { Err(Error::NotASnapshot(name.into())) }
+    }
+
+    /// Returns the complete volumes of every BlkBack, or of the one that is named.
+    pub fn all(&self, backend: Option<&str>) -> Result<Vec<Located>> {
+        let (backends, mut all) = (self.backends(backend)?, Vec::new());
+        for &backend in &backends {
+            let volumes = match self.ask(backend.domain.id)?.list() {
+                Err(volumes::Error::Blank | volumes::Error::Foreign) if backends.len() > 1 => {
+                    continue;
+                }
+                other => other.map_err(|error| Error::from(error).about(&backend.name))?,
+            };
+            let complete = volumes.into_iter().filter(|volume| volume.complete);
+            all.extend(complete.map(|volume| Located { backend: backend.clone(), volume }));
         }
-        Ok(found.remove(0))
+        Ok(all)
     }
 
     /// Returns the volumes that have the first of `names` that any has.
@@ -124,19 +162,32 @@ impl Catalog {
         })
     }
 
+    pub fn attach(&self, backend: &ServiceVm, name: &str, writable: bool) -> Result<OwnDisk> {
+        self.devices.attach(backend.domain.id, name, writable)
+    }
+
     pub fn read(&self, Located { backend, volume }: &Located) -> Result<Content> {
-        let disk = self.devices.attach(backend.domain.id, &volume.name, false)?;
+        let disk = self.attach(backend, &volume.name, false)?;
         Ok(Content { disk, length: volume.bytes, position: 0 })
     }
 
     /// Attaches a volume that the Toolstack keeps for itself, and first makes it if need be.
     pub fn attach_or_create(&self, name: &str, bytes: u64) -> Result<OwnDisk> {
         let backend = self.first_backend(None)?.domain.id;
-        match self.change(backend)?.create(name, bytes) {
+        match self.change(backend)?.make(name, bytes, true, true) {
             Ok(_) | Err(volumes::Error::Exists(_)) => self.devices.attach(backend, name, true),
             Err(error) => Err(error.into()),
         }
     }
+}
+
+fn single(mut found: Vec<Located>) -> Result<Located> {
+    if found.len() > 1 {
+        let backends =
+            Vec::from_iter(found.iter().map(|it| it.backend.name.as_str())).join(" and ");
+        return Err(Error::AmbiguousVolume { name: found.remove(0).volume.name, backends });
+    }
+    Ok(found.remove(0))
 }
 
 impl Content {

@@ -6,14 +6,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use volumes::protocol::{self, Content, REPAIRED};
+use linux_agent::log;
+use volumes::protocol::{self, CHANGED, Content, REPAIRED};
 use xenstore_client::path::home;
 use xoar_api::{Drive, DriveContent, EventKind, InitDisk};
 use xoar_guests::services::ServiceVm;
 use xoar_guests::store::{next_event, read_foreign};
 
 use super::catalog::Catalog;
-use super::imports::Imports;
+use super::pools::Pools;
+use super::unfinished::Unfinished;
 use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::vm::{Trouble, Vm};
@@ -23,7 +25,8 @@ const RETRY: Duration = Duration::from_secs(3);
 pub struct Disks {
     vm: Arc<Vm>,
     catalog: Arc<Catalog>,
-    imports: Arc<Imports>,
+    unfinished: Arc<Unfinished>,
+    pools: Arc<Pools>,
     events: Arc<Events>,
 }
 
@@ -31,11 +34,12 @@ impl Disks {
     pub fn new(
         vm: &Arc<Vm>,
         catalog: &Arc<Catalog>,
-        imports: &Arc<Imports>,
+        unfinished: &Arc<Unfinished>,
+        pools: &Arc<Pools>,
         events: &Arc<Events>,
     ) -> Self {
-        let (catalog, imports) = (catalog.clone(), imports.clone());
-        Self { vm: vm.clone(), catalog, imports, events: events.clone() }
+        let (catalog, unfinished) = (catalog.clone(), unfinished.clone());
+        Self { vm: vm.clone(), catalog, unfinished, pools: pools.clone(), events: events.clone() }
     }
 
     pub fn list(&self, backend: Option<&str>) -> Result<Vec<Drive>> {
@@ -61,7 +65,7 @@ impl Disks {
         Err(error.about(format_args!("{} has {}", backend.name, drives.join(" and "))))
     }
 
-    /// Announces each repair of a table, and frees the volumes that were left unfinished.
+    /// Announces each repair and each warning of a pool, and frees the volumes that were left unfinished.
     pub fn tend(&self) {
         let Ok(backends) = self.catalog.backends(None) else { return };
         let (mut announced, mut trouble) = (BTreeMap::new(), Trouble::default());
@@ -78,21 +82,30 @@ impl Disks {
         announced: &mut BTreeMap<String, String>,
     ) -> Result<Infallible> {
         let mut store = self.vm.store().connect()?;
-        let node = |backend: &ServiceVm| format!("{}/{REPAIRED}", home(backend.domain.id));
+        let node = |backend: &ServiceVm, name| format!("{}/{name}", home(backend.domain.id));
         for backend in backends {
-            store.watch(&node(backend), &backend.name)?;
+            store.watch(&node(backend, REPAIRED), &backend.name)?;
+            store.watch(&node(backend, CHANGED), &backend.name)?;
         }
+        let mut seen = BTreeMap::new();
         loop {
-            self.imports.free_unfinished(backends);
+            self.unfinished.free_leftovers(backends);
             let Some(event) = next_event(&mut store, RETRY)? else { continue };
-            if let Some(backend) = backends.iter().find(|backend| backend.name == event.token)
-                && let Some(report) = read_foreign::<String>(&mut store, &node(backend))?
+            let Some(backend) = backends.iter().find(|it| it.name == event.token) else { continue };
+            if event.path.ends_with(CHANGED) {
+                let change = read_foreign::<String>(&mut store, &node(backend, CHANGED))?;
+                if change.is_some() && seen.insert(event.token, change.clone()) != Some(change) {
+                    // A BlkBack that has failed says again that its room has changed.
+                    self.pools.review(backend).unwrap_or_else(|error| log!("{error}"));
+                }
+            } else if let Some(report) =
+                read_foreign::<String>(&mut store, &node(backend, REPAIRED))?
                 && announced.insert(event.token, report.clone()).as_ref() != Some(&report)
                 && let Some((_, parts)) = report.split_once(':')
             {
                 self.events.announce(EventKind::DiskRepaired, &backend.name, parts);
                 // The table may have been unreadable until this repair.
-                self.imports.expect_leftovers();
+                self.unfinished.expect_leftovers();
             }
         }
     }

@@ -19,12 +19,12 @@ use crate::kernel::cache::{ImageCache, Wanted};
 pub struct GuestVolumes {
     catalog: Arc<Catalog>,
     needs: Arc<Needs>,
-    images: ImageCache,
+    images: Arc<ImageCache>,
 }
 
 impl GuestVolumes {
-    pub fn new(catalog: &Arc<Catalog>, needs: &Arc<Needs>, images: ImageCache) -> Self {
-        Self { catalog: catalog.clone(), needs: needs.clone(), images }
+    pub fn new(catalog: &Arc<Catalog>, needs: &Arc<Needs>, images: &Arc<ImageCache>) -> Self {
+        Self { catalog: catalog.clone(), needs: needs.clone(), images: images.clone() }
     }
 
     /// A stored guest that has not written to the volume yet still has the first right to it.

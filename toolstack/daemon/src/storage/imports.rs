@@ -1,159 +1,207 @@
-//! Fills new volumes, and frees those whose import or deletion was cut off, as by a power failure
-//! or a restart of this Toolstack. No list shows such a volume, so nobody else would free it.
+//! Makes a volume of a request's body, or applies a difference to one. The body is not trusted, and
+//! one that fails in any way changes nothing.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read};
 use std::sync::Arc;
 
-use linux_agent::log;
-use volumes::Error::{Io, Store, Timeout};
-use volumes::{Origin, Volume};
-use xen_abi::{DomId, PAGE_SIZE};
-use xoar_api::extents::{self, Piece};
-use xoar_guests::services::ServiceVm;
+use ring::digest::{Context, SHA256};
+use volumes::protocol::Finish;
+use volumes::{Origin, Stamp};
+use xoar_api::body::Body;
+use xoar_api::stream::{Buffer, Decoder, Summary, expect_end};
+use xoar_api::{ImportQuery, JobKind, extents};
 use xoar_guests::sync::Monitor;
 
-use super::catalog::Catalog;
-use crate::error::Result;
-use crate::own_devices::{OwnDevices, OwnDisk};
-
-/// This much of an import may wait in this VM's small memory.
-const MAX_DIRTY: usize = 8 << 20;
+use super::catalog::{Catalog, Located};
+use super::jobs::{Jobs, Running};
+use super::reading::Reader;
+use super::reverts::Reverts;
+use super::unfinished::{Draft, Unfinished, random};
+use super::writing::{Filling, Writer};
+use crate::error::{Error, Result};
 
 pub struct Imports {
     catalog: Arc<Catalog>,
-    devices: Arc<OwnDevices>,
-    progress: Monitor<Progress>,
-}
-
-#[derive(Clone)]
-struct Progress {
-    /// The names of the volumes that are being filled.
-    filling: Vec<String>,
-    /// How many imports have begun since this VM's last rollback.
-    begun: u64,
-    may_have_leftovers: bool,
-}
-
-/// Keeps an unfinished volume of that name from being freed, until it is dropped.
-struct Filling<'a>(&'a Monitor<Progress>, &'a str);
-
-impl<'a> Filling<'a> {
-    fn begin(progress: &'a Monitor<Progress>, name: &'a str) -> Self {
-        progress.update(|progress| {
-            progress.filling.push(name.into());
-            progress.begun += 1;
-        });
-        Self(progress, name)
-    }
-}
-
-impl Drop for Filling<'_> {
-    fn drop(&mut self) {
-        let names = &mut self.0.lock().filling;
-        if let Some(index) = names.iter().position(|name| name == self.1) {
-            names.remove(index);
-        }
-    }
+    unfinished: Arc<Unfinished>,
+    reader: Arc<Reader>,
+    writer: Arc<Writer>,
+    reverts: Arc<Reverts>,
+    jobs: Arc<Jobs>,
+    /// Of two differences for the same base, only the first may find it unchanged.
+    applying: Monitor<()>,
 }
 
 impl Imports {
-    pub fn new(catalog: &Arc<Catalog>, devices: &Arc<OwnDevices>) -> Self {
-        let progress = Progress { filling: Vec::new(), begun: 0, may_have_leftovers: true };
+    pub fn new(
+        catalog: &Arc<Catalog>,
+        unfinished: &Arc<Unfinished>,
+        reader: &Arc<Reader>,
+        writer: &Arc<Writer>,
+        reverts: &Arc<Reverts>,
+        jobs: &Arc<Jobs>,
+    ) -> Self {
         Self {
             catalog: catalog.clone(),
-            devices: devices.clone(),
-            progress: Monitor::new(progress),
+            unfinished: unfinished.clone(),
+            reader: reader.clone(),
+            writer: writer.clone(),
+            reverts: reverts.clone(),
+            jobs: jobs.clone(),
+            applying: Monitor::default(),
         }
     }
 
-    /// Makes a volume of the pieces that `next` returns. Until it is complete, no guest can use
-    /// the volume, and the next import of that name replaces it.
-    pub fn fill(
+    pub fn import(&self, name: &str, query: &ImportQuery, body: Body) -> Result<Located> {
+        volumes::check_name(name)?;
+        self.jobs.run(JobKind::Import, name, |job| match (query.stream, query.extents) {
+            (true, true) => Err(Error::TwoFormats),
+            (false, false) => self.import_raw(name, query, body, job),
+            _ if query.sha256.is_some() => Err(Error::ChecksumWithExtents),
+            (true, _) => self.import_stream(name, query, body.bytes, job),
+            (_, true) => self.import_extents(name, query, body.bytes, job),
+        })
+    }
+
+    fn import_stream(
         &self,
-        backend: DomId,
         name: &str,
+        query: &ImportQuery,
+        body: impl Read,
+        job: &Running,
+    ) -> Result<Located> {
+        let mut stream = Decoder::new(body).map_err(Error::BadUpload)?;
+        let header = stream.header();
+        let fill = |filling: &mut Filling| {
+            job.expect(header.size);
+            let content = filling.take(&mut stream)?;
+            expect_end(stream.into_inner()).map_err(Error::BadUpload).map(|()| content)
+        };
+        if let Some(base) = header.base {
+            return self.apply(name, query, (base, header.size), job, fill);
+        }
+        let (draft, content) = self.create(name, query, header.size, job, fill)?;
+        let stamp = Some(Stamp(random()?));
+        self.reader.remember(stamp, content.fingerprint);
+        let finish = Finish { stamp, ..Finish::of(&draft.located.volume) };
+        draft.finish(finish)
+    }
+
+    fn import_extents(
+        &self,
+        name: &str,
+        query: &ImportQuery,
+        body: impl Read,
+        job: &Running,
+    ) -> Result<Located> {
+        let mut stream = extents::Decoder::new(body).map_err(Error::BadUpload)?;
+        job.expect(stream.size());
+        let (draft, ()) = self.create(name, query, stream.size(), job, |filling| {
+            while let Some((offset, bytes)) = stream.extent().map_err(Error::BadUpload)? {
+                write_nonzero(filling, offset, &bytes)?;
+            }
+            Ok(())
+        })?;
+        let finish = Finish::of(&draft.located.volume);
+        draft.finish(finish)
+    }
+
+    /// A body of unknown length goes into the largest volume, which is cut to that length at last.
+    fn import_raw(
+        &self,
+        name: &str,
+        query: &ImportQuery,
+        Body { length, mut bytes }: Body,
+        job: &Running,
+    ) -> Result<Located> {
+        length.inspect(|length| job.expect(*length));
+        let size = length.unwrap_or(volumes::MAX_BYTES);
+        let mut hash = query.sha256.as_ref().map(|stated| (Context::new(&SHA256), stated));
+        let (draft, length) = self.create(name, query, size, job, |filling| {
+            let (mut buffer, mut offset) = (Buffer::default(), 0);
+            while let count @ 1.. = fill(&mut bytes, &mut buffer).map_err(Error::BadUpload)? {
+                hash.iter_mut().for_each(|(hash, _)| hash.update(&buffer[..count]));
+                write_nonzero(filling, offset, &buffer[..count])?;
+                offset += count as u64;
+            }
+            Ok(offset)
+        })?;
+        match hash.map(|(hash, stated)| (hex::encode(hash.finish()), stated.clone())) {
+            Some((found, stated)) if !found.eq_ignore_ascii_case(&stated) => {
+                Err(Error::WrongChecksum { found, stated })
+            }
+            _ if length == 0 => Err(volumes::Error::Empty.into()),
+            _ if length > size => Err(volumes::Error::TooLarge.into()),
+            _ => {
+                let finish = Finish { bytes: Some(length), ..Finish::of(&draft.located.volume) };
+                draft.finish(finish)
+            }
+        }
+    }
+
+    fn create<T>(
+        &self,
+        name: &str,
+        query: &ImportQuery,
         size: u64,
-        origin: Origin,
-        next: impl FnMut() -> Result<Option<Piece>>,
-    ) -> Result<Volume> {
-        let _filling = Filling::begin(&self.progress, name);
-        let mut client = self.catalog.change(backend)?;
-        let volume = client.begin_import(name, size).inspect_err(|_| self.expect_leftovers())?;
-        let finish = || {
-            write_pieces(self.devices.attach(backend, name, true)?.file(), next)?;
-            if origin != Origin::default() {
-                client.set_origin(&volume, origin)?;
-            }
-            Ok(client.finish_import(&volume)?)
+        job: &Running,
+        fill: impl FnOnce(&mut Filling) -> Result<T>,
+    ) -> Result<(Draft, T)> {
+        let backend = self.catalog.first_backend(query.backend.as_deref())?;
+        let (draft, result) = self.writer.create((backend, name, size), job, fill)?;
+        let origin = query.path.as_deref().map(Origin::imported).unwrap_or_default();
+        if origin != Origin::default() {
+            self.catalog.change(backend.domain.id)?.set_origin(&draft.located.volume, origin)?;
+        }
+        Ok((draft, result))
+    }
+
+    /// Changes a copy of the volume, and then gives the volume that copy's content in one step.
+    fn apply(
+        &self,
+        name: &str,
+        query: &ImportQuery,
+        (base, size): (Summary, u64),
+        job: &Running,
+        change: impl FnOnce(&mut Filling) -> Result<Summary>,
+    ) -> Result<Located> {
+        let target = match self.catalog.finished(name, query.backend.as_deref()) {
+            Err(Error::NoSuchVolume { .. }) => return Err(Error::NoBase(name.into())),
+            found => found?,
         };
-        // The first failure is the one to report.
-        finish().inspect_err(|_| client.delete(&volume).unwrap_or_else(|_| self.expect_leftovers()))
-    }
-
-    /// Attaches a volume that the Toolstack keeps for itself. If there is none, it makes one that
-    /// appears only once it starts with `content`.
-    pub fn attach_or_fill(&self, name: &str, bytes: u64, content: &[u8]) -> Result<OwnDisk> {
-        let backend = self.catalog.first_backend(None)?.domain.id;
-        if !self.catalog.find(backend, name)?.is_some_and(|volume| volume.complete) {
-            let mut pieces = extents::pieces(content);
-            self.fill(backend, name, bytes, Origin::default(), || {
-                Ok(pieces.next().transpose()?)
-            })?;
+        self.reverts.require_writable(&target)?;
+        let before = self.unfinished.snapshot(&target)?;
+        let is_sized = before.located.volume.bytes == base.size_bytes;
+        if !is_sized || self.reader.summary(&before.located, job)? != base {
+            return Err(Error::WrongBase(name.into()));
         }
-        self.devices.attach(backend, name, true)
-    }
+        let (copy, content) = self.writer.change((&before.located, size), job, change)?;
+        // Only a snapshot has a stamp, by which the next difference's base is known unread.
+        let after = self.unfinished.snapshot(&copy.located)?;
+        self.reader.remember(after.located.volume.stamp, content.fingerprint);
 
-    /// Is called when BlkBack may have failed in the middle of a request.
-    pub fn expect_leftovers(&self) {
-        self.progress.lock().may_have_leftovers = true;
-    }
-
-    /// Asks the BlkBacks only if there may be something to free.
-    pub fn free_unfinished(&self, backends: &[&ServiceVm]) {
-        if std::mem::take(&mut self.progress.lock().may_have_leftovers) {
-            for backend in backends {
-                if !self.free_unfinished_on(backend).is_ok_and(|is_clean| is_clean) {
-                    self.expect_leftovers();
-                }
-            }
+        let _applying = self.applying.lock();
+        let now = self.catalog.ask(target.backend.domain.id)?.find(name)?;
+        if now.id != target.volume.id || now.stamp != before.located.volume.stamp {
+            return Err(Error::ChangedMeanwhile(name.into()));
         }
-    }
-
-    /// Says whether none is left.
-    fn free_unfinished_on(&self, backend: &ServiceVm) -> Result<bool> {
-        let Progress { filling, begun, .. } = self.progress.lock().clone();
-        let mut unfinished = match self.catalog.ask(backend.domain.id)?.list() {
-            Ok(volumes) => volumes,
-            Err(Io(_) | Timeout(_) | Store(_)) => return Ok(false),
-            // The disk has no table that can be used.
-            Err(_) => return Ok(true),
-        };
-        unfinished.retain(|volume| !volume.complete);
-        // An import that began meanwhile may be in the list.
-        if self.progress.lock().begun != begun {
-            return Ok(unfinished.is_empty());
-        }
-        for volume in unfinished.iter().filter(|volume| !filling.contains(&volume.name)) {
-            self.catalog.change(backend.domain.id)?.delete(volume)?;
-            log!("the unfinished volume {} on {} is freed", volume.name, backend.name);
-        }
-        Ok(unfinished.iter().all(|volume| !filling.contains(&volume.name)))
+        let volume = self.reverts.revert(&[(&after.located, &target)])?.remove(0);
+        Ok(Located { volume, ..target })
     }
 }
 
-/// Copies into a volume of zeros, skipping zeros.
-fn write_pieces(volume: &File, mut next: impl FnMut() -> Result<Option<Piece>>) -> Result<()> {
-    let mut dirty = 0;
-    while let Some((offset, bytes)) = next()? {
-        for (offset, data) in extents::nonzero(offset, &bytes) {
-            volume.write_all_at(data, offset)?;
-            dirty += data.len().next_multiple_of(PAGE_SIZE);
-        }
-        if dirty >= MAX_DIRTY {
-            volume.sync_data()?;
-            dirty = 0;
+fn write_nonzero(filling: &mut Filling, offset: u64, bytes: &[u8]) -> Result<()> {
+    extents::nonzero(offset, bytes).try_for_each(|(offset, data)| filling.write(offset, data))?;
+    filling.reach(offset + bytes.len() as u64)
+}
+
+/// Reads until the buffer is full or the body ends, and returns the count.
+fn fill(body: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut count = 0;
+    while let more @ 1.. = body.read(&mut buffer[count..])? {
+        count += more;
+        if count == buffer.len() {
+            break;
         }
     }
-    Ok(volume.sync_data()?)
+    Ok(count)
 }

@@ -2,9 +2,22 @@
 //! volume is.
 
 pub mod admin;
+mod backup_names;
+pub mod backups;
 pub mod catalog;
+mod direct;
 pub mod disks;
+pub mod exports;
 pub mod for_guests;
 pub mod imports;
+mod instant;
+pub mod jobs;
 mod lookups;
 pub mod needs;
+pub mod parts;
+pub mod pools;
+mod reading;
+pub mod recovery;
+mod reverts;
+pub mod unfinished;
+mod writing;

@@ -67,6 +67,22 @@ impl Needs {
         Ok(found)
     }
 
+    /// Has each of `needs` name the volume `name` on `backend`, all in one change.
+    pub fn redirect(&self, needs: &[&Need], backend: &ServiceVm, name: &str) -> Result<()> {
+        let has_choice = self.catalog.backends(None)?.len() > 1;
+        let guests = Vec::from_iter(needs.iter().map(|need| need.guest.as_str()));
+        self.configs.edit_together(&guests, |guest, definition| {
+            definition.redirect(|_, path, named| {
+                let is_meant =
+                    |it: &&Need| it.guest == guest && it.path == *path && it.backend == *named;
+                if needs.iter().any(is_meant) {
+                    *path = name.into();
+                    *named = has_choice.then(|| backend.name.clone()).or(named.take());
+                }
+            })
+        })
+    }
+
     /// Names the stored guests that need a volume.
     pub fn guests(&self, needs: &[Need], backend: &ServiceVm, name: &str) -> Result<Vec<String>> {
         let needs = self.leading_to(needs, backend, name)?;

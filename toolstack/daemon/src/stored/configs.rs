@@ -12,8 +12,6 @@ use super::definition::Definition;
 use crate::error::{Error, Result};
 use crate::state::volume::StateVolume;
 
-const DEFAULT_ORDER: u32 = 100;
-
 pub struct StoredConfigs(Arc<StateVolume>);
 
 impl StoredConfigs {
@@ -43,7 +41,7 @@ impl StoredConfigs {
         DefineGuest { config, overrides }: DefineGuest,
         running: impl FnOnce(&str) -> Vec<Option<Mac>>,
     ) -> Result<String> {
-        let mut new = Definition { config, overrides, autostart: false, order: DEFAULT_ORDER };
+        let mut new = Definition::new(config, overrides);
         let guest = new.parse()?;
         guest.runnable()?;
         let mut macs = running(&guest.name);
@@ -54,6 +52,29 @@ impl StoredConfigs {
             new.fix_macs(&macs)?;
             state.guests.insert(guest.name.clone(), new);
             Ok(guest.name)
+        })
+    }
+
+    /// Stores a guest as a backup has it.
+    pub fn restore(&self, name: &str, definition: Definition, replace: bool) -> Result<()> {
+        self.0.change(|state| match state.guests.insert(name.into(), definition) {
+            Some(_) if !replace => Err(Error::RecoverStored(name.into())),
+            _ => Ok(()),
+        })
+    }
+
+    /// Changes all of the guests that are named, or none.
+    pub fn edit_together(
+        &self,
+        names: &[&str],
+        edit: impl Fn(&str, &mut Definition) -> Result<()>,
+    ) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        self.0.change(|state| {
+            let mut named = state.guests.iter_mut().filter(|(name, _)| names.contains(&&***name));
+            named.try_for_each(|(name, definition)| edit(name, definition))
         })
     }
 

@@ -6,9 +6,11 @@
 use serde::{Deserialize, Serialize};
 use xoar_config::{Disk, Guest, Mac, Source, Vif};
 use xoar_guests::device::{Bus, Device, random_mac};
-use xoar_guests::guest::quoted_list;
+use xoar_guests::guest::{quoted, quoted_list};
 
 use crate::error::Result;
+
+const DEFAULT_ORDER: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Definition {
@@ -50,6 +52,10 @@ fn describes(spec: &str, device: &Device) -> bool {
 }
 
 impl Definition {
+    pub fn new(config: String, overrides: Vec<String>) -> Self {
+        Self { config, overrides, autostart: false, order: DEFAULT_ORDER }
+    }
+
     pub fn parse(&self) -> Result<Guest> {
         Ok(Guest::parse(&Source::new("config", &self.config), &self.overrides)?.value)
     }
@@ -82,6 +88,40 @@ impl Definition {
             for (index, spec) in specs.iter_mut().enumerate() {
                 let former = earlier.get(index).filter(|mac| !written.contains(mac));
                 *spec = with_mac(spec, former.copied().flatten().map_or_else(random_mac, Ok)?);
+            }
+            Ok(())
+        })
+    }
+
+    /// Takes the MAC addresses out of its vifs.
+    pub fn forget_macs(&mut self) -> Result<()> {
+        let is_mac = |part: &&str| part.split_once('=').is_some_and(|(key, _)| key.trim() == "mac");
+        let without =
+            |spec: &str| Vec::from_iter(spec.split(',').filter(|it| !is_mac(it))).join(",");
+        self.edit(Bus::Vif, |specs| {
+            specs.iter_mut().for_each(|spec| *spec = without(spec));
+            Ok(())
+        })
+    }
+
+    /// Lets `redirect` change each path that means a volume, and a disk's backend. It is also given
+    /// the disk's vdev, or else `kernel` or `ramdisk`.
+    pub fn redirect(
+        &mut self,
+        redirect: impl Fn(&str, &mut String, &mut Option<String>),
+    ) -> Result<()> {
+        let before = self.parse()?;
+        for (key, path) in [("kernel", before.kernel), ("ramdisk", before.ramdisk)] {
+            let Some(old) = path else { continue };
+            let mut new = old.clone();
+            redirect(key, &mut new, &mut None);
+            self.overrides.extend((new != old).then(|| format!("{key}={}", quoted(&new))));
+        }
+        let mut disks = before.disks.clone();
+        disks.iter_mut().for_each(|it| redirect(&it.vdev, &mut it.target, &mut it.backend));
+        self.edit(Bus::Vbd, |specs| {
+            if disks != before.disks {
+                *specs = disks.iter().map(Disk::to_spec).collect();
             }
             Ok(())
         })

@@ -1,0 +1,59 @@
+//! Makes the parts that serve the API's routes for volumes and backups.
+
+use std::sync::Arc;
+
+use xoar_guests::Guests;
+
+use super::admin::VolumeAdmin;
+use super::backups::Backups;
+use super::catalog::Catalog;
+use super::exports::Exports;
+use super::imports::Imports;
+use super::instant::Instants;
+use super::jobs::Jobs;
+use super::needs::Needs;
+use super::reading::Reader;
+use super::recovery::Recovery;
+use super::reverts::Reverts;
+use super::unfinished::Unfinished;
+use super::writing::Writer;
+use crate::error::Result;
+use crate::kernel::cache::ImageCache;
+use crate::stored::configs::StoredConfigs;
+use crate::vm::Vm;
+
+pub struct Storage {
+    pub volumes: VolumeAdmin,
+    pub imports: Imports,
+    pub exports: Exports,
+    pub backups: Backups,
+    pub recovery: Recovery,
+    pub jobs: Arc<Jobs>,
+}
+
+impl Storage {
+    pub fn open(
+        vm: &Arc<Vm>,
+        catalog: &Arc<Catalog>,
+        unfinished: &Arc<Unfinished>,
+        needs: &Arc<Needs>,
+        images: &Arc<ImageCache>,
+        configs: &Arc<StoredConfigs>,
+        guests: &Arc<Guests>,
+    ) -> Result<Self> {
+        // Each part is made from those above it.
+        let jobs = Arc::new(Jobs::default());
+        let reader = Arc::new(Reader::new(catalog, unfinished));
+        let writer = Arc::new(Writer::new(catalog, unfinished));
+        let reverts = Arc::new(Reverts::new(catalog, images, guests));
+        let instants = Instants::open(vm, unfinished, guests)?;
+        Ok(Self {
+            volumes: VolumeAdmin::new(catalog, unfinished, needs, &reverts, guests, &jobs),
+            imports: Imports::new(catalog, unfinished, &reader, &writer, &reverts, &jobs),
+            exports: Exports::new(catalog, &reader, &jobs),
+            backups: Backups::new(vm, catalog, instants, &reader, configs, guests, &jobs),
+            recovery: Recovery::new(catalog, needs, &reader, &writer, &reverts, configs, guests),
+            jobs,
+        })
+    }
+}

@@ -67,6 +67,9 @@ pub trait Driver {
     /// Lets go of every page and port of the frontend.
     fn disconnect(&mut self, id: DeviceId);
     fn close(&mut self, id: DeviceId);
+    /// The Toolstack has removed the device, which is closed. A frontend can have its device
+    /// closed and opened again, but cannot cause this.
+    fn forget(&mut self, _: DeviceId) {}
 }
 
 type Read<'a> = dyn FnMut(&str) -> Result<Option<String>, xenstore_client::Error> + 'a;

@@ -4,15 +4,21 @@
 //!
 //! Neither needs the recovery box to be right, or to be there. The ring's journal is in the ring's
 //! own pages, and the box only saves the time that it takes to read XenStore.
+//!
+//! Each also has [`Counters`] for its devices, which a [`Reporter`] shows to their Toolstacks.
 
 mod bus;
 mod cache;
+mod counters;
 mod directory;
 mod driver;
+mod report;
 mod ring;
 mod tasks;
 
 pub use bus::Bus;
 pub use cache::Cache;
+pub use counters::{Counters, Meter};
 pub use driver::{DeviceId, Driver, Nodes};
+pub use report::{Question, Report, Reporter};
 pub use ring::{Broken, Memory, Ring, Start};

@@ -4,7 +4,7 @@
 //! and is [`Tainted`]. Offsets are our own, so one that is out of range panics.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use anyhow::{Context, Result};
 use tainted::Tainted;
@@ -67,6 +67,12 @@ impl SharedPages {
     pub fn words(&self) -> &[AtomicU32] {
         // SAFETY: the pages are aligned and mapped, and atomics may change under a reference.
         unsafe { std::slice::from_raw_parts(self.mapping.start.cast(), self.size() / 4) }
+    }
+
+    /// The same in words of 64 bits. Use one size of word for any one place.
+    pub fn double_words(&self) -> &[AtomicU64] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts(self.mapping.start.cast(), self.size() / 8) }
     }
 
     /// In bytes.

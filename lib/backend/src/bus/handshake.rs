@@ -100,6 +100,7 @@ impl<D: Driver> Bus<D> {
 
         let Some(state) = ends.state()? else {
             self.close(driver, id);
+            driver.forget(id);
             if self.watched.contains(&id) {
                 let (path, token) = Self::frontend_watch(id);
                 ends.store.unwatch(&path, &token)?;
@@ -122,6 +123,7 @@ impl<D: Driver> Bus<D> {
             (Initialising, _) => {
                 // If it is open, the Toolstack has removed it and made it anew.
                 self.close(driver, id);
+                driver.forget(id);
                 if self.has_recovered() {
                     let spec = ends.backend(|nodes| driver.spec(id, nodes))?;
                     driver.admit(id, &spec)?;

@@ -34,7 +34,10 @@ pub enum Error {
          delete a volume or a snapshot, or add a disk"
     )]
     Full { wanted: u64, available: u64 },
-    #[error("the pool has {0} disks, and the controller lacks one of them; put it back")]
+    #[error(
+        "the controller lacks disk {0} of the pool, counting from 1 in the order in which they \
+         were added; put it back"
+    )]
     MissingDisk(u64),
     #[error("a pool has at most {0} disks")]
     TooManyDisks(u64),
@@ -45,11 +48,11 @@ pub enum Error {
     #[error("volume {name:?} holds {bytes} bytes, and a smaller size would cut off its end")]
     WouldShrink { name: String, bytes: u64 },
     #[error(
-        "no room for {wanted} bytes: the largest free extent has {largest}, of {free} free; \
-         delete a volume or use another disk"
+        "no room for a partition of {wanted} bytes: the largest free extent of the pool's first \
+         disk has {largest}, of {free} free; delete a volume"
     )]
     NoSpace { wanted: u64, largest: u64, free: u64 },
-    #[error("the disk has {MAX_VOLUMES} volumes, which is its limit; delete one")]
+    #[error("this Toolstack has {MAX_VOLUMES} volumes in the pool, which is the limit; delete one")]
     TooMany,
     #[error("the disk is blank; run `xoar volume init` to keep volumes on it")]
     Blank,
@@ -63,17 +66,17 @@ pub enum Error {
     #[error("the disk's table has format {0}, which is newer than this BlkBack; upgrade BlkBack")]
     Newer(u16),
     #[error(
-        "the disk's table is damaged: {0}; the volumes are left as they are, \
-         so repair the table with gdisk from a rescue system"
+        "the disk is damaged: {0}; the volumes are left as they are, and from a rescue system \
+         gdisk repairs a partition table and `xoar rescue` reads what is whole"
     )]
     Damaged(String),
-    #[error("several disks of the controller hold Xoar's volumes; take all but one out")]
+    #[error("the controller's disks belong to several pools; take out those of all but one")]
     TwoTables,
     #[error("the controller has several disks; choose one with `--disk SERIAL`")]
     WhichDisk,
     #[error("the controller has no disk with that serial number")]
     NoSuchDisk,
-    #[error("another disk of the controller holds Xoar's volumes, and a BlkBack serves only one")]
+    #[error("that disk belongs to another pool; `--erase` gives up its volumes")]
     OtherDisk,
     #[error("the disk has {0} bytes, which is too few for volumes")]
     TooSmall(u64),

@@ -5,27 +5,35 @@
 //! primary. A reader takes the primary unless it is damaged, and makes both copies the same before
 //! anything else is written.
 
+use std::ops::Range;
+
 use gpt_disk_types::{
     Crc32, GptHeader, GptPartitionEntry, GptPartitionType, Guid, LbaLe, MasterBootRecord, U32Le,
     crc, guid,
 };
 
-use crate::limits::ENTRIES;
+use crate::disks::OFFSET_BITS;
 use crate::marks::{MBR_PARTITIONS, contains, other_content};
 use crate::medium::is_zero;
 use crate::random::random_id;
 use crate::{Error, Medium};
 
+/// A table has room for this many partitions.
+pub const ENTRIES: usize = 128;
 const ENTRY_BYTES: usize = size_of::<GptPartitionEntry>();
-pub(crate) const VOLUME_TYPE: GptPartitionType =
+/// This is the type of a volume in format 1.
+pub const VOLUME_TYPE: GptPartitionType =
     GptPartitionType(guid!("b1c7a9e4-6f52-4d0b-9a38-786f61720001"));
+pub const POOL_TYPE: GptPartitionType =
+    GptPartitionType(guid!("b1c7a9e4-6f52-4d0b-9a38-786f61720002"));
 const ARRAY_BYTES: u64 = (ENTRIES * ENTRY_BYTES) as u64;
-/// Volumes start at multiples of this, and as much is left free at each end of the disk.
+/// No volume has a block within this many bytes of either end of the disk.
 pub const ALIGNMENT: u64 = 1 << 20;
 
 /// The disk's GUID is this, the format's version, and eight random bytes.
 const MAGIC: &[u8; 6] = b"xoarvt";
-const VERSION: u16 = 1;
+/// This is the version that is written. With version 0, a disk is about to join a pool.
+pub const FORMAT: u16 = 2;
 /// A copy lies within this many bytes of its end of the disk, whatever the sectors' size.
 const COPY_BYTES: usize = 32 << 10;
 /// The disk's GUID also lies far from both copies, on the inner side of each end, in a block of
@@ -53,70 +61,117 @@ impl Found {
     }
 }
 
-pub struct Gpt<M> {
-    pub medium: M,
+fn version_of(guid: Guid) -> u16 {
+    u16::from_le_bytes([guid.to_bytes()[6], guid.to_bytes()[7]])
+}
+
+fn with_version(guid: Guid, version: u16) -> Guid {
+    let mut bytes = guid.to_bytes();
+    bytes[6..8].copy_from_slice(&version.to_le_bytes());
+    Guid::from_bytes(bytes)
+}
+
+pub struct Gpt {
+    pub medium: Box<dyn Medium>,
     /// The parts that were found damaged, and have been written anew.
     pub repaired: Vec<&'static str>,
+    entries: Vec<GptPartitionEntry>,
     labelled: bool,
     guid: Guid,
     sectors: u64,
+    sector_size: u64,
 }
 
-impl<M: Medium> Gpt<M> {
-    fn new(mut medium: M) -> Result<Self, Error> {
-        let bytes = medium.bytes()?;
+impl Gpt {
+    fn new(mut medium: Box<dyn Medium>) -> Result<Self, Error> {
+        let (bytes, sector_size) = (medium.bytes()?, medium.sector_size());
         if bytes < 4 * ALIGNMENT {
             return Err(Error::TooSmall(bytes));
         }
-        let sectors = bytes / medium.sector_size();
-        Ok(Self { medium, repaired: Vec::new(), labelled: false, guid: Guid::ZERO, sectors })
+        let (repaired, entries, sectors) = (Vec::new(), Vec::new(), bytes / sector_size);
+        Ok(Self {
+            medium,
+            repaired,
+            entries,
+            labelled: false,
+            guid: Guid::ZERO,
+            sectors,
+            sector_size,
+        })
     }
 
     /// Reads the entries, finishes or undoes an update that was cut off, and repairs a copy.
-    pub fn open(medium: M) -> Result<(Self, Vec<GptPartitionEntry>), Error> {
+    pub fn open(medium: Box<dyn Medium>) -> Result<Self, Error> {
         let mut gpt = Self::new(medium)?;
-        let entries = gpt.load()?;
-        Ok((gpt, entries))
+        gpt.entries = gpt.load()?;
+        Ok(gpt)
     }
 
-    /// Gives the disk an empty table, unless it has one of ours.
-    pub fn format(medium: M, erase: bool) -> Result<(Self, Vec<GptPartitionEntry>), Error> {
+    /// Makes a disk blank, whatever it holds.
+    pub fn erase(medium: Box<dyn Medium>) -> Result<(), Error> {
+        let mut gpt = Self::new(medium)?;
+        for offset in gpt.ends() {
+            gpt.medium.zero(offset, ALIGNMENT)?;
+        }
+        Ok(gpt.medium.flush()?)
+    }
+
+    /// Gives a blank disk an empty table of version 0. Any other disk is opened.
+    pub fn format(medium: Box<dyn Medium>) -> Result<Self, Error> {
         let mut gpt = Self::new(medium)?;
         match gpt.load() {
             Err(Error::Blank) => {}
-            Err(Error::Foreign | Error::Newer(_) | Error::Damaged(_)) if erase => {
-                for offset in gpt.ends() {
-                    gpt.medium.zero(offset, ALIGNMENT)?;
-                }
-            }
-            other => return other.map(|entries| (gpt, entries)),
+            other => return other.map(|entries| Self { entries, ..gpt }),
         }
         let mut guid = [0; 16];
         guid[..6].copy_from_slice(MAGIC);
-        guid[6..8].copy_from_slice(&VERSION.to_le_bytes());
         guid[8..].copy_from_slice(&random_id()?.to_le_bytes());
         gpt.guid = Guid::from_bytes(guid);
-        gpt.medium.flush()?;
         // The entries are zeros already, so the one sector of the header makes the table.
         gpt.write_copy(Copy::Primary, &[GptPartitionEntry::default(); ENTRIES])?;
-        let entries = gpt.load()?;
+        gpt.entries = gpt.load()?;
         gpt.repaired.clear();
-        gpt.label()?;
-        gpt.medium.flush()?;
-        Ok((gpt, entries))
+        Ok(gpt)
+    }
+
+    pub fn entries(&self) -> &[GptPartitionEntry] {
+        &self.entries
+    }
+
+    pub fn version(&self) -> u16 {
+        version_of(self.guid)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.sectors * self.sector_size
     }
 
     /// Where volumes may lie, in bytes.
-    pub fn usable(&self) -> std::ops::Range<u64> {
-        ALIGNMENT..self.ends()[1] / ALIGNMENT * ALIGNMENT
+    pub fn usable(&self) -> Range<u64> {
+        ALIGNMENT..(self.ends()[1] / ALIGNMENT * ALIGNMENT).min(1 << OFFSET_BITS)
     }
 
-    /// Replaces the entries, after everything that was written before has reached the disk.
-    pub fn store(&mut self, entries: &[GptPartitionEntry]) -> Result<(), Error> {
+    /// The bytes of the first and the last MiB that neither a copy nor a label needs.
+    pub fn margins(&self) -> [Range<u64>; 2] {
+        let (copy, label) = (COPY_BYTES as u64, LABEL_BYTES as u64);
+        [copy..ALIGNMENT - label, self.ends()[1] + label..self.bytes() - copy]
+    }
+
+    /// No partition may go beyond this offset.
+    pub fn end_of_partitions(&self) -> u64 {
+        self.place(Copy::Backup).1 * self.sector_size
+    }
+
+    /// Replaces the entries and makes the version [`FORMAT`], after everything that was written
+    /// before has reached the disk.
+    pub fn store(&mut self, entries: Vec<GptPartitionEntry>) -> Result<(), Error> {
+        self.guid = with_version(self.guid, FORMAT);
         self.label()?;
         self.medium.flush()?;
-        self.write_copy(Copy::Backup, entries)?;
-        self.write_copy(Copy::Primary, entries)
+        self.write_copy(Copy::Backup, &entries)?;
+        self.write_copy(Copy::Primary, &entries)?;
+        self.entries = entries;
+        Ok(())
     }
 
     fn load(&mut self) -> Result<Vec<GptPartitionEntry>, Error> {
@@ -129,18 +184,23 @@ impl<M: Medium> Gpt<M> {
             [None, Some(header)] => self.check_start(is_foreign).map(|()| header)?,
             [None, None] => return Err(failure.map_or_else(|| self.diagnose(is_foreign), Ok)?),
         };
-        self.guid = header.disk_guid;
-        let guid = self.guid.to_bytes();
-        let version = u16::from_le_bytes([guid[6], guid[7]]);
-        if version > VERSION {
+        let version = version_of(header.disk_guid);
+        if version > FORMAT {
             return Err(Error::Newer(version));
         }
+        // The copies' versions differ while a conversion is being committed.
+        let is_same_disk = |other: GptHeader| {
+            with_version(other.disk_guid, version) == { header.disk_guid }
+                && version_of(other.disk_guid) <= FORMAT
+        };
         for Found { header, entries, .. } in &mut copies {
-            entries.take_if(|_| header.is_none_or(|header| { header.disk_guid } != self.guid));
+            entries.take_if(|_| !header.is_some_and(is_same_disk));
         }
-        let Some(entries) = copies.iter().find_map(|copy| copy.entries.clone()) else {
+        let whole = |copy: &Found| Some((copy.header?.disk_guid, copy.entries.clone()?));
+        let Some((guid, entries)) = copies.iter().find_map(whole) else {
             return Err(failure.unwrap_or(Error::Damaged("both copies fail their checksum".into())));
         };
+        self.guid = guid;
         if header.last_usable_lba.to_u64() >= self.sectors {
             return Err(Error::Damaged("it describes a larger disk".into()));
         }
@@ -149,7 +209,8 @@ impl<M: Medium> Gpt<M> {
         let names = [(Copy::Primary, "the primary table"), (Copy::Backup, "the backup table")];
         for (found, (copy, name)) in copies.iter().zip(names) {
             let is_damaged = found.entries.is_none() || !found.padded;
-            if is_damaged || found.entries.as_ref() != Some(&entries) {
+            if is_damaged || whole(found).is_none_or(|found| found.0 != guid || found.1 != entries)
+            {
                 self.write_copy(copy, &entries)?;
             }
             self.repaired.extend(is_damaged.then_some(name));
@@ -175,7 +236,8 @@ impl<M: Medium> Gpt<M> {
             return Ok(Error::Blank);
         }
         let (primary, backup) = (&start[..COPY_BYTES], &end[end.len() - COPY_BYTES..]);
-        let lists_volumes = |copy| contains(copy, &VOLUME_TYPE.0.to_bytes());
+        let lists_volumes =
+            |copy| [VOLUME_TYPE, POOL_TYPE].iter().any(|it| contains(copy, &it.0.to_bytes()));
         let places = [primary, backup, &start[start.len() - LABEL_BYTES..], &end[..LABEL_BYTES]];
         let is_marked = places.iter().any(|place| contains(place, MAGIC)) || lists_volumes(backup);
         let is_ours = lists_volumes(primary) || is_marked && !has_other_table;
@@ -189,7 +251,7 @@ impl<M: Medium> Gpt<M> {
     fn label(&mut self) -> Result<(), Error> {
         if !self.labelled {
             let mut label = self.guid.to_bytes().to_vec();
-            label.resize(LABEL_BYTES.max(self.medium.sector_size() as usize), 0);
+            label.resize(LABEL_BYTES.max(self.sector_size as usize), 0);
             self.medium.write_at(ALIGNMENT - label.len() as u64, &label)?;
             self.medium.write_at(self.ends()[1], &label)?;
             self.labelled = true;
@@ -199,7 +261,7 @@ impl<M: Medium> Gpt<M> {
 
     /// The offsets of the first and the last [`ALIGNMENT`] bytes.
     fn ends(&self) -> [u64; 2] {
-        [0, self.sectors * self.medium.sector_size() - ALIGNMENT]
+        [0, self.bytes() - ALIGNMENT]
     }
 
     fn read_end(&mut self, offset: u64) -> Result<Vec<u8>, Error> {
@@ -213,13 +275,13 @@ impl<M: Medium> Gpt<M> {
         let last = self.sectors - 1;
         match copy {
             Copy::Primary => (1, 2),
-            Copy::Backup => (last, last - ARRAY_BYTES / self.medium.sector_size()),
+            Copy::Backup => (last, last - ARRAY_BYTES / self.sector_size),
         }
     }
 
     fn read_sector(&mut self, sector: u64) -> Result<Vec<u8>, Error> {
-        let mut bytes = vec![0; self.medium.sector_size() as usize];
-        self.medium.read_at(sector * self.medium.sector_size(), &mut bytes)?;
+        let mut bytes = vec![0; self.sector_size as usize];
+        self.medium.read_at(sector * self.sector_size, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -233,7 +295,7 @@ impl<M: Medium> Gpt<M> {
             return Ok(Found::default());
         }
         let mut entries = vec![GptPartitionEntry::default(); ENTRIES];
-        let offset = self.place(copy).1 * self.medium.sector_size();
+        let offset = self.place(copy).1 * self.sector_size;
         self.medium.read_at(offset, bytemuck::cast_slice_mut(&mut entries))?;
         let sound = checksum(&entries) == { header.partition_entry_array_crc32 };
         let (header, entries) = (Some(header), sound.then_some(entries));
@@ -241,7 +303,7 @@ impl<M: Medium> Gpt<M> {
     }
 
     fn write_copy(&mut self, copy: Copy, entries: &[GptPartitionEntry]) -> Result<(), Error> {
-        let size = self.medium.sector_size();
+        let size = self.sector_size;
         let (header_sector, entries_sector) = self.place(copy);
         let mut header = GptHeader {
             my_lba: LbaLe::from_u64(header_sector),
@@ -267,7 +329,7 @@ impl<M: Medium> Gpt<M> {
     fn protect(&mut self) -> Result<(), Error> {
         let mbr = MasterBootRecord::protective_mbr(self.sectors);
         let wanted = &bytemuck::bytes_of(&mbr)[MBR_PARTITIONS..];
-        let size = self.medium.sector_size() as usize;
+        let size = self.sector_size as usize;
         let mut sector = self.read_sector(0).unwrap_or_else(|_| vec![0; size]);
         if !sector[MBR_PARTITIONS..].starts_with(wanted) {
             sector[MBR_PARTITIONS..][..wanted.len()].copy_from_slice(wanted);

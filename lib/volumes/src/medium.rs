@@ -1,9 +1,42 @@
-//! What a table needs of a disk.
+//! What a pool needs of a disk.
 
-use std::io::{Read, Result, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{Result, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 /// The most that is read or written at once.
 pub(crate) const CHUNK: u64 = 256 << 10;
+
+/// One of many reads and writes that may run at once.
+pub struct Operation<'a> {
+    pub write: bool,
+    pub offset: u64,
+    pub data: &'a mut [u8],
+    pub succeeded: bool,
+}
+
+impl<'a> Operation<'a> {
+    pub(crate) fn write(offset: u64, data: &'a mut [u8]) -> Self {
+        Self { write: true, offset, data, succeeded: false }
+    }
+}
+
+/// Memory that starts at a page, so that a disk can use it without a copy.
+#[derive(Default)]
+pub(crate) struct Buffer(Vec<u8>);
+
+impl Buffer {
+    /// The bytes are whatever their last user left.
+    pub fn take(&mut self, length: usize) -> &mut [u8] {
+        const PAGE: usize = 4096;
+        if self.0.len() < length + PAGE {
+            self.0 = vec![0; length + PAGE];
+        }
+        let start = self.0.as_ptr().align_offset(PAGE);
+        &mut self.0[start..][..length]
+    }
+}
 
 /// A disk. Offsets and lengths are multiples of its sector size.
 ///
@@ -14,6 +47,21 @@ pub trait Medium {
     fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()>;
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()>;
     fn flush(&mut self) -> Result<()>;
+
+    /// Carries out operations in any order, and marks those that succeed. The data of each starts
+    /// at a multiple of 512 in memory.
+    fn run(&mut self, operations: &mut [&mut Operation]) {
+        for Operation { write, offset, data, succeeded } in operations {
+            let result =
+                if *write { self.write_at(*offset, data) } else { self.read_at(*offset, data) };
+            *succeeded = result.is_ok();
+        }
+    }
+
+    /// Zeroes a range if the drive has a command for that, and says whether it has.
+    fn zero_quickly(&mut self, _offset: u64, _bytes: u64) -> bool {
+        false
+    }
 
     /// As [`Self::read_at`], for a range that may start and end inside a sector.
     fn read_part(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()> {
@@ -63,29 +111,38 @@ pub(crate) fn is_zero(bytes: &[u8]) -> bool {
     bytes.chunks(4096).all(|page| page == &[0; 4096][..page.len()])
 }
 
-/// A disk image with 512-byte sectors, such as a `File`.
-pub struct Image<F>(pub F);
+/// A disk that is a file, or any device that needs no alignment in memory.
+#[derive(Clone)]
+pub struct Image {
+    file: Rc<File>,
+    sector_size: u64,
+}
 
-impl<F: Read + Write + Seek> Medium for Image<F> {
+impl Image {
+    pub fn new(file: File, sector_size: u64) -> Self {
+        Self { file: file.into(), sector_size }
+    }
+}
+
+impl Medium for Image {
     fn bytes(&mut self) -> Result<u64> {
-        self.0.seek(SeekFrom::End(0))
+        (&*self.file).seek(SeekFrom::End(0))
     }
 
     fn sector_size(&self) -> u64 {
-        512
+        self.sector_size
     }
 
     fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.0.seek(SeekFrom::Start(offset))?;
-        self.0.read_exact(buffer)
+        self.file.read_exact_at(buffer, offset)
     }
 
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.0.seek(SeekFrom::Start(offset))?;
-        self.0.write_all(bytes)
+        self.file.write_all_at(bytes, offset)
     }
 
+    /// The lab's files need not outlast the machine that they are on.
     fn flush(&mut self) -> Result<()> {
-        self.0.flush()
+        Ok(())
     }
 }

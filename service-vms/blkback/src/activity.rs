@@ -28,7 +28,7 @@ impl Questions {
     /// Call it after the rings have been served.
     pub fn answer(&mut self, store: &mut Client<Xenbus>, devices: &mut Devices) {
         for id in std::mem::take(&mut self.0) {
-            let Some((_, connection)) = devices.connection(id) else { continue };
+            let Some(connection) = devices.connection(id) else { continue };
             let path = format!("backend/vbd/{id}/{ANSWERED}");
             // A plain write would bring a removed directory back.
             let _ = store.transaction(|store| match store.read_text(&path)?.as_deref() {

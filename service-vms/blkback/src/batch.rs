@@ -1,33 +1,55 @@
-//! Serves the rings: takes a batch of requests from those that are awake, moves the data, and replies.
-//! Trusts no frontend. It maps none of their data pages, so a reply never meets a grant in use.
+//! Serves the rings: takes a batch of requests from those whose turn it is, moves the data, and
+//! replies. Trusts no frontend. It maps none of their data pages, so a reply never meets a grant in
+//! use.
 //!
 //! A batch ends before its replies go out. A rollback in between leaves the requests on their
-//! rings, and the next life does them again: to the guest they were in flight all along.
+//! rings, and the next life does them again: to the guest they were in flight all along. A request
+//! that has to wait stays on its ring in the same way, with all that follow it.
 //!
 //! A rollback resets the controller, which may empty the drive's cache, and the guest never learns
-//! of it. So every write is flushed before its reply, which leaves nothing for a guest's flush.
+//! of it. So the pool flushes every write before its reply, which leaves nothing for a guest's flush.
+
+use std::collections::VecDeque;
+use std::time::Duration;
 
 use anyhow::Result;
-use backend::{Broken, DeviceId};
+use backend::DeviceId;
 use linux_agent::{CopyBatch, CopyBuffer, Grant, PAGE_SIZE, Privcmd};
 use tainted::Tainted;
-use volumes::Medium;
+use volumes::protocol::column;
+use volumes::{Io, Key, Outcome, Pool};
 use xen_abi::Xen;
 use zerocopy::FromBytes;
 
 use crate::blkif::{
     Access, Command, MAX_SEGMENTS, Reply, Request, Segment, Segments, Status, Transfer,
 };
-use crate::devices::Devices;
-use crate::disk::Disk;
-use crate::queue::{Operation, Queue};
+use crate::devices::{Devices, Pause};
+use crate::limit::Limit;
+use crate::turns::Party;
 
-const MAX_REQUESTS: usize = 128;
-const BUFFER_PAGES: usize = 512;
+pub const MAX_REQUESTS: usize = 128;
+const BUFFER_BYTES: usize = 512 * PAGE_SIZE;
+/// Behind those bytes the buffer has zeros, for the reads of unmapped blocks.
+const ZEROS: usize = BUFFER_BYTES;
+/// A request counts as one unit of work, and so do this many of its pages.
+const PAGES_PER_UNIT: usize = 8;
+/// A turn has at most about this many units while others want theirs. A discard takes all of them.
+pub const SHORT_TURN: u32 = 32;
+
+/// A party's part of a batch.
+pub struct Turn {
+    pub party: Party,
+    /// These are its disks that have requests waiting, in the order in which they are served.
+    pub disks: VecDeque<DeviceId>,
+    pub most_units: u32,
+    pub units: u32,
+}
 
 /// One request of a batch.
 struct Job {
     device: DeviceId,
+    volume: Key,
     access: Access,
     request: Tainted<Request>,
     /// An error as soon as any part of it has failed.
@@ -35,6 +57,7 @@ struct Job {
     transfer: Option<Transfer>,
     /// Of its pages in the buffer.
     position: usize,
+    outcome: Outcome,
 }
 
 impl Job {
@@ -44,83 +67,96 @@ impl Job {
         }
     }
 
-    fn has(&self, wanted: impl Fn(&Command) -> bool) -> bool {
-        self.command.as_ref().is_ok_and(wanted)
+    fn note(&mut self, outcome: Outcome) {
+        self.outcome = outcome;
+        self.fail_unless(outcome != Outcome::Failed);
     }
+
+    /// Whether it has data to move in that direction, and nothing has gone wrong with it.
+    fn moves(&self, write: bool) -> bool {
+        let is_on_course = matches!(self.outcome, Outcome::Done | Outcome::Zeros);
+        is_on_course && self.command.as_ref().is_ok_and(|command| command.write == write)
+    }
+}
+
+/// How far a batch has got into a ring.
+struct Cursor {
+    device: DeviceId,
+    taken: usize,
+    limit: Limit,
 }
 
 pub struct Batch {
     xen: Xen<Privcmd>,
-    queue: Queue,
     buffer: CopyBuffer,
     copies: CopyBatch,
     jobs: Vec<Job>,
-    /// Decides which device goes first.
+    /// Decides which party and which of its disks goes first.
     round: usize,
 }
 
 impl Batch {
     pub fn new() -> Result<Self> {
-        let (xen, queue) = (Privcmd::open()?, Queue::new(MAX_REQUESTS)?);
-        let (buffer, copies) = (CopyBuffer::new(BUFFER_PAGES)?, CopyBatch::default());
-        Ok(Self { xen, queue, buffer, copies, jobs: Vec::new(), round: 0 })
+        let buffer = CopyBuffer::new(BUFFER_BYTES / PAGE_SIZE + MAX_SEGMENTS)?;
+        let (xen, copies) = (Privcmd::open()?, CopyBatch::default());
+        Ok(Self { xen, buffer, copies, jobs: Vec::new(), round: 0 })
     }
 
-    /// Serves one batch, and returns the devices whose rings are broken.
-    pub fn serve(&mut self, disk: &mut Disk, devices: &mut Devices) -> Result<Vec<DeviceId>> {
-        let broken = self.gather(devices);
+    /// Serves one batch, and counts each turn's units. Without a pool, every request fails.
+    pub fn serve(
+        &mut self,
+        pool: Option<&mut Pool>,
+        devices: &mut Devices,
+        turns: &mut [Turn],
+        now: Duration,
+    ) -> Result<()> {
+        self.gather(devices, turns, now);
         self.place()?;
         self.copy(true)?;
-        self.transfer(disk);
-        self.flush(disk);
+        match pool {
+            Some(pool) => self.transfer(pool),
+            None => self.jobs.iter_mut().for_each(|job| job.note(Outcome::Failed)),
+        }
         self.copy(false)?;
-        for id in devices.awake.clone() {
-            let Some((_, connection)) = devices.connection(id) else { continue };
-            let reply = |job: &Job| {
-                Reply::to(job.request, *job.command.as_ref().err().unwrap_or(&Status::Okay))
-            };
-            let replies: Vec<_> =
-                self.jobs.iter().filter(|job| job.device == id).map(reply).collect();
-            connection.ring.publish(&replies);
-            if connection.ring.needs_notification() {
-                connection.port.notify()?;
+        self.reply(devices, now)
+    }
+
+    /// Takes one request from each party in turn, until the batch is full.
+    fn gather(&mut self, devices: &mut Devices, turns: &mut [Turn], now: Duration) {
+        self.round = self.round.wrapping_add(1);
+        turns.rotate_left(self.round % turns.len().max(1));
+        let mut cursors = |turn: &mut Turn| {
+            turn.disks.rotate_left(self.round % turn.disks.len().max(1));
+            let cursor =
+                |&device| Some(Cursor { device, taken: 0, limit: devices.get(device)?.limit });
+            VecDeque::from_iter(turn.disks.iter().filter_map(cursor))
+        };
+        let mut queue = VecDeque::from_iter(turns.iter_mut().map(|turn| (cursors(turn), turn)));
+        let mut position = 0;
+        while self.jobs.len() < MAX_REQUESTS
+            && position + MAX_SEGMENTS * PAGE_SIZE <= BUFFER_BYTES
+            && let Some((mut cursors, turn)) = queue.pop_front()
+        {
+            let Some(mut cursor) = cursors.pop_front() else { continue };
+            if let Some(job) = next_job(devices, &cursor, position, now) {
+                let (pages, is_discard) =
+                    job.command.as_ref().map_or((0, false), |it| (it.count, it.discard.is_some()));
+                turn.units +=
+                    if is_discard { SHORT_TURN } else { 1 + (pages / PAGES_PER_UNIT) as u32 };
+                position += pages * PAGE_SIZE;
+                self.jobs.push(job);
+                cursor.limit.count(pages * PAGE_SIZE, now);
+                cursor.taken += 1;
+                // A discard may take many batches, and the requests behind it wait for it.
+                cursors.extend((!is_discard).then_some(cursor));
+            }
+            if turn.units < turn.most_units {
+                queue.push_back((cursors, turn));
             }
         }
-        devices.arm();
-        self.jobs.clear();
-        Ok(broken)
     }
 
-    /// Takes one request from each device in turn, until the batch is full.
-    fn gather(&mut self, devices: &mut Devices) -> Vec<DeviceId> {
-        let (mut broken, mut position) = (Vec::new(), 0);
-        let mut turns = Vec::from_iter(devices.awake.iter().copied());
-        self.round = (self.round + 1) % turns.len().max(1);
-        turns.rotate_left(self.round);
-        while !turns.is_empty() {
-            turns.retain(|&device| {
-                let Some((access, connection)) = devices.connection(device) else { return false };
-                let waiting = connection.ring.waiting().unwrap_or_else(|Broken| {
-                    broken.push(device);
-                    0
-                });
-                let full = self.jobs.len() == MAX_REQUESTS
-                    || position + MAX_SEGMENTS * PAGE_SIZE > self.buffer.len();
-                if waiting == 0 || full {
-                    return false;
-                }
-                let request = connection.ring.take();
-                let command = request.validate(|request| Command::parse(request, &access));
-                let pages = command.as_ref().map_or(0, |command| command.count);
-                self.jobs.push(Job { device, access, request, command, transfer: None, position });
-                position += pages * PAGE_SIZE;
-                true
-            });
-        }
-        broken
-    }
-
-    /// Fetches the segments of indirect requests, and finds every request's place on the disk.
+    /// Fetches the segments of indirect requests, and finds every request's place in its volume.
     fn place(&mut self) -> Result<()> {
         for job in &self.jobs {
             if let Ok(Command { segments: Segments::Indirect(reference), count, .. }) = job.command
@@ -154,7 +190,7 @@ impl Batch {
     /// Copies the data of the writes in, or that of the reads out. The buffer still holds other
     /// guests' bytes, so a job that has failed at any stage goes no further.
     fn copy(&mut self, write: bool) -> Result<()> {
-        let chosen = |job: &Job| job.has(|command| command.write == write);
+        let chosen = |job: &Job| job.moves(write);
         let segments = |job: &Job| job.transfer.as_ref().map_or(0, |t| t.segments.len());
         for job in self.jobs.iter().filter(|job| chosen(job)) {
             let (domid, mut position) = (job.device.domid, job.position);
@@ -174,35 +210,105 @@ impl Batch {
         Ok(())
     }
 
-    fn transfer(&mut self, disk: &mut Disk) {
-        let operation = |job: &Job| {
-            let (command, transfer) = (job.command.as_ref().ok()?, job.transfer.as_ref()?);
-            let range = job.position..job.position + transfer.bytes;
-            Some(Operation { write: command.write, offset: transfer.offset, range })
-        };
-        let is_whole = |(operation, _): &(Operation, _)| {
-            (operation.offset | operation.range.len() as u64).is_multiple_of(disk.sector_size())
-        };
-        let (whole, partial): (Vec<_>, Vec<_>) =
-            self.jobs.iter_mut().filter_map(|job| Some((operation(job)?, job))).partition(is_whole);
-        let (operations, jobs): (Vec<_>, Vec<_>) = whole.into_iter().unzip();
-        let results = self.queue.run(&disk.file, &mut self.buffer, &operations);
-        jobs.into_iter().zip(results).for_each(|(job, succeeded)| job.fail_unless(succeeded));
-        // Two of these may share one of the disk's sectors, so each has the disk to itself.
-        for (Operation { write, offset, range }, job) in partial {
-            let data = &mut self.buffer[range];
-            let result =
-                if write { disk.write_part(offset, data) } else { disk.read_part(offset, data) };
-            job.fail_unless(result.is_ok());
+    fn transfer(&mut self, pool: &mut Pool) {
+        let (mut rest, mut start) = (&mut self.buffer[..], 0);
+        let (mut requests, mut jobs) = (Vec::new(), Vec::new());
+        for job in &mut self.jobs {
+            let (Ok(command), Some(transfer)) = (&job.command, &job.transfer) else { continue };
+            let data;
+            (data, rest) = rest[job.position - start..].split_at_mut(transfer.bytes);
+            start = job.position + transfer.bytes;
+            requests.push(Io {
+                volume: job.volume,
+                write: command.write,
+                offset: transfer.offset,
+                data,
+            });
+            jobs.push(job);
+        }
+        for (job, outcome) in jobs.into_iter().zip(pool.serve(&mut requests)) {
+            job.note(outcome);
+            if outcome == Outcome::Zeros {
+                job.position = ZEROS;
+            }
+        }
+        for job in &mut self.jobs {
+            if let Ok(Command { discard: Some(range), .. }) = &job.command {
+                job.note(pool.discard(job.volume, range.clone()));
+            }
         }
     }
 
-    /// Empties the drive's cache, once, if any job has written. Linux sends no flush to a drive
-    /// that has no volatile cache.
-    fn flush(&mut self, disk: &mut Disk) {
-        let mut flushed = None;
-        for job in self.jobs.iter_mut().filter(|job| job.has(|command| command.write)) {
-            job.fail_unless(*flushed.get_or_insert_with(|| disk.flush().is_ok()));
+    /// Answers each ring's requests up to the first that has to wait.
+    fn reply(&mut self, devices: &mut Devices, now: Duration) -> Result<()> {
+        self.jobs.sort_by_key(|job| job.device);
+        for jobs in self.jobs.chunk_by(|one, next| one.device == next.device) {
+            let Some(device) = devices.get(jobs[0].device) else { continue };
+            let (mut replies, mut pause) = (Vec::new(), Pause::None);
+            for job in jobs {
+                let status = match job.outcome {
+                    Outcome::Later => break,
+                    // An import that can never fit is refused, where a guest has to wait.
+                    Outcome::Full { is_freeing: false }
+                        if matches!(device.party, Party::Toolstack(_)) =>
+                    {
+                        Status::Error
+                    }
+                    Outcome::Full { .. } => {
+                        pause = Pause::Waiting;
+                        break;
+                    }
+                    _ => *job.command.as_ref().err().unwrap_or(&Status::Okay),
+                };
+                replies.push(Reply::to(job.request, status));
+                let bytes = job.transfer.as_ref().map_or(0, |transfer| transfer.bytes);
+                let is_flush =
+                    job.command.as_ref().is_ok_and(|it| it.count == 0 && it.discard.is_none());
+                if !is_flush {
+                    device.limit.count(bytes, now);
+                }
+                if bytes > 0 && status == Status::Okay {
+                    let (count, sum) = match job.moves(true) {
+                        true => (column::WRITES, column::WRITTEN_BYTES),
+                        false => (column::READS, column::READ_BYTES),
+                    };
+                    device.meter.add(count, 1);
+                    device.meter.add(sum, bytes as u64);
+                }
+            }
+            if let Some(connection) = &mut device.connection {
+                connection.ring.answer(&replies);
+                if connection.ring.needs_notification() {
+                    connection.port.notify()?;
+                }
+            }
+            devices.set_pause(jobs[0].device, pause);
         }
+        self.jobs.clear();
+        Ok(())
     }
+}
+
+/// Returns the next request of a ring, if it may join the batch.
+fn next_job(devices: &mut Devices, cursor: &Cursor, position: usize, now: Duration) -> Option<Job> {
+    let device = devices.get(cursor.device)?;
+    let (volume, access, ring) = (device.volume, device.access, &device.connection.as_ref()?.ring);
+    // A ring that is broken is found to be so before the next batch.
+    if cursor.taken >= ring.waiting().ok()? || cursor.limit.opens() > now {
+        return None;
+    }
+    let request = ring.peek(cursor.taken);
+    let command = request.validate(|request| Command::parse(request, &access));
+    let (device, transfer, outcome) = (cursor.device, None, Outcome::Done);
+    let is_late = cursor.taken > 0 && command.as_ref().is_ok_and(|it| it.discard.is_some());
+    (!is_late).then_some(Job {
+        device,
+        volume,
+        access,
+        request,
+        command,
+        transfer,
+        position,
+        outcome,
+    })
 }

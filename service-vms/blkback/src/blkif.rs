@@ -1,6 +1,8 @@
 //! The block protocol (`io/blkif.h`, 64-bit layout), and the checks on a request.
 //! Trusts nothing in one. What passes lies inside the volume.
 
+use std::ops::Range;
+
 use tainted::Tainted;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -14,6 +16,7 @@ pub const MAX_SEGMENTS: usize = 32;
 const READ: u8 = 0;
 const WRITE: u8 = 1;
 const FLUSH: u8 = 3;
+const DISCARD: u8 = 5;
 const INDIRECT: u8 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +57,7 @@ pub struct Request {
     id: u64,
     sector: u64,
     /// An indirect request has here a handle and the grants of the pages that list its segments.
+    /// A discard has its number of sectors.
     segments: [Segment; DIRECT_SEGMENTS],
 }
 
@@ -70,11 +74,10 @@ pub struct Reply {
 /// What a frontend may do with its volume.
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
-    /// On the disk.
-    pub offset: u64,
     /// A multiple of [`SECTOR`].
     pub bytes: u64,
     pub writable: bool,
+    pub discard: bool,
 }
 
 pub enum Segments {
@@ -86,15 +89,17 @@ pub enum Segments {
 /// A request of a kind that is allowed, whose place is not checked yet.
 pub struct Command {
     pub write: bool,
-    /// At most [`MAX_SEGMENTS`], and 0 only for a flush.
+    /// At most [`MAX_SEGMENTS`], and 0 only for a flush or a discard.
     pub count: usize,
     pub segments: Segments,
     sector: Tainted<u64>,
+    /// These bytes of the volume are to be discarded.
+    pub discard: Option<Range<u64>>,
 }
 
 /// Data to move between a frontend's pages and the disk.
 pub struct Transfer {
-    /// On the disk.
+    /// In the volume.
     pub offset: u64,
     pub bytes: usize,
     pub segments: Vec<Segment>,
@@ -112,6 +117,9 @@ impl Reply {
 
 impl Command {
     pub fn parse(request: Request, access: &Access) -> Result<Self, Status> {
+        if request.operation == DISCARD && access.discard {
+            return Self::discard(request, access).ok_or(Status::Error);
+        }
         let (operation, count, limit, segments) = if request.operation == INDIRECT {
             let reference = u32::read_from_suffix(request.segments[0].as_bytes());
             let segments = Segments::Indirect(reference.map_err(|_| Status::Error)?.1);
@@ -128,7 +136,16 @@ impl Command {
         if count > limit || (count == 0 && !flush) || (write && !access.writable) {
             return Err(Status::Error);
         }
-        Ok(Self { write, count, segments, sector: Tainted::new(request.sector) })
+        Ok(Self { write, count, segments, sector: Tainted::new(request.sector), discard: None })
+    }
+
+    fn discard(request: Request, access: &Access) -> Option<Self> {
+        let sectors = u64::read_from_bytes(request.segments[0].as_bytes()).ok()?;
+        let end =
+            request.sector.checked_add(sectors).filter(|end| *end <= access.bytes / SECTOR)?;
+        let (segments, sector) = (Segments::Direct(Tainted::new(Vec::new())), Tainted::new(0));
+        let discard = Some(request.sector * SECTOR..end * SECTOR);
+        Some(Self { write: false, count: 0, segments, sector, discard })
     }
 
     /// Checks the segments, and that the whole transfer lies in the volume.
@@ -143,7 +160,7 @@ impl Command {
         let bytes: usize = segments.iter().map(Segment::bytes).sum();
         let last_start = access.bytes.checked_sub(bytes as u64)?;
         let start = self.sector.at_most(last_start / SECTOR)? * SECTOR;
-        Some(Transfer { offset: access.offset + start, bytes, segments })
+        Some(Transfer { offset: start, bytes, segments })
     }
 }
 
@@ -151,7 +168,7 @@ impl Command {
 mod tests {
     use super::*;
 
-    const VOLUME: Access = Access { offset: 1 << 20, bytes: 64 * SECTOR, writable: true };
+    const VOLUME: Access = Access { bytes: 64 * SECTOR, writable: true, discard: false };
 
     fn request(operation: u8, sector: u64, pages: &[(u8, u8)]) -> Request {
         let mut request =
@@ -166,7 +183,7 @@ mod tests {
         let command = Command::parse(request, access)?;
         let Segments::Direct(segments) = &command.segments else { panic!("indirect") };
         let transfer = command.place(segments.clone(), access).ok_or(Status::Error)?;
-        Ok((transfer.offset - access.offset, transfer.bytes))
+        Ok((transfer.offset, transfer.bytes))
     }
 
     #[test]
@@ -218,7 +235,20 @@ mod tests {
     }
 
     #[test]
-    fn barriers_and_discards_are_not_supported() {
+    fn a_discard_stays_inside_the_volume() {
+        let discard = |sector, sectors: u64| {
+            let mut request = request(DISCARD, sector, &[]);
+            request.segments[0].as_mut_bytes().copy_from_slice(sectors.as_bytes());
+            Command::parse(request, &Access { discard: true, ..VOLUME }).map(|it| it.discard)
+        };
+        assert_eq!(discard(60, 4), Ok(Some(60 * 512..64 * 512)));
+        for (sector, sectors) in [(60, 5), (65, 0), (1, u64::MAX), (u64::MAX, 2), (1 << 55, 1)] {
+            assert_eq!(discard(sector, sectors), Err(Status::Error), "{sector} {sectors}");
+        }
+    }
+
+    #[test]
+    fn barriers_and_discards_that_were_not_offered_are_not_supported() {
         for operation in [2, 5, 200] {
             assert_eq!(place(request(operation, 0, &[(0, 0)]), &VOLUME), Err(Status::NotSupported));
         }

@@ -1,4 +1,4 @@
-//! Which open devices hold which volumes. A volume is known by its offset on the disk.
+//! Which open devices hold which volumes.
 
 use std::collections::BTreeSet;
 
@@ -6,26 +6,36 @@ use backend::DeviceId;
 use volumes::Use;
 
 /// Each is a volume, whether the device may write it, and the device.
-#[derive(Default)]
-pub struct Claims(BTreeSet<(u64, bool, DeviceId)>);
+pub struct Claims<V>(BTreeSet<(V, bool, DeviceId)>);
 
-impl Claims {
-    pub fn add(&mut self, volume: u64, writable: bool, id: DeviceId) {
+impl<V> Default for Claims<V> {
+    fn default() -> Self {
+        Self(BTreeSet::new())
+    }
+}
+
+impl<V: Copy + Ord> Claims<V> {
+    pub fn add(&mut self, volume: V, writable: bool, id: DeviceId) {
         self.0.insert((volume, writable, id));
     }
 
-    pub fn remove(&mut self, volume: u64, writable: bool, id: DeviceId) {
+    pub fn remove(&mut self, volume: V, writable: bool, id: DeviceId) {
         self.0.remove(&(volume, writable, id));
+    }
+
+    /// The devices that write a volume, and with `readers_too` all that have it.
+    pub fn holders(&self, volume: V, readers_too: bool) -> impl Iterator<Item = DeviceId> {
+        let from = self.0.range((volume, !readers_too, *DeviceId::all_of(0).start())..);
+        from.take_while(move |(held, ..)| *held == volume).map(|(.., id)| *id)
     }
 
     /// The domains whose claims stand in the way of a new one. A reader has to look only at the
     /// writers, so it costs nothing that many guests read one volume.
-    pub fn rivals(&self, volume: u64, writable: bool) -> impl Iterator<Item = u16> {
-        let from = self.0.range((volume, !writable, *DeviceId::all_of(0).start())..);
-        from.take_while(move |(held, ..)| *held == volume).map(|(.., id)| id.domid)
+    pub fn rivals(&self, volume: V, writable: bool) -> impl Iterator<Item = u16> {
+        self.holders(volume, writable).map(|id| id.domid)
     }
 
-    pub fn use_of(&self, volume: u64) -> Use {
+    pub fn use_of(&self, volume: V) -> Use {
         match [false, true].map(|writable| self.rivals(volume, writable).next().is_some()) {
             [true, _] => Use::Write,
             [false, true] => Use::Read,

@@ -9,20 +9,31 @@ use std::rc::Rc;
 
 use linux_agent::PAGE_SIZE;
 use rustix::fs::{FallocateFlags, fallocate, ioctl_blksszget};
-use volumes::Medium;
+use volumes::{Medium, Operation};
+
+use crate::queue::Queue;
 
 #[derive(Clone)]
 pub struct Disk {
-    pub file: Rc<File>,
+    file: Rc<File>,
+    queue: Queue,
     sector_size: u64,
 }
 
 impl Disk {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path, queue: &Queue) -> io::Result<Self> {
         let file =
             File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path)?;
-        Ok(Self { sector_size: ioctl_blksszget(&file)?.into(), file: file.into() })
+        Ok(Self {
+            sector_size: ioctl_blksszget(&file)?.into(),
+            file: file.into(),
+            queue: queue.clone(),
+        })
     }
+}
+
+fn is_aligned(bytes: &[u8]) -> bool {
+    bytes.as_ptr().align_offset(PAGE_SIZE) == 0
 }
 
 /// Calls `io` with `length` bytes that are aligned as `O_DIRECT` needs.
@@ -42,12 +53,18 @@ impl Medium for Disk {
     }
 
     fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        if is_aligned(buffer) {
+            return self.file.read_exact_at(buffer, offset);
+        }
         aligned(buffer.len(), |bounce| {
             self.file.read_exact_at(bounce, offset).map(|()| buffer.copy_from_slice(bounce))
         })
     }
 
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        if is_aligned(bytes) {
+            return self.file.write_all_at(bytes, offset);
+        }
         aligned(bytes.len(), |bounce| {
             bounce.copy_from_slice(bytes);
             self.file.write_all_at(bounce, offset)
@@ -58,10 +75,21 @@ impl Medium for Disk {
         self.file.sync_data()
     }
 
-    /// On a block device both ways guarantee zeros. The first lets the drive free the blocks, and
-    /// fails if it has no command for that; the second then writes them.
+    fn run(&mut self, operations: &mut [&mut Operation]) {
+        self.queue.run(&self.file, operations);
+    }
+
+    /// On a block device this guarantees zeros, and lets the drive free the blocks.
+    fn zero_quickly(&mut self, offset: u64, bytes: u64) -> bool {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&*self.file, flags, offset, bytes).is_ok()
+    }
+
     fn zero(&mut self, offset: u64, bytes: u64) -> io::Result<()> {
-        let zero = |how| fallocate(&*self.file, how | FallocateFlags::KEEP_SIZE, offset, bytes);
-        Ok(zero(FallocateFlags::PUNCH_HOLE).or_else(|_| zero(FallocateFlags::ZERO_RANGE))?)
+        if self.zero_quickly(offset, bytes) {
+            return Ok(());
+        }
+        let flags = FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE;
+        Ok(fallocate(&*self.file, flags, offset, bytes)?)
     }
 }

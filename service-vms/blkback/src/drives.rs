@@ -10,6 +10,7 @@ use volumes::protocol::{Identity, MAX_LABEL};
 use volumes::{Controller, Medium};
 
 use crate::disk::Disk;
+use crate::queue::Queue;
 
 const SYSFS: &str = "/sys/block";
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -17,10 +18,10 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const VPD_HEADER: usize = 4;
 
 /// Waits for the driver to find a disk.
-pub fn wait() -> Result<Controller<Disk>> {
+pub fn wait(queue: &Queue) -> Result<Controller<Disk>> {
     let started = Instant::now();
     loop {
-        let controller = all();
+        let controller = all(queue);
         if !controller.0.is_empty() {
             return Ok(controller);
         }
@@ -32,12 +33,12 @@ pub fn wait() -> Result<Controller<Disk>> {
     }
 }
 
-pub fn all() -> Controller<Disk> {
+pub fn all(queue: &Queue) -> Controller<Disk> {
     let entries = fs::read_dir(SYSFS).into_iter().flatten().flatten();
     let mut names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
     names.sort();
     let open = |(name, (model, serial)): (&String, _)| {
-        let mut disk = Disk::open(&Path::new("/dev").join(name)).ok()?;
+        let mut disk = Disk::open(&Path::new("/dev").join(name), queue).ok()?;
         Some((Identity { model, serial, bytes: disk.bytes().ok()? }, disk))
     };
     Controller(names.iter().zip(labels(Path::new(SYSFS), &names)).filter_map(open).collect())

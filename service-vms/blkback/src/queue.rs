@@ -2,56 +2,59 @@
 //! Trusts the kernel.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::rc::Rc;
 
 use io_uring::{IoUring, opcode, types::Fd};
+use volumes::Operation;
 
-pub struct Operation {
-    pub write: bool,
-    /// On the disk.
-    pub offset: u64,
-    /// In the buffer.
-    pub range: Range<usize>,
-}
+use crate::batch::MAX_REQUESTS;
 
-pub struct Queue(IoUring);
+/// A request may lie in several places of a disk.
+const DEPTH: usize = 2 * MAX_REQUESTS;
+
+/// All disks share one.
+#[derive(Clone)]
+pub struct Queue(Rc<RefCell<IoUring>>);
 
 impl Queue {
-    pub fn new(depth: usize) -> io::Result<Self> {
-        IoUring::new(depth as u32).map(Self)
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Rc::new(IoUring::new(DEPTH as u32)?.into())))
     }
 
-    /// Carries out `operations`, at most the queue's depth, in any order. Says which succeeded.
-    pub fn run(&mut self, file: &File, buffer: &mut [u8], operations: &[Operation]) -> Vec<bool> {
-        let (file, size, start) = (Fd(file.as_raw_fd()), buffer.len(), buffer.as_mut_ptr());
-        assert!(operations.len() <= self.0.submission().capacity());
-        assert!(operations.iter().all(|operation| operation.range.end <= size));
-        for (index, Operation { write, offset, range }) in (0..).zip(operations) {
-            let (data, length) = (start.wrapping_add(range.start), range.len() as u32);
-            let entry = if *write {
-                opcode::Write::new(file, data, length).offset(*offset).build()
-            } else {
-                opcode::Read::new(file, data, length).offset(*offset).build()
-            };
-            // SAFETY: the range lies in `buffer`, which stays borrowed until the last operation
-            // has completed. A panic ends the process without unwinding.
-            unsafe { self.0.submission().push(&entry.user_data(index)) }.expect("it was empty");
-        }
-        let mut succeeded = vec![false; operations.len()];
-        let mut pending = operations.len();
-        while pending > 0 {
-            if let Err(error) = self.0.submit_and_wait(pending) {
-                assert_eq!(error.kind(), io::ErrorKind::Interrupted, "io_uring failed: {error}");
+    /// Carries out `operations` in any order, and marks those that succeed.
+    pub fn run(&self, file: &File, operations: &mut [&mut Operation]) {
+        let (ring, file) = (&mut *self.0.borrow_mut(), Fd(file.as_raw_fd()));
+        for operations in operations.chunks_mut(DEPTH) {
+            for (index, Operation { write, offset, data, .. }) in (0..).zip(&mut *operations) {
+                let (start, length) = (data.as_mut_ptr(), data.len() as u32);
+                let entry = if *write {
+                    opcode::Write::new(file, start, length).offset(*offset).build()
+                } else {
+                    opcode::Read::new(file, start, length).offset(*offset).build()
+                };
+                // SAFETY: the data stays borrowed until the last operation has completed. A panic
+                // ends the process without unwinding.
+                unsafe { ring.submission().push(&entry.user_data(index)) }.expect("it was empty");
             }
-            for completion in self.0.completion() {
-                let index = completion.user_data() as usize;
-                succeeded[index] = completion.result() == operations[index].range.len() as i32;
-                pending -= 1;
+            let mut pending = operations.len();
+            while pending > 0 {
+                if let Err(error) = ring.submit_and_wait(pending) {
+                    assert_eq!(
+                        error.kind(),
+                        io::ErrorKind::Interrupted,
+                        "io_uring failed: {error}"
+                    );
+                }
+                for completion in ring.completion() {
+                    let operation = &mut operations[completion.user_data() as usize];
+                    operation.succeeded = completion.result() == operation.data.len() as i32;
+                    pending -= 1;
+                }
             }
         }
-        succeeded
     }
 }

@@ -1,25 +1,30 @@
 //! Takes the Toolstacks' volume requests from XenStore and answers them.
 //! Trusts XenStore-State that only Toolstack `T` writes below `backend/volumes/T`.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use linux_agent::log;
-use volumes::protocol::{Answer, DIRECTORY, PAGE, PROGRESS, REPLY, REQUEST, Reply, Request};
-use volumes::{Error, Extent, Host, Progress, Table, Use};
+use volumes::protocol::{
+    Answer, DIRECTORY, PAGE, PROGRESS, REPLY, REQUEST, Request, Space, encode,
+};
+use volumes::{Error, Host, Progress, Use};
 use xen_abi::DOMID_SELF;
+use xenstore_client::xenbus::State;
 use xenstore_client::{Client, Errno, Error as StoreError, Event, Xenbus};
 
-use crate::devices::{Devices, Storage};
+use crate::blkif::SECTOR;
+use crate::devices::Devices;
+use crate::storage::Storage;
 
 const TOKEN: &str = "volumes";
-/// How long a volume is filled at a stretch, while the guests' requests wait.
-const STRETCH: Duration = Duration::from_millis(100);
+/// A long request reports its progress no more often than this.
+const INTERVAL: Duration = Duration::from_millis(500);
 
 type Store = Client<Xenbus>;
 
 /// A Toolstack and the id of its request.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key(u16, u64);
 
 impl Key {
@@ -36,34 +41,55 @@ enum Task {
     Read(Key),
 }
 
-struct Stretch<'a> {
+struct Asker<'a> {
     devices: &'a Devices,
-    started: Instant,
+    is_host: bool,
 }
 
-impl Host for Stretch<'_> {
-    fn use_of(&self, volume: &Extent) -> Use {
-        self.devices.use_of(volume)
+impl Host for Asker<'_> {
+    fn use_of(&self, volume: volumes::Key) -> Use {
+        self.devices.claims.use_of(volume)
     }
 
-    fn should_pause(&self) -> bool {
-        self.started.elapsed() >= STRETCH
+    fn is_hosts_toolstack(&self) -> bool {
+        self.is_host
     }
+}
+
+/// A request that has had a step and needs more.
+struct Unfinished {
+    /// It gets its next step once the pool's version is another than this one.
+    version: Option<(u64, u64)>,
+    reported: Duration,
 }
 
 pub struct Requests {
     tasks: VecDeque<Task>,
-    /// The long requests. Only the first is worked on.
-    long: VecDeque<Key>,
+    unfinished: BTreeMap<Key, Unfinished>,
 }
 
 impl Requests {
     pub fn new() -> Self {
-        Self { tasks: [Task::Watch].into(), long: VecDeque::new() }
+        Self { tasks: [Task::Watch].into(), unfinished: BTreeMap::new() }
     }
 
-    pub fn is_busy(&self) -> bool {
+    /// Whether any request can get further, given the pool's version.
+    pub fn is_busy(&mut self, version: (u64, u64)) -> bool {
+        self.wake_unless(Some(version));
         !self.tasks.is_empty()
+    }
+
+    /// Gives each unfinished request another step, though the pool may not have changed.
+    pub fn wake(&mut self) {
+        self.wake_unless(None);
+    }
+
+    fn wake_unless(&mut self, version: Option<(u64, u64)>) {
+        for (&key, unfinished) in &mut self.unfinished {
+            if unfinished.version.take_if(|seen| Some(*seen) != version).is_some() {
+                self.tasks.push_back(Task::Read(key));
+            }
+        }
     }
 
     pub fn notice(&mut self, event: &Event) {
@@ -91,12 +117,9 @@ impl Requests {
             }
             Err(error @ (StoreError::Refused { .. } | StoreError::BadValue(_))) => {
                 log!("a volume request is dropped: {error}");
-                self.long.retain(|&key| task != Task::Read(key));
+                self.unfinished.retain(|&key, _| task != Task::Read(key));
             }
             Err(error) => return Err(error.into()),
-        }
-        if let Some(&key) = self.long.front() {
-            self.schedule(Task::Read(key));
         }
         Ok(())
     }
@@ -124,18 +147,12 @@ impl Requests {
             Task::Scan(Some(toolstack)) => {
                 let names = store.directory(&format!("{DIRECTORY}/{toolstack}"))?;
                 for id in names.iter().flat_map(|name| name.parse()) {
-                    // What an earlier life has begun goes first, or its progress would be lost.
-                    if storage.table.as_ref().and_then(Table::unfinished) == Some(id)
-                        && self.long.is_empty()
-                    {
-                        self.long.push_back(Key(toolstack, id));
-                    }
                     self.schedule(Task::Read(Key(toolstack, id)));
                 }
             }
             Task::Read(key) => {
                 if self.serve(key, store, storage)? {
-                    self.long.retain(|&other| other != key);
+                    self.unfinished.remove(&key);
                 }
             }
         }
@@ -153,30 +170,28 @@ impl Requests {
         if store.exists(&key.path(REPLY))? {
             return Ok(true);
         }
-        let request = json.validate(|json| serde_json::from_slice::<Request>(&json));
-        use Request::{Copy, Create, Delete, Resize};
-        if let Ok(Create { .. } | Copy { .. } | Resize { .. } | Delete { .. }) = request {
-            if !self.long.contains(&key) {
-                self.long.push_back(key);
-            }
-            if self.long.front() != Some(&key) {
-                return Ok(false);
-            }
-        }
-        let progress = request.map_err(|_| Error::Protocol).and_then(|r| apply(key, &r, storage));
-        let reply: Reply = match progress {
-            Ok(Progress::Unfinished) => {
-                // Also for those that wait behind it, so that their Toolstacks keep waiting.
-                for &key in &self.long {
-                    write_beside(store, key, PROGRESS, b"0")?;
+        let request =
+            json.validate(|json| serde_json::from_slice(&json)).map_err(|_| Error::Protocol);
+        let (version, now) = (Some(storage.version()), storage.now());
+        let reply = match request.clone().and_then(|request| apply(key, &request, storage)) {
+            Ok(Progress::Unfinished { bytes_left }) => {
+                let unfinished =
+                    self.unfinished.entry(key).or_insert(Unfinished { version, reported: now });
+                unfinished.version = version;
+                if now >= unfinished.reported + INTERVAL {
+                    unfinished.reported = now;
+                    write_beside(store, key, PROGRESS, bytes_left.to_string().as_bytes())?;
                 }
                 return Ok(false);
             }
             Ok(Progress::Done(answer)) => Ok(answer),
             Err(error) => Err(error),
         };
-        write_beside(store, key, REPLY, &volumes::protocol::encode(&reply))?;
-        Ok(true)
+        // This comes before the reply, so that it is done again after a rollback.
+        if let (Ok(Request::Resize { name, .. }), Ok(_)) = (&request, &reply) {
+            announce_size(key.0, name, store, storage)?;
+        }
+        write_beside(store, key, REPLY, &encode(&reply)).map(|()| true)
     }
 }
 
@@ -187,44 +202,74 @@ fn write_beside(store: &mut Store, key: Key, node: &str, value: &[u8]) -> Result
     })
 }
 
+/// Lets the frontends of a volume use all of it, and tells them of its size.
+fn announce_size(
+    toolstack: u16,
+    name: &str,
+    store: &mut Store,
+    storage: &mut Storage,
+) -> Result<(), StoreError> {
+    let owner = storage.owner(toolstack).ok();
+    let found = owner.and_then(|owner| storage.pool().ok()?.find(owner, name).ok());
+    let Some((key, volume)) = found else { return Ok(()) };
+    let sectors = volume.bytes.div_ceil(SECTOR);
+    for id in Vec::from_iter(storage.devices.claims.holders(key, true)) {
+        if let Some(device) = storage.devices.get(id) {
+            device.access.bytes = sectors * SECTOR;
+        }
+        let node = |name| format!("backend/vbd/{id}/{name}");
+        // A plain write would bring a removed directory back.
+        store.transaction(|store| {
+            let Some(state) = store.read_text(&node("state"))? else { return Ok(()) };
+            store.write(&node("sectors"), sectors.to_string())?;
+            // A frontend reads the size again whenever this state is written.
+            let is_connected = state == State::Connected.to_string();
+            if is_connected { store.write(&node("state"), state) } else { Ok(()) }
+        })?;
+    }
+    Ok(())
+}
+
 fn apply(
     Key(toolstack, id): Key,
     request: &Request,
     storage: &mut Storage,
 ) -> Result<Progress, Error> {
     let owner = storage.owner(toolstack).map_err(|error| Error::Store(error.to_string()))?;
-    let opened = storage.take_table();
-    let mut table = match request {
+    let is_host = storage.xen.info(toolstack).is_ok_and(|info| info.is_host());
+    let answer = match request {
         Request::Drives { skip } => {
-            storage.table = opened.ok();
-            let page = storage.controller.drives().into_iter().skip(*skip).take(PAGE);
-            return Ok(Progress::Done(Answer::Drives(page.collect())));
+            storage.look_for_disks();
+            let failure = storage.pool().err();
+            let pool = storage.pool.as_ref().ok_or(failure.as_ref().unwrap_or(&Error::Blank));
+            Answer::Drives(
+                storage.controller.drives(pool).into_iter().skip(*skip).take(PAGE).collect(),
+            )
         }
-        // A disk that has been served since the last rollback may still have guests.
-        Request::Init { erase, serial } if storage.disk.is_none() => {
-            if *erase && !manages(toolstack, storage) {
+        Request::Init { erase, serial } => {
+            let is_alone =
+                storage.xen.info(DOMID_SELF).is_ok_and(|this| this.delegates() == [toolstack]);
+            let may_erase = is_host || is_alone;
+            // Beside a pool, only a disk that is named can be erased.
+            if *erase && !may_erase && (serial.is_some() || storage.pool().is_err()) {
                 return Err(Error::NotManager);
             }
-            let table = storage.controller.init(*erase, serial.as_deref())?;
-            storage.adopt(table)
+            storage.pool = None;
+            storage.look_for_disks();
+            storage.adopt(storage.controller.init(*erase && may_erase, serial.as_deref()))?;
+            Answer::Done
         }
-        Request::Init { serial: Some(serial), .. } => {
-            storage.table = Some(opened?);
-            storage.controller.init(false, Some(serial))?;
-            return Ok(Progress::Done(Answer::Done));
+        Request::Space => {
+            let paused =
+                storage.devices.paused().filter(|(_, it)| it.toolstack == toolstack).count() as u64;
+            Answer::Space(Space { paused, ..storage.pool()?.space(owner)? })
         }
-        _ => opened?,
+        _ => {
+            storage.pool()?;
+            let (pool, host) =
+                (storage.pool.as_mut(), Asker { devices: &storage.devices, is_host });
+            return pool.ok_or(Error::Blank)?.apply(owner, id, request, &host);
+        }
     };
-    let stretch = Stretch { devices: &storage.devices, started: Instant::now() };
-    let progress = table.apply(owner, id, request, &stretch);
-    if !matches!(progress, Err(Error::Io(_))) {
-        storage.table = Some(table);
-    }
-    progress
-}
-
-/// Whether a Toolstack is the host's, or the only one that this VM is delegated to.
-fn manages(toolstack: u16, Storage { xen, .. }: &Storage) -> bool {
-    xen.info(toolstack).is_ok_and(|info| info.is_host())
-        || xen.info(DOMID_SELF).is_ok_and(|this| this.delegates() == [toolstack])
+    Ok(Progress::Done(answer))
 }

@@ -49,17 +49,17 @@ impl Ring {
         either!(self, ring => ring.waiting())
     }
 
-    /// Consumes a request that is waiting.
-    pub fn take(&mut self) -> Tainted<Request> {
-        let request = match self {
-            Self::Wide(ring) => ring.peek(0),
-            Self::Narrow(ring) => ring.peek(0).map(widen),
-        };
-        either!(self, ring => ring.consume(1));
-        request
+    /// Copies the request that is `ahead` of the first that is waiting.
+    pub fn peek(&self, ahead: usize) -> Tainted<Request> {
+        match self {
+            Self::Wide(ring) => ring.peek(ahead),
+            Self::Narrow(ring) => ring.peek(ahead).map(widen),
+        }
     }
 
-    pub fn publish(&mut self, replies: &[Reply]) {
+    /// Consumes and answers the first requests that are waiting.
+    pub fn answer(&mut self, replies: &[Reply]) {
+        either!(self, ring => ring.consume(replies.len()));
         match self {
             Self::Wide(ring) => ring.publish(replies),
             Self::Narrow(ring) => {

@@ -8,11 +8,13 @@ mod audit;
 mod build_request;
 mod config;
 mod dhcp;
+mod disk;
 mod disk_image;
 mod gpt;
 mod input;
 mod kernel;
 mod net;
+mod pool;
 mod recovery_box;
 mod rings;
 mod xenstore;
@@ -45,6 +47,7 @@ pub const TARGETS: &[Target] = &[
     target("api-route", api::route, api::route_seeds),
     target("api-body", api::body, api::body_seeds),
     target("gpt", gpt::open, gpt::seeds),
+    target("pool", pool::open, pool::seeds),
     target("qcow2", disk_image::clusters, disk_image::seeds),
     target("audit-record", audit::record, audit::record_seeds),
     target("audit-spool", audit::spool, audit::spool_seeds),

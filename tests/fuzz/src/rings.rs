@@ -50,7 +50,7 @@ fn page(count: u32, requests: &[u8]) -> Vec<u8> {
 pub fn block(input: &[u8]) {
     let (page, options) = (Page::holding(input), input.last().copied().unwrap_or(0));
     let writable = options & 2 == 0;
-    let access = Access { offset: 1 << 20, bytes: 1 << 20, writable };
+    let access = Access { bytes: 1 << 20, writable, discard: writable };
     let Ok(mut ring) = Ring::<Request, Reply, _>::attach(&page, Start::Live) else { return };
     let Ok(waiting) = ring.waiting() else { return };
     assert!(waiting <= ring.slots());
@@ -58,6 +58,7 @@ pub fn block(input: &[u8]) {
         let request = ring.peek(0);
         if let Ok(command) = request.validate(|request| Command::parse(request, &access)) {
             assert!(command.count <= MAX_SEGMENTS && (writable || !command.write));
+            assert!(command.discard.as_ref().is_none_or(|it| writable && it.end <= access.bytes));
             check_transfer(&command, &access, input.get(HEADER_BYTES..).unwrap_or_default());
         }
         ring.consume(1);
@@ -77,7 +78,7 @@ fn check_transfer(command: &Command, access: &Access, list: &[u8]) {
     };
     let Some(transfer) = command.place(segments, access) else { return };
     let end = transfer.offset + transfer.bytes as u64;
-    assert!(access.offset <= transfer.offset && end <= access.offset + access.bytes);
+    assert!(end <= access.bytes);
     assert!((transfer.offset | end).is_multiple_of(512));
     assert_eq!(transfer.segments.len(), command.count);
     assert!(transfer.segments.iter().all(|it| usize::from(it.offset()) + it.bytes() <= PAGE_SIZE));

@@ -106,6 +106,9 @@ pub enum Command {
     },
     /// Check a guest's or service VM's file, or a host folder, with no host
     Check { file: PathBuf },
+    /// Read volumes off a dead host's disks, with no host
+    #[command(subcommand)]
+    Rescue(crate::rescue::Command),
     /// Build a host's boot image
     Image(image::Options),
     /// Run a host in QEMU

@@ -18,6 +18,7 @@ mod host;
 mod image;
 mod inspect;
 mod lab;
+mod rescue;
 mod screen;
 mod services;
 mod session;
@@ -83,6 +84,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Audit(options) => audit::run(session, *options),
         Command::Graph { format } => graph::show(session, format),
         Command::Check { file } => check::run(session, &file),
+        Command::Rescue(command) => rescue::run(session, command),
         Command::Image(options) => image::run(session, &options),
         Command::Lab(command) => lab::run(session, command),
         Command::Context(command) => contexts::run(session, command),

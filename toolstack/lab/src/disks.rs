@@ -1,41 +1,12 @@
 //! Makes the lab's disk files, and fills them from outside while the host is off.
 
 use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use volumes::{Error, Image, Medium, Owner, Table};
+use volumes::{BLOCK, Controller, Error, Image, Overlay, Owner, Pool};
 
 use crate::machine::Disk;
-
-/// A disk's file, with the sectors that the host will see.
-struct DiskFile {
-    image: Image<File>,
-    sector_bytes: u64,
-}
-
-impl Medium for DiskFile {
-    fn bytes(&mut self) -> io::Result<u64> {
-        self.image.bytes()
-    }
-
-    fn sector_size(&self) -> u64 {
-        self.sector_bytes
-    }
-
-    fn read_at(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.image.read_at(offset, buffer)
-    }
-
-    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.image.write_at(offset, bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.image.flush()
-    }
-}
 
 /// Gives each of the disk's Toolstacks the example guest's volumes and the `extra` ones.
 /// The kernel and the initrd follow the build; what a guest wrote to its disk stays.
@@ -47,25 +18,33 @@ pub fn prepare(
     progress: &dyn Fn(&str),
 ) -> Result<()> {
     let path = folder.join(disk.file());
-    let medium = |file| DiskFile { image: Image(file), sector_bytes: disk.options.sector_bytes };
-    let file = open(folder, disk)?;
-    // A damaged table is the host's to find, as on a real machine. Here a repair fails to write.
-    let is_damaged = |opened| matches!(opened, Err(Error::Io(_) | Error::Damaged(_)));
-    if extra.is_empty() && is_damaged(Table::open(medium(File::open(&path)?))) {
-        progress(&format!("The table of {} needs repair, and is left to the host", path.display()));
+    let image = |file| Image::new(file, disk.options.sector_bytes);
+    let mut images = vec![image(open(folder, disk)?)];
+    for spare in disk.spare_file().iter() {
+        images.push(image(open_file(&folder.join(spare), disk.bytes)?));
+    }
+    // Damage and an earlier format are the host's to find, as on a real machine.
+    let overlays = Vec::from_iter(images.iter().cloned().map(Overlay::new));
+    let is_sound = match Controller::of(overlays.clone()).open() {
+        Err(Error::Io(_) | Error::Damaged(_) | Error::MissingDisk(_)) => false,
+        _ => !overlays.iter().any(Overlay::is_changed),
+    };
+    if extra.is_empty() && !is_sound {
+        let path = path.display();
+        progress(&format!("{path} needs repair or conversion, which is left to the host"));
         return Ok(());
     }
-    let mut table =
-        Table::format(medium(file), false).with_context(|| path.display().to_string())?;
-    for part in table.take_repairs() {
+    let opened = Controller::of(images).init(false, Some("0"));
+    let mut pool = opened.with_context(|| path.display().to_string())?;
+    for part in pool.take_repairs() {
         progress(&format!("Repaired {part} of {}", path.display()));
     }
     for owner in disk.toolstacks.iter().map(|name| Owner::named(name)) {
         let mut put = |name: &str, source: &Path, replace: bool| {
-            if !replace && table.find_complete(owner, name).is_ok() {
+            if !replace && pool.find(owner, name).is_ok_and(|(_, it)| it.complete) {
                 return Ok(());
             }
-            import(&mut table, owner, name, source)
+            import(&mut pool, owner, name, source)
                 .with_context(|| format!("cannot put {} on {}", source.display(), path.display()))
         };
         // An installed Xoar has no example guest.
@@ -81,16 +60,26 @@ pub fn prepare(
     Ok(())
 }
 
-/// Replaces any volume of that name, once `source` is known to have content.
-fn import(table: &mut Table<impl Medium>, owner: Owner, name: &str, source: &Path) -> Result<()> {
+/// Replaces any volume of that name, once `source` is known to have other content that fits.
+fn import(pool: &mut Pool, owner: Owner, name: &str, source: &Path) -> Result<()> {
     let found = fs::metadata(source)?;
     ensure!(found.is_file(), "it is no regular file");
     ensure!(found.len() > 0, Error::Empty);
     let file = File::open(source)?;
-    if table.find(owner, name).is_ok() {
-        table.delete(owner, name)?;
+    if let Ok((_, old)) = pool.find(owner, name) {
+        let available = pool.space(owner)?.available + old.mapped_bytes;
+        let wanted = found.len().next_multiple_of(BLOCK) + BLOCK;
+        if wanted > available {
+            let mut content = Vec::new();
+            let is_same = old.bytes == found.len()
+                && pool.export(owner, name, &mut content).is_ok()
+                && content == fs::read(source)?;
+            ensure!(is_same, Error::Full { wanted, available });
+            return Ok(());
+        }
+        pool.delete(owner, name)?;
     }
-    Ok(table.import(owner, name, found.len(), file)?)
+    Ok(pool.import(owner, name, found.len(), file)?)
 }
 
 /// Opens the disk's file, which is blank if it is new. So is that of its spare.
@@ -119,18 +108,19 @@ mod tests {
     fn a_source_that_cannot_be_a_volume_leaves_the_old_one_whole() {
         let (folder, disk) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
         disk.set_len(8 << 20).unwrap();
-        let (mut table, owner) = (Table::format(Image(disk), false).unwrap(), Owner::named("a"));
+        let (mut pool, owner) =
+            (Pool::format(Image::new(disk, 512), false).unwrap(), Owner::named("a"));
         let [full, empty, absent] =
             ["full", "empty", "absent"].map(|name| folder.path().join(name));
         fs::write(&empty, "").unwrap();
         for content in ["old", "new"] {
             fs::write(&full, content).unwrap();
-            import(&mut table, owner, "data", &full).unwrap();
+            import(&mut pool, owner, "data", &full).unwrap();
         }
         for source in [folder.path(), &empty, &absent] {
-            assert!(import(&mut table, owner, "data", source).is_err());
+            assert!(import(&mut pool, owner, "data", source).is_err());
             let mut left = Vec::new();
-            table.export(owner, "data", &mut left).unwrap();
+            pool.export(owner, "data", &mut left).unwrap();
             assert_eq!(left, b"new");
         }
     }

@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use system_harness::{Host, HostBuilder, Value, Xoar, part, wait_for, wait_until};
-use volumes::{Image, Owner, Table};
+use volumes::{Image, Overlay, Owner, Pool};
 
 /// Room for 32 records.
 const SPOOL_BYTES: usize = 24 << 10;
@@ -140,8 +140,10 @@ pub fn wait_for_record(host: &Host, guest: &str, kind: &str) {
 fn wait_until_spooled(host: &Host, guest: &str, records: usize) {
     wait_until(&format!("{records} records of {guest} in the spool"), || {
         let disk = File::open(host.home().join("lab/disks/blkback.img")).unwrap();
-        let (mut table, mut spool) = (Table::open(Image(disk)).unwrap(), Vec::new());
-        table.export(Owner::named("toolstack"), "audit-spool", &mut spool).unwrap();
+        let (pool, mut spool) = (Pool::open(Overlay::new(Image::new(disk, 512))), Vec::new());
+        // BlkBack may be in the middle of a change, and then the next look sees more.
+        let _ =
+            pool.and_then(|mut it| it.export(Owner::named("toolstack"), "audit-spool", &mut spool));
         spool.windows(guest.len()).filter(|bytes| *bytes == guest.as_bytes()).count() >= records
     });
 }

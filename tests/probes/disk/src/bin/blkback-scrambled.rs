@@ -9,8 +9,8 @@ use blkback::BlkBack;
 use vm_settings::Settings;
 
 fn main() {
-    linux_agent::run(|_: Settings<vm_settings::BlkBack>| {
-        let blkback = BlkBack::new()?;
+    linux_agent::run(|settings: Settings<vm_settings::BlkBack>| {
+        let blkback = BlkBack::new(&settings.service)?;
         let recovery_box = Arc::new(linux_agent::recovery_box(Cache::PAGES)?);
         let restarts = linux_agent::snapshot()?;
         if restarts % 2 == 1 {

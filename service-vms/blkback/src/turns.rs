@@ -1,0 +1,212 @@
+//! Shares BlkBack's time evenly among those who want it, whatever they send. Trusts nobody.
+//!
+//! Each party has a clock that counts the time that has been spent on it, and one that is ahead of
+//! another waits for it. A guest with one request at a time never has any waiting while it looks at
+//! the last reply, and a flood would take each of those moments for a long batch. So such a guest
+//! is expected back for a short while, during which those who ask for much more keep waiting.
+//!
+//! All times count from any fixed start.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A party may be this far ahead, so that the requests of equals share a batch and its flush.
+const TOLERANCE: Duration = Duration::from_millis(1);
+/// One that has been away is at most this far behind.
+const CREDIT: Duration = Duration::from_millis(20);
+/// Time that is spent on work in the background counts this many times.
+const BACKGROUND_WEIGHT: u32 = 8;
+/// A guest is expected for this many times as long as its last turn took.
+const PATIENCE: u32 = 5;
+const MAX_PATIENCE: Duration = Duration::from_millis(50);
+/// After this many vain waits in a row, only every [`RETRY`]th turn is followed by one.
+const MAX_MISSES: u32 = 4;
+const RETRY: u32 = 16;
+/// A party has company for this long after another's turn.
+const COMPANY: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Party {
+    /// This stands for all the disks of a domain.
+    Guest(u16),
+    /// This stands for a Toolstack's imports, exports and own volumes.
+    Toolstack(u16),
+    Requests,
+    Reclaiming,
+}
+
+#[derive(Default)]
+struct Clock {
+    spent: Duration,
+    /// This is the size of its last turn.
+    units: u32,
+    turns: u32,
+    misses: u32,
+    /// Another party has been held since its last turn, although it had nothing waiting.
+    is_awaited: bool,
+    expected_until: Duration,
+}
+
+#[derive(Default)]
+pub struct Turns {
+    clocks: BTreeMap<Party, Clock>,
+    /// These guests may be expected.
+    expected: Vec<Party>,
+    /// This is the latest that the slowest clock of those that wanted a turn has been.
+    floor: Duration,
+    /// These are the two parties that had the last turns, and when.
+    latest: [Option<(Party, Duration)>; 2],
+}
+
+pub struct Choice {
+    /// These may have a turn now.
+    pub chosen: Vec<Party>,
+    /// If some are held, choose again by then.
+    pub again: Option<Duration>,
+}
+
+impl Turns {
+    /// Chooses among the parties that have work waiting, each of which is named once.
+    pub fn choose(&mut self, now: Duration, waiting: &[Party]) -> Choice {
+        for party in waiting {
+            let clock = self.clocks.entry(*party).or_default();
+            clock.spent = clock.spent.max(self.floor.saturating_sub(CREDIT));
+            if std::mem::take(&mut clock.is_awaited) {
+                clock.misses =
+                    if now <= clock.expected_until { 0 } else { clock.misses.saturating_add(1) };
+            }
+        }
+        let clocks = &mut self.clocks;
+        let is_due = |party: &Party| clocks.get(party).is_some_and(|it| now < it.expected_until);
+        self.expected.retain(|party| is_due(party) && !waiting.contains(party));
+        let spent = |party: &Party| clocks[party].spent;
+        let Some(slowest) = waiting.iter().map(spent).min() else {
+            return Choice { chosen: Vec::new(), again: None };
+        };
+        self.floor = self.floor.max(self.expected.iter().map(spent).fold(slowest, Duration::min));
+
+        let mut choice = Choice { chosen: Vec::new(), again: None };
+        // One that waits for a party that is held in turn would wait for nothing.
+        let mut free = Vec::with_capacity(waiting.len());
+        for &party in waiting {
+            let Clock { spent, units, .. } = clocks[&party];
+            let is_background = !matches!(party, Party::Guest(_));
+            let outranks = |other: &Clock| {
+                other.spent + TOLERANCE < spent && (is_background || 2 * other.units <= units)
+            };
+            let other = self.expected.iter().find(|other| outranks(&clocks[other]));
+            match other.and_then(|other| clocks.get_mut(other)) {
+                Some(other) => {
+                    other.is_awaited = true;
+                    choice.again = choice.again.into_iter().chain([other.expected_until]).min();
+                }
+                None => free.push((party, spent)),
+            }
+        }
+        let slowest = free.iter().map(|(_, spent)| *spent).min().unwrap_or_default();
+        for (party, spent) in free {
+            if spent <= slowest + TOLERANCE {
+                choice.chosen.push(party)
+            } else {
+                choice.again = Some(now)
+            }
+        }
+        choice
+    }
+
+    /// Whether `party` should keep its turn short, because another has had one lately.
+    pub fn has_company(&self, party: Party, now: Duration) -> bool {
+        self.latest.iter().flatten().any(|&(other, when)| other != party && now < when + COMPANY)
+    }
+
+    /// Divides the time of a turn that has just ended among its parties, by their units of work.
+    pub fn charge(&mut self, began: Duration, now: Duration, shares: &[(Party, u32)]) {
+        let all: u32 = shares.iter().map(|(_, units)| units).sum();
+        for &(party, units) in shares.iter().filter(|(_, units)| *units > 0) {
+            let (time, clock) =
+                ((now - began) * units / all, self.clocks.entry(party).or_default());
+            (clock.units, clock.turns) = (units, clock.turns.wrapping_add(1));
+            if let Party::Guest(_) = party {
+                clock.spent += time;
+                if clock.misses < MAX_MISSES || clock.turns.is_multiple_of(RETRY) {
+                    clock.expected_until = now + ((now - began) * PATIENCE).min(MAX_PATIENCE);
+                    self.expected.push(party);
+                }
+            } else {
+                clock.spent += time * BACKGROUND_WEIGHT;
+            }
+            if self.latest[0].is_some_and(|(other, _)| other != party) {
+                self.latest[1] = self.latest[0];
+            }
+            self.latest[0] = Some((party, now));
+        }
+    }
+
+    pub fn forget(&mut self, party: Party) {
+        self.clocks.remove(&party);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A party whose turns have that many units and microseconds, with pauses of that many between.
+    struct Load(Party, u32, u64, u64);
+
+    /// Returns each load's turns in a second, as a part of those that it has alone.
+    fn kept<const N: usize>(loads: [Load; N]) -> [f64; N] {
+        let micros = Duration::from_micros;
+        let (mut turns, mut now) = (Turns::default(), Duration::ZERO);
+        let (mut ready, mut counts) = ([now; N], [0; N]);
+        while now < Duration::from_secs(1) {
+            let waiting = (0..N).filter(|&index| ready[index] <= now).map(|index| loads[index].0);
+            let Choice { chosen, again } = turns.choose(now, &Vec::from_iter(waiting));
+            let served = Vec::from_iter((0..N).filter(|&index| chosen.contains(&loads[index].0)));
+            let began = now;
+            now += served.iter().map(|&index| micros(loads[index].2)).sum();
+            turns.charge(
+                began,
+                now,
+                &Vec::from_iter(served.iter().map(|&it| (loads[it].0, loads[it].1))),
+            );
+            for &index in &served {
+                (ready[index], counts[index]) = (now + micros(loads[index].3), counts[index] + 1);
+            }
+            if served.is_empty() {
+                now = ready.into_iter().chain(again).filter(|time| *time > now).min().unwrap();
+            }
+        }
+        std::array::from_fn(|index| {
+            (counts[index] * (loads[index].2 + loads[index].3)) as f64 / 1e6
+        })
+    }
+
+    const FLOOD: Load = Load(Party::Guest(1), 40, 4000, 0);
+
+    #[test]
+    fn a_guest_with_one_request_at_a_time_keeps_half_beside_a_flood() {
+        let [flood, modest] = kept([FLOOD, Load(Party::Guest(2), 1, 100, 100)]);
+        assert!(modest > 0.5 && flood > 0.3, "{modest} {flood}");
+    }
+
+    #[test]
+    fn two_floods_get_the_same_time_whatever_their_requests_cost() {
+        let [one, other] = kept([FLOOD, Load(Party::Guest(2), 40, 500, 0)]);
+        assert!(one > 0.4 && other > 0.25, "{one} {other}");
+    }
+
+    #[test]
+    fn a_guest_that_seldom_asks_costs_a_flood_little() {
+        let [flood, _] = kept([FLOOD, Load(Party::Guest(2), 1, 100, 5000)]);
+        assert!(flood > 0.9, "{flood}");
+    }
+
+    #[test]
+    fn work_in_the_background_gives_way_but_goes_on() {
+        for guest in [Load(Party::Guest(2), 1, 100, 100), FLOOD] {
+            let [reclaiming, guest] = kept([Load(Party::Reclaiming, 1, 10_000, 0), guest]);
+            assert!(guest > 0.8 && reclaiming > 0.04, "{guest} {reclaiming}");
+        }
+    }
+}

@@ -13,6 +13,7 @@
 //! Each public method ends with its transaction committed or undone.
 
 mod catalog;
+mod copies;
 mod create;
 mod free;
 mod io;
@@ -24,6 +25,7 @@ mod requests;
 mod reserve;
 mod roots;
 mod shares;
+mod sizes;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,13 +1,12 @@
 //! Carries out the Toolstacks' requests. Trusts the caller for who is asking, and nothing in a
 //! request. Each step is one transaction, and a step that is done again changes nothing more.
 
+use super::Pool;
 use super::catalog::{Key, Record, State};
 use super::roots::Total;
 use super::shares::Account;
-use super::{Outcome, Pool};
-use crate::protocol::{Answer, Finish, Handle, MAX_REPLY, Page, Pair, Request, encode};
-use crate::random::random_id;
-use crate::{BLOCK, Error, MAX_BYTES, MAX_TOGETHER, Origin, Owner, Stamp, UPDATES};
+use crate::protocol::{Answer, Handle, MAX_REPLY, Page, Request, encode};
+use crate::{Error, Origin, Owner};
 
 /// One request for a list looks at no more slots than this.
 const SLOTS_AT_ONCE: u64 = 2000;
@@ -37,10 +36,10 @@ pub enum Progress {
 
 /// Who asks, with which request, and in which surroundings.
 #[derive(Clone, Copy)]
-struct Asker<'a> {
-    owner: Owner,
-    id: u64,
-    host: &'a dyn Host,
+pub struct Asker<'a> {
+    pub owner: Owner,
+    pub id: u64,
+    pub host: &'a dyn Host,
 }
 
 impl Asker<'_> {
@@ -48,35 +47,22 @@ impl Asker<'_> {
         record.describe(self.host.use_of(record.key()) != Use::Unused)
     }
 
-    fn one(&self, record: &Record) -> Progress {
+    pub fn one(&self, record: &Record) -> Progress {
         Progress::Done(Answer::Volume(self.describe(record)))
     }
 
-    fn unused(&self, record: &Record) -> Result<(), Error> {
+    pub fn unused(&self, record: &Record) -> Result<(), Error> {
         let is_unused = self.host.use_of(record.key()) == Use::Unused;
         if is_unused { Ok(()) } else { Err(Error::InUse(record.name())) }
     }
 }
 
-fn thin(record: Record) -> Result<Record, Error> {
+pub fn thin(record: Record) -> Result<Record, Error> {
     if record.plain { Err(Error::Plain(record.name())) } else { Ok(record) }
 }
 
-fn changeable(record: Record) -> Result<Record, Error> {
+pub fn changeable(record: Record) -> Result<Record, Error> {
     if record.read_only { Err(Error::ReadOnly(record.name())) } else { thin(record) }
-}
-
-/// Refuses pairs whose outcome would depend on their order.
-fn check_pairs(pairs: &[Pair], sources_repeat: bool) -> Result<(), Error> {
-    if pairs.len() > MAX_TOGETHER {
-        return Err(Error::TooManyTogether);
-    }
-    let names = || pairs.iter().flat_map(|pair| [&pair.source, &pair.target]);
-    let mut single = names().skip(sources_repeat.into()).step_by(1 + usize::from(sources_repeat));
-    match single.find(|name| names().filter(|other| other == name).count() > 1) {
-        Some(name) => Err(Error::Twice(name.clone())),
-        None => Ok(()),
-    }
 }
 
 const DONE: Progress = Progress::Done(Answer::Done);
@@ -126,14 +112,7 @@ impl Pool {
                 self.create_volume(asker, name, *bytes, *complete, *reserved)
             }
             Request::Copy { pairs, read_only, complete } => {
-                check_pairs(pairs, true).map_err(|error| match error {
-                    Error::Twice(name) if pairs.len() == 1 => Error::Exists(name),
-                    other => other,
-                })?;
-                for (index, pair) in (0..).zip(pairs) {
-                    let asker = Asker { id: asker.id.wrapping_add(index), ..asker };
-                    self.copy(asker, pair, *read_only, *complete)?;
-                }
+                self.copy_all(asker, pairs, *read_only, *complete)?;
                 self.answer_with(asker, pairs.iter().map(|pair| &pair.target))
             }
             Request::Finish { volumes } => {
@@ -141,8 +120,7 @@ impl Pool {
                 self.answer_with(asker, volumes.iter().map(|finish| &finish.volume.name))
             }
             Request::Revert { pairs, consume } => {
-                check_pairs(pairs, !consume)?;
-                pairs.iter().try_for_each(|pair| self.revert(asker, pair, *consume))?;
+                self.revert_all(asker, pairs, *consume)?;
                 self.answer_with(asker, pairs.iter().map(|pair| &pair.target))
             }
             Request::Rename { volume, name } => self.rename(asker, volume, name),
@@ -212,170 +190,18 @@ impl Pool {
 
     /// Returns the volume that has this name and `id`, or else makes sure that the name is free.
     /// An unfinished volume gives way.
-    fn claim(&mut self, asker: Asker, name: &str, id: u64) -> Result<Option<Record>, Error> {
+    pub(super) fn claim(
+        &mut self,
+        asker: Asker,
+        name: &str,
+        id: u64,
+    ) -> Result<Option<Record>, Error> {
         match self.by_name(asker.owner, name)? {
             Some(record) if record.id == id => Ok(Some(record)),
             Some(record) if record.state == State::Complete => Err(Error::Exists(name.into())),
             Some(record) => self.remove(asker, &record).map(|()| None),
             None => Ok(None),
         }
-    }
-
-    fn create_volume(
-        &mut self,
-        asker: Asker,
-        name: &str,
-        bytes: u64,
-        complete: bool,
-        reserved: bool,
-    ) -> Result<Progress, Error> {
-        let mut record = Record::new(self.open_account(asker.owner)?, asker.id, name, bytes)?;
-        let is_plain = name == UPDATES && asker.host.is_hosts_toolstack();
-        if let Some(begun) = self.claim(asker, name, asker.id)? {
-            record = begun;
-        } else if is_plain && let Some(slot) = self.total(Total::UpdatesSlot)?.checked_sub(1) {
-            let is_leaving = !self.record(slot)?.is_listed();
-            let waiting = Progress::Unfinished { bytes_left: bytes };
-            return is_leaving.then_some(waiting).ok_or_else(|| Error::Exists(name.into()));
-        } else {
-            record.reserved = reserved || is_plain;
-            self.place(&mut record)?;
-            if is_plain {
-                self.make_plain(&mut record)?;
-            }
-            self.list(&mut record)?;
-        }
-        let (blocks, state) =
-            (record.blocks(), if complete { State::Complete } else { record.state });
-        self.grow(asker, record, blocks, |record| record.state = state)
-    }
-
-    /// Takes a step towards a volume of that many blocks, and makes the `last` change once it is.
-    fn grow(
-        &mut self,
-        asker: Asker,
-        mut record: Record,
-        blocks: u64,
-        last: impl FnOnce(&mut Record),
-    ) -> Result<Progress, Error> {
-        if record.reserved {
-            self.fill(&mut record, blocks)?;
-        }
-        if record.reserved && record.mapped < blocks {
-            let bytes_left = (blocks - record.mapped) * BLOCK;
-            return self.save(&record).map(|()| Progress::Unfinished { bytes_left });
-        }
-        last(&mut record);
-        self.save(&record).map(|()| asker.one(&record))
-    }
-
-    fn resize(&mut self, asker: Asker, name: &str, bytes: u64) -> Result<Progress, Error> {
-        let record = self.existing(asker.owner, name)?;
-        match bytes {
-            0 => Err(Error::Empty),
-            _ if bytes > MAX_BYTES => Err(Error::TooLarge),
-            _ if bytes < record.bytes => {
-                Err(Error::WouldShrink { name: name.into(), bytes: record.bytes })
-            }
-            _ if bytes == record.bytes => Ok(asker.one(&record)),
-            _ => self.grow(asker, changeable(record)?, bytes.div_ceil(BLOCK), |record| {
-                (record.bytes, record.stamp) = (bytes, None);
-            }),
-        }
-    }
-
-    fn copy(
-        &mut self,
-        asker: Asker,
-        pair: &Pair,
-        read_only: bool,
-        complete: bool,
-    ) -> Result<(), Error> {
-        if self.claim(asker, &pair.target, asker.id)?.is_some() {
-            return Ok(());
-        }
-        let mut source = thin(self.existing(asker.owner, &pair.source)?)?;
-        if complete && source.state != State::Complete {
-            return Err(Error::Incomplete(pair.source.clone()));
-        }
-        if read_only && source.stamp.is_none() {
-            source.stamp = Some(new_stamp()?);
-            self.save(&source)?;
-        }
-        let mut copy = Record::new(source.account, asker.id, &pair.target, source.bytes)?;
-        (copy.root, copy.mapped, copy.stamp) = (source.root, source.mapped, source.stamp);
-        (copy.source, copy.read_only) = (Some(source.id), read_only);
-        copy.state = if complete { State::Complete } else { State::Unfinished };
-        self.place(&mut copy)?;
-        self.add_reference(source.root)?;
-        self.list(&mut copy)
-    }
-
-    /// Discards what lies beyond the lengths of volumes that are being finished.
-    fn shorten(&mut self, asker: Asker, volumes: &[Finish]) -> Result<Option<Progress>, Error> {
-        if volumes.len() > MAX_TOGETHER {
-            return Err(Error::TooManyTogether);
-        }
-        for finish in volumes {
-            let record = self.by_handle(asker.owner, &finish.volume)?;
-            let Some(bytes) = finish.bytes.filter(|bytes| *bytes < record.bytes) else { continue };
-            if bytes == 0 || record.state == State::Complete {
-                let shrinks = Error::WouldShrink { name: record.name(), bytes: record.bytes };
-                return Err(if bytes == 0 { Error::Empty } else { shrinks });
-            }
-            asker.unused(&changeable(record)?)?;
-            match self.discard(record.key(), bytes..record.bytes) {
-                Outcome::Done => {}
-                Outcome::Later => return Ok(Some(Progress::Unfinished { bytes_left: 0 })),
-                Outcome::Full { .. } => return Err(Error::Full { wanted: BLOCK, available: 0 }),
-                _ => return Err(Error::Io(format!("volume {} could not be cut", record.name()))),
-            }
-        }
-        Ok(None)
-    }
-
-    fn finish(&mut self, owner: Owner, finish: &Finish) -> Result<(), Error> {
-        let mut record = self.by_handle(owner, &finish.volume)?;
-        if record.state == State::Complete {
-            return Ok(());
-        }
-        if record.reserved
-            && record.mapped
-                < finish.bytes.unwrap_or(record.bytes).min(record.bytes).div_ceil(BLOCK)
-        {
-            return Err(Error::Incomplete(record.name()));
-        }
-        record.state = State::Complete;
-        record.bytes = record.bytes.min(finish.bytes.unwrap_or(u64::MAX));
-        record.read_only |= finish.read_only;
-        record.stamp = finish.stamp.or(record.stamp);
-        if record.read_only && record.stamp.is_none() {
-            record.stamp = Some(new_stamp()?);
-        }
-        self.save(&record)
-    }
-
-    fn revert(&mut self, asker: Asker, pair: &Pair, consume: bool) -> Result<(), Error> {
-        let mut target = changeable(self.existing(asker.owner, &pair.target)?)?;
-        if target.reverted_by == asker.id && asker.id != 0 {
-            return Ok(());
-        }
-        asker.unused(&target)?;
-        let mut old = thin(self.existing(asker.owner, &pair.source)?)?;
-        std::mem::swap(&mut target.root, &mut old.root);
-        std::mem::swap(&mut target.mapped, &mut old.mapped);
-        (target.bytes, target.stamp, target.reverted_by) = (old.bytes, old.stamp, asker.id);
-        // Only a volume that has all of its blocks and no others is reserved.
-        target.reserved &= target.mapped == target.blocks();
-        self.save(&target)?;
-        if consume {
-            asker.unused(&old)?;
-            self.unlist(old.slot)?;
-        } else {
-            self.place(&mut old)?;
-            self.add_reference(target.root)?;
-        }
-        self.doom(old)
     }
 
     fn rename(&mut self, asker: Asker, volume: &Handle, name: &str) -> Result<Progress, Error> {
@@ -388,8 +214,4 @@ impl Pool {
         record.origin = Origin::default();
         self.list(&mut record).map(|()| asker.one(&record))
     }
-}
-
-fn new_stamp() -> Result<Stamp, Error> {
-    Ok(Stamp::from(u128::from(random_id()?) << 64 | u128::from(random_id()?)))
 }

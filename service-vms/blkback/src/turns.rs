@@ -12,6 +12,8 @@ use std::time::Duration;
 
 /// A party may be this far ahead, so that the requests of equals share a batch and its flush.
 const TOLERANCE: Duration = Duration::from_millis(1);
+/// A party whose last turn had this many units shares no batch, so that its time is known exactly.
+const LARGE_TURN: u32 = 16;
 /// One that has been away is at most this far behind.
 const CREDIT: Duration = Duration::from_millis(20);
 /// Time that is spent on work in the background counts this many times.
@@ -86,7 +88,6 @@ impl Turns {
         self.floor = self.floor.max(self.expected.iter().map(spent).fold(slowest, Duration::min));
 
         let mut choice = Choice { chosen: Vec::new(), again: None };
-        // One that waits for a party that is held in turn would wait for nothing.
         let mut free = Vec::with_capacity(waiting.len());
         for &party in waiting {
             let Clock { spent, units, .. } = clocks[&party];
@@ -103,12 +104,16 @@ impl Turns {
                 None => free.push((party, spent)),
             }
         }
-        let slowest = free.iter().map(|(_, spent)| *spent).min().unwrap_or_default();
+        let Some(&(first, slowest)) = free.iter().min_by_key(|(_, spent)| *spent) else {
+            return choice;
+        };
+        let is_small = |party| clocks[&party].units < LARGE_TURN;
         for (party, spent) in free {
-            if spent <= slowest + TOLERANCE {
-                choice.chosen.push(party)
+            if party == first || is_small(first) && is_small(party) && spent <= slowest + TOLERANCE
+            {
+                choice.chosen.push(party);
             } else {
-                choice.again = Some(now)
+                choice.again = Some(now);
             }
         }
         choice
@@ -193,7 +198,7 @@ mod tests {
     #[test]
     fn two_floods_get_the_same_time_whatever_their_requests_cost() {
         let [one, other] = kept([FLOOD, Load(Party::Guest(2), 40, 500, 0)]);
-        assert!(one > 0.4 && other > 0.25, "{one} {other}");
+        assert!(one > 0.45 && other > 0.45, "{one} {other}");
     }
 
     #[test]

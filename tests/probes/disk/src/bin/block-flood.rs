@@ -1,4 +1,4 @@
-//! `block-load read|write BYTES STRIDE THREADS AMOUNT DEVICE...`, in a guest: each thread sends
+//! `block-flood read|write BYTES STRIDE THREADS AMOUNT DEVICE...`, in a guest: each thread sends
 //! requests of `BYTES` to one of the devices, one at a time and past the guest's cache. A device's
 //! requests start `STRIDE` bytes apart, and go round when they reach its end.
 //!
@@ -18,7 +18,7 @@ const PAGE: usize = 4096;
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args());
     let [_, kind, bytes, stride, threads, amount, paths @ ..] = &arguments[..] else {
-        bail!("usage: block-load read|write BYTES STRIDE THREADS AMOUNT DEVICE...");
+        bail!("usage: block-flood read|write BYTES STRIDE THREADS AMOUNT DEVICE...");
     };
     let (is_write, bytes, stride) = (kind == "write", bytes.parse()?, stride.parse::<u64>()?);
     let (count, time) = match amount.strip_suffix('s') {

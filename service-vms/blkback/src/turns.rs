@@ -21,6 +21,8 @@ const BACKGROUND_WEIGHT: u32 = 8;
 /// A guest is expected for this many times as long as its last turn took.
 const PATIENCE: u32 = 5;
 const MAX_PATIENCE: Duration = Duration::from_millis(50);
+/// Together with the waits for it, a guest takes at most this many times as long as a flood.
+const MAX_LEAD: u32 = 3;
 /// After this many vain waits in a row, only every [`RETRY`]th turn is followed by one.
 const MAX_MISSES: u32 = 4;
 const RETRY: u32 = 16;
@@ -46,7 +48,21 @@ struct Clock {
     misses: u32,
     /// Another party has been held since its last turn, although it had nothing waiting.
     is_awaited: bool,
+    /// Its last turn ended then.
+    ended: Duration,
     expected_until: Duration,
+    /// Others may wait this much longer for it before its clock counts that.
+    free_wait: Duration,
+}
+
+impl Clock {
+    /// The guest has come back while another party was held for it.
+    fn settle(&mut self, now: Duration) {
+        self.misses = if now <= self.expected_until { 0 } else { self.misses.saturating_add(1) };
+        let wait = now.min(self.expected_until).saturating_sub(self.ended);
+        self.spent += wait.saturating_sub(self.free_wait) / MAX_LEAD;
+        self.free_wait = self.free_wait.saturating_sub(wait);
+    }
 }
 
 #[derive(Default)]
@@ -74,8 +90,7 @@ impl Turns {
             let clock = self.clocks.entry(*party).or_default();
             clock.spent = clock.spent.max(self.floor.saturating_sub(CREDIT));
             if std::mem::take(&mut clock.is_awaited) {
-                clock.misses =
-                    if now <= clock.expected_until { 0 } else { clock.misses.saturating_add(1) };
+                clock.settle(now);
             }
         }
         let clocks = &mut self.clocks;
@@ -132,7 +147,8 @@ impl Turns {
                 ((now - began) * units / all, self.clocks.entry(party).or_default());
             (clock.units, clock.turns) = (units, clock.turns.wrapping_add(1));
             if let Party::Guest(_) = party {
-                clock.spent += time;
+                (clock.spent, clock.ended) = (clock.spent + time, now);
+                clock.free_wait = (clock.free_wait + time * (MAX_LEAD - 1)).min(CREDIT);
                 if clock.misses < MAX_MISSES || clock.turns.is_multiple_of(RETRY) {
                     clock.expected_until = now + ((now - began) * PATIENCE).min(MAX_PATIENCE);
                     self.expected.push(party);
@@ -199,6 +215,12 @@ mod tests {
     fn two_floods_get_the_same_time_whatever_their_requests_cost() {
         let [one, other] = kept([FLOOD, Load(Party::Guest(2), 40, 500, 0)]);
         assert!(one > 0.45 && other > 0.45, "{one} {other}");
+    }
+
+    #[test]
+    fn a_guest_that_dawdles_leaves_a_flood_a_quarter() {
+        let [flood, _] = kept([FLOOD, Load(Party::Guest(2), 1, 100, 490)]);
+        assert!(flood > 0.24, "{flood}");
     }
 
     #[test]

@@ -16,13 +16,29 @@ enum Goal {
 use Goal::*;
 
 /// The paper loses 8% with a restart every 10 s and 58% with one every second.
-const GOALS: [(&str, Goal); 30] = [
+const GOALS: [(&str, Goal); 46] = [
     ("cost-wget-null", AtMost(0.8)),
     ("cost-wget-disk", AtMost(0.8)),
     ("cost-ab", AtMost(0.9)),
     ("cost-postmark", AtMost(1.0)),
     ("cost-kernel-build", AtMost(1.0)),
     ("cost-kernel-build-nfs", AtMost(1.0)),
+    ("pool-import", AtMost(1.0 / 0.7)),
+    ("pool-export", AtMost(1.0 / 0.7)),
+    ("pool-thin-first-write", AtMost(1.0 / 0.9)),
+    ("pool-thin-write", AtMost(1.0 / 0.9)),
+    ("pool-thin-read", AtMost(1.0 / 0.9)),
+    ("pool-thin-random-write", AtMost(1.0 / 0.9)),
+    ("pool-thin-random-read", AtMost(1.0 / 0.9)),
+    ("pool-beside-import", AtLeast(0.5)),
+    ("pool-beside-export", AtLeast(0.5)),
+    ("pool-beside-snapshot", AtLeast(0.5)),
+    ("pool-beside-clone", AtLeast(0.5)),
+    ("pool-beside-backup", AtLeast(0.5)),
+    ("pool-beside-recover", AtLeast(0.5)),
+    ("pool-beside-reserve", AtLeast(0.5)),
+    ("pool-beside-delete", AtLeast(0.5)),
+    ("pool-snapshot-4g", AtMost(2.0)),
     ("postmark", AtLeast(0.98)),
     ("wget-null", AtLeast(0.99)),
     ("wget-disk", AtLeast(1.0)),

@@ -71,10 +71,13 @@ impl Host {
     }
 
     fn boot_xoar(clock: Clock) -> Self {
-        let builder = match clock {
+        Self::boot_built(match clock {
             Clock::Wall => xoar_lab(HOST),
             Clock::Instructions => xoar_lab(HOST).counting_instructions(),
-        };
+        })
+    }
+
+    pub fn boot_built(builder: HostBuilder) -> Self {
         let home = builder.home().to_owned();
         let xen = Symbols::of(&part("xen/xen-syms"));
         let probes = Probes::set(&home, &xen);

@@ -11,6 +11,7 @@ mod goals;
 mod hosts;
 mod microreboots;
 mod plan;
+mod pool;
 mod qemu_log;
 mod restarts;
 mod results;
@@ -52,6 +53,7 @@ fn main() -> ExitCode {
     }
     let mut results = Results::open();
     cost::run(&plan, &mut results);
+    pool::run(&plan, &mut results);
     compare::run(&plan, &mut results);
     for (name, run) in OTHERS.into_iter().filter(|(name, _)| plan.has(name)) {
         println!("==> {name}");

@@ -26,6 +26,9 @@ const OTHERS: [&str; 4] = ["restarts", "microreboots", "storage", "audit"];
 const LAB_ONLY: [&str; 5] = ["boot", "counts", "restarts", "microreboots", "storage"];
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
+/// The topics that `pool` stands for, which also count instructions.
+const POOL: [&str; 5] =
+    ["pool-transfer", "pool-thin", "pool-background", "pool-snapshot", "pool-volumes"];
 const SIDES: [(&str, Side); 3] =
     [("xoar", Side::Xoar), ("pvh", Side::Stock), ("pv", Side::StockPv)];
 
@@ -103,11 +106,13 @@ impl Plan {
 }
 
 fn topics(wanted: &[String], real: bool) -> Result<Vec<String>, String> {
-    let all = COSTS.into_iter().chain(COMPARED).chain(OTHERS);
-    let needs_lab = |name: &&str| LAB_ONLY.contains(name) || COSTS.contains(name);
+    let all = COSTS.into_iter().chain(POOL).chain(COMPARED).chain(OTHERS);
+    let needs_lab =
+        |name: &&str| LAB_ONLY.contains(name) || COSTS.contains(name) || POOL.contains(name);
     let known = Vec::from_iter(all.filter(|name| !real || !needs_lab(name)));
     let wanted = wanted.iter().flat_map(|name| match name.as_str() {
         "cost" => COSTS.into(),
+        "pool" => POOL.into(),
         "network" => vec!["wget", "ab", "restarts"],
         name => vec![name],
     });

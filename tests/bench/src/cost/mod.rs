@@ -1,7 +1,7 @@
 //! The `cost-` rows, which repeat where times do not. The machine's load hardly changes them, so the
 //! sides need not take turns, and one host runs at a time.
 
-mod meter;
+pub mod meter;
 pub mod model;
 pub mod table;
 

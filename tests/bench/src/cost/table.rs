@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::model::Breakdown;
 use crate::goals::short;
-use crate::results::Row;
+use crate::results::{Row, Side};
 
 /// The most that a row's dearest run may cost above its cheapest, in percent.
 const TOLERANCE: f64 = 3.0;
@@ -19,7 +19,10 @@ pub fn report(rows: &[Row]) -> String {
             let Some(median) = Breakdown::median(runs) else { continue };
             let Breakdown { host, wall_seconds, .. } = median;
             let [cost, exits, wall] = [host.cost(), host.exits, wall_seconds * 1000.0].map(short);
-            let (side, spread, shares) = (side.title(), spread(runs), shares(median));
+            // A pool's row is compared with other work on the same host.
+            let is_baseline = name.starts_with("pool-") && *side != Side::Xoar;
+            let side = if is_baseline { "Its baseline" } else { side.title() };
+            let (spread, shares) = (spread(runs), shares(median));
             let _ = writeln!(
                 table,
                 "| `{name}` | {side} | {cost} | {spread} | {exits} | {wall} | {shares} |"
@@ -54,7 +57,6 @@ fn shares(Breakdown { host, domains, .. }: &Breakdown) -> String {
 mod tests {
     use super::*;
     use crate::cost::model::Usage;
-    use crate::results::Side;
 
     fn table(instructions: &[f64]) -> String {
         let run = |&instructions: &f64| {

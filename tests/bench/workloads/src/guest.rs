@@ -84,21 +84,23 @@ impl Bench<'_> {
     pub fn wget(&mut self) {
         self.run(&format!("{WGET} -O /dev/null {}", self.peer.file(1).0));
         for (index, &mib) in self.sizes.downloads.iter().enumerate() {
-            let (url, sum) = self.peer.file(mib);
             let size = if index == 0 { String::new() } else { format!("-{mib}") };
-            for (row, target, then) in [("null", "/dev/null", ""), ("disk", "/download", "&& sync")]
-            {
-                let (log, seconds) = self.timed(&format!("{WGET} -O {target} {url} {then}"));
-                let bytes = u64::from(mib) << 20;
-                assert!(log.contains(&format!("[{bytes}/{bytes}]")), "{log}");
-                let mib = f64::from(mib);
-                let figure = Figure::rate(format!("wget-{row}{size}"), mib / seconds, "MiB/s");
-                self.recorder.record(figure.doing(mib, "MiB"));
-            }
+            self.download(&format!("wget-null{size}"), mib, "/dev/null");
+            self.download(&format!("wget-disk{size}"), mib, "/download && sync");
+            let (_, sum) = self.peer.file(mib);
             let found =
                 self.run(&format!("{FORGET_CACHES}; md5sum </download; rm /download; sync"));
             assert_eq!(found, format!("{sum}  -"), "the download differs on the disk");
         }
+    }
+
+    /// Downloads to `target`, which may go on with a further command, and checks the length.
+    pub fn download(&mut self, name: &str, mib: u32, target: &str) {
+        let (log, seconds) = self.timed(&format!("{WGET} {} -O {target}", self.peer.file(mib).0));
+        let bytes = u64::from(mib) << 20;
+        assert!(log.contains(&format!("[{bytes}/{bytes}]")), "{log}");
+        let figure = Figure::rate(name, f64::from(mib) / seconds, "MiB/s");
+        self.recorder.record(figure.doing(mib.into(), "MiB"));
     }
 
     /// The rate of one download to nowhere, which must not break, from a second after its first

@@ -10,7 +10,7 @@ mod peer;
 mod sizes;
 
 pub use ab::{Load, ab};
-pub use figure::{Better, Figure, Recorder, median};
+pub use figure::{Better, Figure, Recorder, median, number_after};
 pub use guest::Bench;
 pub use peer::{Network, Peer};
 pub use sizes::Sizes;

@@ -1,0 +1,61 @@
+//! A guest's small requests in a second during each kind of work on other volumes, against those on
+//! a host that does nothing else. The guest's clock advances with the host's instructions.
+
+use std::time::Duration;
+
+use system_harness::Guest;
+use workloads::{Figure, number_after};
+
+use super::rig::Rig;
+use crate::results::Side;
+
+const MIB: u32 = 8;
+/// Zeroing is much quicker than a transfer, so it gets more to do.
+const ZEROED: &str = "128M";
+const COPIES: usize = 5;
+const ALONE: Duration = Duration::from_secs(2);
+
+/// Returns the requests in a second while `work` runs.
+fn rate(guest: &mut Guest, work: impl FnOnce()) -> f64 {
+    let mut lap = || {
+        guest.type_line("lap");
+        guest.expect("@end")
+    };
+    lap();
+    work();
+    let report = lap();
+    number_after(&report, "@requests") / number_after(&report, "@seconds")
+}
+
+pub fn run(rig: &mut Rig) {
+    let (file, copy) = (rig.file(MIB), rig.xoar.file("copy.img", ""));
+    let folder = rig.xoar.home().join("backups").display().to_string();
+    rig.volume(&["import", "busy", &file]);
+    let mut guest = rig.guest(&["busy".into()]);
+    let config = rig.xoar.file("other.cfg", "name='other'; kernel='hello'; disk=['other,,xvda']");
+    rig.xoar.xoar(&["define", &config]).ok();
+    guest.begin("block-load /dev/xvda mixed </dev/hvc0");
+    rate(&mut guest, || ());
+
+    let alone = rate(&mut guest, || std::thread::sleep(ALONE));
+    let copies =
+        |verb| (0..COPIES).for_each(|n| rig.volume(&[verb, "other", &format!("{verb}-{n}")]));
+    let kinds: [(&str, &dyn Fn()); 8] = [
+        ("import", &|| rig.volume(&["import", "other", &file])),
+        ("export", &|| rig.volume(&["export", "other", &copy])),
+        ("snapshot", &|| copies("snapshot")),
+        ("clone", &|| copies("clone")),
+        ("backup", &|| drop(rig.xoar.xoar(&["backup", "other", &folder]).ok())),
+        ("recover", &|| drop(rig.xoar.xoar(&["recover", &folder, "--name", "again"]).ok())),
+        ("reserve", &|| rig.volume(&["create", "zeroed", ZEROED, "--reserved"])),
+        ("delete", &|| rig.volume(&["delete", "zeroed"])),
+    ];
+    let rates = kinds.map(|(kind, work)| (kind, rate(&mut guest, work)));
+    guest.type_line("stop");
+    guest.finish().ok();
+    for (kind, beside) in rates {
+        for (side, value) in [(Side::Xoar, beside), (Side::Stock, alone)] {
+            rig.results.add(side, Figure::rate(format!("pool-beside-{kind}"), value, "requests/s"));
+        }
+    }
+}

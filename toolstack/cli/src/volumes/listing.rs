@@ -18,9 +18,9 @@ pub fn volumes(session: &Session, client: &Client, query: VolumeQuery) -> Result
                 (_, true) => "reserved",
                 _ => "thin",
             };
-            [name, show_size(size_bytes), backend, guests(volume), kind.into(), rounded(used_bytes)]
+            [name, show_size(size_bytes), backend, kind.into(), rounded(used_bytes), guests(volume)]
         };
-        table(["Name", "Size", "Backend", "Guests", "Kind", "Used"], volumes.iter().map(row));
+        table(["Name", "Size", "Backend", "Kind", "Used", "Guests"], volumes.iter().map(row));
         if volumes.iter().any(|volume| volume.stored_by.is_none()) {
             note!("warning: the stored guests cannot be read; `xoar list --stored` says why");
         }

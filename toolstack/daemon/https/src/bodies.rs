@@ -6,6 +6,7 @@ use std::io::{self, Cursor, Read};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Buf, Bytes, Frame, Incoming, SizeHint};
@@ -18,8 +19,12 @@ use crate::peers::{IDLE, Peer, Stage};
 
 /// A body up to this size is received before its request gets a thread.
 const SMALL_BODY: u64 = 8 << 10;
-/// So many frames of a large body wait for its thread, which takes them all at once.
-const FRAMES: usize = 16;
+/// A large body goes to its thread in batches of so many frames, since each handover is dear.
+const FRAMES: usize = 32;
+/// A batch waits this long for more frames.
+const GATHERING: Duration = Duration::from_millis(50);
+/// So many batches wait for the thread.
+const BATCHES: usize = 2;
 /// This much of an unwanted body is read, so that its sender gets to see the refusal. One that has
 /// waited for `100 Continue` listens while it sends, and is refused at once.
 const MAX_DISCARDED: u64 = 1 << 30;
@@ -36,7 +41,7 @@ struct Rest {
     /// Tells the connection that the body is read. A client may be waiting for `100 Continue`.
     wanted: Option<oneshot::Sender<()>>,
     /// An empty frame marks the end.
-    frames: mpsc::Receiver<Bytes>,
+    frames: mpsc::Receiver<Vec<Bytes>>,
     batch: VecDeque<Bytes>,
 }
 
@@ -59,7 +64,7 @@ impl Received {
                 }
             }
         }
-        let ((wanted, is_wanted), (sender, frames)) = (oneshot::channel(), mpsc::channel(FRAMES));
+        let ((wanted, is_wanted), (sender, frames)) = (oneshot::channel(), mpsc::channel(BATCHES));
         let peer = peer.clone();
         let task = spawn_local(async move {
             if is_wanted.await.is_ok() || !expects_continue {
@@ -86,30 +91,39 @@ impl Received {
 }
 
 /// Passes frames on for as long as the thread wants them, and discards `most` of the rest.
-async fn forward(peer: &Peer, mut body: Incoming, to: mpsc::Sender<Bytes>, most: u64) {
+async fn forward(peer: &Peer, mut body: Incoming, to: mpsc::Sender<Vec<Bytes>>, most: u64) {
     let mut discarded = 0;
     while !to.is_closed() || discarded + body.size_hint().lower() <= most {
-        let data = match timeout(IDLE, body.frame()).await {
-            Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
-            Ok(None) => return drop(to.send(Bytes::new()).await),
-            Ok(Some(Err(_))) | Err(_) => return,
-        };
-        if !data.is_empty()
-            && let Err(unwanted) = to.send(data).await
-        {
-            discarded += unwanted.0.len() as u64;
+        let mut batch = Vec::new();
+        let Ok(Ok(())) = timeout(IDLE, gather(&mut body, &mut batch, 1)).await else { return };
+        let more = timeout(GATHERING, gather(&mut body, &mut batch, FRAMES)).await;
+        let is_last = matches!(more, Ok(Err(_))) || batch.last().is_some_and(Bytes::is_empty);
+        if let Err(unwanted) = to.send(batch).await {
+            discarded += unwanted.0.iter().map(|frame| frame.len() as u64).sum::<u64>();
             peer.enter(Stage::Waiting);
         }
+        if is_last {
+            return;
+        }
     }
+}
+
+/// Adds frames until `batch` has `count`, or else the empty one that marks the end.
+async fn gather(body: &mut Incoming, batch: &mut Vec<Bytes>, count: usize) -> hyper::Result<()> {
+    while batch.len() < count && !batch.last().is_some_and(Bytes::is_empty) {
+        match body.frame().await.transpose()? {
+            Some(frame) => batch.extend(frame.into_data().ok().filter(|data| !data.is_empty())),
+            None => batch.push(Bytes::new()),
+        }
+    }
+    Ok(())
 }
 
 impl Read for Rest {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.wanted.take().map(|wanted| wanted.send(()));
         if self.batch.is_empty() {
-            let mut frames = Vec::new();
-            self.frames.blocking_recv_many(&mut frames, FRAMES);
-            self.batch = frames.into();
+            self.batch = self.frames.blocking_recv().unwrap_or_default().into();
         }
         let ended = || io::Error::other("the connection ended before the body did");
         let frame = self.batch.front_mut().ok_or_else(ended)?;

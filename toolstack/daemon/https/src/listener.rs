@@ -39,6 +39,12 @@ pub fn raise_limits() -> anyhow::Result<()> {
         std::fs::write(format!("/proc/sys/{name}"), "2048")
             .with_context(|| format!("cannot raise {name}"))?;
     }
+    // Linux sizes a frame for a millisecond at its present rate, but each frame costs a way through
+    // NetBack whatever its size. With these it gathers large ones, as far as the window allows.
+    for (name, value) in [("tcp_min_tso_segs", "44"), ("tcp_tso_win_divisor", "2")] {
+        std::fs::write(format!("/proc/sys/net/ipv4/{name}"), value)
+            .with_context(|| format!("cannot set {name}"))?;
+    }
     Ok(())
 }
 

@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -33,6 +34,8 @@ const HELD_AFTER_GRACE: usize = 2 << 20;
 const HELD_AT_MOST: usize = 10 << 20;
 /// The most that a peer may send in its handshake. A usual one takes a tenth of it.
 const MAX_HANDSHAKE_BYTES: usize = 20 << 10;
+/// rustls reads 4 KiB at a time. A body that is served and larger than this is read ahead by as much.
+const READ_AHEAD: usize = 64 << 10;
 
 /// Says how many connections that are not being served a role may have. A peer with no role is a
 /// stranger, which has shown no certificate that is admitted.
@@ -166,29 +169,50 @@ impl Drop for Peer {
 }
 
 /// A peer's socket, which counts what passes through it.
-pub struct Socket(Rc<Peer>);
+pub struct Socket {
+    peer: Rc<Peer>,
+    ahead: Vec<u8>,
+    /// This part of `ahead` has not been passed on.
+    unread: Range<usize>,
+}
 
 impl Socket {
     pub fn new(peer: Rc<Peer>) -> Self {
-        Self(peer)
+        Self { peer, ahead: Vec::new(), unread: 0..0 }
     }
+}
+
+fn poll_receive(peer: &Peer, cx: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    if peer.stage.get() == Stage::Handshake && peer.received.get() > MAX_HANDSHAKE_BYTES {
+        return Poll::Ready(Err(ErrorKind::InvalidData.into()));
+    }
+    let count = loop {
+        ready!(peer.socket.poll_read_ready(cx))?;
+        match peer.socket.try_read(buffer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            read => break read?,
+        }
+    };
+    peer.received.set(peer.received.get().saturating_add(count));
+    Poll::Ready(Ok(count))
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, to: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let peer = &self.0;
-        if peer.stage.get() == Stage::Handshake && peer.received.get() > MAX_HANDSHAKE_BYTES {
-            return Poll::Ready(Err(ErrorKind::InvalidData.into()));
-        }
-        let count = loop {
-            ready!(peer.socket.poll_read_ready(cx))?;
-            match peer.socket.try_read(to.initialize_unfilled()) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                read => break read?,
+        let Self { peer, ahead, unread } = self.get_mut();
+        if unread.start == unread.end {
+            if peer.stage.get() != Stage::Served || peer.received.get() < READ_AHEAD {
+                *ahead = Vec::new();
+                let count = ready!(poll_receive(peer, cx, to.initialize_unfilled()))?;
+                to.advance(count);
+                return Poll::Ready(Ok(()));
             }
-        };
-        to.advance(count);
-        peer.received.set(peer.received.get().saturating_add(count));
+            ahead.resize(READ_AHEAD, 0);
+            *unread = 0..ready!(poll_receive(peer, cx, ahead))?;
+        }
+        let count = unread.len().min(to.remaining());
+        to.put_slice(&ahead[unread.start..][..count]);
+        unread.start += count;
         Poll::Ready(Ok(()))
     }
 }
@@ -199,7 +223,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context,
         bytes: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let peer = &self.0;
+        let peer = &self.peer;
         let count = loop {
             ready!(peer.socket.poll_write_ready(cx))?;
             match peer.socket.try_write_vectored(bytes) {

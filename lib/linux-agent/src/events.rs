@@ -133,6 +133,13 @@ impl Poller {
         Ok(epoll::add(&self.0, file, epoll::EventData::new_u64(key), epoll::EventFlags::IN)?)
     }
 
+    /// Chooses whether a file that was added also counts as ready while it is writable.
+    pub fn await_room(&self, file: impl AsFd, key: u64, awaits: bool) -> io::Result<()> {
+        let room = if awaits { epoll::EventFlags::OUT } else { epoll::EventFlags::empty() };
+        let data = epoll::EventData::new_u64(key);
+        Ok(epoll::modify(&self.0, file, data, epoll::EventFlags::IN | room)?)
+    }
+
     /// Waits until a file is readable or `timeout` has passed, and returns the keys of those that
     /// are. If there are many, the next call returns others first.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<Vec<u64>> {

@@ -2,11 +2,14 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket};
+use rustix::io::Errno;
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, bind, recv, send, socket};
 
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
 const INET: u8 = libc::AF_INET as u8;
@@ -27,14 +30,6 @@ pub fn wait_for_interface(interface: &str, timeout: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Waits until `interface` can send, and says whether it can.
-pub fn wait_for_link(interface: &str, timeout: Duration) -> bool {
-    let state = format!("/sys/class/net/{interface}/operstate");
-    // A driver that does not report its link leaves the state unknown.
-    let is_up = |state: String| matches!(state.trim_end(), "up" | "unknown");
-    poll(timeout, || fs::read_to_string(&state).is_ok_and(is_up))
-}
-
 pub fn set_up(interface: &str) -> Result<()> {
     request(libc::RTM_NEWLINK, 0, &link(index(interface)?, libc::IFF_UP))
         .with_context(|| format!("cannot bring {interface} up"))
@@ -44,6 +39,44 @@ pub fn set_up(interface: &str) -> Result<()> {
 pub fn set_promiscuous(interface: &str) -> Result<()> {
     request(libc::RTM_NEWLINK, 0, &link(index(interface)?, libc::IFF_PROMISC))
         .with_context(|| format!("cannot make {interface} promiscuous"))
+}
+
+pub fn set_mtu(interface: &str, mtu: u32) -> Result<()> {
+    set_number(interface, libc::IFLA_MTU, mtu)
+        .with_context(|| format!("cannot give {interface} an MTU of {mtu}"))
+}
+
+/// Sets how many frames may wait for `interface` to send them.
+pub fn set_queue_length(interface: &str, frames: u32) -> Result<()> {
+    set_number(interface, libc::IFLA_TXQLEN, frames)
+        .with_context(|| format!("cannot set the length of {interface}'s queue"))
+}
+
+fn set_number(interface: &str, kind: u16, value: u32) -> Result<()> {
+    let body = [link(index(interface)?, 0), attribute(kind, &value.to_ne_bytes())];
+    Ok(request(libc::RTM_NEWLINK, 0, &body.concat())?)
+}
+
+/// Is readable from when any interface changes, as by losing its link, until it is cleared.
+pub struct LinkChanges(OwnedFd);
+
+impl LinkChanges {
+    pub fn open() -> Result<Self> {
+        let kernel = socket(AddressFamily::NETLINK, SocketType::RAW, None)?;
+        bind(&kernel, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
+        Ok(Self(kernel))
+    }
+
+    pub fn clear(&self) {
+        // An overflow is reported once, and only says that something has changed.
+        while let Ok(_) | Err(Errno::NOBUFS) = recv(&self.0, &mut [0; 1], RecvFlags::DONTWAIT) {}
+    }
+}
+
+impl AsFd for LinkChanges {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 /// Opens a tap that sends and receives all of the frames of `interface`, and brings both up.
@@ -88,7 +121,8 @@ pub fn add_default_route(gateway: Ipv4Addr) -> Result<()> {
         .with_context(|| format!("cannot route through {gateway}; is it on this network?"))
 }
 
-fn poll(timeout: Duration, condition: impl Fn() -> bool) -> bool {
+/// Waits until `condition` holds, and says whether it does.
+pub fn poll(timeout: Duration, condition: impl Fn() -> bool) -> bool {
     let deadline = Instant::now() + timeout;
     while !condition() {
         if Instant::now() >= deadline {

@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::network;
 
@@ -76,6 +77,12 @@ impl PacketSocket {
 
     pub fn send(&self, parts: &[IoSlice]) -> io::Result<usize> {
         Ok(rustix::io::writev(&self.0, parts)?)
+    }
+
+    /// Whether the frames that wait for the NIC fill less than half of the socket's queue.
+    pub fn is_writable(&self) -> bool {
+        let mut files = [PollFd::new(&self.0, PollFlags::OUT)];
+        poll(&mut files, Some(&Timespec::default())) != Ok(0)
     }
 
     fn set(&self, level: i32, option: i32, value: i32) -> io::Result<usize> {

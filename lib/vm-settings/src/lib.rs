@@ -2,15 +2,19 @@
 //!
 //! The file comes from the host's administrator, who is trusted.
 
+pub mod network;
 mod permit;
 pub mod qemu;
+mod rate;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use network::Bridge;
 pub use permit::{Permit, UnknownPermit};
+pub use rate::{BadRate, Rate};
 
 /// Where the settings are in a service VM.
 pub const PATH: &str = "/settings.json";
@@ -45,6 +49,9 @@ pub enum RestartMode {
 pub struct NetBack {
     /// The first one serves a vif that names none.
     pub bridges: Vec<Bridge>,
+    /// How many NICs it drives. Several are a bond.
+    #[serde(default)]
+    pub nics: usize,
     #[serde(default)]
     pub reservations: Vec<Reservation>,
     /// The domain id of the Toolstack that has the host-wide controls.
@@ -60,18 +67,6 @@ pub struct Reservation {
     pub mac: String,
     /// `None` for DHCP.
     pub address: Option<Address>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bridge {
-    pub name: String,
-    /// Whether its frames reach the VM's NIC.
-    pub uplink: bool,
-    /// The 802.1Q tag that they carry there.
-    pub vlan: Option<u16>,
-    /// Whether every Toolstack may make its guests routers and servers here.
-    #[serde(default)]
-    pub tenant_permits: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -150,6 +150,17 @@ impl Addresses {
         }
     }
 
+    /// The addresses that may be announced in a station's name. One that fails over may not be
+    /// using its own, and an advertisement for a router would tell IPv6 hosts that it is none.
+    pub fn to_announce(&self, mac: Mac) -> impl Iterator<Item = IpAddr> {
+        let speaks_for_itself = |station: &Station| {
+            station.identity.permits(Permit::Failover) || station.identity.permits(Permit::Router)
+        };
+        let station = self.stations.get(mac).filter(|station| !speaks_for_itself(station));
+        let claims = station.into_iter().flat_map(|station| &station.claims);
+        claims.filter(|claim| claim.is_settled()).map(|claim| claim.address)
+    }
+
     /// Gives a station an address that is its by `ip=`, a lease or a note, unless another has
     /// as good a right. True if it has it then.
     fn restore(&mut self, mac: Mac, address: IpAddr, origin: Origin, now: Duration) -> bool {

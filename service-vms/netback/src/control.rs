@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use backend::{DeviceId, Driver, Nodes, Start};
 use linux_agent::{Bell, EventChannel, Poller, Privcmd, SharedPages};
 use serde::{Deserialize, Serialize};
+use vm_settings::Rate;
 use xen_abi::{Class, DOMID_SELF, Xen, sys};
 
 use crate::addresses::Client;
@@ -43,7 +44,7 @@ pub struct Shared {
     pub poller: Poller,
     /// Rung when the switch has work for which no port has an event.
     pub changed: Bell,
-    /// Rung when a vif has failed, or a note is to be written.
+    /// Rung when a vif has failed, a link has changed, or a note is to be written.
     pub news: Bell,
 }
 
@@ -51,12 +52,14 @@ pub struct State {
     pub switch: Switch<SharedPages>,
     pub ports: BTreeMap<DeviceId, EventChannel>,
     pub failures: Vec<(DeviceId, Fault)>,
+    pub have_links_changed: bool,
 }
 
 impl Shared {
     /// Call it after the snapshot, which would keep its clock.
     pub fn new(switch: Switch<SharedPages>, host_toolstack: u16) -> Result<Self> {
-        let state = Mutex::new(State { switch, ports: BTreeMap::new(), failures: Vec::new() });
+        let (ports, failures, have_links_changed) = Default::default();
+        let state = Mutex::new(State { switch, ports, failures, have_links_changed });
         let xen = Privcmd::open()?;
         let epoch = (Instant::now(), Duration::from_nanos(xen.host()?.uptime_ns));
         let is_shared = xen.info(DOMID_SELF)?.delegates().len() > 1;
@@ -86,6 +89,8 @@ pub struct Spec {
     /// Each is separated by spaces.
     addresses: String,
     permits: String,
+    mtu: Option<u16>,
+    rate: Option<Rate>,
     pub note: String,
 }
 
@@ -98,7 +103,13 @@ impl Spec {
         let addresses = self.addresses.split_whitespace().map(address).collect::<Result<_>>()?;
         let permits = self.permits.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
         let identity = Identity { mac, addresses, permits };
-        Ok(Wanted { bridge: self.bridge.as_deref(), identity, note: &self.note })
+        Ok(Wanted {
+            bridge: self.bridge.as_deref(),
+            identity,
+            mtu: self.mtu,
+            rate: self.rate,
+            note: &self.note,
+        })
     }
 }
 
@@ -157,6 +168,8 @@ impl Driver for Control {
             mac: backend.required(node::MAC)?,
             addresses: backend.optional(node::IP)?.unwrap_or_default(),
             permits: backend.optional("permit")?.unwrap_or_default(),
+            mtu: backend.optional("mtu")?,
+            rate: backend.optional("rate")?,
             note: backend.optional(NOTE)?.unwrap_or_default(),
         })
     }
@@ -212,5 +225,9 @@ impl Driver for Control {
 
     fn close(&mut self, id: DeviceId) {
         self.0.lock().switch.remove(id);
+    }
+
+    fn forget(&mut self, id: DeviceId) {
+        self.0.lock().switch.counters.forget(id);
     }
 }

@@ -11,14 +11,14 @@ use backend::{Bus, DeviceId};
 use linux_agent::log;
 use xenstore_client::{Client, Errno, Error, Transport};
 
-use crate::control::{Control, NOTE, Shared};
+use crate::control::{Control, NOTE, Shared, State};
 
 /// The least time between two rounds of writes, so that no guest keeps XenStore busy.
 const INTERVAL: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
-    Bridge(usize),
+    Bridge(String),
     Vif(DeviceId),
 }
 
@@ -28,8 +28,9 @@ pub struct Keeper {
     resting_until: Option<Instant>,
 }
 
-fn path(bridge: usize) -> String {
-    format!("{NOTE}/{bridge}")
+/// A bridge's name may have dots, and a path may not.
+fn path(bridge: &str) -> String {
+    format!("{NOTE}/{}", bridge.replace('.', "@"))
 }
 
 /// Whether the request was only cut short.
@@ -37,17 +38,33 @@ fn is_worth_repeating(error: &Error) -> bool {
     matches!(error.errno(), Some(Errno::Io | Errno::Conflict))
 }
 
+/// Repeats a request for as long as it is only cut short.
+pub fn persistently<T>(mut request: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    loop {
+        match request() {
+            Err(error) if is_worth_repeating(&error) => {}
+            result => return result,
+        }
+    }
+}
+
+fn names(state: &State) -> Vec<(usize, String)> {
+    state.switch.bridges().map(|(index, bridge)| (index, bridge.name.clone())).collect()
+}
+
 impl Keeper {
+    /// Removes the note of a bridge that is gone.
+    pub fn forget(store: &mut Client<impl Transport>, bridge: &str) -> Result<(), Error> {
+        persistently(|| store.rm(&path(bridge)))
+    }
+
     /// Gives the bridges their notes back. From then on new addresses can settle.
     pub fn recall(store: &mut Client<impl Transport>, shared: &Shared) -> Result<()> {
-        let bridges = shared.lock().switch.addresses.len();
-        for bridge in 0..bridges {
-            let note = loop {
-                match store.read_text(&path(bridge)) {
-                    Err(error) if is_worth_repeating(&error) => {}
-                    Err(Error::BadValue(_)) => break None,
-                    note => break note?,
-                }
+        let bridges = names(&shared.lock());
+        for (bridge, name) in bridges {
+            let note = match persistently(|| store.read_text(&path(&name))) {
+                Err(Error::BadValue(_)) => None,
+                note => note?,
             };
             let now = shared.now();
             shared.lock().switch.addresses[bridge].recall(&note.unwrap_or_default(), now);
@@ -69,19 +86,21 @@ impl Keeper {
         {
             return Ok(Some(rest));
         }
-        for (bridge, addresses) in shared.lock().switch.addresses.iter_mut().enumerate() {
-            let (own, vifs) = addresses.take_notes();
-            self.unwritten.extend(own.map(|note| (Subject::Bridge(bridge), note)));
+        let mut state = shared.lock();
+        for (bridge, name) in names(&state) {
+            let (own, vifs) = state.switch.addresses[bridge].take_notes();
+            self.unwritten.extend(own.map(|note| (Subject::Bridge(name), note)));
             self.unwritten.extend(vifs.into_iter().map(|(id, note)| (Subject::Vif(id), note)));
         }
+        drop(state);
         if self.unwritten.is_empty() {
             return Ok(None);
         }
         for (subject, note) in std::mem::take(&mut self.unwritten) {
-            let written = match subject {
+            let written = match &subject {
                 Subject::Bridge(bridge) => store.write(&path(bridge), &note),
                 Subject::Vif(id) => {
-                    bus.amend(store, id, NOTE, &note, |spec| spec.note.clone_from(&note))
+                    bus.amend(store, *id, NOTE, &note, |spec| spec.note.clone_from(&note))
                 }
             };
             match written {

@@ -1,19 +1,26 @@
-//! NetBack: an Ethernet switch between Xen network frontends and one NIC.
+//! NetBack: an Ethernet switch between Xen network frontends and a NIC, or a bond of NICs.
 //!
 //! [`switch`] and the modules below it need no hypervisor. [`NetBack`] joins them to Xen,
-//! XenStore and the NIC. It trusts its settings, and each Toolstack with that Toolstack's vifs.
+//! XenStore and the NICs. It trusts its settings, and each Toolstack with that Toolstack's vifs.
 
 pub mod addresses;
+mod announcement;
+mod backlog;
+mod bond;
 mod checksum;
 mod control;
+mod counts;
 mod dhcp;
 mod drain;
 pub mod filter;
 pub mod frame;
 mod keeper;
+mod manager;
 mod neighbour;
 pub mod netif;
+mod nics;
 pub mod offload;
+mod orders;
 pub mod segments;
 mod service;
 mod switch;

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::checksum::{self, fold, pseudo_header_sum, set16};
-use crate::frame::{Ip, TCP, UDP, tcp_header_size};
+use crate::frame::{ETHERNET_HEADER, Ip, TCP, UDP, tcp_header_size};
 use crate::segments::Segments;
 
 /// Smaller segments would let one frame make thousands.
@@ -18,6 +18,27 @@ pub enum Offload {
     /// Whoever received it from the wire has checked the checksum.
     Verified,
     Pending(Pending),
+}
+
+impl Offload {
+    fn segment_size(self) -> Option<(Pending, usize)> {
+        let Self::Pending(pending) = self else { return None };
+        Some((pending, pending.segment_size?.into()))
+    }
+
+    /// About how many segments a frame of that size is still to be cut into.
+    pub fn segments(self, size: usize) -> usize {
+        self.segment_size().map_or(0, |(_, each)| size.div_ceil(each.max(1)))
+    }
+
+    /// The least MTU that lets `frame` through, once it is cut.
+    pub fn largest_payload(self, frame: &[u8]) -> usize {
+        let segment = self.segment_size().and_then(|(pending, each)| {
+            let start = usize::from(pending.start);
+            Some(start + usize::from(frame.get(start + 12)? >> 4) * 4 + each)
+        });
+        segment.unwrap_or(usize::MAX).min(frame.len()).saturating_sub(ETHERNET_HEADER)
+    }
 }
 
 /// The checksum field holds only the pseudo header's sum.

@@ -1,32 +1,43 @@
-//! NetBack's two threads. One moves frames and never waits for another domain; the other talks
-//! to XenStore, so a slow or held XenStore stops no traffic.
+//! NetBack's two threads. One moves frames and never waits for another domain; the other, the
+//! [`Manager`], talks to XenStore, so a slow or held XenStore stops no traffic.
 
 use std::convert::Infallible;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use backend::{Bus, Cache, DeviceId};
-use linux_agent::{CopyBatch, CopyBuffer, EventChannel, Grant, PAGE_SIZE, Privcmd, log, wait};
+use linux_agent::network::{self, LinkChanges};
+use linux_agent::{
+    CopyBatch, CopyBuffer, EventChannel, Grant, PAGE_SIZE, Privcmd, SharedPages, log,
+};
 use xen_abi::{DOMID_SELF, Xen};
-use xenstore_client::{Client, Xenbus, xenbus};
+use xenstore_client::Client;
 
 use crate::addresses::Addresses;
+use crate::bond::Bond;
 use crate::control::{Control, Shared};
+use crate::counts::Counters;
 use crate::drain::Drain;
-use crate::keeper::Keeper;
+use crate::manager::Manager;
+use crate::nics::Nics;
+use crate::orders::Orders;
 use crate::switch::{BUFFER_SIZE, Switch};
 use crate::uplink::Uplink;
 use crate::vif::Copier;
 
 /// How long guests' packets wait in their rings for the NIC's link, after a start.
 const LINK_TIMEOUT: Duration = Duration::from_secs(5);
+/// How much longer they wait for a bond's active port once another has its link.
+const BOND_PATIENCE: Duration = Duration::from_millis(500);
+/// The bond keeps its state among the vifs' counters. Domain 0 has no vifs.
+const BOND: DeviceId = DeviceId { domid: 0, number: 0 };
 
 /// The poller's keys for what is no vif.
 const CHANGED: u64 = u64::MAX;
 const UPLINK: u64 = u64::MAX - 1;
+const LINKS: u64 = u64::MAX - 2;
 
 /// How many vifs a NetBack with that much memory serves.
 ///
@@ -40,65 +51,145 @@ pub struct NetBack {
     pub max_vifs: usize,
     settings: vm_settings::NetBack,
     copier: GrantCopier,
+    nics: Nics,
     uplink: Uplink,
+    orders: Orders,
+    counters: Arc<SharedPages>,
+}
+
+/// Gives the NICs the MTU of each bridge in `host.cfg`. One that they refuse must not keep the
+/// host off the network.
+fn set_mtu(nics: &Nics, settings: &vm_settings::NetBack) {
+    for bridge in settings.bridges.iter().filter(|bridge| bridge.uplink) {
+        if let Err(error) = nics.raise_mtu(bridge.mtu) {
+            log!("{} loses its longer frames: {error:#}", bridge.name);
+        }
+    }
 }
 
 impl NetBack {
     /// Does all that can be done before the snapshot.
     pub fn new(settings: vm_settings::NetBack) -> Result<Self> {
         let has_uplink = settings.bridges.iter().any(|bridge| bridge.uplink);
-        let uplink = if has_uplink { Uplink::open()? } else { Uplink::default() };
-        if !uplink.wait_for_link(LINK_TIMEOUT) {
-            log!("the NIC has no link; check its cable");
+        let nics = Nics::find(settings.nics.max(has_uplink.into()))?;
+        set_mtu(&nics, &settings);
+        if !network::poll(LINK_TIMEOUT, || !nics.links().contains(&false)) {
+            log!("a NIC has no link; check its cable");
         }
+        let uplink = match nics.count() {
+            0 | 1 => Uplink::open(nics.interface(0))?,
+            _ => nics.unbind_virtio().map(|()| Uplink::default())?,
+        };
         let buffer = CopyBuffer::new(BUFFER_SIZE / PAGE_SIZE)?;
         let xen = Privcmd::open()?;
-        let memory = xen.info(DOMID_SELF)?.identity.memory_pages as usize * PAGE_SIZE;
+        let this = xen.info(DOMID_SELF)?;
+        let max_vifs = max_vifs((this.identity.memory_pages as usize * PAGE_SIZE) >> 20);
         Ok(Self {
-            max_vifs: max_vifs(memory >> 20),
+            max_vifs,
+            orders: Orders::new(settings.host_toolstack, this.domid)?,
+            counters: Counters::reserve(max_vifs + 1)?,
             settings,
             copier: GrantCopier { xen, batch: CopyBatch::default(), buffer },
+            nics,
             uplink,
         })
     }
 
     /// Takes up the vifs that there are, and serves them until the next rollback.
-    pub fn serve(mut self, cache: Cache, restarts: u64) -> Result<Infallible> {
-        let drain = Drain::before(linux_agent::next_rollback()?);
-        let vm_settings::NetBack { bridges, reservations, host_toolstack } = &self.settings;
-        let switch = Switch::new(bridges.clone(), reservations, self.max_vifs);
-        let shared = Arc::new(Shared::new(switch, *host_toolstack)?);
+    pub fn serve(self, cache: Cache, restarts: u64) -> Result<Infallible> {
+        let Self { max_vifs, settings, copier, mut nics, mut uplink, orders, counters } = self;
+        let (started, rollback) = (Instant::now(), linux_agent::next_rollback()?);
+        let mut switch = Switch::new(settings.bridges.clone(), &settings.reservations, max_vifs);
+        switch.counters = Counters::recall(counters);
+        let bond = Bond::new(nics.count(), switch.counters.open(BOND, None)?);
+        if nics.count() > 1 {
+            nics.bind_virtio()?;
+            set_mtu(&nics, &settings);
+            uplink = Uplink::open(nics.interface(bond.active()))?;
+        }
+        let shared = Arc::new(Shared::new(switch, settings.host_toolstack)?);
+        orders.recall(&shared, &nics);
         let mut driver = Control(shared.clone());
         let bus = Bus::start(cache, &mut driver);
-        let mut manager = Manager { store: Client::open()?, bus, driver };
+        let life = rollback.map_or(Duration::MAX, |due| due.saturating_duration_since(started));
+        let mut manager = Manager {
+            store: Client::open()?,
+            bus,
+            driver,
+            orders,
+            nics: nics.clone(),
+            bond: bond.clone(),
+            links_settle: started + LINK_TIMEOUT.min(life / 2),
+        };
         // Frames for a vif that is not found yet would be dropped, so they wait until all are.
         if shared.lock().ports.is_empty() {
             manager.recover()?;
         }
-        let bridges = bridges.iter().map(|bridge| &*bridge.name).collect::<Vec<_>>().join(" ");
         thread::spawn(move || {
-            let Err(error) = manager.run(&bridges, restarts);
+            let Err(error) = manager.run(restarts);
             linux_agent::crash(&error)
         });
-        if restarts > 0 {
-            self.uplink.wait_for_link(LINK_TIMEOUT);
+        let links = LinkChanges::open()?;
+        let mover = Mover { shared, copier, nics, bond, uplink, links, awaits_wire: false };
+        mover.run(restarts, Drain::before(rollback))
+    }
+}
+
+/// The thread that moves frames.
+struct Mover {
+    shared: Arc<Shared>,
+    copier: GrantCopier,
+    nics: Nics,
+    bond: Bond,
+    uplink: Uplink,
+    links: LinkChanges,
+    /// The poller also wakes when the uplink has room.
+    awaits_wire: bool,
+}
+
+impl Mover {
+    fn run(mut self, restarts: u64, drain: Drain) -> Result<Infallible> {
+        // A NIC that was reset drops what it is given until it has a link again.
+        if self.nics.count() > 0 && (restarts > 0 || self.nics.count() > 1) {
+            network::poll(LINK_TIMEOUT, || self.nics.links().contains(&true));
+            network::poll(BOND_PATIENCE, || self.nics.links()[self.bond.active()]);
         }
-        shared.poller.add(&shared.changed, CHANGED)?;
-        self.uplink.file().map(|file| shared.poller.add(file, UPLINK)).transpose()?;
-        let mut ready = Vec::new();
+        let poller = &self.shared.poller;
+        poller.add(&self.shared.changed, CHANGED)?;
+        poller.add(&self.links, LINKS)?;
+        self.uplink.file().map(|file| poller.add(file, UPLINK)).transpose()?;
+        if self.bond.is_unannounced() {
+            self.shared.lock().switch.announce();
+        }
+        let mut ready = vec![LINKS];
         loop {
-            let rest = self.turn(&shared, &ready, drain.remaining(Instant::now()))?;
-            ready = shared.poller.wait(rest)?;
+            if ready.contains(&LINKS) {
+                self.follow_links()?;
+            }
+            let rest = self.turn(&ready, drain.remaining(Instant::now()))?;
+            ready = self.shared.poller.wait(rest)?;
         }
     }
 
+    /// Fails over if it must, and has the links shown.
+    fn follow_links(&mut self) -> Result<()> {
+        self.links.clear();
+        let former = self.bond.active();
+        if self.bond.follow(&self.nics.links()) {
+            let port = self.bond.active();
+            (self.uplink, self.awaits_wire) = (Uplink::open(self.nics.interface(port))?, false);
+            self.uplink.file().map(|file| self.shared.poller.add(file, UPLINK)).transpose()?;
+            self.shared.lock().switch.announce();
+            log!("port {former} has no link, so the bond uses port {port}");
+        }
+        self.shared.lock().have_links_changed = true;
+        self.shared.news.ring();
+        Ok(())
+    }
+
     /// Runs a round for the files that are `ready`. Returns how long the next can wait for one.
-    fn turn(
-        &mut self,
-        shared: &Shared,
-        ready: &[u64],
-        draining: Option<Duration>,
-    ) -> Result<Option<Duration>> {
+    fn turn(&mut self, ready: &[u64], draining: Option<Duration>) -> Result<Option<Duration>> {
+        let shared = &*self.shared;
         if ready.contains(&CHANGED) {
             shared.changed.clear();
         }
@@ -120,57 +211,16 @@ impl NetBack {
             state.failures.extend(outcome.failed);
             shared.news.ring();
         }
+        if outcome.has_announced {
+            self.bond.set_announced();
+        }
+        if std::mem::replace(&mut self.awaits_wire, outcome.awaits_wire) != outcome.awaits_wire
+            && let Some(file) = self.uplink.file()
+        {
+            shared.poller.await_room(file, UPLINK, outcome.awaits_wire)?;
+        }
         let at_once = outcome.busy.then_some(Duration::ZERO);
         Ok([at_once, draining, outcome.again_in].into_iter().flatten().min())
-    }
-}
-
-struct Manager {
-    store: Client<Xenbus>,
-    bus: Bus<Control>,
-    driver: Control,
-}
-
-impl Manager {
-    fn recover(&mut self) -> Result<()> {
-        if self.bus.has_recovered() {
-            return Ok(());
-        }
-        while !self.bus.has_recovered() {
-            self.take_events()?;
-            self.bus.step(&mut self.store, &mut self.driver)?;
-        }
-        Keeper::recall(&mut self.store, &self.driver.0)
-    }
-
-    fn take_events(&mut self) -> Result<()> {
-        while let Some(event) = self.store.poll_event()? {
-            self.bus.notice(&event);
-        }
-        Ok(())
-    }
-
-    fn run(mut self, bridges: &str, restarts: u64) -> Result<Infallible> {
-        self.recover()?;
-        self.store.write(xenbus::BRIDGES, bridges)?;
-        self.store.write(xenbus::READY, restarts.to_string())?;
-        let (shared, mut keeper) = (self.driver.0.clone(), Keeper::default());
-        loop {
-            shared.news.clear();
-            let rest = keeper.save(&mut self.store, &mut self.bus, &shared)?;
-            let failures = std::mem::take(&mut shared.lock().failures);
-            for (id, fault) in failures {
-                self.bus.fail(&mut self.driver, id, &fault.into());
-            }
-            self.take_events()?;
-            if self.bus.is_busy() {
-                self.bus.step(&mut self.store, &mut self.driver)?;
-            } else {
-                // While the keeper rests, the bell would only wake this thread at every round.
-                let files = [self.store.as_fd(), shared.news.as_fd()];
-                wait(&files[..if rest.is_some() { 1 } else { 2 }], rest)?;
-            }
-        }
     }
 }
 

@@ -6,32 +6,38 @@
 //!
 //! A round looks only at the vifs that have sent an event or get a frame.
 
+mod announcing;
+pub mod bridges;
+mod forwarding;
 mod outcome;
 mod port;
 mod ports;
+mod shares;
+mod throttle;
 pub mod wiring;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
 use backend::{DeviceId, Memory};
-use vm_settings::{Bridge, Permit, Reservation};
+use vm_settings::{Bridge, Reservation};
 
-use crate::addresses::{Addresses, Client, Probe, Verdict};
-use crate::frame::{Ethernet, MAX_FRAME, is_multicast};
+use crate::addresses::{Addresses, Client, Probe};
+use crate::backlog::Sender;
+use crate::counts::Counters;
 use crate::neighbour::{self, SWITCH};
+use crate::netif::Packet;
 use crate::offload::Offload;
 use crate::vif::{Copier, Fetched, Frame, Space};
-use crate::violation::Violation;
+use announcing::Announcing;
 use outcome::Outcome;
 use ports::Ports;
+use shares::Shares;
 
 /// A round's buffer. A quarter each is for waiting frames and the wire, and half for the guests.
 pub const BUFFER_SIZE: usize = 4 * QUARTER;
 const QUARTER: usize = 256 << 10;
-/// What one guest sends in a round before the next has its turn.
-const QUOTA: usize = 128 << 10;
 /// The frames that may wait for all guests, in equal shares, and for any one.
 const BACKLOG: usize = 8 << 20;
 const VIF_BACKLOG: usize = 1 << 20;
@@ -46,10 +52,12 @@ pub struct Arrival {
 }
 
 pub trait Wire {
-    /// Takes the next frame, if there is one, into a buffer of [`MAX_FRAME`] bytes.
+    /// Takes the next frame, if there is one, into a buffer that holds the longest.
     fn receive(&mut self, buffer: &mut [u8]) -> Option<Arrival>;
-    /// The frame is lost if the wire is down or full.
-    fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>);
+    /// False if the frame is lost, because the wire is down or full.
+    fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>) -> bool;
+    /// Whether so much waits to be sent that there is room only for a little more.
+    fn is_congested(&mut self) -> bool;
 }
 
 /// Xen's word on the frontends' domains.
@@ -60,10 +68,13 @@ pub trait Domains {
 }
 
 pub struct Switch<M> {
-    bridges: Vec<Bridge>,
-    /// One for each bridge.
+    /// By their index in `addresses`.
+    bridges: BTreeMap<usize, Bridge>,
     pub addresses: Vec<Addresses>,
     vifs: Ports<M>,
+    shares: Shares,
+    pub counters: Counters,
+    announcing: Option<Announcing>,
     max_vifs: usize,
     /// The vifs that have frames which wait for a new address.
     holding: BTreeSet<DeviceId>,
@@ -75,6 +86,7 @@ pub struct Switch<M> {
     pub now: Duration,
     /// When the last round began.
     last_round: Duration,
+    rounds: u64,
 }
 
 impl<M: Memory> Switch<M> {
@@ -82,18 +94,20 @@ impl<M: Memory> Switch<M> {
         let on = |bridge: &Bridge| {
             Addresses::new(reservations.iter().filter(|it| it.bridge == bridge.name))
         };
-        let (addresses, vifs) = (bridges.iter().map(on).collect(), Ports::default());
-        let (holding, has_recovered, now, last_round) = Default::default();
         Self {
-            bridges,
-            addresses,
-            vifs,
+            addresses: bridges.iter().map(on).collect(),
+            bridges: bridges.into_iter().enumerate().collect(),
+            vifs: Ports::default(),
+            shares: Shares::default(),
+            counters: Counters::default(),
+            announcing: None,
             max_vifs,
-            holding,
+            holding: BTreeSet::new(),
             taking: true,
-            has_recovered,
-            now,
-            last_round,
+            has_recovered: false,
+            now: Duration::ZERO,
+            last_round: Duration::ZERO,
+            rounds: 0,
         }
     }
 
@@ -110,7 +124,8 @@ impl<M: Memory> Switch<M> {
         domains: &impl Domains,
     ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
-        let turns = self.vifs.turns();
+        let turns = self.vifs.turns(self.now);
+        self.shares.note_wire(wire.is_congested(), self.now);
         let fetched = self.fetch(&turns, copier, &mut outcome);
         let copied = copier.run()?;
 
@@ -133,49 +148,84 @@ impl<M: Memory> Switch<M> {
         }
         outcome.busy = self.take_from_wire(copier, wire);
         self.send_probes(wire, domains);
-        let due = self.addresses.iter().filter_map(Addresses::due).min();
-        outcome.again_in =
-            due.filter(|_| self.has_recovered).map(|due| due.saturating_sub(self.now));
+        outcome.has_announced = self.go_on_announcing(wire);
 
         let copied = copier.run()?;
-        self.publish(&copied, &mut outcome);
+        let patience = self.publish(&copied, &mut outcome);
+        outcome.awaits_wire = patience.is_some();
+        let settling = self.addresses.iter().filter_map(Addresses::due).min();
+        let settling = settling.filter(|_| self.has_recovered);
+        let due = [settling, self.vifs.next_alarm(), self.announcing.map(|it| it.due), patience];
+        outcome.again_in = due.into_iter().flatten().min().map(|it| it.saturating_sub(self.now));
         Ok(outcome)
     }
 
-    /// Shows the round's work to the frontends, and lets those vifs rest that have no more.
-    fn publish(&mut self, copied: &[bool], outcome: &mut Outcome) {
-        let awake = self.vifs.take_awake();
+    /// Shows the round's work to the frontends, and lets those vifs rest that have no more. If
+    /// some wait for the wire, it says until when at the most.
+    fn publish(&mut self, copied: &[bool], outcome: &mut Outcome) -> Option<Duration> {
+        let (awake, mut patience) = (self.vifs.take_awake(), None);
         for &id in &awake {
             self.vifs.rings(id).into_iter().for_each(|rings| rings.publish_frames(copied));
         }
         for id in awake {
             let Some(vif) = self.vifs.get_mut(id) else { continue };
+            vif.count_received();
+            let (throttled, queued) =
+                (vif.throttled_until(self.now), self.shares.awaits_wire(vif.guest));
             let Some(rings) = &mut vif.rings else { continue };
             if rings.publish_answers() {
                 outcome.notify.push(id);
             }
-            let busy = rings.arm(self.taking).unwrap_or_else(|fault| {
+            let is_stopped = !self.taking || queued.is_some();
+            let busy = rings.arm(!is_stopped && throttled.is_none()).unwrap_or_else(|fault| {
                 vif.fail(fault, outcome);
                 false
             });
             outcome.busy |= busy;
+            patience = patience.or(queued);
             // No second event would come for packets that were left in their ring.
-            if busy || !self.taking {
+            if busy || is_stopped {
                 self.vifs.wake(id);
+            } else if let Some(time) = throttled {
+                self.vifs.wake_at(time, id);
             }
         }
+        patience
     }
 
+    /// Takes packets from the guests that have been served least.
     fn fetch(
         &mut self,
         turns: &[DeviceId],
         copier: &mut impl Copier,
         outcome: &mut Outcome,
     ) -> Vec<(DeviceId, Fetched)> {
-        let (mut all, mut space) = (Vec::new(), Space(2 * QUARTER..BUFFER_SIZE));
+        let (now, mut senders) = (self.now, Vec::new());
         for &id in turns.iter().filter(|_| self.taking) {
+            if let Some(vif) = self.vifs.get_mut(id)
+                && vif.rings.as_ref().is_some_and(|rings| rings.has_packets())
+                && vif.throttled_until(now).or(self.shares.awaits_wire(vif.guest)).is_none()
+            {
+                senders.push((vif.guest, vif.last_turn, id));
+            }
+        }
+        self.shares.admit(senders.iter().map(|(guest, ..)| *guest));
+        senders.sort_by_key(|(guest, last_turn, _)| (self.shares.served(*guest), *last_turn));
+        self.rounds += 1;
+
+        let (mut all, mut space) = (Vec::new(), Space(2 * QUARTER..BUFFER_SIZE));
+        for (guest, _, id) in senders {
+            let Some(mut turn) = self.shares.turn(guest) else { continue };
             let Some(vif) = self.vifs.get_mut(id) else { continue };
-            match vif.rings.as_mut().map(|rings| rings.fetch(copier, &mut space, QUOTA)) {
+            vif.last_turn = self.rounds;
+            let throttle = vif.throttle.as_ref();
+            let pay = |packet: &Packet| {
+                let may_go = throttle.is_none_or(|it| it.holds_until(now).is_none())
+                    && turn.pay(packet.size, packet.replies.len());
+                throttle.iter().filter(|_| may_go).for_each(|it| it.pay(packet.size, now));
+                may_go
+            };
+            match vif.rings.as_mut().map(|rings| rings.fetch(copier, &mut space, pay)) {
                 Some(Ok(packets)) => all.extend(packets.into_iter().map(|packet| (id, packet))),
                 Some(Err(fault)) => vif.fail(fault, outcome),
                 None => {}
@@ -210,49 +260,10 @@ impl<M: Memory> Switch<M> {
         released
     }
 
-    /// Forwards a guest's frame if it may go now. False if it breaks a rule.
-    fn pass_on(
-        &mut self,
-        sender: DeviceId,
-        frame: Option<Frame>,
-        copier: &mut impl Copier,
-        wire: &mut impl Wire,
-        outcome: &mut Outcome,
-    ) -> bool {
-        let Some(vif) = self.vifs.get_mut(sender) else { return false };
-        let (bridge, addresses) = (vif.bridge, &mut self.addresses[vif.bridge]);
-        let Some(frame) = frame else {
-            vif.report(Violation::Malformed, self.now, outcome);
-            return false;
-        };
-        let data = &copier.buffer()[frame.bytes.clone()];
-        match vif.judge((data, frame.offload), addresses, self.now) {
-            Ok(Verdict::Pass) => {}
-            Ok(Verdict::Wait) => {
-                self.holding.insert(sender);
-                return true;
-            }
-            Ok(Verdict::Discard) => return true,
-            Err(violation) => {
-                vif.report(violation, self.now, outcome);
-                return false;
-            }
-        }
-        if vif.identity.permits(Permit::DhcpServer) || vif.identity.permits(Permit::Router) {
-            addresses.overhear(data, false, self.now);
-        }
-        let is_local = self.deliver(bridge, &frame, copier);
-        let Bridge { uplink, vlan, .. } = self.bridges[bridge];
-        if uplink && !is_local {
-            wire.send(&copier.buffer()[frame.bytes], frame.offload, vlan);
-        }
-        true
-    }
-
     fn send_probes(&mut self, wire: &mut impl Wire, domains: &impl Domains) {
         let limit = self.backlog_limit() + PROBE_BACKLOG;
-        for (bridge, addresses) in self.addresses.iter_mut().enumerate() {
-            let Bridge { uplink, vlan, .. } = self.bridges[bridge];
+        for (&bridge, &Bridge { uplink, vlan, .. }) in &self.bridges {
+            let addresses = &mut self.addresses[bridge];
             for probe in std::mem::take(&mut addresses.probes) {
                 let (mac, address) = match probe {
                     Probe::Station(mac, address) => (mac, address),
@@ -267,7 +278,8 @@ impl<M: Memory> Switch<M> {
                 self.vifs.visit(bridge, mac..=mac, |vif| {
                     is_paused |= domains.describe(vif.id.domid).is_paused;
                     if let Some(rings) = vif.rings.as_mut().filter(|_| !vif.superseded) {
-                        rings.keep(&neighbour::probe(SWITCH, address), Offload::Nothing, limit);
+                        let probe = neighbour::probe(SWITCH, address);
+                        rings.keep(Sender::Switch, &probe, Offload::Nothing, limit);
                         is_sent = true;
                     }
                 });
@@ -281,60 +293,16 @@ impl<M: Memory> Switch<M> {
     fn backlog_limit(&self) -> usize {
         VIF_BACKLOG.min(BACKLOG / self.vifs.count().max(1))
     }
-
-    /// True if it stopped for lack of space.
-    fn take_from_wire(&mut self, copier: &mut impl Copier, wire: &mut impl Wire) -> bool {
-        let mut space = Space(QUARTER..2 * QUARTER);
-        while let Some(room) = Space(space.0.clone()).take(MAX_FRAME) {
-            let buffer = &mut copier.buffer()[room.clone()];
-            let Some(Arrival { size, offload, vlan }) = wire.receive(buffer) else { return false };
-            space.0.start = room.start + size.max(1);
-            let Some(Ethernet { source, .. }) = Ethernet::parse(&buffer[..size]) else { continue };
-            let Some(bridge) = self.bridges.iter().position(|it| it.uplink && it.vlan == vlan)
-            else {
-                continue;
-            };
-            // Nobody on the wire speaks for one of our guests.
-            if self.vifs.with_mac(bridge, source).next().is_none() {
-                self.addresses[bridge].overhear(&buffer[..size], true, self.now);
-                let frame = Frame { bytes: room.start..room.start + size, offload };
-                self.deliver(bridge, &frame, copier);
-            }
-        }
-        true
-    }
-
-    /// Gives a frame to the vifs that it is for. True if it is for one of them alone.
-    fn deliver(&mut self, bridge: usize, frame: &Frame, copier: &mut impl Copier) -> bool {
-        let data = &copier.buffer()[frame.bytes.clone()];
-        let Some(Ethernet { destination, source, .. }) = Ethernet::parse(data) else { return true };
-        let is_group = is_multicast(destination);
-        let audience = is_group.then(|| self.addresses[bridge].audience(data, self.now));
-        let (limit, mut is_found) = (self.backlog_limit(), false);
-        let mut give = |macs| {
-            self.vifs.visit(bridge, macs, |vif| {
-                is_found = true;
-                if vif.identity.mac != source
-                    && !vif.superseded
-                    && let Some(rings) = &mut vif.rings
-                {
-                    rings.deliver(frame, copier, limit);
-                }
-            });
-        };
-        match audience {
-            None => give(destination..=destination),
-            Some(None) => give([0; 6]..=[0xff; 6]),
-            Some(Some(macs)) => macs.into_iter().for_each(|mac| give(mac..=mac)),
-        }
-        destination == SWITCH || is_found && !is_group
-    }
 }
 
 #[cfg(test)]
 mod crowds;
 #[cfg(test)]
+mod fairness;
+#[cfg(test)]
 mod frontend;
+#[cfg(test)]
+mod servers;
 #[cfg(test)]
 mod spoofing;
 #[cfg(test)]

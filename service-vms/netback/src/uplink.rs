@@ -1,12 +1,11 @@
-//! The NIC, as the switch's wire. Frames cross a packet socket behind a `virtio_net_hdr`, so
+//! The NIC that is in use, as the switch's wire. Frames cross a packet socket behind a `virtio_net_hdr`, so
 //! offloaded work passes both ways, and Linux does what the NIC cannot. The wire is not trusted.
 
 use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 
-use anyhow::{Context, Result};
-use linux_agent::{PacketSocket, network};
+use anyhow::Result;
+use linux_agent::PacketSocket;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::checksum;
@@ -15,7 +14,10 @@ use crate::offload::{Offload, Pending};
 use crate::segments::Segments;
 use crate::switch::{Arrival, Wire};
 
-const NIC: &str = "eth0";
+/// The socket's queue is looked at whenever about this much has been added to it.
+const UNCHECKED_BYTES: usize = 128 << 10;
+/// What a frame takes of that queue beyond its bytes.
+const FRAME_OVERHEAD: usize = 1 << 10;
 /// Where a VLAN tag goes in a frame.
 const ADDRESSES: usize = 12;
 
@@ -77,24 +79,17 @@ impl Header {
 
 #[derive(Default)]
 pub struct Uplink {
-    /// There is none in a NetBack whose bridges have no uplink.
+    /// There is none in a NetBack that has no NIC.
     socket: Option<PacketSocket>,
     /// The rest of the frame that is being cut, and its VLAN.
     cutting: Option<(Segments, Option<u16>)>,
+    /// What has been sent since the queue was last found short.
+    unchecked: usize,
 }
 
 impl Uplink {
-    pub fn open() -> Result<Self> {
-        network::wait_for_interface(NIC, Duration::from_secs(30))
-            .context("no driver took the NIC; docs/linux.md lists those that there are")?;
-        network::set_promiscuous(NIC)?;
-        network::set_up(NIC)?;
-        Ok(Self { socket: Some(PacketSocket::open(NIC)?), cutting: None })
-    }
-
-    /// A NIC that was reset drops what it is given until it has a link again.
-    pub fn wait_for_link(&self, timeout: Duration) -> bool {
-        self.socket.is_none() || network::wait_for_link(NIC, timeout)
+    pub fn open(interface: Option<&str>) -> Result<Self> {
+        Ok(Self { socket: interface.map(PacketSocket::open).transpose()?, ..Self::default() })
     }
 
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
@@ -133,11 +128,11 @@ impl Wire for Uplink {
         }
     }
 
-    fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>) {
+    fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>) -> bool {
         let (Some(socket), Some((addresses, rest))) =
             (&self.socket, frame.split_at_checked(ADDRESSES))
         else {
-            return;
+            return false;
         };
         let tag = vlan.map(|vlan| [frame::VLAN.to_be_bytes(), vlan.to_be_bytes()]);
         let tag = tag.as_ref().map_or(&[][..], |tag| tag.as_flattened());
@@ -151,8 +146,15 @@ impl Wire for Uplink {
                 header.segment_size = size;
             }
         }
-        // A frame that the NIC cannot take is lost, as on any switch.
-        let _ = socket.send(&[header.as_bytes(), addresses, tag, rest].map(IoSlice::new));
+        self.unchecked += frame.len() + FRAME_OVERHEAD;
+        socket.send(&[header.as_bytes(), addresses, tag, rest].map(IoSlice::new)).is_ok()
+    }
+
+    fn is_congested(&mut self) -> bool {
+        if self.unchecked >= UNCHECKED_BYTES && self.socket.iter().all(PacketSocket::is_writable) {
+            self.unchecked = 0;
+        }
+        self.unchecked >= UNCHECKED_BYTES
     }
 }
 

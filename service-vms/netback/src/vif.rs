@@ -1,17 +1,14 @@
 //! One frontend's pair of rings: takes packets from one and puts frames into the other.
 //! The frontend is not trusted, and can hold up or lose only its own traffic.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use backend::{Memory, Start};
 use linux_agent::{Grant, PAGE_SIZE};
 
+use crate::backlog::{Backlog, Sender};
 use crate::netif::{self, Fault, Packet, RxReply, RxRing, TxReply, TxRing};
 use crate::offload::{Abilities, Offload};
-
-/// What a waiting frame costs beyond its bytes.
-const OVERHEAD: usize = 64;
 
 /// Grant copies between guests and one buffer, as [`linux_agent::CopyBatch`] makes them.
 pub trait Copier {
@@ -54,6 +51,14 @@ pub struct Fetched {
     pub copies: Vec<usize>,
 }
 
+/// What a guest has been given, and what it has lost, since this was last taken.
+#[derive(Default)]
+pub struct Received {
+    pub bytes: u64,
+    pub packets: u64,
+    pub drops: u64,
+}
+
 pub struct Rings<M> {
     domid: u16,
     abilities: Abilities,
@@ -64,8 +69,8 @@ pub struct Rings<M> {
     /// With the copy that fills the slot's page.
     rx_replies: Vec<(RxReply, Option<usize>)>,
     /// Frames for which the frontend has not offered pages yet.
-    backlog: VecDeque<(Vec<u8>, Offload)>,
-    backlog_size: usize,
+    backlog: Backlog,
+    pub received: Received,
 }
 
 impl<M: Memory> Rings<M> {
@@ -76,26 +81,31 @@ impl<M: Memory> Rings<M> {
         start: Start,
     ) -> Result<Self, Fault> {
         let (tx, rx) = (TxRing::attach(tx, start)?, RxRing::attach(rx, start)?);
-        let (tx_replies, rx_replies, backlog) = Default::default();
-        Ok(Self { domid, abilities, tx, rx, tx_replies, rx_replies, backlog, backlog_size: 0 })
+        let (tx_replies, rx_replies, backlog, received) = Default::default();
+        Ok(Self { domid, abilities, tx, rx, tx_replies, rx_replies, backlog, received })
     }
 
-    /// Takes packets until `quota` bytes are reached. Each is owed an [`Self::answer`], in order.
+    /// A ring that is broken has some, so that [`Self::fetch`] reports it.
+    pub fn has_packets(&self) -> bool {
+        self.tx.waiting() != Ok(0)
+    }
+
+    /// Takes packets for as long as `pay` agrees. Each is owed an [`Self::answer`], in order.
     pub fn fetch(
         &mut self,
         copier: &mut impl Copier,
         space: &mut Space,
-        quota: usize,
+        mut pay: impl FnMut(&Packet) -> bool,
     ) -> Result<Vec<Fetched>, Fault> {
-        let (mut fetched, mut slots, mut size) = (Vec::new(), 0, 0);
-        while size < quota
-            && slots + netif::MAX_SLOTS <= self.tx.max_batch()
+        let (mut fetched, mut slots) = (Vec::new(), 0);
+        while slots + netif::MAX_SLOTS <= self.tx.max_batch()
             && let Some(packet) = Packet::peek(&self.tx)?
+            && Space(space.0.clone()).take(packet.size).is_some()
+            && pay(&packet)
             && let Some(bytes) = space.take(packet.size)
         {
             self.tx.consume(packet.replies.len());
             slots += packet.replies.len();
-            size += packet.size;
             let (mut position, mut copies) = (bytes.start, Vec::new());
             for slot in &packet.fragments {
                 let grant = Grant { domid: self.domid, reference: slot.grant, offset: slot.offset };
@@ -111,18 +121,24 @@ impl<M: Memory> Rings<M> {
         self.tx_replies.extend(&packet.replies);
     }
 
-    /// Gives the guest a frame, now or later. It is dropped if over `limit` bytes would wait.
-    pub fn deliver(&mut self, frame: &Frame, copier: &mut impl Copier, limit: usize) {
+    /// Gives the guest a frame, now or later. At most `limit` bytes wait for it.
+    pub fn deliver(
+        &mut self,
+        sender: Sender,
+        frame: &Frame,
+        copier: &mut impl Copier,
+        limit: usize,
+    ) {
         if let (Offload::Pending(work), false) =
             (frame.offload, self.abilities.cover(frame.offload))
         {
             for finished in work.finish(&copier.buffer()[frame.bytes.clone()]).unwrap_or_default() {
-                self.keep(&finished, Offload::Verified, limit);
+                self.keep(sender, &finished, Offload::Verified, limit);
             }
         } else if self.backlog.is_empty() && self.has_room(frame.bytes.len(), frame.offload) {
             self.fill(frame, copier);
         } else {
-            self.keep(&copier.buffer()[frame.bytes.clone()], frame.offload, limit);
+            self.keep(sender, &copier.buffer()[frame.bytes.clone()], frame.offload, limit);
         }
     }
 
@@ -133,7 +149,6 @@ impl<M: Memory> Rings<M> {
             && let Some(bytes) = space.take(data.len())
         {
             copier.buffer()[bytes.clone()].copy_from_slice(data);
-            self.backlog_size -= data.len() + OVERHEAD;
             self.fill(&Frame { bytes, offload: *offload }, copier);
             self.backlog.pop_front();
         }
@@ -176,15 +191,17 @@ impl<M: Memory> Rings<M> {
         self.takes(size) && slots(size, offload) <= room
     }
 
-    /// Queues a frame that is not in the copier's buffer, unless over `limit` bytes would wait.
-    pub fn keep(&mut self, data: &[u8], offload: Offload, limit: usize) {
-        if self.takes(data.len()) && self.backlog_size + data.len() <= limit {
-            self.backlog_size += data.len() + OVERHEAD;
-            self.backlog.push_back((data.to_vec(), offload));
-        }
+    /// Queues a frame that is not in the copier's buffer. At most `limit` bytes wait.
+    pub fn keep(&mut self, sender: Sender, data: &[u8], offload: Offload, limit: usize) {
+        self.received.drops += match self.takes(data.len()) {
+            true => self.backlog.push(sender, data, offload, limit),
+            false => 1,
+        };
     }
 
     fn fill(&mut self, frame: &Frame, copier: &mut impl Copier) {
+        self.received.bytes += frame.bytes.len() as u64;
+        self.received.packets += 1;
         let (mut flags, mut extra) = netif::describe(frame.offload);
         for position in frame.bytes.clone().step_by(PAGE_SIZE) {
             let length = PAGE_SIZE.min(frame.bytes.end - position);

@@ -37,6 +37,10 @@ pub enum Violation {
     Held(IpAddr, Holder),
     #[error("{0} is one address too many; a guest that forwards needs permit=router")]
     TooMany(IpAddr),
+    #[error("it is longer than the MTU of {0}")]
+    TooLong(u16),
+    #[error("the guest broadcasts faster than its neighbours take; a streamer needs permit=router")]
+    Storm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -35,6 +35,12 @@ pub enum EventKind {
     /// The subject is a BlkBack or the volume `toolstack-state`, and the detail the part that was
     /// damaged and has been written anew from its copy.
     DiskRepaired,
+    /// The subject is a NetBack, and the detail the port whose link is gone.
+    LinkDown,
+    /// The subject is a NetBack, and the detail the port whose link is back.
+    LinkUp,
+    /// The subject is a NetBack, and the detail the port that its bond has moved to.
+    Failover,
     /// A change was made. The subject is the method and path, and the detail the client's key id.
     Request,
     /// Events are missing here: the client fell behind, or the Toolstack has restarted.

@@ -15,6 +15,7 @@ use crate::error::*;
 use crate::event::*;
 use crate::guest::*;
 use crate::host::*;
+use crate::network::*;
 use crate::service::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
@@ -299,6 +300,18 @@ routes! {
     Drives(?query: VolumeQuery) = get "/v1/disk", ReadOnly, drives() -> Vec<Drive>;
     /// Prepare a disk for volumes
     InitDisk = post "/v1/disk/init", Admin, init_disk(InitDisk) -> ();
+
+    /// List the bridges
+    Bridges = get "/v1/bridges", ReadOnly, bridges() -> Vec<Bridge>;
+    /// Add a bridge or a VLAN, which outlasts a reboot; only in the host's Toolstack
+    AddBridge = post "/v1/bridges", Admin, add_bridge(AddBridge) -> Bridge;
+    /// Remove a bridge that was added, and has no vifs
+    RemoveBridge(bridge: String, ?query: BridgeQuery) = delete "/v1/bridges/{bridge}", Admin,
+        remove_bridge() -> ();
+    /// Show the NetBacks' NICs, their links, and which carries the traffic
+    Uplinks = get "/v1/uplinks", ReadOnly, uplinks() -> Vec<Uplink>;
+    /// Read what each guest's vifs and disks have carried
+    GuestCounters = get "/v1/counters", ReadOnly, guest_counters() -> Vec<GuestCounters>;
 
     /// List the service VMs
     Services = get "/v1/services", ReadOnly, services() -> Vec<Service>;

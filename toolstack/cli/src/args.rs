@@ -94,6 +94,11 @@ pub enum Command {
     Host(host::Command),
     /// Manage the disks and kernels on the host
     Volume(volumes::Options),
+    /// List, add and remove bridges and VLANs
+    #[command(subcommand)]
+    Bridge(crate::bridges::Command),
+    /// Show the NICs, their links, and which of a bond carries the traffic
+    Uplinks,
     /// Inspect, restart and upgrade service VMs
     #[command(subcommand)]
     Service(services::Command),

@@ -10,6 +10,7 @@ use std::{io, thread};
 
 use anyhow::{Context, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use xoar_lab::cables::Cable;
 use xoar_lab::drive::Place;
 use xoar_lab::{Boot, Lab, Options, ReadyImage};
 
@@ -48,6 +49,23 @@ pub enum Command {
         #[arg(long, value_name = "NAME", default_value = "netback")]
         backend: String,
     },
+    /// Pull the cable of one of a NetBack's NICs, or plug it in again
+    Link {
+        #[arg(value_parser = ["down", "up"])]
+        state: String,
+        #[command(flatten)]
+        place: Port,
+    },
+    /// Write the frames on a NIC's cable to a pcap file, until --stop
+    Capture {
+        #[arg(required_unless_present = "stop")]
+        file: Option<PathBuf>,
+        /// End the capture on that cable
+        #[arg(long, conflicts_with = "file")]
+        stop: bool,
+        #[command(flatten)]
+        place: Port,
+    },
     /// Take the audit database away from the running host, or bring it back
     Database {
         #[arg(value_parser = ["stop", "start"])]
@@ -59,6 +77,16 @@ pub enum Command {
     /// The lab runs this for each disk that has a volatile cache.
     #[command(hide = true)]
     Drive { file: PathBuf, controller: String, port: String },
+}
+
+#[derive(clap::Args)]
+pub struct Port {
+    /// The NetBack that has the NIC
+    #[arg(long, value_name = "NAME", default_value = "netback")]
+    backend: String,
+    /// Which NIC of its bond
+    #[arg(long, value_name = "NUMBER", default_value = "0")]
+    port: usize,
 }
 
 #[derive(clap::Args)]
@@ -131,6 +159,11 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
             let local = alive().and_then(|_| lab.expose(&backend, target))?;
             return session.show(&local, |local| crate::output::text(&format!("{local}\n")));
         }
+        Command::Link { state, place: Port { backend, port } } => {
+            alive().and_then(|_| lab.set_link(&Cable { backend: &backend, port }, state == "up"))?
+        }
+        Command::Capture { file, place: Port { backend, port }, .. } => alive()
+            .and_then(|_| lab.capture(&Cable { backend: &backend, port }, file.as_deref()))?,
         Command::Database { action } if action == "stop" => lab.stop_database()?,
         Command::Database { .. } => alive().and_then(|_| lab.start_database())?,
         Command::Drive { file, controller, port } => {

@@ -6,6 +6,7 @@ mod output;
 
 mod args;
 mod audit;
+mod bridges;
 mod check;
 mod console;
 mod contexts;
@@ -79,6 +80,8 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Store(options) => inspect::store(session, options),
         Command::Host(command) => host::run(session, &command),
         Command::Volume(options) => volumes::run(session, options),
+        Command::Bridge(command) => bridges::run(session, command),
+        Command::Uplinks => bridges::uplinks(session),
         Command::Service(command) => services::run(session, command),
         Command::Audit(options) => audit::run(session, *options),
         Command::Graph { format } => graph::show(session, format),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
-use xoar_api::{Guest, HostInfo, Route, Service};
+use xoar_api::{AuditStatus, Guest, GuestCounters, HostInfo, Route, Service, Totals};
 use xoar_client::Client;
 
 use crate::guests::list::flags;
@@ -16,6 +16,7 @@ use crate::time::seconds;
 
 /// Moves the cursor home and clears the screen.
 const CLEAR: &[u8] = b"\x1b[H\x1b[2J";
+const SECTOR: u64 = 512;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,6 +32,9 @@ pub struct Options {
     /// Also show the service VMs
     #[arg(long)]
     services: bool,
+    /// Begin each update with the host and its audit backlog, as on a terminal
+    #[arg(long)]
+    summary: bool,
 }
 
 #[derive(Serialize)]
@@ -39,6 +43,8 @@ struct Row {
     vm: Guest,
     /// Of one CPU, since the last update.
     cpu_percent: f64,
+    #[serde(flatten)]
+    totals: Totals,
 }
 
 fn sample(client: &Client, services: bool) -> Result<Vec<Guest>> {
@@ -72,14 +78,18 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
         let passed = host.uptime_ns.saturating_sub(std::mem::replace(&mut then_ns, host.uptime_ns));
         let before =
             std::mem::replace(&mut used, vms.iter().map(|vm| (vm.serial, vm.cpu_ns)).collect());
+        let counters: Vec<GuestCounters> =
+            if update > 0 { client.call(&Route::GuestCounters)? } else { Vec::new() };
+        let totals = BTreeMap::from_iter(counters.into_iter().map(|it| (it.serial, it.totals)));
         let mut rows = Vec::from_iter(vms.into_iter().map(|vm| {
             let spent = vm.cpu_ns.saturating_sub(before.get(&vm.serial).copied().unwrap_or(0));
-            Row { vm, cpu_percent: 100.0 * spent as f64 / passed.max(1) as f64 }
+            let totals = totals.get(&vm.serial).copied().unwrap_or_default();
+            Row { vm, totals, cpu_percent: 100.0 * spent as f64 / passed.max(1) as f64 }
         }));
         rows.sort_by(|a, b| b.cpu_percent.total_cmp(&a.cpu_percent));
         if update > 0 {
             output::write(if redraws { CLEAR } else { b"" });
-            session.show(&rows, |rows| print(&host, rows, redraws))?;
+            session.show(&rows, |rows| print(&host, rows, redraws || options.summary))?;
         }
         if update < updates {
             let most = if update == 0 { Duration::from_secs(1) } else { Duration::MAX };
@@ -89,18 +99,30 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// The columns are `xentop`'s, as far as the host counts them.
+fn describe(audit: &AuditStatus) -> String {
+    let AuditStatus { database, backlog, capacity, trouble, .. } = audit;
+    let place = match database {
+        Some(database) => format!("wait for the database at {database}"),
+        None => "are on the host, which has no database".into(),
+    };
+    let trouble = trouble.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
+    format!("Audit backlog: {backlog} records {place}, and the spool holds {capacity}{trouble}")
+}
+
+/// The columns have `xentop`'s names, as far as the host counts them.
 fn print(host: &HostInfo, rows: &[Row], with_summary: bool) {
     let (total, free) = (host.memory.total_kib, host.memory.free_kib);
     if with_summary {
         say!(
-            "{}: Xen {}, {} CPUs, {total}k memory, {free}k free\n",
+            "{}: Xen {}, {} CPUs, {total}k memory, {free}k free",
             host.host,
             host.xen_version,
             host.nr_cpus
         );
+        host.audit.iter().for_each(|audit| say!("{}", describe(audit)));
+        say!("");
     }
-    let rows = rows.iter().map(|Row { vm, cpu_percent }| {
+    let rows = rows.iter().map(|Row { vm, cpu_percent, totals }| {
         let kib = vm.memory_mib << 10;
         let [memory, share] =
             [kib.to_string(), format!("{:.1}", 100.0 * kib as f64 / total as f64)];
@@ -116,6 +138,13 @@ fn print(host: &HostInfo, rows: &[Row], with_summary: bool) {
             vm.vcpus.to_string(),
             vm.vifs.to_string(),
             vm.disks.to_string(),
+            (totals.transmit_bytes >> 10).to_string(),
+            (totals.receive_bytes >> 10).to_string(),
+            totals.transmit_drops.saturating_add(totals.receive_drops).to_string(),
+            totals.reads.to_string(),
+            totals.writes.to_string(),
+            (totals.read_bytes / SECTOR).to_string(),
+            (totals.written_bytes / SECTOR).to_string(),
         ]
     });
     let header = [
@@ -130,6 +159,13 @@ fn print(host: &HostInfo, rows: &[Row], with_summary: bool) {
         "VCPUS",
         "NETS",
         "VBDS",
+        "NETTX(k)",
+        "NETRX(k)",
+        "NETDROP",
+        "VBD_RD",
+        "VBD_WR",
+        "VBD_RSECT",
+        "VBD_WSECT",
     ];
     table(header, rows);
 }

@@ -104,6 +104,7 @@ impl Host {
         file.value("base");
         let (name, toolstack) = (file.text("name")?, file.text("toolstack")?);
         let (bridges, management) = (file.list("bridge")?, file.list("management")?);
+        let bonds = file.list("bond")?;
         let (audit, xen_extra) = (file.text("audit")?, file.text("xen_extra")?);
         let mut switch = |key| file.choice(key, &[("0", false), ("1", true)]);
         let (trace, serial_admin) = (switch("trace_privileges")?, switch("serial_admin")?);
@@ -129,6 +130,9 @@ impl Host {
         services.iter().try_for_each(wiring::promises)?;
         for text in &bridges {
             network::add_bridge(&mut services, text).map_err(|refusal| refusal.at(&text.span))?;
+        }
+        for text in &bonds {
+            network::add_bond(&mut services, text).map_err(|refusal| refusal.at(&text.span))?;
         }
         for text in &management {
             network::add_management(&mut services, &name, text).map_err(|r| r.at(&text.span))?;

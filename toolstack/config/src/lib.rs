@@ -4,6 +4,7 @@
 //! Toolstack reads it again and relies on no earlier check.
 
 mod block;
+mod bridge;
 mod check;
 mod diagnostic;
 mod disk;
@@ -23,6 +24,7 @@ mod vif;
 mod wiring;
 
 pub use block::{Device, DeviceClass, Restart};
+pub use bridge::{BridgeSite, BridgeSpec};
 pub use check::{Report, check};
 pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
 pub use disk::{Disk, Format};

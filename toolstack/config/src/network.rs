@@ -1,44 +1,54 @@
-//! The `bridge` and `management` lists of `host.cfg`.
+//! The `bridge`, `bond` and `management` lists of `host.cfg`.
 
 use std::hash::Hasher;
 use std::net::Ipv4Addr;
 
-use vm_settings::{Address, Bridge, Management};
+use vm_settings::network::Standing;
+use vm_settings::{Address, Management};
 
 use crate::service::pick;
-use crate::settings::choose;
 use crate::spec::{required, values};
-use crate::{Class, Mac, Refusal, Service, spec, spelling};
+use crate::{BridgeSite, BridgeSpec, Class, Mac, Refusal, Service, spec, spelling};
 
 const DEFAULT_PORT: u16 = 443;
 
+/// A service VM's domain id follows from its place in the plan.
+fn domid(index: usize) -> u16 {
+    index as u16 + 1
+}
+
 /// Gives a bridge to its NetBack.
 pub fn add_bridge(services: &mut [Service], text: &str) -> Result<(), Refusal> {
-    let keys = ["name", "backend", "uplink", "vlan", "tenant_permits"];
-    let [name, backend, uplink, vlan, tenant_permits] = values(text, keys)?;
-    let name = required("name", name)?;
-    spec::check_bridge(name)?;
-    let netback = pick(services, Class::NetBack, "backend", backend)?;
-    let netback = &mut services[netback];
-    let answers = [("yes", true), ("no", false), ("1", true), ("0", false)];
-    let has_nic = !netback.devices.is_empty();
-    let uplink = uplink.map_or(Ok(has_nic), |word| choose("uplink", word, &answers))?;
-    let tenant_permits = choose("tenant_permits", tenant_permits.unwrap_or("no"), &answers)?;
-    let vlan = vlan.map(|tag| spec::parse::<u16>("vlan", tag, "1 to 4094")).transpose()?;
+    let spec: BridgeSpec = text.parse()?;
+    let index = pick(services, Class::NetBack, "backend", spec.backend.as_deref())?;
+    let netback = &services[index];
+    let named = services.iter().enumerate().map(|(index, vm)| (vm.name.as_str(), domid(index)));
+    let site = BridgeSite {
+        name: &netback.name,
+        has_nic: !netback.devices.is_empty(),
+        bridges: &netback.bridges,
+        toolstacks: &Vec::from_iter(named.filter(|(name, _)| netback.is_delegated_to(name))),
+    };
+    spec.check(&site)?;
+    let bridge = spec.on(&site, Standing::Declared);
+    services[index].bridges.push(bridge);
+    Ok(())
+}
 
-    let same_segment = |other: &&Bridge| uplink && other.uplink && other.vlan == vlan;
-    let (message, help) = if vlan.is_some_and(|tag| !(1..=4094).contains(&tag)) {
-        ("the VLAN does not exist".into(), "write vlan=1 to 4094")
-    } else if uplink && !has_nic {
-        (format!("`{}` has no NIC", *netback.name), "assign it one, or write uplink=no")
-    } else if vlan.is_some() && !uplink {
-        ("a bridge with no uplink has no VLAN".into(), "remove vlan=")
-    } else if netback.bridges.iter().any(|other| other.name == name) {
-        (format!("`{}` has two bridges named {name}", *netback.name), "rename one")
-    } else if let Some(other) = netback.bridges.iter().find(same_segment) {
-        (format!("{} has this uplink already", other.name), "add vlan=, or uplink=no")
+/// Makes a bond of a NetBack's NICs.
+pub fn add_bond(services: &mut [Service], text: &str) -> Result<(), Refusal> {
+    let [backend, mode] = values(text, ["backend", "mode"])?;
+    let netback = &mut services[pick(services, Class::NetBack, "backend", backend)?];
+    let (message, help) = if let Some(mode) = mode.filter(|it| !["active-backup", "1"].contains(it))
+    {
+        let help = "write mode=active-backup, and take the switch's ports out of their LAG";
+        (format!("a bond has no mode `{mode}`"), help)
+    } else if netback.devices.len() < 2 {
+        let help = "give it an assign_pci_device line for each port, also of one card";
+        (format!("`{}` has fewer than two NICs", *netback.name), help)
+    } else if std::mem::replace(&mut netback.is_bond, true) {
+        (format!("`{}` has a bond already", *netback.name), "keep one")
     } else {
-        netback.bridges.push(Bridge { name: name.into(), uplink, vlan, tenant_permits });
         return Ok(());
     };
     Err(Refusal::new(message, help))
@@ -54,7 +64,9 @@ pub fn add_management(services: &mut [Service], host: &str, text: &str) -> Resul
     let usable = services
         .iter()
         .filter(|vm| vm.is_delegated_to(toolstack) && backend.is_none_or(|name| *vm.name == name))
-        .flat_map(|vm| vm.bridges.iter().map(|bridge| (vm.name.as_str(), bridge.name.as_str())));
+        .flat_map(|vm| vm.bridges.iter().map(move |bridge| (vm, bridge)))
+        .filter(|(_, bridge)| bridge.is_given_to(domid(index)))
+        .map(|(vm, bridge)| (vm.name.as_str(), bridge.name.as_str()));
     let Some((backend, bridge)) =
         usable.clone().find(|(_, name)| bridge.is_none_or(|b| b == *name))
     else {

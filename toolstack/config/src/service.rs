@@ -51,6 +51,8 @@ pub struct Service {
     pub host: bool,
     /// From `host.cfg`: a NetBack's bridges.
     pub bridges: Vec<Bridge>,
+    /// From `host.cfg`: whether a NetBack's NICs are a bond.
+    pub is_bond: bool,
     /// From `host.cfg`: how a Toolstack is reached.
     pub management: Option<Management>,
 }
@@ -123,6 +125,7 @@ impl Service {
             restart,
             host: false,
             bridges: Vec::new(),
+            is_bond: false,
             management: None,
         };
         Ok(Checked { value, warnings })

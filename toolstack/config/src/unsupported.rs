@@ -150,15 +150,13 @@ const DISTRUST: &str = "boot the guest with xen_netfront.trusted=0";
 pub const VIF: &[Unsupported] = &[
     // A routed guest would land on a bridge that it was kept off.
     refuse("script", &["vif-bridge", "/etc/xen/scripts/vif-bridge"], NO_SCRIPTS),
-    refuse("vlan", &[], "declare a bridge with that vlan in host.cfg and use bridge="),
+    refuse("vlan", &[], "use the bridge= that has that vlan; `xoar bridge add` makes one"),
     refuse("forwarddev colo_*", &[], "vifs are not replicated; remove it"),
     refuse("trusted", &["", "1"], DISTRUST),
     refuse("untrusted", &["0"], DISTRUST),
     warn("gatewaydev netdev", &[], NO_SCRIPTS),
     warn("vifname devid", &[], "vifs are numbered in order and have no host-side name; remove it"),
-    warn("rate", &[], "NetBack does not limit rates; remove it"),
     warn("accel", ANY, ""),
-    warn("mtu", &["1500"], "the MTU is 1500; remove it"),
 ];
 
 /// What becomes of a setting that is not carried out.

@@ -5,14 +5,25 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use vm_settings::Permit;
 use vm_settings::qemu::NicModel;
+use vm_settings::{Permit, Rate};
 
+use crate::bridge::parse_mtu;
 use crate::unsupported::{self, VIF, Verdict};
 use crate::{Refusal, settings, spec, spelling};
 
-const KEYS: [&str; 8] =
-    ["mac", "bridge", "ip", "permit", "backend", "constraint_group", "model", "type"];
+const KEYS: [&str; 10] = [
+    "mac",
+    "bridge",
+    "ip",
+    "permit",
+    "rate",
+    "mtu",
+    "backend",
+    "constraint_group",
+    "model",
+    "type",
+];
 const MAX_ADDRESSES: usize = 8;
 
 /// A unicast MAC address. It is text in JSON.
@@ -70,6 +81,12 @@ pub struct Vif {
     /// What the guest may do that NetBack would otherwise stop.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub permit: Vec<Permit>,
+    /// How fast the guest may send.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// The default is its bridge's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<u16>,
     pub backend: Option<String>,
     pub constraint_group: Option<String>,
     /// What an HVM guest sees until its PV driver takes over.
@@ -111,6 +128,13 @@ impl Vif {
             match key {
                 "mac" => vif.mac = Some(value.parse()?),
                 "bridge" => vif.bridge = Some(value.into()),
+                "mtu" => vif.mtu = Some(parse_mtu(value)?),
+                "rate" => {
+                    vif.rate = Some(value.parse().map_err(|fault| {
+                        let help = "write rate=100Mb/s, or with an interval rate=1MB/s@20ms";
+                        Refusal::new(format!("`{value}` is not a valid rate: {fault}"), help)
+                    })?);
+                }
                 "backend" => vif.backend = spec::backend(value),
                 "constraint_group" => vif.constraint_group = Some(value.into()),
                 "type" if value == "ioemu" => {}

@@ -82,9 +82,9 @@ fn every_key_of_a_disk_and_a_vif_is_read_or_named_with_its_severity() {
     each(&disk, refused, false, "is not supported");
 
     let silent = "mac=00:16:3e:00:00:01 bridge=b type=ioemu type=vif model=e1000 backend=n \
-                  backend=Domain-0 trusted mtu=1500 accel=a";
+                  backend=Domain-0 trusted mtu=1500 mtu=9000 rate=1Mb/s accel=a";
     each(&vif, silent, true, "");
-    let warned_of = "gatewaydev=a netdev=a vifname=a rate=1Mb/s devid=3 mtu=9000";
+    let warned_of = "gatewaydev=a netdev=a vifname=a devid=3";
     each(&vif, warned_of, true, "has no effect");
     let refused = "script=vif-route untrusted vlan=10 forwarddev=a colo_sock_mirror_ip=a";
     each(&vif, refused, false, "is not supported");

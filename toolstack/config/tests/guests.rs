@@ -163,7 +163,7 @@ fn odd_settings_are_warned_of() {
         ("disk=[',,hdc,cdrom']", "it is left out"),
         ("disk=[',raw,hdc:cdrom,r']", "it is left out"),
         ("vif=['model=virtio']", "`model=virtio` has no effect"),
-        ("vif=['rate=10Mb/s']", "`rate` has no effect"),
+        ("vif=['vifname=web0']", "`vifname` has no effect"),
     ] {
         let Checked { value, warnings } = read(line).unwrap();
         assert!(warnings.len() == 1 && warnings[0].to_string().contains(expected), "{warnings:?}");

@@ -1,9 +1,9 @@
-//! What a vif's `ip=` and `permit=` say, and what a NetBack is told of the Toolstacks.
+//! What the settings of vifs, bridges and bonds say, and what a NetBack is told of the Toolstacks.
 
 use std::path::Path;
 
 use vm_settings::Permit;
-use xoar_config::{Host, Source, Vif, check};
+use xoar_config::{BridgeSpec, Host, Source, Vif, check};
 
 fn warnings(spec: &str) -> String {
     let text = format!("name='g'\ntype='pvh'\nkernel='k'\nmemory=512\nvif=['{spec}']");
@@ -41,4 +41,41 @@ fn a_netback_knows_the_toolstacks_on_its_networks() {
     };
     assert_eq!(reserved("netback-a"), ["toolstack-b", "toolstack-a", "toolstack-c"]);
     assert!(reserved("netback-x").is_empty());
+}
+
+#[test]
+fn a_mistyped_rate_or_mtu_is_an_error_and_never_means_no_limit() {
+    let vif: Vif = "rate=10Mb/s@20ms, mtu=9000".parse().unwrap();
+    assert_eq!((vif.rate.unwrap().to_string(), vif.mtu), ("1250KB/s@20ms".into(), Some(9000)));
+    for (spec, cause) in
+        [("rate=10M", "then /s"), ("rate=", "not a valid rate"), ("mtu=65522", "68 to 65521")]
+    {
+        let text = format!("name='g'\ntype='pvh'\nkernel='k'\nvif=['{spec}']");
+        let report = check(&Source::new("g.cfg", &text));
+        assert!(!report.ok() && report.json().to_string().contains(cause), "{spec}");
+    }
+}
+
+#[test]
+fn a_bridge_is_stored_as_it_was_meant() {
+    let text =
+        "name=db,backend=netback,uplink=yes,vlan=30,mtu=9000,tenant_permits=yes,toolstacks=a b";
+    assert_eq!(text.parse::<BridgeSpec>().unwrap().to_string(), text);
+    assert!("name=db,toolstacks=".parse::<BridgeSpec>().is_err());
+}
+
+#[test]
+fn a_host_refuses_a_bond_or_a_grant_that_cannot_be() {
+    let base = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/hosts/network");
+    let folder = tempfile::tempdir().unwrap();
+    for (line, cause) in [
+        ("bond += ['backend=netback']", "has a bond already"),
+        ("bond += ['backend=netback-intel']", "fewer than two NICs"),
+        ("bond = ['backend=netback,mode=802.3ad']", "no mode `802.3ad`"),
+        ("bridge += ['name=a,backend=netback,vlan=9,toolstacks=other']", "not delegated"),
+    ] {
+        std::fs::write(folder.path().join("host.cfg"), format!("base = {base:?}\n{line}")).unwrap();
+        let refusal = Host::read(folder.path()).unwrap_err().to_string();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
 }

@@ -130,6 +130,8 @@ pub enum Error {
     UpgradeFailed(String),
     #[error("domain {0} has not opened its channel")]
     ChannelClosed(DomId),
+    #[error(transparent)]
+    Bridge(#[from] crate::network::error::BridgeError),
 
     // These are about kernels and the Builder.
     #[error("`{name}` {cause}")]
@@ -302,6 +304,7 @@ impl Fault for Error {
             | ScreenUnread(_) => ErrorKind::Timeout,
             Audit(_) | Metrics(_) | BuilderAsksTooMuch | Console(_) | ScreenCorrupt
             | StateDamaged(_) | Io(_) | System(_) => ErrorKind::Internal,
+            Bridge(error) => error.kind(),
             Builder(error) => builder_kind(error),
             Volume(error) => volume_kind(error),
             Guests(error) => error.kind(),

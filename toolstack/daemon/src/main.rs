@@ -14,12 +14,14 @@ mod audit;
 mod builder;
 mod channel;
 mod console;
+mod counters;
 mod error;
 mod events;
 mod host;
 mod kernel;
 mod management;
 mod metrics;
+mod network;
 mod observer;
 mod own_devices;
 mod power;
@@ -48,6 +50,7 @@ use console::{reader::Console, screen::Screens};
 use events::Events;
 use kernel::cache::ImageCache;
 use management::Management;
+use network::bridges::Bridges;
 use own_devices::OwnDevices;
 use power::Power;
 use services::upgrade::Upgrader;
@@ -104,16 +107,20 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
     let management = Arc::new(Management::new(&vm));
+    let bridges = Arc::new(Bridges::new(&vm, &state));
 
     if vm.has_host_controls() {
         let line = serial::SerialLine::new(&vm, &guests, &starter, &console, &power, &management);
         spawn(&Arc::new(line), serial::SerialLine::serve)?;
+        spawn(&bridges, |bridges| bridges.restore())?;
     }
     spawn(&access, |access| access.keep_list_on_disk())?;
     spawn(&starter, |starter| starter.autostart())?;
     spawn(&disks, |disks| disks.tend())?;
     spawn(&console, |console| console.wake_followers())?;
     spawn(&events, |events| events.watch_for_crashes())?;
+    let links = Arc::new((vm.clone(), events.clone()));
+    spawn(&links, |it| network::uplinks::announce_changes(&it.0, &it.1))?;
     // The Builder may be busy or held, and the API must not wait for it.
     spawn(&builder, |builder| {
         if let Err(error) = builder.abort_stale_build() {
@@ -130,6 +137,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let routes = routes::Routes {
         volumes: VolumeAdmin::new(&catalog, &imports, &needs, &guests),
         upgrader: Upgrader::new(&vm, &catalog, &builder, &guests),
+        counters: counters::DeviceCounters::new(&vm, &guests),
+        bridges,
         vm,
         access,
         events,

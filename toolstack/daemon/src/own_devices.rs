@@ -88,8 +88,9 @@ impl OwnDevices {
         let vm_settings::Management { backend, bridge, mac, .. } = &self.vm.settings().management;
         let (bridge, netbacks) =
             find_bridge(self.vm.services(), self.vm.store(), Some(backend), Some(bridge))?;
-        let (ip, permit, model) = Default::default();
-        let kind = Kind::Vif { mac: mac.parse()?, bridge, ip, permit, model };
+        let (ip, permit, model, mtu, rate) = Default::default();
+        let kind =
+            Kind::Vif { mac: mac.parse()?, bridge: bridge.name, ip, permit, model, mtu, rate };
         self.plug(netbacks[0], kind, self.generation())
     }
 

@@ -10,8 +10,10 @@ use xoar_guests::Guests;
 use crate::access::revocations::Access;
 use crate::audit::log::AuditLog;
 use crate::console::{reader::Console, screen::Screens};
+use crate::counters::DeviceCounters;
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::network::{bridges::Bridges, uplinks};
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
 use crate::storage::{admin::VolumeAdmin, disks::Disks};
 use crate::stored::{configs::StoredConfigs, starter::Starter};
@@ -30,6 +32,8 @@ pub struct Routes {
     pub screens: Arc<Screens>,
     pub volumes: VolumeAdmin,
     pub disks: Arc<Disks>,
+    pub bridges: Arc<Bridges>,
+    pub counters: DeviceCounters,
     pub upgrader: Upgrader,
     pub audit: Arc<AuditLog>,
     pub power: Arc<power::Power>,
@@ -96,7 +100,7 @@ impl Handlers for Routes {
 
     fn metrics(&self, _: &mut Call) -> Result<Metrics> {
         let host = host::info(&self.vm, self.audit.status())?;
-        metrics::render(&self.vm, host, &self.guests.list()?).map(Metrics)
+        metrics::render(&self.vm, host, &self.guests.list()?, &self.counters.read()?).map(Metrics)
     }
 
     fn events(&self, call: &mut Call, query: EventQuery) -> Result<EventStream> {
@@ -309,6 +313,26 @@ impl Handlers for Routes {
 
     fn init_disk(&self, _: &mut Call, request: InitDisk) -> Result<()> {
         self.disks.init(&request).map(|()| self.audit.seek_spool())
+    }
+
+    fn bridges(&self, _: &mut Call) -> Result<Vec<Bridge>> {
+        self.bridges.list()
+    }
+
+    fn add_bridge(&self, _: &mut Call, request: AddBridge) -> Result<Bridge> {
+        self.bridges.add(&request.spec)
+    }
+
+    fn remove_bridge(&self, _: &mut Call, bridge: String, query: BridgeQuery) -> Result<()> {
+        self.bridges.remove(&bridge, query.backend.as_deref())
+    }
+
+    fn uplinks(&self, _: &mut Call) -> Result<Vec<Uplink>> {
+        uplinks::list(&self.vm)
+    }
+
+    fn guest_counters(&self, _: &mut Call) -> Result<Vec<GuestCounters>> {
+        self.counters.by_guest()
     }
 
     fn services(&self, _: &mut Call) -> Result<Vec<Service>> {

@@ -39,6 +39,7 @@ impl Context<'_> {
     fn netback(&self, vm: &Service) -> NetBack {
         NetBack {
             bridges: vm.bridges.clone(),
+            nics: if vm.is_bond { vm.devices.len() } else { vm.devices.len().min(1) },
             reservations: self.host.reservations(vm),
             host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
         }

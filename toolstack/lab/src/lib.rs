@@ -4,6 +4,7 @@
 //! files. It gives the host in it no way out but the ports in [`network`].
 
 mod backlog;
+pub mod cables;
 mod cache;
 mod database;
 mod disks;

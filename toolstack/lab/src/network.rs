@@ -1,4 +1,4 @@
-//! The lab's networks: one of QEMU's user-mode networks for each NIC.
+//! The lab's networks: one of QEMU's user-mode networks for each NetBack's NIC, or bond of NICs.
 //!
 //! They are restricted, so QEMU itself passes nothing on, not even to loopback. The way in is a
 //! loopback port for each Toolstack's API, and those of [`Lab::expose`]. The way out is [`PORTS`]
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use xoar_client::state;
 
-use crate::Lab;
+use crate::{Lab, cables};
 
 pub(crate) const DATABASE_PORT: u16 = 5432;
 /// The TCP ports that the host and its guests can connect to.
@@ -29,6 +29,8 @@ pub struct Nic {
     /// An address in its /24.
     pub network: Ipv4Addr,
     pub apis: Vec<Api>,
+    /// How many functions its card has.
+    pub ports: usize,
 }
 
 pub struct Api {
@@ -105,8 +107,33 @@ pub(crate) fn way_out(member: Ipv4Addr) -> Ipv4Addr {
     Ipv4Addr::new(a, b, c, 2)
 }
 
-/// The value of a NIC's `-netdev`.
-pub(crate) fn netdev(nic: &Nic) -> String {
+/// The values of `-netdev` for a NIC's network, and for the hub of a card with several ports.
+pub(crate) fn netdevs(nic: &Nic, hub: usize) -> Vec<String> {
+    let mut netdevs = vec![user_network(nic)];
+    if nic.ports > 1 {
+        netdevs.push(format!("hubport,id={0}.hub,hubid={hub},netdev={0}", nic.id));
+        let ends = (0..nic.ports).map(|port| cables::hub_port(&nic.id, port));
+        netdevs.extend(ends.map(|end| format!("hubport,id={end},hubid={hub}")));
+    }
+    netdevs
+}
+
+/// The values of `-device` for a card's functions. `model` has their other options.
+pub(crate) fn functions(nic: &Nic, model: &str, place: &str) -> Vec<String> {
+    let function = |port| {
+        let (id, device) = (&nic.id, cables::nic(&nic.id, port));
+        if nic.ports == 1 {
+            return format!("{model},id={device},netdev={id},{place}");
+        }
+        let slot =
+            if place.starts_with("addr=") { place.into() } else { format!("{place},addr=0") };
+        let end = cables::hub_port(id, port);
+        format!("{model},id={device},netdev={end},{slot}.{port},multifunction=on")
+    };
+    (0..nic.ports).map(function).collect()
+}
+
+fn user_network(nic: &Nic) -> String {
     let [a, b, c, _] = nic.network.octets();
     let at = |last| Ipv4Addr::new(a, b, c, last);
     let mut netdev = format!(

@@ -7,7 +7,7 @@ use crate::message::Errno;
 
 /// In a backend's home: its restart count, written once it serves again.
 pub const READY: &str = "status/ready";
-/// In a NetBack's home: the names of its bridges, separated by spaces.
+/// In a NetBack's home: its bridges, each a word that starts with its name.
 pub const BRIDGES: &str = "status/bridges";
 /// In a disk's backend directory: a Toolstack empties it, and BlkBack writes how many requests it
 /// has answered.

@@ -123,9 +123,19 @@ impl Frontend {
         }
     }
 
+    /// How many slots of its ring are free for packets.
+    pub fn room(&self) -> u32 {
+        SLOTS - (self.tx.load(REQ_PROD) - self.tx.load(RSP_PROD))
+    }
+
     pub fn replies(&mut self) -> Vec<TxReply> {
         let new = std::mem::replace(&mut self.tx_seen, self.tx.load(RSP_PROD))..self.tx_seen;
         new.map(|index| transmute!(self.tx.slot::<3>(index)[0].get())).collect()
+    }
+
+    /// How many of its pages have not come back with a frame.
+    pub fn offered(&self) -> usize {
+        self.offered.len()
     }
 
     pub fn offer(&mut self, pages: usize) {
@@ -216,6 +226,8 @@ impl Copier for Copies {
 pub struct Cable {
     pub arriving: VecDeque<(Vec<u8>, Option<u16>)>,
     pub sent: Vec<(Vec<u8>, Option<u16>)>,
+    /// It is congested while that many frames are in `sent`.
+    pub capacity: Option<usize>,
 }
 
 impl Wire for Cable {
@@ -225,7 +237,12 @@ impl Wire for Cable {
         Some(Arrival { size: frame.len(), offload: Offload::Nothing, vlan })
     }
 
-    fn send(&mut self, frame: &[u8], _: Offload, vlan: Option<u16>) {
+    fn send(&mut self, frame: &[u8], _: Offload, vlan: Option<u16>) -> bool {
         self.sent.push((frame.to_vec(), vlan));
+        true
+    }
+
+    fn is_congested(&mut self) -> bool {
+        self.capacity.is_some_and(|capacity| self.sent.len() >= capacity)
     }
 }

@@ -16,6 +16,10 @@ pub struct Outcome {
     pub failed: Vec<(DeviceId, Fault)>,
     /// There is more to do, for which no event may come.
     pub busy: bool,
+    /// Some guests wait until the wire has room.
+    pub awaits_wire: bool,
+    /// The wire has now been told of every station.
+    pub has_announced: bool,
     /// Another round is needed after this long.
     pub again_in: Option<Duration>,
 }

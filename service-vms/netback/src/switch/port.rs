@@ -5,7 +5,9 @@ use std::time::Duration;
 use backend::DeviceId;
 
 use super::outcome::Outcome;
+use super::throttle::Throttle;
 use crate::addresses::{Addresses, Verdict};
+use crate::counts::{Meter, RECEIVED_BYTES, RECEIVED_DROPS, RECEIVED_PACKETS};
 use crate::filter::Identity;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
@@ -20,6 +22,13 @@ pub struct Port<M> {
     pub id: DeviceId,
     pub bridge: usize,
     pub identity: Identity,
+    pub mtu: Option<u16>,
+    pub throttle: Option<Throttle>,
+    pub meter: Meter,
+    /// The domain whose share it uses. A QemuVM uses its guest's.
+    pub guest: u16,
+    /// The round in which it last had a turn to send.
+    pub last_turn: u64,
     pub rings: Option<Rings<M>>,
     /// It is a QemuVM's, and may share its MAC with the vif of that QemuVM's guest.
     pub emulated: bool,
@@ -31,15 +40,28 @@ pub struct Port<M> {
 }
 
 impl<M> Port<M> {
-    pub fn new(id: DeviceId, bridge: usize, identity: Identity, emulated: bool) -> Self {
-        let (rings, superseded, held, logged) = Default::default();
-        Self { id, bridge, identity, rings, emulated, superseded, held, logged }
+    pub fn new(id: DeviceId, bridge: usize, identity: Identity, meter: Meter) -> Self {
+        Self {
+            id,
+            bridge,
+            identity,
+            mtu: None,
+            throttle: None,
+            meter,
+            guest: id.domid,
+            last_turn: 0,
+            rings: None,
+            emulated: false,
+            superseded: false,
+            held: Vec::new(),
+            logged: Logged::default(),
+        }
     }
 
-    /// Judges a frame by the vif's settings and the bridge's addresses, and keeps one that waits.
+    /// Judges a frame by the vif's settings and the bridge's addresses.
     pub fn judge(
-        &mut self,
-        (data, offload): (&[u8], Offload),
+        &self,
+        data: &[u8],
         addresses: &mut Addresses,
         now: Duration,
     ) -> Result<Verdict, Violation> {
@@ -47,14 +69,29 @@ impl<M> Port<M> {
         for used in self.identity.may_send(data)?.into_iter().flatten() {
             verdict = verdict.max(addresses.judge(self.identity.mac, used, now)?);
         }
-        if verdict == Verdict::Wait
-            && self.held.len() < HELD_FRAMES
-            && self.held.iter().map(|(held, _)| held.len()).sum::<usize>() + data.len()
-                <= HELD_BYTES
-        {
-            self.held.push((data.to_vec(), offload));
-        }
         Ok(verdict)
+    }
+
+    /// Keeps a frame that waits for a new address, if there is room.
+    pub fn hold(&mut self, data: &[u8], offload: Offload) -> bool {
+        let size = self.held.iter().map(|(held, _)| held.len()).sum::<usize>() + data.len();
+        let has_room = self.held.len() < HELD_FRAMES && size <= HELD_BYTES;
+        self.held.extend(has_room.then(|| (data.to_vec(), offload)));
+        has_room
+    }
+
+    /// When its `rate=` lets it send again, unless it may now.
+    pub fn throttled_until(&self, now: Duration) -> Option<Duration> {
+        self.throttle.as_ref()?.holds_until(now)
+    }
+
+    /// Moves what its rings have counted to its meter.
+    pub fn count_received(&mut self) {
+        let Some(rings) = &mut self.rings else { return };
+        let received = std::mem::take(&mut rings.received);
+        self.meter.add(RECEIVED_BYTES, received.bytes);
+        self.meter.add(RECEIVED_PACKETS, received.packets);
+        self.meter.add(RECEIVED_DROPS, received.drops);
     }
 
     pub fn report(&mut self, violation: Violation, now: Duration, outcome: &mut Outcome) {

@@ -1,7 +1,8 @@
 //! The vifs on the switch, by id and by MAC, and which of them a round has to look at.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
+use std::ops::{Bound, RangeInclusive};
+use std::time::Duration;
 
 use backend::DeviceId;
 
@@ -10,7 +11,7 @@ use crate::frame::Mac;
 use crate::vif::Rings;
 
 /// A vif's bridge, MAC and id.
-type Place = (usize, Mac, DeviceId);
+pub type Place = (usize, Mac, DeviceId);
 
 fn places(bridge: usize, macs: RangeInclusive<Mac>) -> RangeInclusive<Place> {
     let (first, last) = (*DeviceId::all_of(0).start(), *DeviceId::all_of(u16::MAX).end());
@@ -22,14 +23,16 @@ pub struct Ports<M> {
     by_place: BTreeSet<Place>,
     /// Those whose rings may hold work. All others have asked their frontends for an event.
     awake: BTreeSet<DeviceId>,
+    /// Those that wake at a time, since no event would come for the packets that they hold.
+    alarms: BTreeSet<(Duration, DeviceId)>,
     /// The one that came first in the last round.
     leader: Option<DeviceId>,
 }
 
 impl<M> Default for Ports<M> {
     fn default() -> Self {
-        let (by_id, by_place, awake, leader) = Default::default();
-        Self { by_id, by_place, awake, leader }
+        let (by_id, by_place, awake, alarms, leader) = Default::default();
+        Self { by_id, by_place, awake, alarms, leader }
     }
 }
 
@@ -47,6 +50,20 @@ impl<M> Ports<M> {
         let port = self.by_id.remove(&id)?;
         self.by_place.remove(&(port.bridge, port.identity.mac, id));
         Some(port)
+    }
+
+    pub fn has_domain(&self, domid: u16) -> bool {
+        self.by_id.range(DeviceId::all_of(domid)).next().is_some()
+    }
+
+    pub fn on_bridge(&self, bridge: usize) -> impl Iterator<Item = DeviceId> {
+        self.by_place.range(places(bridge, [0; 6]..=[0xff; 6])).map(|(.., id)| *id)
+    }
+
+    /// The next `count` places, from the first or from one that an earlier call gave.
+    pub fn after(&self, place: Option<Place>, count: usize) -> Vec<Place> {
+        let start = place.map_or(Bound::Unbounded, Bound::Excluded);
+        self.by_place.range((start, Bound::Unbounded)).take(count).copied().collect()
     }
 
     pub fn get_mut(&mut self, id: DeviceId) -> Option<&mut Port<M>> {
@@ -79,8 +96,19 @@ impl<M> Ports<M> {
         self.awake.insert(id);
     }
 
+    pub fn wake_at(&mut self, time: Duration, id: DeviceId) {
+        self.alarms.insert((time, id));
+    }
+
+    pub fn next_alarm(&self) -> Option<Duration> {
+        self.alarms.first().map(|(time, _)| *time)
+    }
+
     /// Those that are awake, in an order in which each comes first in turn.
-    pub fn turns(&mut self) -> Vec<DeviceId> {
+    pub fn turns(&mut self, now: Duration) -> Vec<DeviceId> {
+        while self.next_alarm().is_some_and(|time| time <= now) {
+            self.awake.extend(self.alarms.pop_first().map(|(_, id)| id));
+        }
         let mut turns = Vec::from_iter(self.awake.iter().copied());
         let earlier = turns.partition_point(|id| Some(*id) <= self.leader);
         turns.rotate_left(earlier);

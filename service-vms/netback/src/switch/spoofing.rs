@@ -8,10 +8,12 @@ use super::frontend::Frontend;
 use super::tests::{Host, LINUX, Numbered, OUTSIDE, PAUSED, TENANT, TOOLSTACK, frames, id, wanted};
 use super::wiring::Wanted;
 use super::*;
+use crate::addresses::Verdict;
 use crate::addresses::{HOLD, MAX_TAKEN};
 use crate::frame::samples::*;
 use crate::frame::{ICMPV6, Mac};
 use crate::violation::Holder;
+use crate::violation::Violation;
 
 const SECOND: Duration = Duration::from_secs(1);
 const API: &str = "10.0.0.15";
@@ -71,12 +73,16 @@ impl Lan {
             ("toolstack".into(), "lan".into(), "00:16:3e:00:00:28".into());
         let reservation = Reservation { toolstack, bridge, mac, address: self.address };
         let now = self.host.switch.now;
-        self.host.switch = Switch::new(self.host.switch.bridges.clone(), &[reservation], 128);
+        let bridges = self.host.switch.bridges.values().cloned().collect();
+        self.host.switch = Switch::new(bridges, &[reservation], 128);
         self.host.switch.now = now;
         let note = |id| self.notes.get(&id).map_or("", String::as_str);
         for (number, (guest, identity)) in self.guests.iter().rev() {
-            let vif =
-                Wanted { bridge: None, identity: identity.clone(), note: note(Some(id(*number))) };
+            let vif = Wanted {
+                identity: identity.clone(),
+                note: note(Some(id(*number))),
+                ..Wanted::default()
+            };
             self.host.switch.add(id(*number), vif, &Numbered).unwrap();
             self.host.attach(guest, LINUX, backend::Start::Live);
         }
@@ -383,7 +389,7 @@ fn permits_let_a_guest_do_its_job_and_no_more() {
     assert!(lan.can_use(4, A) && !lan.can_use(1, A));
 
     assert!(lan.plug(TENANT, &[], &[Permit::Router]).unwrap_err().contains("tenant_permits=yes"));
-    lan.host.switch.bridges[0].tenant_permits = true;
+    lan.host.switch.bridges.get_mut(&0).unwrap().tenant_permits = true;
     lan.plug(TENANT, &[], &[Permit::Router]).unwrap();
 }
 

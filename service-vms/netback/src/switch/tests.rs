@@ -14,7 +14,7 @@ use crate::vif::Rings;
 
 pub const LINUX: Abilities =
     Abilities { scatter_gather: true, checksum: [true; 2], segmentation: [true; 2] };
-const BROADCAST: [u8; 6] = [0xff; 6];
+pub const BROADCAST: [u8; 6] = [0xff; 6];
 pub const OUTSIDE: u8 = 99;
 pub const TOOLSTACK: u8 = 40;
 /// A guest of another Toolstack, which shares the NetBack.
@@ -53,10 +53,11 @@ pub fn id(domid: u8) -> DeviceId {
 }
 
 pub fn wanted(number: u8, bridge: Option<&str>) -> Wanted<'_> {
-    Wanted { bridge, identity: Identity { mac: mac(number), ..Identity::default() }, note: "" }
+    let identity = Identity { mac: mac(number), ..Identity::default() };
+    Wanted { bridge, identity, ..Wanted::default() }
 }
 
-fn frame(from: u8, to: [u8; 6], size: usize) -> Vec<u8> {
+pub fn frame(from: u8, to: [u8; 6], size: usize) -> Vec<u8> {
     let payload: Vec<_> = (14..size).map(|byte| (byte % 251) as u8).collect();
     ethernet(mac(from), to, 0x88b5, &payload)
 }
@@ -65,7 +66,7 @@ pub fn frames(guest: &mut Frontend) -> Vec<Vec<u8>> {
     guest.received().into_iter().map(|received| received.bytes).collect()
 }
 
-fn statuses(guest: &mut Frontend) -> Vec<i16> {
+pub fn statuses(guest: &mut Frontend) -> Vec<i16> {
     guest.replies().iter().map(|reply| reply.status).collect()
 }
 
@@ -75,7 +76,7 @@ impl Host {
             name: name.into(),
             uplink,
             vlan,
-            tenant_permits: false,
+            ..Bridge::default()
         };
         let bridges = vec![
             bridge("lan", true, None),
@@ -89,12 +90,34 @@ impl Host {
         }
     }
 
-    fn guest(&mut self, number: u8, bridge: &str, abilities: Abilities, pages: usize) -> Frontend {
+    pub fn guest(
+        &mut self,
+        number: u8,
+        bridge: &str,
+        abilities: Abilities,
+        pages: usize,
+    ) -> Frontend {
         let mut guest = Frontend::new(number.into(), self.copies.grants.clone());
         guest.offer(pages);
         self.switch.add(id(number), wanted(number, Some(bridge)), &Numbered).unwrap();
         self.attach(&guest, abilities, Start::Fresh);
         guest
+    }
+
+    /// Connects a Linux guest with these settings, which has offered 20 pages.
+    pub fn plug(&mut self, number: u8, vif: Wanted) -> Frontend {
+        let mut guest = Frontend::new(number.into(), self.copies.grants.clone());
+        guest.offer(20);
+        self.switch.admit(id(number), &vif, &Numbered).unwrap();
+        self.switch.add(id(number), vif, &Numbered).unwrap();
+        self.attach(&guest, LINUX, Start::Fresh);
+        guest
+    }
+
+    /// One column of a guest's counters.
+    pub fn count(&self, number: u8, column: usize) -> u64 {
+        let mut all = self.switch.counters.of(0);
+        all.find(|(vif, _)| *vif == id(number)).unwrap().1[column]
     }
 
     pub fn attach(&mut self, guest: &Frontend, abilities: Abilities, start: Start) {

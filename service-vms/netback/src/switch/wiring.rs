@@ -3,10 +3,13 @@
 
 use anyhow::{Result, bail, ensure};
 use backend::{DeviceId, Memory};
-use vm_settings::Bridge;
+use vm_settings::network::Standing;
+use vm_settings::{Bridge, Rate};
 
 use super::port::Port;
+use super::throttle::Throttle;
 use super::{Domains, Switch};
+use crate::addresses::Client;
 use crate::filter::Identity;
 use crate::frame::{Mac, is_multicast};
 use crate::neighbour::SWITCH;
@@ -18,6 +21,8 @@ pub struct Wanted<'a> {
     /// With none it is the first.
     pub bridge: Option<&'a str>,
     pub identity: Identity,
+    pub mtu: Option<u16>,
+    pub rate: Option<Rate>,
     /// The addresses that the vif had before a restart.
     pub note: &'a str,
 }
@@ -26,14 +31,23 @@ impl<M: Memory> Switch<M> {
     /// Refuses a new vif that would take what a neighbour has. One that was served before a
     /// restart skips this, since it must not lose its device to what has happened since.
     pub fn admit(&self, id: DeviceId, wanted: &Wanted, domains: &impl Domains) -> Result<()> {
-        let addresses = &self.addresses[self.find(wanted.bridge)?];
-        addresses.admit(id, &domains.describe(id.domid), &wanted.identity, self.now)
+        let client = domains.describe(id.domid);
+        let bridge = self.find(wanted.bridge, id, &client)?;
+        let Bridge { name, mtu, standing, .. } = &self.bridges[&bridge];
+        ensure!(*standing != Standing::Closing, "the bridge {name} is being removed");
+        ensure!(
+            wanted.mtu.is_none_or(|wanted| wanted <= *mtu),
+            "{name} has an MTU of {mtu}; lower the vif's mtu=, or use a bridge that has a larger one"
+        );
+        self.addresses[bridge].admit(id, &client, &wanted.identity, self.now)
     }
 
     /// Gives a vif its place on a bridge.
     pub fn add(&mut self, id: DeviceId, wanted: Wanted, domains: &impl Domains) -> Result<()> {
-        let (bridge, client) = (self.find(wanted.bridge)?, domains.describe(id.domid));
-        let (Wanted { identity, note, .. }, name) = (wanted, &self.bridges[bridge].name);
+        let client = domains.describe(id.domid);
+        let bridge = self.find(wanted.bridge, id, &client)?;
+        let (Wanted { identity, mtu, rate, note, .. }, name) =
+            (wanted, &self.bridges[&bridge].name);
         ensure!(
             self.vifs.count() < self.max_vifs,
             "this NetBack serves at most {} vifs; give it more memory",
@@ -51,25 +65,30 @@ impl<M: Memory> Switch<M> {
         );
         if let Some(permit) = identity.permits.iter().find(|permit| permit.affects_others()) {
             ensure!(
-                client.is_trusted || self.bridges[bridge].tenant_permits,
+                client.is_trusted || self.bridges[&bridge].tenant_permits,
                 "other Toolstacks share {name}, so permit={permit} takes tenant_permits=yes on \
                  that bridge in host.cfg"
             );
         }
+        let (meter, mac) = (self.counters.open(id, client.owner)?, identity.mac);
         self.addresses[bridge].join(id, &client, identity.clone(), note, self.now)?;
-        self.vifs.insert(Port::new(id, bridge, identity, client.is_qemu));
+        let mut port = Port::new(id, bridge, identity, meter.clone());
+        port.throttle = rate.map(|rate| Throttle::new(rate, meter, self.now));
+        (port.mtu, port.emulated) = (mtu, client.is_qemu);
+        self.vifs.insert(port);
+        self.supersede(bridge, mac);
         Ok(())
     }
 
-    fn find(&self, bridge: Option<&str>) -> Result<usize> {
-        let named = |candidate: &Bridge| bridge.is_none_or(|name| name == candidate.name);
-        let Some(found) = self.bridges.iter().position(named) else {
-            let names: Vec<_> = self.bridges.iter().map(|bridge| &*bridge.name).collect();
-            bail!(
-                "there is no bridge {}; there is {}",
-                bridge.unwrap_or("at all"),
-                names.join(", ")
-            );
+    /// A bridge that was not given to the vif's Toolstack does not exist for it.
+    fn find(&self, name: Option<&str>, id: DeviceId, client: &Client) -> Result<usize> {
+        // A Toolstack's own vif has no owner.
+        let toolstack = client.owner.unwrap_or(id.domid);
+        let given = || self.bridges().filter(|(_, bridge)| bridge.is_given_to(toolstack));
+        let Some((found, _)) = given().find(|(_, it)| name.is_none_or(|name| name == it.name))
+        else {
+            let names = Vec::from_iter(given().map(|(_, bridge)| &*bridge.name));
+            bail!("there is no bridge {}; there is {}", name.unwrap_or("at all"), names.join(", "));
         };
         Ok(found)
     }
@@ -87,11 +106,18 @@ impl<M: Memory> Switch<M> {
         let Some(vif) = self.vifs.remove(id) else { return };
         self.addresses[vif.bridge].leave(id, self.now);
         self.supersede(vif.bridge, vif.identity.mac);
+        if !self.vifs.has_domain(id.domid) {
+            self.shares.forget(id.domid);
+        }
     }
 
     /// A guest that connects its own vif has unplugged the emulated NIC with the same MAC.
     fn supersede(&mut self, bridge: usize, mac: Mac) {
         let has_own = self.vifs.with_mac(bridge, mac).any(|it| !it.emulated && it.rings.is_some());
-        self.vifs.visit(bridge, mac..=mac, |twin| twin.superseded = twin.emulated && has_own);
+        let guest = self.vifs.with_mac(bridge, mac).find(|it| !it.emulated).map(|it| it.id.domid);
+        self.vifs.visit(bridge, mac..=mac, |twin| {
+            twin.superseded = twin.emulated && has_own;
+            twin.guest = guest.unwrap_or(twin.id.domid);
+        });
     }
 }

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 
 use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
-use vm_settings::Permit;
 use vm_settings::qemu::NicModel;
+use vm_settings::{Permit, Rate};
 use xoar_config::Mac;
 
 use crate::error::{Error, Result};
@@ -41,6 +41,10 @@ pub enum Kind {
         permit: Vec<Permit>,
         #[serde(default, skip_serializing_if = "is_default")]
         model: NicModel,
+        #[serde(default, skip_serializing_if = "is_default")]
+        mtu: Option<u16>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        rate: Option<Rate>,
     },
 }
 

@@ -95,10 +95,12 @@ fn spec(device: &Device, backend: &str) -> String {
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
         }
-        Kind::Vif { mac, bridge, ip, permit, model } => {
+        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate } => {
             pairs.push(format!("bridge={bridge},mac={mac}"));
             pairs.extend(address_list(ip).map(|addresses| format!("ip={addresses}")));
             pairs.extend((!permit.is_empty()).then(|| format!("permit={}", Permit::join(permit))));
+            pairs.extend(mtu.map(|mtu| format!("mtu={mtu}")));
+            pairs.extend(rate.map(|rate| format!("rate={rate}")));
             match model {
                 NicModel::Rtl8139 => {}
                 NicModel::E1000 => pairs.push("model=e1000".into()),
@@ -153,9 +155,18 @@ mod tests {
     fn devices_keep_their_backends_groups_and_addresses() {
         let (mac, ip) = ("00:16:3e:00:00:01".parse().unwrap(), vec!["::1".parse().unwrap(); 2]);
         let (permit, model) = (vec![Permit::Ipv4, Permit::Router], NicModel::E1000);
+        let (mtu, rate) = (Some(9000), "10Mb/s@20ms".parse().ok());
         let devices = [
             Kind::Disk { vdev: "hdc".into(), volume: "cd".into(), writable: false, cdrom: true },
-            Kind::Vif { mac, bridge: "br".into(), ip: ip.clone(), permit: permit.clone(), model },
+            Kind::Vif {
+                mac,
+                bridge: "br".into(),
+                ip: ip.clone(),
+                permit: permit.clone(),
+                model,
+                mtu,
+                rate,
+            },
         ]
         .map(|kind| Device { kind, devid: 0, group: "blue".into() });
         let guest = Guest { config: read("name='a'; type='hvm'"), devices: devices.into() };
@@ -163,6 +174,7 @@ mod tests {
         let (disk, vif) = (&guest.disks[0], &guest.vifs[0]);
         assert!(disk.cdrom && !disk.writable && disk.target == "cd" && disk.vdev == "hdc");
         assert_eq!((vif.mac, &vif.ip, &vif.permit, vif.model), (Some(mac), &ip, &permit, model));
+        assert_eq!((vif.mtu, vif.rate), (mtu, rate));
         let named = [&disk.backend, &vif.backend, &disk.constraint_group, &vif.constraint_group];
         assert_eq!(named.map(|name| name.as_deref().unwrap()), ["vbd", "vif", "blue", "blue"]);
     }

@@ -24,6 +24,7 @@ pub mod device;
 pub mod domain;
 mod error;
 mod exits;
+mod frontends;
 pub mod guest;
 pub mod host;
 mod hotplug;
@@ -52,7 +53,8 @@ pub mod xenbus;
 
 pub use context::Settings;
 pub use error::{Error, Result};
+pub use frontends::Frontends;
 pub use host::PATIENCE;
 pub use manager::Guests;
-pub use resolve::find_bridge;
+pub use resolve::{bridges_of, find_bridge};
 pub use view::RunConsole;

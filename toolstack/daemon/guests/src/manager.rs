@@ -346,6 +346,11 @@ impl Guests {
         Ok(view::config(&self.0, self.0.registry.find(guest)?))
     }
 
+    /// Lists the devices of all guests.
+    pub fn frontends(&self) -> Vec<crate::Frontends> {
+        self.0.registry.table().newest().flat_map(crate::frontends::of).collect()
+    }
+
     /// Names the guests that have a volume as a disk.
     pub fn users_of(&self, backend: DomId, volume: &str) -> Vec<String> {
         let table = self.0.registry.table();

@@ -106,7 +106,7 @@ pub fn guests_frontend(record: &Record, device: &Device) -> Device {
 }
 
 /// Returns the QemuVM's own frontend for the same volume or address.
-fn qemus_frontend(device: &Device) -> Result<Device> {
+pub fn qemus_frontend(device: &Device) -> Result<Device> {
     let mut own = device.clone();
     if let (Some(drive), Kind::Disk { vdev, cdrom, .. }) = (drive(device), &mut own.kind) {
         // Here too, blkfront would leave a CD drive alone.

@@ -1,5 +1,7 @@
 //! Turns a config's disks and vifs into devices, and finds the backends that could serve them.
 
+use vm_settings::Bridge;
+use vm_settings::network::{Bridges, DEFAULT_MTU, Standing};
 use xen_abi::{Class, DomId};
 use xenstore_client::{path::home, xenbus::BRIDGES};
 
@@ -34,42 +36,48 @@ pub fn vif(
     vif: &xoar_config::Vif,
     devid: u32,
 ) -> Result<Wanted> {
-    let xoar_config::Vif { mac, bridge, ip, permit, model, backend, constraint_group, .. } =
-        vif.clone();
+    let xoar_config::Vif {
+        mac, bridge, ip, permit, model, rate, backend, constraint_group, ..
+    } = vif.clone();
     let (bridge, candidates) = find_bridge(services, store, backend.as_deref(), bridge.as_deref())?;
-    let kind = Kind::Vif { mac: mac.map_or_else(random_mac, Ok)?, bridge, ip, permit, model };
+    let mac = mac.map_or_else(random_mac, Ok)?;
+    let mtu = vif.mtu.or(Some(bridge.mtu).filter(|mtu| *mtu != DEFAULT_MTU));
+    let kind = Kind::Vif { mac, bridge: bridge.name, ip, permit, model, mtu, rate };
     let device = Device { kind, devid, group: constraint_group.unwrap_or_default() };
     Ok(Wanted { device, candidates, path: None })
 }
 
-/// Returns a bridge's name and the NetBacks that have it, of which there is at least one. The
-/// default is the first bridge of the first NetBack.
+/// Returns a bridge that this Toolstack may use, and the NetBacks that have it, of which there is
+/// at least one. The default is the first bridge of the first NetBack. Where their MTUs differ,
+/// the bridge has the smallest.
 pub fn find_bridge(
     services: &ServiceVms,
     store: &Store,
     backend: Option<&str>,
     bridge: Option<&str>,
-) -> Result<(String, Vec<DomId>)> {
-    let mut offers = Vec::new();
+) -> Result<(Bridge, Vec<DomId>)> {
+    let (mut offers, own) = (Vec::new(), services.toolstack().domid);
     for netback in services.backends(Class::NetBack, backend)? {
-        let names = bridges(store, netback)?;
-        offers.extend(names.split_whitespace().map(|name| (netback.domain.id, name.to_owned())));
+        let open = |it: &Bridge| it.is_given_to(own) && it.standing != Standing::Closing;
+        let bridges = bridges_of(store, netback)?.into_iter().filter(open);
+        offers.extend(bridges.map(|bridge| (netback.domain.id, bridge)));
     }
-    let names = || offers.iter().map(|(_, name)| name.as_str());
-    let bridge = bridge.or(names().next()).unwrap_or_default().to_owned();
-    let found = Vec::from_iter(offers.iter().filter(|it| it.1 == bridge).map(|it| it.0));
-    if found.is_empty() {
-        return Err(Error::NoSuchBridge { bridge, known: list(names()) });
+    let names = || offers.iter().map(|(_, bridge)| bridge.name.as_str());
+    let name = bridge.or(names().next()).unwrap_or_default();
+    let found = offers.iter().filter(|(_, bridge)| bridge.name == name);
+    match found.clone().map(|(_, bridge)| bridge).min_by_key(|bridge| bridge.mtu) {
+        Some(bridge) => Ok((bridge.clone(), found.map(|(id, _)| *id).collect())),
+        None => Err(Error::NoSuchBridge { bridge: name.into(), known: list(names()) }),
     }
-    Ok((bridge, found))
 }
 
-fn bridges(store: &Store, netback: &ServiceVm) -> Result<String> {
+/// Returns all bridges of a NetBack, as it lists them.
+pub fn bridges_of(store: &Store, netback: &ServiceVm) -> Result<Vec<Bridge>> {
     let path = format!("{}/{BRIDGES}", home(netback.domain.id));
     // The node is missing only while the NetBack starts, so a watch is seldom needed.
-    let names = match read_foreign(&mut store.connect()?, &path)? {
+    let bridges: Option<Bridges> = match read_foreign(&mut store.connect()?, &path)? {
         None => store.wait_for(&path, PATIENCE, |store| read_foreign(store, &path))?,
         found => found,
     };
-    names.ok_or_else(|| Error::BackendSilent(netback.name.clone()))
+    bridges.map(|it| it.0).ok_or_else(|| Error::BackendSilent(netback.name.clone()))
 }

@@ -87,6 +87,11 @@ impl Table {
         self.runs(record.name()).find(|next| next.run.replaces == Some(record.run.domain.serial))
     }
 
+    /// Returns the newest run of each guest.
+    pub fn newest(&self) -> impl Iterator<Item = &Record> {
+        self.by_name.values().filter_map(|runs| self.get(*runs.last()?))
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.by_name.keys().cloned().collect()
     }

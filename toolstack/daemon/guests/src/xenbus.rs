@@ -71,11 +71,14 @@ impl Ends {
                 back.extend([("params", volume.clone()), ("mode", mode), ("dev", vdev.clone())]);
                 back.push(medium);
             }
-            Kind::Vif { mac, bridge, ip, permit, .. } => {
+            Kind::Vif { mac, bridge, ip, permit, mtu, rate, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];
                 front.extend(both.clone());
                 back.extend(both);
                 back.push(("bridge", bridge.clone()));
+                front.extend(mtu.map(|mtu| ("mtu", mtu.to_string())));
+                back.extend(mtu.map(|mtu| ("mtu", mtu.to_string())));
+                back.extend(rate.map(|rate| ("rate", rate.to_string())));
                 back.extend((!permit.is_empty()).then(|| ("permit", Permit::join(permit))));
                 back.extend(address_list(ip).map(|addresses| ("ip", addresses)));
             }

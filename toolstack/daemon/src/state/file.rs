@@ -36,6 +36,9 @@ pub struct State {
     pub revoked: BTreeSet<String>,
     /// Without this, `revoked` is not a complete list, and lets nobody in.
     pub list: Option<ListHeader>,
+    /// The bridges that were added through the API, each as `host.cfg` would declare it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bridges: Vec<String>,
 }
 
 /// What the disk holds of a list of revocations beside its keys. [`xoar_api::RevocationList`]

@@ -85,6 +85,9 @@ impl Starter {
             return Ok(());
         }
         let due = self.configs.all()?.into_iter().filter(|(_, stored)| stored.autostart);
+        if due.clone().next().is_some() {
+            crate::network::bridges::await_restored(&self.vm)?;
+        }
         for (count, (name, _)) in (1usize..).zip(due).skip(done) {
             match self.start(&name, false) {
                 Ok(_) => log!("autostart: {name} runs"),

@@ -39,8 +39,8 @@ impl Machine {
             option("-bios", OVMF.into());
         }
         self.boot_medium().into_iter().for_each(|(name, value)| option(name, value));
-        for nic in &self.nics {
-            option("-netdev", network::netdev(nic));
+        for (hub, nic) in self.nics.iter().enumerate() {
+            network::netdevs(nic, hub).into_iter().for_each(|netdev| option("-netdev", netdev));
         }
         for disk in &self.disks {
             let id = &disk.id;
@@ -60,8 +60,8 @@ impl Machine {
             let size = options.sector_bytes;
             let sectors = format!("logical_block_size={size},physical_block_size={size}");
             let mut device = match model {
-                Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
-                Model::E1000e => format!("e1000e,netdev={id},romfile="),
+                Model::VirtioNet => format!("virtio-net-pci,romfile=,{BEHIND_IOMMU}"),
+                Model::E1000e => "e1000e,romfile=".into(),
                 Model::Nvme if options.spare => format!("nvme,serial=lab{slot}"),
                 Model::Nvme => format!("nvme,drive={id},serial=lab{slot},{sectors}"),
                 Model::VirtioBlk => {
@@ -73,6 +73,11 @@ impl Machine {
                 Model::Edu => "edu,dma_mask=0xffffffffffffffff".into(),
                 Model::None => continue,
             };
+            if let Some(nic) = self.nics.iter().find(|nic| nic.id == *id) {
+                let functions = network::functions(nic, &device, &place);
+                functions.into_iter().for_each(|function| option("-device", function));
+                continue;
+            }
             if let Some(gib) = options.bar_gib {
                 option(
                     "-object",

@@ -159,7 +159,8 @@ impl Machine {
             });
         } else if model.driver() == Some(Class::NetBack) || !apis.is_empty() {
             let network = apis.first().map_or(Ipv4Addr::new(10, 0, 2, 0), |api| *api.address.ip());
-            self.nics.push(Nic { id: id.clone(), network, apis });
+            let ports = vm.map_or(1, |vm| vm.devices.len());
+            self.nics.push(Nic { id: id.clone(), network, apis, ports });
         }
         self.slots.push((model, id));
     }

@@ -1,0 +1,9 @@
+//! The numbers that NetBack keeps through its rollbacks. An earlier run may have left any values.
+
+pub use vm_settings::network::column::*;
+
+/// After the columns that a Toolstack reads: the time up to which a vif has used its `rate=`.
+pub const PAID_UNTIL: usize = COUNT;
+
+pub type Counters = backend::Counters<{ COUNT + 1 }>;
+pub type Meter = backend::Meter<{ COUNT + 1 }>;

@@ -1,0 +1,112 @@
+//! The thread that talks to XenStore: about vifs, bridges, addresses, counters and links.
+//! It trusts each part that it drives to check what that part reads.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use backend::{Bus, Reporter};
+use linux_agent::wait;
+use vm_settings::network::{UPLINK, Uplink};
+use xenstore_client::{Client, Xenbus, xenbus};
+
+use crate::bond::Bond;
+use crate::control::Control;
+use crate::counts::COUNT;
+use crate::keeper::{Keeper, persistently};
+use crate::nics::Nics;
+use crate::orders::Orders;
+
+pub struct Manager {
+    pub store: Client<Xenbus>,
+    pub bus: Bus<Control>,
+    pub driver: Control,
+    pub orders: Orders,
+    pub nics: Nics,
+    pub bond: Bond,
+    /// Until then a NIC without a link may only be recovering from its reset.
+    pub links_settle: Instant,
+}
+
+impl Manager {
+    /// Finds the bridges and the vifs from before the restart.
+    pub fn recover(&mut self) -> Result<()> {
+        if self.bus.has_recovered() {
+            return Ok(());
+        }
+        self.orders.watch(&mut self.store)?;
+        self.orders.follow(&mut self.store, &mut self.bus, &mut self.driver, &self.nics)?;
+        while !self.bus.has_recovered() {
+            self.take_events(None)?;
+            self.bus.step(&mut self.store, &mut self.driver)?;
+        }
+        self.driver.0.lock().switch.counters.forget_unopened();
+        Keeper::recall(&mut self.store, &self.driver.0)
+    }
+
+    fn take_events(&mut self, mut reporter: Option<&mut Reporter>) -> Result<()> {
+        while let Some(event) = self.store.poll_event()? {
+            self.bus.notice(&event);
+            self.orders.notice(&event);
+            reporter.iter_mut().for_each(|reporter| reporter.notice(&event));
+        }
+        Ok(())
+    }
+
+    pub fn run(mut self, restarts: u64) -> Result<Infallible> {
+        self.recover()?;
+        let (shared, mut keeper) = (self.driver.0.clone(), Keeper::default());
+        self.orders.answer(&mut self.store, &shared)?;
+        self.store.write(xenbus::READY, restarts.to_string())?;
+        let (mut reporter, mut shown) = (Reporter::start(&mut self.store)?, None);
+        let mut are_links_stale = true;
+        loop {
+            shared.news.clear();
+            let rest = keeper.save(&mut self.store, &mut self.bus, &shared)?;
+            let failures = std::mem::take(&mut shared.lock().failures);
+            for (id, fault) in failures {
+                self.bus.fail(&mut self.driver, id, &fault.into());
+            }
+            are_links_stale |= std::mem::take(&mut shared.lock().have_links_changed);
+            let settling = if are_links_stale { self.show_links(&mut shown)? } else { None };
+            are_links_stale = settling.is_some();
+
+            self.take_events(Some(&mut reporter))?;
+            if self.orders.is_stale() {
+                let Self { store, bus, driver, nics, orders, .. } = &mut self;
+                if orders.follow(store, bus, driver, nics)? {
+                    self.show_links(&mut shown)?;
+                    self.orders.answer(&mut self.store, &shared)?;
+                }
+            } else if self.bus.is_busy() || reporter.is_busy() {
+                self.bus.step(&mut self.store, &mut self.driver)?;
+                reporter.step(&mut self.store, |toolstack| {
+                    let state = shared.lock();
+                    let rows = state.switch.counters.of(toolstack);
+                    rows.map(|(id, counts)| (id, counts[..COUNT].to_vec())).collect()
+                })?;
+            } else {
+                // While the keeper rests, the bell would only wake this thread at every round.
+                let files = [self.store.as_fd(), shared.news.as_fd()];
+                wait(&files[..if rest.is_some() { 1 } else { 2 }], rest.or(settling))?;
+            }
+        }
+    }
+
+    /// Writes the state of the NICs, unless it is `shown` already. If it is too early to say that
+    /// a link is down, it says how long to wait.
+    fn show_links(&mut self, shown: &mut Option<Uplink>) -> Result<Option<Duration>> {
+        let (active, failovers) = (self.bond.active(), self.bond.failovers());
+        let uplink = Uplink { ports: self.nics.describe(), active, failovers };
+        let settling = self.links_settle.checked_duration_since(Instant::now());
+        if settling.is_some() && shown.is_none() && uplink.ports.iter().any(|port| !port.link) {
+            return Ok(settling);
+        }
+        if shown.as_ref() != Some(&uplink) {
+            persistently(|| self.store.write(UPLINK, uplink.to_string()))?;
+            *shown = Some(uplink);
+        }
+        Ok(None)
+    }
+}

@@ -7,6 +7,7 @@ mod output;
 mod args;
 mod audit;
 mod backups;
+mod bridges;
 mod check;
 mod console;
 mod contexts;
@@ -83,6 +84,8 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Volume(options) => volumes::run(session, options),
         Command::Backup(options) => backups::take::run(session, options),
         Command::Recover(options) => backups::recover::run(session, options),
+        Command::Bridge(command) => bridges::run(session, command),
+        Command::Uplinks => bridges::uplinks(session),
         Command::Service(command) => services::run(session, command),
         Command::Audit(options) => audit::run(session, *options),
         Command::Graph { format } => graph::show(session, format),

@@ -41,6 +41,10 @@ pub enum EventKind {
     PoolFull,
     /// The subject is a BlkBack, whose pool is no longer full, or is well below the first warning.
     PoolHasRoom,
+    /// The subject is a guest, and the detail its disks whose writes wait for room in their pool.
+    GuestWaitsForSpace,
+    /// The subject is a guest whose writes go on again.
+    GuestHasSpace,
     /// The subject is a NetBack, and the detail the port whose link is gone.
     LinkDown,
     /// The subject is a NetBack, and the detail the port whose link is back.

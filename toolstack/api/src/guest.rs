@@ -36,6 +36,9 @@ pub struct Guest {
     pub disks: u32,
     #[serde(default)]
     pub vifs: u32,
+    /// Its writes to a disk are paused until the pool has room for them.
+    #[serde(default)]
+    pub waits_for_space: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

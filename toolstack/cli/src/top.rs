@@ -61,6 +61,7 @@ fn sample(client: &Client, services: bool) -> Result<Vec<Guest>> {
             cpu_ns,
             disks: 0,
             vifs: 0,
+            waits_for_space: false,
         });
     }
     Ok(vms)

@@ -33,6 +33,11 @@ impl Counted {
         let counts = self.frontends.iter().filter_map(|counts| counts.get(column));
         counts.fold(0, |sum, count| sum.saturating_add(*count))
     }
+
+    /// Both frontends of a disk have the same volume, so its gauges do not add up.
+    pub fn gauge(&self, column: usize) -> u64 {
+        self.frontends.iter().filter_map(|counts| counts.get(column).copied()).max().unwrap_or(0)
+    }
 }
 
 #[derive(Default)]

@@ -56,7 +56,7 @@ use power::Power;
 use services::upgrade::Upgrader;
 use state::volume::StateVolume;
 use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
-use storage::{parts::Storage, pools::Pools, unfinished::Unfinished};
+use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
 use stored::{configs::StoredConfigs, starter::Starter};
 use vm::{Settings, Vm, spawn, spawn_vital};
 
@@ -86,8 +86,6 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let devices = Arc::new(OwnDevices::open(&vm).context("cannot remove its former devices")?);
     let catalog = Arc::new(Catalog::new(&vm, &devices));
     let unfinished = Arc::new(Unfinished::new(&catalog));
-    let pools = Arc::new(Pools::new(&catalog, &events));
-    let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
     let state = Arc::new(StateVolume::new(&catalog, &unfinished, &events));
     let access = Arc::new(Access::recall(&vm, &state)?);
     let configs = Arc::new(StoredConfigs::new(&state));
@@ -105,6 +103,10 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     };
     let settings = xoar_guests::Settings { qemu_mib: vm.settings().qemu_mib };
     let guests = Arc::new(Guests::open(host, vm.services().clone(), settings)?);
+    let counters = Arc::new(counters::DeviceCounters::new(&vm, &guests));
+    let waiting = Arc::new(Waiting::new(&counters, &events));
+    let pools = Arc::new(Pools::new(&vm, &catalog, &waiting, &events));
+    let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
     let storage = Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests)?;
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
     let audit = AuditLog::start(&vm, &catalog)?;
@@ -139,7 +141,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     access.await_first_reading();
     let routes = routes::Routes {
         upgrader: Upgrader::new(&vm, &catalog, &builder, &guests),
-        counters: counters::DeviceCounters::new(&vm, &guests),
+        counters,
         bridges,
         vm,
         access,
@@ -151,6 +153,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         screens,
         storage,
         pools,
+        waiting,
         disks,
         audit,
         power,

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use vm_settings::network::column::*;
-use xoar_api::{AuditStatus, DomainState, Guest, HostInfo, Service, Uplink, UplinkPort};
+use xoar_api::{AuditStatus, DomainState, Guest, HostInfo, Pool, Service, Uplink, UplinkPort};
 use xoar_guests::device::Bus;
 
 use crate::counters::Counted;
@@ -170,7 +170,13 @@ fn add_network(sheet: &Sheet, devices: &[Counted], uplinks: &[Uplink]) -> promet
 }
 
 /// Writes the text format, version 0.0.4.
-pub fn render(vm: &Vm, host: HostInfo, guests: &[Guest], devices: &[Counted]) -> Result<String> {
+pub fn render(
+    vm: &Vm,
+    host: HostInfo,
+    guests: &[Guest],
+    devices: &[Counted],
+    pools: &[Pool],
+) -> Result<String> {
     // A held XenStore must not hold up the scrape that would show it.
     let (totals, refusals, uplinks) = match vm.is_store_held()? {
         true => Default::default(),
@@ -181,6 +187,7 @@ pub fn render(vm: &Vm, host: HostInfo, guests: &[Guest], devices: &[Counted]) ->
     sheet.add(("host", HOST), [], &[host], |_| [])?;
     sheet.add(("guest", GUEST), ["name"], guests, |vm| [&vm.name])?;
     add_network(&sheet, devices, &uplinks)?;
+    crate::storage::metrics::add_to(&sheet, pools, devices)?;
     sheet.add(("service", SERVICE), ["name", "class"], &services, |vm| [&vm.name, &vm.class])?;
     sheet.add(("xenstore", REFUSAL), ["name", "quota"], &refusals, |it| [&it.vm, &it.quota])?;
     for ((name, help), total) in TOTALS.into_iter().zip(totals) {

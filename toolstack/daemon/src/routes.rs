@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::network::{bridges::Bridges, uplinks};
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
-use crate::storage::{disks::Disks, parts::Storage, pools::Pools};
+use crate::storage::{disks::Disks, parts::Storage, pools::Pools, waiting::Waiting};
 use crate::stored::{configs::StoredConfigs, starter::Starter};
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
@@ -32,9 +32,10 @@ pub struct Routes {
     pub screens: Arc<Screens>,
     pub storage: Storage,
     pub pools: Arc<Pools>,
+    pub waiting: Arc<Waiting>,
     pub disks: Arc<Disks>,
     pub bridges: Arc<Bridges>,
-    pub counters: DeviceCounters,
+    pub counters: Arc<DeviceCounters>,
     pub upgrader: Upgrader,
     pub audit: Arc<AuditLog>,
     pub power: Arc<power::Power>,
@@ -101,7 +102,8 @@ impl Handlers for Routes {
 
     fn metrics(&self, _: &mut Call) -> Result<Metrics> {
         let host = host::info(&self.vm, self.audit.status())?;
-        metrics::render(&self.vm, host, &self.guests.list()?, &self.counters.read()?).map(Metrics)
+        let (devices, pools) = (self.counters.read()?, self.pools.reachable());
+        metrics::render(&self.vm, host, &self.guests.list()?, &devices, &pools).map(Metrics)
     }
 
     fn events(&self, call: &mut Call, query: EventQuery) -> Result<EventStream> {
@@ -135,7 +137,7 @@ impl Handlers for Routes {
     }
 
     fn guests(&self, _: &mut Call) -> Result<Vec<Guest>> {
-        Ok(self.guests.list()?)
+        Ok(self.guests.list()?.into_iter().map(|guest| self.waiting.mark(guest)).collect())
     }
 
     fn create_guest(&self, _: &mut Call, request: CreateGuest) -> Result<Created> {
@@ -143,7 +145,7 @@ impl Handlers for Routes {
     }
 
     fn guest(&self, _: &mut Call, guest: String) -> Result<Guest> {
-        Ok(self.guests.describe(&guest)?)
+        Ok(self.waiting.mark(self.guests.describe(&guest)?))
     }
 
     fn destroy_guest(&self, _: &mut Call, guest: String) -> Result<()> {

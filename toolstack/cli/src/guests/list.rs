@@ -51,7 +51,8 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
         }
         say!("{HEADER}");
         for vm in &guests {
-            say!("{}", row(&vm.name, vm.domid, vm.memory_mib, vm.vcpus, vm.state, vm.cpu_ns));
+            let row = row(&vm.name, vm.domid, vm.memory_mib, vm.vcpus, vm.state, vm.cpu_ns);
+            say!("{row}{}", if vm.waits_for_space { "  waits for disk space" } else { "" });
         }
     }
     Ok(())

@@ -34,6 +34,7 @@ pub fn guest(cx: &Context, info: &Info) -> xoar_api::Guest {
         cpu_ns: info.cpu_ns,
         disks: count(Bus::Vbd),
         vifs: count(Bus::Vif),
+        waits_for_space: false,
     }
 }
 

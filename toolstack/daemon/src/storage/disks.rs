@@ -94,9 +94,12 @@ impl Disks {
             let Some(backend) = backends.iter().find(|it| it.name == event.token) else { continue };
             if event.path.ends_with(CHANGED) {
                 let change = read_foreign::<String>(&mut store, &node(backend, CHANGED))?;
-                if change.is_some() && seen.insert(event.token, change.clone()) != Some(change) {
-                    // A BlkBack that has failed says again that its room has changed.
-                    self.pools.review(backend).unwrap_or_else(|error| log!("{error}"));
+                if change.as_ref() != seen.get(&event.token) {
+                    match self.pools.review(backend) {
+                        Ok(()) => seen.extend(change.map(|change| (event.token, change))),
+                        // BlkBack writes the node again after its next rollback.
+                        Err(error) => log!("{error}"),
+                    }
                 }
             } else if let Some(report) =
                 read_foreign::<String>(&mut store, &node(backend, REPAIRED))?

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use volumes::protocol::Space;
+use xen_abi::sys;
 use xoar_api::{EventKind, Pool};
 use xoar_guests::services::ServiceVm;
 use xoar_guests::sync::Monitor;
 
 use super::catalog::Catalog;
+use super::waiting::Waiting;
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::vm::Vm;
 
 /// A warning goes out as a share's use reaches each of these, in percent.
 const WARNINGS: [u64; 3] = [80, 90, 95];
@@ -20,15 +23,37 @@ const SLACK: u64 = 5;
 const FULL: u64 = 100;
 
 pub struct Pools {
+    vm: Arc<Vm>,
     catalog: Arc<Catalog>,
+    waiting: Arc<Waiting>,
     events: Arc<Events>,
     /// For each BlkBack, this has the level that was last announced, or 0.
     levels: Monitor<BTreeMap<String, u64>>,
 }
 
 impl Pools {
-    pub fn new(catalog: &Arc<Catalog>, events: &Arc<Events>) -> Self {
-        Self { catalog: catalog.clone(), events: events.clone(), levels: Monitor::default() }
+    pub fn new(
+        vm: &Arc<Vm>,
+        catalog: &Arc<Catalog>,
+        waiting: &Arc<Waiting>,
+        events: &Arc<Events>,
+    ) -> Self {
+        let (vm, catalog, waiting) = (vm.clone(), catalog.clone(), waiting.clone());
+        Self { vm, catalog, waiting, events: events.clone(), levels: Monitor::default() }
+    }
+
+    /// Leaves out each BlkBack that is held or fails, so that a scrape shows the rest.
+    pub fn reachable(&self) -> Vec<Pool> {
+        let is_awake = |backend: &&ServiceVm| {
+            let info = self.vm.xen().info(backend.domain.id);
+            info.is_ok_and(|info| !info.is(sys::XOAR_STATE_held))
+                && self.vm.is_store_held().is_ok_and(|is_held| !is_held)
+        };
+        let backends = self.catalog.backends(None).unwrap_or_default().into_iter().filter(is_awake);
+        backends
+            .filter_map(|backend| self.get(backend).ok())
+            .filter(|it| it.size_bytes > 0)
+            .collect()
     }
 
     /// A BlkBack that has no pool yet is listed with no room.
@@ -36,7 +61,7 @@ impl Pools {
         self.catalog.backends(backend)?.into_iter().map(|backend| self.get(backend)).collect()
     }
 
-    pub fn get(&self, backend: &ServiceVm) -> Result<Pool> {
+    fn get(&self, backend: &ServiceVm) -> Result<Pool> {
         let Space { size, free, share, used, available, freeing, volumes, paused } =
             match self.catalog.ask(backend.domain.id)?.space() {
                 Err(volumes::Error::Blank | volumes::Error::Foreign) => Space::default(),
@@ -58,9 +83,8 @@ impl Pools {
     /// Is called when a BlkBack says that its room has changed.
     pub fn review(&self, backend: &ServiceVm) -> Result<()> {
         let pool = self.get(backend)?;
-        let mut levels = self.levels.lock();
-        let level = levels.entry(backend.name.clone()).or_default();
-        if let Some(kind) = next_event(level, &pool) {
+        let kind = next_event(self.levels.lock().entry(backend.name.clone()).or_default(), &pool);
+        if let Some(kind) = kind {
             let (percent, mib) = (pool.percent_used(), pool.available_bytes >> 20);
             self.events.announce(
                 kind,
@@ -68,7 +92,7 @@ impl Pools {
                 format_args!("{percent}% used, {mib} MiB left"),
             );
         }
-        Ok(())
+        self.waiting.review(pool.paused_disks > 0)
     }
 }
 

@@ -100,6 +100,11 @@ pub enum Command {
     Backup(backups::take::Options),
     /// Make a stored guest and its volumes from a folder of backups
     Recover(backups::recover::Options),
+    /// List, add and remove bridges and VLANs
+    #[command(subcommand)]
+    Bridge(crate::bridges::Command),
+    /// Show the NICs, their links, and which of a bond carries the traffic
+    Uplinks,
     /// Inspect, restart and upgrade service VMs
     #[command(subcommand)]
     Service(services::Command),

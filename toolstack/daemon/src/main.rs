@@ -14,12 +14,14 @@ mod audit;
 mod builder;
 mod channel;
 mod console;
+mod counters;
 mod error;
 mod events;
 mod host;
 mod kernel;
 mod management;
 mod metrics;
+mod network;
 mod observer;
 mod own_devices;
 mod power;
@@ -48,12 +50,13 @@ use console::{reader::Console, screen::Screens};
 use events::Events;
 use kernel::cache::ImageCache;
 use management::Management;
+use network::bridges::Bridges;
 use own_devices::OwnDevices;
 use power::Power;
 use services::upgrade::Upgrader;
 use state::volume::StateVolume;
 use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
-use storage::{parts::Storage, pools::Pools, unfinished::Unfinished};
+use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
 use stored::{configs::StoredConfigs, starter::Starter};
 use vm::{Settings, Vm, spawn, spawn_vital};
 
@@ -83,8 +86,6 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let devices = Arc::new(OwnDevices::open(&vm).context("cannot remove its former devices")?);
     let catalog = Arc::new(Catalog::new(&vm, &devices));
     let unfinished = Arc::new(Unfinished::new(&catalog));
-    let pools = Arc::new(Pools::new(&catalog, &events));
-    let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
     let state = Arc::new(StateVolume::new(&catalog, &unfinished, &events));
     let access = Arc::new(Access::recall(&vm, &state)?);
     let configs = Arc::new(StoredConfigs::new(&state));
@@ -102,21 +103,29 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     };
     let settings = xoar_guests::Settings { qemu_mib: vm.settings().qemu_mib };
     let guests = Arc::new(Guests::open(host, vm.services().clone(), settings)?);
+    let counters = Arc::new(counters::DeviceCounters::new(&vm, &guests));
+    let waiting = Arc::new(Waiting::new(&counters, &events));
+    let pools = Arc::new(Pools::new(&vm, &catalog, &waiting, &events));
+    let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
     let storage = Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests)?;
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
     let management = Arc::new(Management::new(&vm));
+    let bridges = Arc::new(Bridges::new(&vm, &state));
 
     if vm.has_host_controls() {
         let line = serial::SerialLine::new(&vm, &guests, &starter, &console, &power, &management);
         spawn(&Arc::new(line), serial::SerialLine::serve)?;
+        spawn(&bridges, |bridges| bridges.restore())?;
     }
     spawn(&access, |access| access.keep_list_on_disk())?;
     spawn(&starter, |starter| starter.autostart())?;
     spawn(&disks, |disks| disks.tend())?;
     spawn(&console, |console| console.wake_followers())?;
     spawn(&events, |events| events.watch_for_crashes())?;
+    let links = Arc::new((vm.clone(), events.clone()));
+    spawn(&links, |it| network::uplinks::announce_changes(&it.0, &it.1))?;
     // The Builder may be busy or held, and the API must not wait for it.
     spawn(&builder, |builder| {
         if let Err(error) = builder.abort_stale_build() {
@@ -132,6 +141,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     access.await_first_reading();
     let routes = routes::Routes {
         upgrader: Upgrader::new(&vm, &catalog, &builder, &guests),
+        counters,
+        bridges,
         vm,
         access,
         events,
@@ -142,6 +153,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         screens,
         storage,
         pools,
+        waiting,
         disks,
         audit,
         power,

@@ -10,10 +10,12 @@ use xoar_guests::Guests;
 use crate::access::revocations::Access;
 use crate::audit::log::AuditLog;
 use crate::console::{reader::Console, screen::Screens};
+use crate::counters::DeviceCounters;
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::network::{bridges::Bridges, uplinks};
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
-use crate::storage::{disks::Disks, parts::Storage, pools::Pools};
+use crate::storage::{disks::Disks, parts::Storage, pools::Pools, waiting::Waiting};
 use crate::stored::{configs::StoredConfigs, starter::Starter};
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
@@ -30,7 +32,10 @@ pub struct Routes {
     pub screens: Arc<Screens>,
     pub storage: Storage,
     pub pools: Arc<Pools>,
+    pub waiting: Arc<Waiting>,
     pub disks: Arc<Disks>,
+    pub bridges: Arc<Bridges>,
+    pub counters: Arc<DeviceCounters>,
     pub upgrader: Upgrader,
     pub audit: Arc<AuditLog>,
     pub power: Arc<power::Power>,
@@ -97,7 +102,8 @@ impl Handlers for Routes {
 
     fn metrics(&self, _: &mut Call) -> Result<Metrics> {
         let host = host::info(&self.vm, self.audit.status())?;
-        metrics::render(&self.vm, host, &self.guests.list()?).map(Metrics)
+        let (devices, pools) = (self.counters.read()?, self.pools.reachable());
+        metrics::render(&self.vm, host, &self.guests.list()?, &devices, &pools).map(Metrics)
     }
 
     fn events(&self, call: &mut Call, query: EventQuery) -> Result<EventStream> {
@@ -131,7 +137,7 @@ impl Handlers for Routes {
     }
 
     fn guests(&self, _: &mut Call) -> Result<Vec<Guest>> {
-        Ok(self.guests.list()?)
+        Ok(self.guests.list()?.into_iter().map(|guest| self.waiting.mark(guest)).collect())
     }
 
     fn create_guest(&self, _: &mut Call, request: CreateGuest) -> Result<Created> {
@@ -139,7 +145,7 @@ impl Handlers for Routes {
     }
 
     fn guest(&self, _: &mut Call, guest: String) -> Result<Guest> {
-        Ok(self.guests.describe(&guest)?)
+        Ok(self.waiting.mark(self.guests.describe(&guest)?))
     }
 
     fn destroy_guest(&self, _: &mut Call, guest: String) -> Result<()> {
@@ -371,6 +377,26 @@ impl Handlers for Routes {
 
     fn init_disk(&self, _: &mut Call, request: InitDisk) -> Result<()> {
         self.disks.init(&request).map(|()| self.audit.seek_spool())
+    }
+
+    fn bridges(&self, _: &mut Call) -> Result<Vec<Bridge>> {
+        self.bridges.list()
+    }
+
+    fn add_bridge(&self, _: &mut Call, request: AddBridge) -> Result<Bridge> {
+        self.bridges.add(&request.spec)
+    }
+
+    fn remove_bridge(&self, _: &mut Call, bridge: String, query: BridgeQuery) -> Result<()> {
+        self.bridges.remove(&bridge, query.backend.as_deref())
+    }
+
+    fn uplinks(&self, _: &mut Call) -> Result<Vec<Uplink>> {
+        uplinks::list(&self.vm)
+    }
+
+    fn guest_counters(&self, _: &mut Call) -> Result<Vec<GuestCounters>> {
+        self.counters.by_guest()
     }
 
     fn services(&self, _: &mut Call) -> Result<Vec<Service>> {

@@ -10,7 +10,7 @@ use xen_abi::{sys, text};
 pub struct Kind(pub u32);
 
 impl Kind {
-    const NAMES: [(u32, &str); 15] = [
+    const NAMES: [(u32, &str); 17] = [
         (sys::XOAR_AUDIT_boot, "boot"),
         (sys::XOAR_AUDIT_shutdown, "shutdown"),
         (sys::XOAR_AUDIT_create, "create"),
@@ -26,6 +26,8 @@ impl Kind {
         (sys::XOAR_AUDIT_restarts, "restarts"),
         (sys::XOAR_AUDIT_clock, "clock"),
         (sys::XOAR_AUDIT_rename, "rename"),
+        (sys::XOAR_AUDIT_update, "update"),
+        (sys::XOAR_AUDIT_confirm, "confirm"),
     ];
 
     pub fn names() -> impl Iterator<Item = &'static str> {

@@ -318,6 +318,8 @@ pub const XOAR_AUDIT_refusal: u32 = 11;
 pub const XOAR_AUDIT_restarts: u32 = 12;
 pub const XOAR_AUDIT_clock: u32 = 13;
 pub const XOAR_AUDIT_rename: u32 = 14;
+pub const XOAR_AUDIT_update: u32 = 15;
+pub const XOAR_AUDIT_confirm: u32 = 16;
 pub const XOAR_audit_read: u32 = 22;
 pub const XOAR_AUDIT_BATCH: u32 = 64;
 pub const XOAR_audit_note: u32 = 23;
@@ -4020,9 +4022,19 @@ pub struct xen_xoar_audit_read {
     pub pad: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct xen_xoar_audit_note {
     pub kind: u32,
+    pub detail: [core::ffi::c_char; 64usize],
+}
+impl Default for xen_xoar_audit_note {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -235,7 +235,8 @@ impl<H: Hypercall> Xen<H> {
         Ok(&to[..self.xoar(sys::XOAR_audit_read, &mut read)?])
     }
 
-    pub fn audit_note(&self, kind: u32) -> Result<()> {
-        self.tell(sys::XOAR_audit_note, sys::xen_xoar_audit_note { kind })
+    pub fn audit_note(&self, kind: u32, detail: &str) -> Result<()> {
+        let detail = text::field(detail)?;
+        self.tell(sys::XOAR_audit_note, sys::xen_xoar_audit_note { kind, detail })
     }
 }

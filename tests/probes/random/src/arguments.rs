@@ -108,7 +108,8 @@ impl Arguments {
                     sys::xen_xoar_audit_read { acknowledged, records, capacity: size, pad: 0 }
             }
             sys::XOAR_audit_note => {
-                to.audit_note = sys::xen_xoar_audit_note { kind: rng.u32(..14) }
+                let detail = [rng.i8(..2); _];
+                to.audit_note = sys::xen_xoar_audit_note { kind: rng.u32(..18), detail }
             }
             sys::XOAR_keep_image | sys::XOAR_read_image => {
                 let (index, offset) = (rng.u32(..20), small);

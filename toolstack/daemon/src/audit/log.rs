@@ -206,7 +206,7 @@ impl AuditLog {
     }
 
     fn note(&self, kind: u32) {
-        if let Err(errno) = self.vm.xen().audit_note(kind) {
+        if let Err(errno) = self.vm.xen().audit_note(kind, "") {
             log!("audit: Xen did not add a record: {errno}");
         }
     }

@@ -25,7 +25,7 @@ pub const ALIGNMENT: u64 = 1 << 20;
 
 /// The disk's GUID is this, the format's version, and eight random bytes.
 const MAGIC: &[u8; 6] = b"xoarvt";
-const VERSION: u16 = 1;
+pub const VERSION: u16 = 1;
 /// A copy lies within this many bytes of its end of the disk, whatever the sectors' size.
 const COPY_BYTES: usize = 32 << 10;
 /// The disk's GUID also lies far from both copies, on the inner side of each end, in a block of

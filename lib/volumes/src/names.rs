@@ -4,6 +4,9 @@ use sha2::{Digest, Sha256};
 
 use crate::{Error, MAX_NAME};
 
+/// The volume of a host's updates. It is the last partition, where the boot medium looks for it.
+pub const UPDATES: &str = "host-updates";
+
 /// Refuses what cannot be a volume's name.
 pub fn check_name(name: &str) -> Result<(), Error> {
     if (1..=MAX_NAME).contains(&name.len())

@@ -216,6 +216,10 @@ impl<M: Medium> Table<M> {
             let slot = slots.iter_mut().find(|slot| slot.as_ref() == old);
             *slot.ok_or(Error::TooMany)? = new.cloned();
         }
+        let is_updates = |it: &Extent| it.name == crate::UPDATES && it.is_complete();
+        if let Some(at) = slots.iter().rposition(|slot| slot.as_ref().is_some_and(is_updates)) {
+            slots.swap(at, ENTRIES - 1);
+        }
         let sector = self.gpt.medium.sector_size();
         let encode = |slot: &Option<Extent>| slot.as_ref().map(|extent| extent.encode(sector));
         let entries: Vec<_> = slots.iter().map(encode).map(Option::unwrap_or_default).collect();

@@ -23,7 +23,7 @@ use crate::Record;
 
 const MAGIC: &[u8; 8] = b"XoarSpl\0";
 /// Format 1 has zeros in place of the stamps and of the header's `length`.
-const FORMAT: u8 = 2;
+pub const FORMAT: u8 = 2;
 const SECTOR: usize = 512;
 /// Each header has a page to itself, so that writing one cannot tear the other.
 const HEADERS: [u64; 2] = [0, 4096];

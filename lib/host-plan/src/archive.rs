@@ -1,11 +1,23 @@
 //! The boot archive: magic, version and the plan's offset, then the images, then the plan.
+//!
+//! The plan has the service VMs' settings, and so every private key of the host. It is encrypted,
+//! because an update's archive passes through a Toolstack and lies on a BlkBack's disk.
 
 use alloc::vec::Vec;
 
+use chacha20poly1305::aead::Aead;
+use chacha20poly1305::{ChaCha20Poly1305, KeyInit};
+
 use crate::plan::{Blob, Plan, encode};
 
+/// Encrypts the plan. Of all that a host boots from, only its medium has this.
+pub type Key = [u8; 32];
+/// The option of the Bootstrapper's command line that has the [`Key`], in hexadecimal.
+pub const KEY_OPTION: &str = "key";
+
 const MAGIC: [u8; 8] = *b"XOARBOOT";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
+const NONCE: usize = 12;
 const HEADER: usize = 20;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -16,6 +28,10 @@ pub enum ArchiveError {
         "the boot archive has format {0} and this Bootstrapper reads format {VERSION}; build the image and its parts with one version of Xoar"
     )]
     Version(u32),
+    #[error(
+        "the boot archive is damaged, or not made for this boot medium's key; make it again with the medium's credentials"
+    )]
+    Key,
 }
 
 #[derive(Default)]
@@ -39,9 +55,12 @@ impl ArchiveWriter {
         blob
     }
 
-    pub fn finish(self, plan: &Plan) -> Vec<u8> {
+    /// The `nonce` must be random.
+    pub fn finish(self, plan: &Plan, key: &Key, nonce: [u8; NONCE]) -> Vec<u8> {
         let plan_offset = ((HEADER + self.images.len()) as u64).to_le_bytes();
-        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &encode(plan)].concat()
+        let plan = ChaCha20Poly1305::new(key.into()).encrypt(&nonce.into(), &encode(plan)[..]);
+        let plan = plan.expect("a plan is far below the cipher's limit");
+        [&MAGIC[..], &VERSION.to_le_bytes(), &plan_offset, &self.images, &nonce, &plan].concat()
     }
 }
 
@@ -51,7 +70,7 @@ pub struct Archive<'a> {
 }
 
 impl<'a> Archive<'a> {
-    pub fn read(bytes: &'a [u8]) -> Result<Self, ArchiveError> {
+    pub fn read(bytes: &'a [u8], key: &Key) -> Result<Self, ArchiveError> {
         let header = bytes.strip_prefix(&MAGIC).and_then(|rest| {
             let (version, rest) = rest.split_first_chunk()?;
             Some((u32::from_le_bytes(*version), usize::from_le_bytes(*rest.first_chunk()?)))
@@ -60,8 +79,11 @@ impl<'a> Archive<'a> {
         if version != VERSION {
             return Err(ArchiveError::Version(version));
         }
-        let plan = bytes.get(plan_offset..).and_then(|plan| postcard::from_bytes(plan).ok());
-        Ok(Self { plan: plan.ok_or(ArchiveError::Damaged)?, bytes })
+        let rest = bytes.get(plan_offset..).and_then(<[u8]>::split_first_chunk::<NONCE>);
+        let (nonce, plan) = rest.ok_or(ArchiveError::Damaged)?;
+        let plan = ChaCha20Poly1305::new(key.into()).decrypt(nonce.into(), plan);
+        let plan = postcard::from_bytes(&plan.map_err(|_| ArchiveError::Key)?);
+        Ok(Self { plan: plan.map_err(|_| ArchiveError::Damaged)?, bytes })
     }
 
     pub fn image(&self, blob: Blob) -> Result<&'a [u8], ArchiveError> {

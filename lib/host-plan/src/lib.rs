@@ -10,7 +10,7 @@ mod archive;
 mod devices;
 mod plan;
 
-pub use archive::{Archive, ArchiveError, ArchiveWriter};
+pub use archive::{Archive, ArchiveError, ArchiveWriter, KEY_OPTION, Key};
 pub use devices::{DeviceId, DeviceMatch, DevicePlan, DeviceRequest, Driver, REPORT};
 pub use plan::{Blob, Firmware, Link, Plan, Qemu, Vm};
 pub use xen_abi::{Class, DomId, Policy};

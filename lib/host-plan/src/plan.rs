@@ -60,7 +60,10 @@ pub struct Vm {
     /// An uncompressed PVH ELF.
     pub kernel: Blob,
     pub module: Option<Blob>,
-    /// The Bootstrapper adds to the Builder's what it needs to build guests.
+    /// For a Linux VM, the cpio archive of its settings, which is appended to its module.
+    pub settings: Vec<u8>,
+    /// The Bootstrapper adds to the Builder's what it needs to build guests, and to that of the
+    /// host's Toolstack what the boot medium reports.
     pub command_line: String,
     #[serde(with = "policy")]
     pub policy: Policy,

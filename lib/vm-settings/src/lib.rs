@@ -16,6 +16,8 @@ pub use permit::{Permit, UnknownPermit};
 pub const PATH: &str = "/settings.json";
 /// The format that this code reads and writes.
 pub const VERSION: u32 = 1;
+/// The format in which a Toolstack writes the volume `toolstack-state`.
+pub const STATE_FORMAT: u32 = 2;
 
 /// One VM's settings. `T` is [`NetBack`], [`BlkBack`] or [`Toolstack`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -90,10 +92,30 @@ pub struct Toolstack {
     pub serial_admin: bool,
     /// Only for the host's Toolstack.
     pub audit: Option<AuditTarget>,
+    /// The name of the host's image.
+    #[serde(default)]
+    pub image: String,
+    /// Only for the host's Toolstack.
+    #[serde(default)]
+    pub updates: Option<Updates>,
     /// The service VMs that this Toolstack may know of, in the order of their domain ids.
     pub services: Vec<Service>,
     /// A QemuVM's memory before its share for mapping the guest. `None` if the host has none.
     pub qemu_mib: Option<u32>,
+}
+
+/// What the host's Toolstack needs to store updates, and to see its own image through a trial.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Updates {
+    /// The formats in which this image stores data.
+    pub formats: String,
+    /// How long this image's first boot waits to be confirmed.
+    pub trial_s: u32,
+    /// These make the public RSA key that signs updates.
+    pub modulus: Vec<u8>,
+    pub exponent: Vec<u8>,
+    /// The boot medium knows the volume of the updates by this.
+    pub label_token: [u8; 32],
 }
 
 /// What was known of a Toolstack's client certificates when its image was made, by key id.

@@ -9,14 +9,16 @@ extern crate alloc;
 mod acpi;
 mod error;
 mod images;
+mod medium;
 mod memory;
 mod vm;
 
+use alloc::format;
 use alloc::vec::Vec;
 use core::time::Duration;
 
 use error::{Error, cannot};
-use host_plan::{Archive, Class, Plan, Policy, Vm};
+use host_plan::{Class, Plan, Policy, Vm};
 use nanos::{Boot, DomId, XEN, log, time};
 use nanos_heap as _;
 use xen_abi::{Info, sys};
@@ -27,9 +29,13 @@ nanos::entry!(run);
 const PATIENCE: Duration = Duration::from_secs(120);
 
 fn run(boot: Boot) {
-    let task = if boot.command_line.trim() == host_plan::REPORT { report } else { start_host };
+    let task = if medium::asks_for_hardware_report(&boot) { report } else { start_host };
     if let Err(error) = task(&boot) {
         log!("xoar: cannot boot: {error}");
+        if medium::is_trial(&boot) {
+            // Xen then resets the machine, and the medium falls back.
+            nanos::crash();
+        }
     }
     // Xen would print more if this domain ended.
     loop {
@@ -39,7 +45,7 @@ fn run(boot: Boot) {
 
 /// Runs PCIBack alone, so that nothing else of the plan has to suit the machine.
 fn report(boot: &Boot) -> Result<(), Error> {
-    let archive = Archive::read(boot.module)?;
+    let archive = medium::archive(boot)?;
     let host = XEN.host().map_err(cannot("inspect", "the host"))?;
     let mib = host.total_pages / u64::from(domain_builder::PAGES_PER_MIB);
     log!("Virtualisation and the IOMMU are on. CPUs: {}. Memory: {mib} MiB.", host.cpus);
@@ -54,7 +60,10 @@ fn report(boot: &Boot) -> Result<(), Error> {
 }
 
 fn start_host(boot: &Boot) -> Result<(), Error> {
-    let archive = Archive::read(boot.module)?;
+    let mut archive = medium::archive(boot)?;
+    for vm in archive.plan.vms.iter_mut().filter(|vm| vm.host && !vm.settings.is_empty()) {
+        vm.command_line = format!("{} {}", medium::report(boot), vm.command_line);
+    }
     let plan = &archive.plan;
     memory::check(plan, boot.module.len())?;
     images::keep(&archive)?;

@@ -54,7 +54,7 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
         Some(module) => archive.image(module)?,
         None => &[],
     };
-    let mut images = InMemory { kernel: archive.image(vm.kernel)?, module };
+    let mut images = InMemory { kernel: archive.image(vm.kernel)?, module, settings: &vm.settings };
     let rings = Rings {
         store: vm.has_rings() && has(Class::XenstoreState),
         console: vm.has_rings() && has(Class::Console),
@@ -75,17 +75,19 @@ fn sid(context: &str) -> Result<u32, Error> {
 struct InMemory<'a> {
     kernel: &'a [u8],
     module: &'a [u8],
+    settings: &'a [u8],
 }
 
 impl InMemory<'_> {
-    fn image(&self, part: Part) -> &[u8] {
-        [self.kernel, self.module, &[]][part as usize]
+    /// Returns the pieces that make up a part, in their order.
+    fn pieces(&self, part: Part) -> [&[u8]; 2] {
+        [[self.kernel, &[]], [self.module, self.settings], [&[], &[]]][part as usize]
     }
 }
 
 impl Images for InMemory<'_> {
     fn size(&self, part: Part) -> u64 {
-        self.image(part).len() as u64
+        self.pieces(part).iter().map(|piece| piece.len() as u64).sum()
     }
 
     fn read_kernel<'a>(
@@ -104,7 +106,17 @@ impl Images for InMemory<'_> {
         domid: DomId,
         address: u64,
     ) -> Result<(), domain_builder::Error> {
-        let bytes = &self.image(part)[range.start as usize..range.end as usize];
-        XEN.copy_in(domid, address, bytes).map_err(domain_builder::Error::Load)
+        let mut start = 0;
+        for piece in self.pieces(part) {
+            let end = start + piece.len() as u64;
+            let (from, to) = (range.start.max(start), range.end.min(end));
+            if from < to {
+                let bytes = &piece[(from - start) as usize..(to - start) as usize];
+                XEN.copy_in(domid, address + (from - range.start), bytes)
+                    .map_err(domain_builder::Error::Load)?;
+            }
+            start = end;
+        }
+        Ok(())
     }
 }

@@ -89,6 +89,13 @@ impl HostBuilder {
         self
     }
 
+    /// Boots the host from an image that exists, as a real machine does.
+    pub fn with_image(mut self, iso: &Path, credentials: &Path) -> Self {
+        self.options.push(format!("--image={}", iso.display()));
+        self.options.push(format!("--credentials={}", credentials.display()));
+        self.through_grub()
+    }
+
     /// Lets [`Xoar::instructions`] measure the host, which then has one CPU.
     pub fn counting_instructions(mut self) -> Self {
         self.options.push("--icount".into());

@@ -42,6 +42,8 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/installing.md", "xoar volume import", Operator),
     ("docs/installing.md", "xoar console", Operator),
     ("docs/installing.md", "xoar autostart", Operator),
+    ("docs/updating.md", "xoar host update", Operator),
+    ("docs/updating.md", "xoar host images", Operator),
 ];
 
 /// The start of a line on any page, and why no test runs it.

@@ -37,6 +37,9 @@ pub struct HostInfo {
     /// Only from the host's Toolstack.
     #[serde(default)]
     pub audit: Option<AuditStatus>,
+    /// A host from before there were updates has none.
+    #[serde(default)]
+    pub image: Option<crate::RunningImage>,
 }
 
 /// Where the host's audit records are.

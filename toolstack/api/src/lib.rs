@@ -18,6 +18,7 @@ mod route;
 mod service;
 mod stored;
 mod target;
+mod update;
 mod volume;
 
 pub use access::*;
@@ -33,6 +34,7 @@ pub use route::*;
 pub use service::*;
 pub use stored::*;
 pub use target::Word;
+pub use update::*;
 pub use volume::*;
 
 /// The word that JSON uses for a value of an enum.

@@ -18,6 +18,7 @@ use crate::host::*;
 use crate::service::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
+use crate::update::*;
 use crate::volume::*;
 
 /// What the table says of a route beyond the description that utoipa derives.
@@ -184,6 +185,16 @@ routes! {
     SetClock = put "/v1/host/clock", Admin, set_clock(Clock) -> ();
     /// Read the audit records of a host that has no audit database
     AuditRecords(?query: AuditQuery) = get "/v1/host/audit", Admin, audit_records() -> AuditRecords;
+    /// List the host's images
+    Images = get "/v1/host/images", ReadOnly, images() -> Vec<HostImage>;
+    /// Store a signed update, which the next boot tries once
+    SendUpdate(?query: UpdateQuery) = post "/v1/host/images", Admin,
+        send_update(Upload as "application/octet-stream") -> Update;
+    /// Keep the update that is on trial
+    ConfirmImage(image: String) = post "/v1/host/images/{image}/confirm", Admin,
+        confirm_image() -> ();
+    /// Keep an update from booting again
+    WithdrawImage(image: String) = delete "/v1/host/images/{image}", Admin, withdraw_image() -> ();
     /// Show who depends on what
     Graph = get "/v1/graph", ReadOnly, graph() -> Graph;
     /// Dump XenStore

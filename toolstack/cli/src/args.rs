@@ -89,7 +89,7 @@ pub enum Command {
     Dmesg,
     /// Print XenStore's nodes or counters
     Store(inspect::Store),
-    /// Power the host off, reboot it, wait for it, or set its clock
+    /// Power the host off, reboot it, update it, wait for it, or set its clock
     #[command(subcommand)]
     Host(host::Command),
     /// Manage the disks and kernels on the host

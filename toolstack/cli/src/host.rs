@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use xoar_api::{Clock, HostInfo, Power, PowerAction, Route};
+use xoar_client::Client;
 
 use crate::session::Session;
 use crate::time::{Deadline, seconds};
@@ -34,34 +35,34 @@ pub enum Command {
         #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "600")]
         timeout: Duration,
     },
+    #[command(flatten)]
+    Image(crate::update::Command),
 }
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Ending {
     /// How long guests have to shut down before they are destroyed
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
-    grace: Duration,
+    pub grace: Duration,
     /// Go ahead although audit records would be lost
     #[arg(long)]
     force: bool,
 }
 
 pub fn run(session: &Session, command: &Command) -> Result<()> {
-    let client = session.client()?;
-    let power = |action, Ending { grace, force }| {
-        let grace_ms = Some(grace.as_millis() as u64);
-        client.send::<()>(&Route::Power, &Power { action, grace_ms, force })
-    };
+    let power = |action, ending| power(&session.client()?, action, ending);
     match *command {
+        Command::Image(ref command) => return crate::update::run(session, command),
         Command::PowerOff(ending) => power(PowerAction::Poweroff, ending)?,
         Command::Reboot { ending, wait } => {
-            let before: HostInfo = client.call(&Route::Host)?;
+            let before: HostInfo = session.client()?.call(&Route::Host)?;
             power(PowerAction::Reboot, ending)?;
             if let Some(timeout) = wait {
                 await_boot(session, Some(&before.boot_id), timeout)?;
             }
         }
         Command::SetClock { time } => {
+            let client = session.client()?;
             // The handshake comes first, so that it does not make the time late.
             let host: HostInfo = client.call(&Route::Host)?;
             let time = time.unwrap_or_else(|| Clock::at(SystemTime::now()));
@@ -75,13 +76,21 @@ pub fn run(session: &Session, command: &Command) -> Result<()> {
     session.done()
 }
 
+pub fn power(client: &Client, action: PowerAction, Ending { grace, force }: Ending) -> Result<()> {
+    let grace_ms = Some(grace.as_millis() as u64);
+    Ok(client.send(&Route::Power, &Power { action, grace_ms, force })?)
+}
+
 /// Waits for an answer from any boot but `old_boot`.
-fn await_boot(session: &Session, old_boot: Option<&str>, timeout: Duration) -> Result<()> {
+pub fn await_boot(session: &Session, old_boot: Option<&str>, timeout: Duration) -> Result<()> {
     let client = session.client_with(timeout.min(Duration::from_secs(20)))?;
     let deadline = Deadline::after(Some(timeout));
     loop {
         match client.call::<HostInfo>(&Route::Host) {
-            Ok(host) if Some(&*host.boot_id) != old_boot => return Ok(()),
+            Ok(host) if Some(&*host.boot_id) != old_boot => {
+                crate::update::warn_of_trial(&host);
+                return Ok(());
+            }
             Ok(_) | Err(xoar_client::Error::Unreachable(..)) => {}
             Err(error) => return Err(error.into()),
         }

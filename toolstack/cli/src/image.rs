@@ -33,18 +33,22 @@ pub fn credentials(session: &Session, host: &Host, chosen: Option<PathBuf>) -> R
     chosen.map_or_else(|| Ok(session.home()?.join("credentials").join(&host.name)), Ok)
 }
 
-pub fn run(session: &Session, options: &Options) -> Result<()> {
-    let (host, parts) = (read_host(&options.host)?, Parts::find()?);
-    xoar_image::try_audit(&host)?.iter().for_each(|warning| note!("{warning}"));
-    let credentials = credentials(session, &host, options.credentials.clone())?;
-    let settings = xoar_image::Options { lab: false, credentials, audit: None };
-    xoar_image::build(&host, &parts, &settings, &options.output)?;
+pub fn warn_of_missing(parts: &Parts) {
     if !parts.has_server_drivers() {
         note!("warning: the image has only the lab's drivers; `make drivers` builds the others");
     }
     if !parts.has_microcode() {
         note!("warning: the image has no microcode; `make microcode` fetches Debian's");
     }
+}
+
+pub fn run(session: &Session, options: &Options) -> Result<()> {
+    let (host, parts) = (read_host(&options.host)?, Parts::find()?);
+    xoar_image::try_audit(&host)?.iter().for_each(|warning| note!("{warning}"));
+    let credentials = credentials(session, &host, options.credentials.clone())?;
+    let settings = xoar_image::Options { lab: false, credentials, audit: None };
+    xoar_image::build(&host, &parts, &settings, &options.output)?;
+    warn_of_missing(&parts);
     let (image, credentials) = (options.output.display(), settings.credentials.display());
     let result = json!({ "host": host.name, "image": image.to_string(), "credentials": credentials.to_string() });
     session

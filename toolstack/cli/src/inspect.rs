@@ -6,6 +6,7 @@ use xoar_api::{Clock, Dmesg, HostInfo, Route, StoreCounters, StoreNode, StoreQue
 
 use crate::output::{self, field};
 use crate::session::Session;
+use crate::update;
 
 #[derive(clap::Args)]
 pub struct Store {
@@ -19,7 +20,8 @@ pub struct Store {
 pub fn info(session: &Session) -> Result<()> {
     let host: HostInfo = session.client()?.call(&Route::Host)?;
     let mib = |kib: u64| json!(kib >> 10);
-    let audit = host.audit.as_ref();
+    let (audit, image) = (host.audit.as_ref(), host.image.as_ref());
+    let given_up = image.and_then(|it| it.given_up.as_ref());
     let fields = [
         ("host", json!(host.host)),
         ("machine", json!("x86_64")),
@@ -33,6 +35,10 @@ pub fn info(session: &Session) -> Result<()> {
         ("xen_version", json!(host.xen_version)),
         ("xen_source", json!(host.xen_source)),
         ("xoar_version", json!(host.xoar_version)),
+        ("image", json!(image.map(|it| &it.name))),
+        ("medium_image", json!(image.and_then(|it| it.medium.as_ref()))),
+        ("image_trial_left", json!(image.and_then(|it| it.trial_left_s))),
+        ("image_given_up", json!(given_up.map(|it| format!("{} {}", it.image, update::why(it))))),
         ("toolstack", json!(host.toolstack)),
         ("host_controls", json!(host.host_controls)),
         ("max_guests", json!(host.max_guests)),

@@ -25,6 +25,7 @@ mod stored;
 mod terminal;
 mod time;
 mod top;
+mod update;
 mod upgrade;
 mod vcpus;
 mod volumes;

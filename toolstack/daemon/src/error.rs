@@ -81,6 +81,8 @@ pub enum Error {
     AuditWouldBeLost { database: SocketAddr, spool: String },
     #[error(transparent)]
     Audit(audit_db::shipper::Error),
+    #[error(transparent)]
+    Update(#[from] crate::updates::error::Error),
     #[error("{0:?} is not a XenStore path")]
     BadStorePath(String),
     #[error("there is no node {0:?} that this Toolstack may read")]
@@ -303,6 +305,7 @@ impl Fault for Error {
             Audit(_) | Metrics(_) | BuilderAsksTooMuch | Console(_) | ScreenCorrupt
             | StateDamaged(_) | Io(_) | System(_) => ErrorKind::Internal,
             Builder(error) => builder_kind(error),
+            Update(error) => error.kind(),
             Volume(error) => volume_kind(error),
             Guests(error) => error.kind(),
             Shared(error) => error.kind(),

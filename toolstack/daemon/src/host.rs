@@ -44,6 +44,7 @@ pub fn info(vm: &Vm, audit: Option<AuditStatus>) -> Result<HostInfo> {
         max_guests: Some(limits.max_guests).filter(|limit| *limit != 0),
         max_guest_memory_mib: Some(mib(limits.max_guest_pages.into())).filter(|l| *l != 0),
         audit,
+        image: None,
     })
 }
 

@@ -29,6 +29,7 @@ mod services;
 mod state;
 mod storage;
 mod stored;
+mod updates;
 mod vm;
 mod xenstore;
 
@@ -55,6 +56,7 @@ use state::volume::StateVolume;
 use storage::{admin::VolumeAdmin, catalog::Catalog, disks::Disks, for_guests::GuestVolumes};
 use storage::{imports::Imports, needs::Needs};
 use stored::{configs::StoredConfigs, starter::Starter};
+use updates::images::Images;
 use vm::{Settings, Vm, spawn, spawn_vital};
 
 fn main() -> ExitCode {
@@ -103,6 +105,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
+    let images = Arc::new(Images::new(&vm, &catalog)?);
     let management = Arc::new(Management::new(&vm));
 
     if vm.has_host_controls() {
@@ -111,6 +114,9 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     }
     spawn(&access, |access| access.keep_list_on_disk())?;
     spawn(&starter, |starter| starter.autostart())?;
+    spawn(&images, |images| images.settle())?;
+    let for_trial = power.clone();
+    spawn(&images, move |images| images.enforce_trial(&for_trial))?;
     spawn(&disks, |disks| disks.tend())?;
     spawn(&console, |console| console.wake_followers())?;
     spawn(&events, |events| events.watch_for_crashes())?;
@@ -141,6 +147,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         disks,
         audit,
         power,
+        images,
     };
     Ok(api_server::serve(listener, tls, Arc::new(routes))?)
 }

@@ -20,7 +20,7 @@ use crate::audit::log::AuditLog;
 use crate::error::{Error, Result};
 use crate::vm::{Vm, spawn_vital};
 
-const DEFAULT_GRACE: Duration = Duration::from_secs(60);
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 const MAX_GRACE: Duration = Duration::from_secs(3600);
 /// How long another Toolstack has after the grace, to destroy the guests that are left.
 const CLEARING_UP: Duration = Duration::from_secs(20);

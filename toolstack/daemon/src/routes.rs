@@ -15,6 +15,7 @@ use crate::events::Events;
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
 use crate::storage::{admin::VolumeAdmin, disks::Disks};
 use crate::stored::{configs::StoredConfigs, starter::Starter};
+use crate::updates::images::Images;
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
 
@@ -33,6 +34,7 @@ pub struct Routes {
     pub upgrader: Upgrader,
     pub audit: Arc<AuditLog>,
     pub power: Arc<power::Power>,
+    pub images: Arc<Images>,
 }
 
 impl api_server::Service for Routes {
@@ -62,7 +64,8 @@ impl Handlers for Routes {
     type Error = Error;
 
     fn host(&self, _: &mut Call) -> Result<HostInfo> {
-        host::info(&self.vm, self.audit.status())
+        let image = Some(self.images.running());
+        Ok(HostInfo { image, ..host::info(&self.vm, self.audit.status())? })
     }
 
     fn dmesg(&self, _: &mut Call) -> Result<Dmesg> {
@@ -80,6 +83,22 @@ impl Handlers for Routes {
 
     fn audit_records(&self, _: &mut Call, query: AuditQuery) -> Result<AuditRecords> {
         self.audit.records(query.from)
+    }
+
+    fn images(&self, _: &mut Call) -> Result<Vec<HostImage>> {
+        self.images.list()
+    }
+
+    fn send_update(&self, _: &mut Call, query: UpdateQuery, update: Upload) -> Result<Update> {
+        self.images.receive(query, update.0)
+    }
+
+    fn confirm_image(&self, _: &mut Call, name: String) -> Result<()> {
+        self.images.confirm(&name)
+    }
+
+    fn withdraw_image(&self, _: &mut Call, name: String) -> Result<()> {
+        self.images.withdraw(&name)
     }
 
     fn graph(&self, _: &mut Call) -> Result<Graph> {

@@ -3,7 +3,8 @@
 //! Every Toolstack has an authority of its own, so no tenant's certificate opens another's API.
 //! The authority's key stays on this machine. Beside it are the server's and the administrator's
 //! keys, `issued/NAME.pem` for each other client, and `revoked/KEYID.pem`. An empty `revoked/KEYID`
-//! stands for a key that was revoked by its id, or that a host has reported.
+//! stands for a key that was revoked by its id, or that a host has reported. The folder of the
+//! host's Toolstack also has the [keys for updates](crate::keys).
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder};
@@ -305,7 +306,7 @@ fn named(common_name: &str, dns_name: Option<&str>) -> Result<CertificateParams,
     Ok(params)
 }
 
-fn read_pem(file: &Path) -> Result<String, Error> {
+pub(crate) fn read_pem(file: &Path) -> Result<String, Error> {
     Ok(read_text(file)?.trim_start_matches('\u{feff}').into())
 }
 
@@ -324,14 +325,23 @@ fn save_pair(folder: &Path, name: &str, (pem, key): &(String, KeyPair)) -> Resul
 }
 
 /// Replaces a file in one step, with one that only its owner can read.
-fn save(path: &Path, text: &str) -> Result<(), Error> {
-    let replace = || {
-        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        private_folder(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        Ok(file.persist(path).map(drop)?)
-    };
+pub(crate) fn save(path: &Path, text: &str) -> Result<(), Error> {
+    let replace = || Ok(draft(path, text)?.persist(path).map(drop)?);
     replace().map_err(Error::file(path))
+}
+
+/// Is like [`save`], but keeps a file that exists. When two builds race, both use the winner's.
+pub(crate) fn save_new(path: &Path, text: &str) -> Result<(), Error> {
+    match draft(path, text).and_then(|file| Ok(file.persist_noclobber(path)?)) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        outcome => outcome.map(drop).map_err(Error::file(path)),
+    }
+}
+
+fn draft(path: &Path, text: &str) -> io::Result<tempfile::NamedTempFile> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    private_folder(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all().map(|()| file)
 }

@@ -12,6 +12,8 @@ pub enum Error {
     Config(#[from] Diagnostic),
     #[error(transparent)]
     Policy(#[from] flask_policy::Error),
+    #[error(transparent)]
+    Update(#[from] host_update::Error),
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error(

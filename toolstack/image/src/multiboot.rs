@@ -5,13 +5,16 @@ use std::path::Path;
 
 use xoar_config::Host;
 
-use crate::menu::Menu;
+use crate::edition::Edition;
+use crate::start::Start;
 use crate::{Error, Options, Parts, compile_policy, hypervisor, plan};
 
 /// What a Multiboot loader needs beside the files.
 pub struct Multiboot {
     /// The same as in the lab's entry of GRUB's menu.
     pub xen_options: String,
+    /// The command line of the first module. It has no comma.
+    pub bootstrapper_options: String,
 }
 
 impl Multiboot {
@@ -30,14 +33,17 @@ impl Multiboot {
         let (xen, parts) = (hypervisor::check(parts)?, &parts.lean());
         let work = tempfile::tempdir_in(folder).map_err(Error::file(folder))?;
         let policy = crate::file::read(&compile_policy(host, parts, work.path())?)?;
-        let archive = plan::archive(host, parts, options)?;
-        let menu = Menu { host, archive_bytes: archive.len(), microcode: false };
+        let edition = &Edition::without_medium();
+        let archive = plan::archive(host, parts, options, edition)?;
+        let start = Start { host, edition, archive_bytes: archive.len(), microcode: false };
         let modules =
             Self::MODULES.into_iter().zip([parts.read("bin/bootstrapper")?, archive, policy]);
         for (name, content) in modules.chain([(Self::KERNEL, xen)]) {
             let path = folder.join(name);
             fs::write(&path, content).map_err(Error::file(&path))?;
         }
-        Ok(Self { xen_options: menu.lab_options() })
+        let bootstrapper_options =
+            format!("{}={}", host_plan::KEY_OPTION, hex::encode(edition.key));
+        Ok(Self { xen_options: start.lab_options(), bootstrapper_options })
     }
 }

@@ -4,23 +4,26 @@ use host_plan::{ArchiveWriter, Firmware, Link, Plan, Qemu, Vm};
 use xen_abi::{Class, DomId, Policy};
 use xoar_config::{Host, Service};
 
+use crate::edition::Edition;
 use crate::settings::Context;
-use crate::{Error, Image, Options, Parts, devices, program};
+use crate::{Error, Image, Options, Parts, devices, keys, program};
 
 const PCIBACK_MIB: u32 = 4;
 
-pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>, Error> {
+pub fn archive(
+    host: &Host,
+    parts: &Parts,
+    options: &Options,
+    edition: &Edition,
+) -> Result<Vec<u8>, Error> {
     let images = host.services.iter().map(|service| Image::of(service, parts));
     let images: Vec<Image> = images.collect::<Result<_, _>>()?;
-    let context = Context { host, images: &images, options };
+    let context = Context { host, images: &images, options, edition };
     let mut writer = ArchiveWriter::default();
     let mut vms = Vec::new();
     for (service, image) in host.services.iter().zip(&images) {
-        let mut module = image.initrd.clone();
-        if image.linux {
-            module.extend(context.archive(service)?.bytes());
-        }
-        check_fit(service, image, &module)?;
+        let settings = if image.linux { context.archive(service)?.into() } else { Vec::new() };
+        check_fit(service, image, settings.len())?;
         let (policy, policy_ms) = match &service.restart {
             Some(restart) => (restart.policy, restart.milliseconds),
             None => (Policy::None, 0),
@@ -28,7 +31,8 @@ pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>,
         let delegates = domains(host).filter(|(_, other)| service.is_delegated_to(&other.name));
         vms.push(Vm {
             version: service.version.clone(),
-            module: (!module.is_empty()).then(|| writer.add(&module)),
+            module: (!image.initrd.is_empty()).then(|| writer.add(&image.initrd)),
+            settings,
             command_line: image.command_line(service),
             policy,
             policy_ms,
@@ -48,7 +52,8 @@ pub fn archive(host: &Host, parts: &Parts, options: &Options) -> Result<Vec<u8>,
     let guest_context = flask_policy::GUEST_CONTEXT.into();
     let firmware = firmware(parts, &mut writer)?;
     let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
-    Ok(writer.finish(&Plan { vms, links: links(host), guest_context, firmware, qemu }))
+    let plan = Plan { vms, links: links(host), guest_context, firmware, qemu };
+    Ok(writer.finish(&plan, &edition.key, keys::random()?))
 }
 
 fn firmware(parts: &Parts, to: &mut ArchiveWriter) -> Result<Firmware, Error> {
@@ -67,7 +72,7 @@ fn qemu(vm: &Service, parts: &Parts, to: &mut ArchiveWriter) -> Result<Qemu, Err
     if image.initrd.is_empty() {
         return Err(vm.image.span.error("this QemuVM has no ramdisk", "set `ramdisk`").into());
     }
-    check_fit(vm, &image, &image.initrd)?;
+    check_fit(vm, &image, 0)?;
     Ok(Qemu {
         context: flask_policy::context(&vm.name),
         version: vm.version.clone(),
@@ -89,6 +94,7 @@ fn plain(name: &str, class: Class, memory_mib: u32, image: &Image, to: &mut Arch
         memory_mib,
         kernel: to.add(&image.kernel),
         module: None,
+        settings: Vec::new(),
         command_line: String::new(),
         policy: Policy::None,
         policy_ms: 0,
@@ -101,10 +107,11 @@ fn plain(name: &str, class: Class, memory_mib: u32, image: &Image, to: &mut Arch
 }
 
 /// Catches what could never boot, while there is still a line to point at.
-fn check_fit(service: &Service, image: &Image, module: &[u8]) -> Result<(), Error> {
+fn check_fit(service: &Service, image: &Image, settings_bytes: usize) -> Result<(), Error> {
     // Linux holds its initrd twice while it unpacks it.
     let copies = if image.linux { 2 } else { 1 };
-    let needed = (image.kernel.len() + copies * module.len()).div_ceil(1 << 20);
+    let needed =
+        (image.kernel.len() + copies * (image.initrd.len() + settings_bytes)).div_ceil(1 << 20);
     if needed <= *service.memory_mib as usize {
         return Ok(());
     }

@@ -5,6 +5,7 @@ use vm_settings::{AuditTarget, BlkBack, NetBack, Privilege, Settings, Toolstack,
 use xen_abi::Class;
 use xoar_config::{Host, Service};
 
+use crate::edition::Edition;
 use crate::{Authority, Error, Image, Options, audit, initrd, policy};
 
 /// A host, and each of its service VMs' images in the same order.
@@ -12,6 +13,7 @@ pub struct Context<'a> {
     pub host: &'a Host,
     pub images: &'a [Image],
     pub options: &'a Options,
+    pub edition: &'a Edition,
 }
 
 impl Context<'_> {
@@ -68,6 +70,8 @@ impl Context<'_> {
             clients: authority.clients()?,
             serial_admin: vm.host && self.host.serial_admin,
             audit: if vm.host { self.audit()? } else { None },
+            image: self.edition.image.name.clone(),
+            updates: self.edition.updates.clone().filter(|_| vm.host),
             services: (known.map(|(vm, image)| self.describe(vm, Some(image))))
                 .chain(self.host.qemu.iter().map(|vm| self.describe(vm, None)))
                 .collect::<Result<_, _>>()?,

@@ -1,11 +1,13 @@
 //! Builds images from the real parts, with the real `checkpolicy` and GRUB.
 
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 
 use tempfile::TempDir;
 use xoar_config::{Class, Host};
-use xoar_image::{Options, Parts, build, compile_policy, rehearse};
+use xoar_image::{Options, Parts, build, compile_policy, rehearse, update};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
@@ -97,19 +99,72 @@ fn every_line_that_a_denial_offers_outright_compiles() {
     compile_policy(&host, &parts(), folder.path()).unwrap();
 }
 
+/// Says how often the middle of a key's file occurs in `bytes`.
+fn copies(folder: &Path, key: &str, bytes: &[u8]) -> usize {
+    let key = std::fs::read_to_string(folder.join("credentials").join(key)).unwrap();
+    String::from_utf8_lossy(bytes).matches(key.lines().take(3).last().unwrap()).count()
+}
+
+fn extract(iso: &Path, path: &str) -> Vec<u8> {
+    let file = iso.with_file_name(Path::new(path).file_name().unwrap());
+    let mut xorriso = Command::new("osirrox");
+    xorriso.arg("-indev").arg(iso).args(["-extract", path]).arg(&file);
+    assert!(xorriso.output().unwrap().status.success());
+    std::fs::read(file).unwrap()
+}
+
 #[test]
-fn an_image_is_private_and_holds_no_key_but_the_servers() {
+fn a_medium_is_private_and_only_its_key_opens_the_servers_keys_in_an_update() {
     let (folder, host) = host("notes.txt", "");
+    let (folder, iso) = (folder.path(), &folder.path().join("host.iso"));
+    image(folder, &host).unwrap();
+    assert_eq!(iso.metadata().unwrap().permissions().mode() & 0o077, 0);
+    let menu = String::from_utf8(extract(iso, "/boot/grub/grub.cfg")).unwrap();
+    let digits = &menu.split_once("xoar_key=").unwrap().1[..64];
+    let key = hex::decode(digits).unwrap().try_into().unwrap();
+
+    let options = Options::of_medium(&folder.join("credentials")).unwrap();
+    assert!(options.lab);
+    let (_, update) = update(&host, &parts(), &options, 60).unwrap();
+    let mut image = cpio::NewcReader::new(&update[host_update::HEAD_BYTES..]).unwrap();
+    while image.entry().name() != "archive" {
+        image = cpio::NewcReader::new(image.finish().unwrap()).unwrap();
+    }
+    let mut archive = Vec::new();
+    image.read_to_end(&mut archive).unwrap();
+
+    let keys = ["b/server.key", "b/admin.key", "b/ca.key", "a/update.key", "a/image.secret"];
+    let found = |bytes: &[u8]| keys.map(|key| copies(folder, &format!("toolstack-{key}"), bytes));
+    let plan = host_plan::Archive::read(&archive, &key).unwrap().plan;
+    let settings = Vec::from_iter(plan.vms.into_iter().flat_map(|vm| vm.settings));
+    assert_eq!((found(&settings), found(menu.as_bytes())), ([1, 0, 0, 0, 0], [0; 5]));
+    assert_eq!(found(&update), [0; 5]);
+    assert!(!String::from_utf8_lossy(&update).contains(digits));
+
+    // An update never replaces a tenant's authority with a new one.
+    std::fs::remove_dir_all(folder.join("credentials/toolstack-b")).unwrap();
+    let error = xoar_image::update(&host, &parts(), &options, 60).map(drop).unwrap_err();
+    assert!(error.to_string().contains("toolstack-b has no ca.key"), "{error}");
+}
+
+#[test]
+fn a_folder_of_the_first_release_gains_its_keys_for_updates_with_its_next_medium() {
+    let folder = tempfile::tempdir().unwrap();
+    let sample = format!("{ROOT}/toolstack/daemon/samples/home-1/credentials");
+    assert!(
+        Command::new("cp").args(["-r", &sample]).arg(folder.path()).status().unwrap().success()
+    );
+    let host = Host::read(Path::new(&format!("{ROOT}/configs/hosts/public-cloud"))).unwrap().value;
+    let options = Options::of_medium(&folder.path().join("credentials")).unwrap();
+    let error = update(&host, &parts(), &options, 60).map(drop).unwrap_err();
+    assert!(error.to_string().contains("has no update.key"), "{error}");
+
     image(folder.path(), &host).unwrap();
-    let path = folder.path().join("host.iso");
-    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
-    let iso = std::fs::read(path).unwrap();
-    let iso = String::from_utf8_lossy(&iso);
-    let copies = |name: &str| {
-        let key = std::fs::read_to_string(folder.path().join("credentials/toolstack-b").join(name));
-        iso.matches(key.unwrap().lines().nth(2).unwrap()).count()
-    };
-    assert_eq!(["server.key", "admin.key", "ca.key"].map(copies), [1, 0, 0]);
+    let mut diff = Command::new("diff");
+    let changes = diff.args(["-r", &sample]).arg(&options.credentials).output().unwrap().stdout;
+    let changes = String::from_utf8(changes).unwrap();
+    let added = Vec::from_iter(changes.lines().map(|line| line.rsplit(": ").next().unwrap()));
+    assert_eq!(added, ["lab.json", "image.secret", "update.key"]);
 }
 
 #[test]

@@ -14,8 +14,12 @@ struct Page(std::vec::IntoIter<String>);
 
 impl Page {
     fn open() -> Self {
+        Self::of("docs/installing.md")
+    }
+
+    fn of(page: &str) -> Self {
         let mut blocks = manual::examples();
-        blocks.retain(|block| block.page == "docs/installing.md" && block.language == "sh");
+        blocks.retain(|block| block.page == page && block.language == "sh");
         Self(Vec::from_iter(blocks.into_iter().map(|block| block.text)).into_iter())
     }
 
@@ -71,10 +75,14 @@ fn a_guest_comes_back_with_its_data_after_a_power_cut() {
     let exposed = desk.run("xoar audit exposed blkback");
     assert!(!exposed.stderr.contains("warning"), "{}", exposed.stderr);
     assert!(exposed.ok().contains(" web "));
+    let mut updating = Page::of("docs/updating.md");
+    desk.run(&updating.next("xoar host update")).ok();
     drop(machine);
 
     // From the other medium, to try that too.
     let _machine = desk.power_on("--uefi --cd");
+    assert!(desk.run(&updating.next("xoar host images")).ok().contains("on_trial"));
+    desk.run("xoar host images | grep -E 'disk +good +yes +yes'").ok();
     wait_until("the guest to start by itself", || desk.run("xoar domid web").status == 0);
     let read = ("# ", "echo Debian $(cat /root/note) is back");
     desk.converse(&console, &[LOGIN[0], LOGIN[1], read], "Debian 12 is back");

@@ -51,6 +51,7 @@ impl Queue {
                 | Route::GuestAction(..)
                 | Route::ServiceAction(..)
                 | Route::Revoke(_)
+                | Route::ConfirmImage(_)
                 | Route::Power => Self::Stop,
                 Route::WriteConsole(..) | Route::WriteScreen(..) => Self::Input,
                 Route::ImportVolume(..) | Route::ExportVolume(..) => Self::Transfer,

@@ -114,6 +114,7 @@ fn host_info() -> HostInfo {
         max_guests: None,
         max_guest_memory_mib: None,
         audit: None,
+        image: None,
     }
 }
 

@@ -59,13 +59,17 @@ impl Machine {
             let options = disk.map(|disk| disk.options).unwrap_or_default();
             let size = options.sector_bytes;
             let sectors = format!("logical_block_size={size},physical_block_size={size}");
+            // OVMF shows GRUB, which looks for updates, only the disks that it may boot from.
+            let seen = format!("bootindex={slot}");
             let mut device = match model {
                 Model::VirtioNet => format!("virtio-net-pci,netdev={id},romfile=,{BEHIND_IOMMU}"),
                 Model::E1000e => format!("e1000e,netdev={id},romfile="),
                 Model::Nvme if options.spare => format!("nvme,serial=lab{slot}"),
-                Model::Nvme => format!("nvme,drive={id},serial=lab{slot},{sectors}"),
+                Model::Nvme => format!("nvme,drive={id},serial=lab{slot},{sectors},{seen}"),
                 Model::VirtioBlk => {
-                    format!("virtio-blk-pci,drive={id},serial=lab{slot},{sectors},{BEHIND_IOMMU}")
+                    format!(
+                        "virtio-blk-pci,drive={id},serial=lab{slot},{sectors},{seen},{BEHIND_IOMMU}"
+                    )
                 }
                 Model::VirtioScsi => format!("virtio-scsi-pci,{BEHIND_IOMMU}"),
                 Model::Ahci => "ich9-ahci".into(),
@@ -111,12 +115,14 @@ impl Machine {
             let path = |name| format!("{MULTIBOOT}/{name}");
             // A machine that counts instructions is as fast as a CPU by its own clock.
             let tuning = if self.boot.icount { "" } else { QUICK_XEN_OPTIONS };
+            let mut modules = Multiboot::MODULES.map(path);
+            modules[0] += &format!(" {}", multiboot.bootstrapper_options);
             return vec![
                 usb,
                 ("-global", QUICK_CPU.into()),
                 ("-kernel", path(Multiboot::KERNEL)),
                 ("-append", format!("{tuning} {}", multiboot.xen_options)),
-                ("-initrd", Multiboot::MODULES.map(path).join(",")),
+                ("-initrd", modules.join(",")),
             ];
         }
         // On USB the image needs no disk controller, which a BlkBack could be given.

@@ -26,9 +26,14 @@ impl Image {
 pub struct Formats(pub String);
 
 impl Formats {
+    /// Two of them share one sector with the rest of the slots' state.
+    pub(crate) const MAX_BYTES: usize = 110;
+
     pub fn of(versions: &[(&str, u32)]) -> Self {
         let words = versions.iter().map(|(kind, version)| format!("{kind}:{version}"));
-        Self(Vec::from_iter(words).join(","))
+        let word = Vec::from_iter(words).join(",");
+        assert!(word.len() <= Self::MAX_BYTES, "the formats need shorter names");
+        Self(word)
     }
 
     fn versions(&self) -> BTreeMap<&str, u32> {

@@ -112,7 +112,7 @@ impl Slots {
         let value = |key: &str, most| values.get(key).copied().filter(|it| is_plain(it, most));
         let update = |slot: Slot| {
             let field = |suffix, most| value(&format!("{}{suffix}", slot.name()), most);
-            let formats = Formats(field("_formats", 110)?.into());
+            let formats = Formats(field("_formats", Formats::MAX_BYTES)?.into());
             let image = Image { name: field("_image", 24)?.into(), formats };
             Some((image, Status::from_word(field("", 16)?)?))
         };
@@ -291,7 +291,7 @@ mod tests {
 
     #[test]
     fn whatever_is_read_from_the_sector_fits_it_again() {
-        let long = Image { name: "1".repeat(24), formats: Formats("f".repeat(110)) };
+        let long = Image { name: "1".repeat(24), formats: Formats("f".repeat(Formats::MAX_BYTES)) };
         let update = Some((long, Status::GivenUp(Reason::Interrupted)));
         let full =
             Slots { first: Slot::B, updates: [update.clone(), update], boot_id: "0".repeat(32) };

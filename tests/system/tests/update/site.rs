@@ -98,7 +98,7 @@ pub fn await_records(host: &Xoar, expected: &[String]) {
     wait_until(&format!("the audit log to have {expected:?}"), || {
         let line = |row: &Value| format!("{} {}", text(&row["kind"]), text(&row["detail"]));
         let log = host.json(&["audit", "log"]);
-        let mut lines = log.as_array().unwrap().iter().rev().map(line);
+        let mut lines = log.as_array().unwrap().iter().map(line);
         expected.iter().all(|wanted| lines.any(|line| line.ends_with(wanted)))
     });
 }

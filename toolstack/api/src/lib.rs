@@ -23,6 +23,7 @@ mod service;
 mod stored;
 pub mod stream;
 mod target;
+mod update;
 mod volume;
 
 pub use access::*;
@@ -41,6 +42,7 @@ pub use route::*;
 pub use service::*;
 pub use stored::*;
 pub use target::Word;
+pub use update::*;
 pub use volume::*;
 
 /// The word that JSON uses for a value of an enum.

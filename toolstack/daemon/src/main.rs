@@ -31,6 +31,7 @@ mod services;
 mod state;
 mod storage;
 mod stored;
+mod updates;
 mod vm;
 mod xenstore;
 
@@ -58,6 +59,7 @@ use state::volume::StateVolume;
 use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
 use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
 use stored::{configs::StoredConfigs, starter::Starter};
+use updates::images::Images;
 use vm::{Settings, Vm, spawn, spawn_vital};
 
 fn main() -> ExitCode {
@@ -111,6 +113,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
+    let images = Arc::new(Images::new(&vm, &catalog)?);
     let management = Arc::new(Management::new(&vm));
     let bridges = Arc::new(Bridges::new(&vm, &state));
 
@@ -121,6 +124,9 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     }
     spawn(&access, |access| access.keep_list_on_disk())?;
     spawn(&starter, |starter| starter.autostart())?;
+    spawn(&images, |images| images.settle())?;
+    let for_trial = power.clone();
+    spawn(&images, move |images| images.enforce_trial(&for_trial))?;
     spawn(&disks, |disks| disks.tend())?;
     spawn(&console, |console| console.wake_followers())?;
     spawn(&events, |events| events.watch_for_crashes())?;
@@ -157,6 +163,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         disks,
         audit,
         power,
+        images,
     };
     Ok(api_server::serve(listener, tls, Arc::new(routes))?)
 }

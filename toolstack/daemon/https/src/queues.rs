@@ -53,6 +53,7 @@ impl Queue {
                 | Route::ServiceAction(..)
                 | Route::CancelJob(_)
                 | Route::Revoke(_)
+                | Route::ConfirmImage(_)
                 | Route::Power => Self::Stop,
                 Route::WriteConsole(..) | Route::WriteScreen(..) => Self::Input,
                 Route::ImportVolume(..)

@@ -204,6 +204,7 @@ impl Mover {
             // It fails only for a frontend that is gone.
             let _ = port.notify();
         }
+        state.switch.end_round(&outcome, shared.now());
         for (id, violation) in outcome.violations {
             log!("{}: dropped a frame because {violation}", shared.host.name(id));
         }

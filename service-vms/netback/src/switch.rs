@@ -7,6 +7,7 @@
 //! A round looks only at the vifs that have sent an event or get a frame.
 
 mod announcing;
+mod anticipation;
 pub mod bridges;
 mod forwarding;
 mod outcome;
@@ -31,6 +32,7 @@ use crate::netif::Packet;
 use crate::offload::Offload;
 use crate::vif::{Copier, Fetched, Frame, Space};
 use announcing::Announcing;
+use anticipation::Anticipation;
 use outcome::Outcome;
 use ports::Ports;
 use shares::Shares;
@@ -125,7 +127,7 @@ impl<M: Memory> Switch<M> {
     ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         let turns = self.vifs.turns(self.now);
-        self.shares.note_wire(wire.is_congested(), self.now);
+        self.shares.begin_round(wire.is_congested(), self.now);
         let fetched = self.fetch(&turns, copier, &mut outcome);
         let copied = copier.run()?;
 
@@ -152,7 +154,6 @@ impl<M: Memory> Switch<M> {
 
         let copied = copier.run()?;
         let patience = self.publish(&copied, &mut outcome);
-        outcome.awaits_wire = patience.is_some();
         let settling = self.addresses.iter().filter_map(Addresses::due).min();
         let settling = settling.filter(|_| self.has_recovered);
         let due = [settling, self.vifs.next_alarm(), self.announcing.map(|it| it.due), patience];
@@ -160,10 +161,17 @@ impl<M: Memory> Switch<M> {
         Ok(outcome)
     }
 
+    /// Tells the switch when its caller was done with the round that had this outcome.
+    pub fn end_round(&mut self, outcome: &Outcome, ended: Duration) {
+        let is_idle = outcome.awaits_neighbour && !outcome.busy;
+        self.shares.anticipation.end_round(self.now, ended, is_idle);
+    }
+
     /// Shows the round's work to the frontends, and lets those vifs rest that have no more. If
-    /// some wait for the wire, it says until when at the most.
+    /// some wait for the wire or for a neighbour, it says until when at the most.
     fn publish(&mut self, copied: &[bool], outcome: &mut Outcome) -> Option<Duration> {
         let (awake, mut patience) = (self.vifs.take_awake(), None);
+        let expected = self.shares.lowest_expected();
         for &id in &awake {
             self.vifs.rings(id).into_iter().for_each(|rings| rings.publish_frames(copied));
         }
@@ -176,13 +184,18 @@ impl<M: Memory> Switch<M> {
             if rings.publish_answers() {
                 outcome.notify.push(id);
             }
-            let is_stopped = !self.taking || queued.is_some();
+            let is_ahead = expected.is_some_and(|other| self.shares.is_ahead(vif.guest, other));
+            let yields = is_ahead && throttled.is_none() && rings.has_packets();
+            let is_stopped = !self.taking || queued.is_some() || yields;
             let busy = rings.arm(!is_stopped && throttled.is_none()).unwrap_or_else(|fault| {
                 vif.fail(fault, outcome);
                 false
             });
             outcome.busy |= busy;
-            patience = patience.or(queued);
+            outcome.awaits_wire |= queued.is_some();
+            outcome.awaits_neighbour |= yields;
+            let waits = [patience, queued, yields.then(|| Anticipation::deadline(self.now))];
+            patience = waits.into_iter().flatten().min();
             // No second event would come for packets that were left in their ring.
             if busy || is_stopped {
                 self.vifs.wake(id);

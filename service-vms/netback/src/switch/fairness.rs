@@ -88,6 +88,38 @@ fn a_full_wire_holds_back_its_filler_and_not_a_neighbours_acknowledgements() {
     assert_eq!((on_wire(&host, 1), host.count(1, SENT_DROPS)), (256, 0));
 }
 
+/// How many packets a flood gets through in 100 ms, if each takes 10 us. A neighbour gets
+/// `frames` from the wire every 2 ms, and those take as long.
+fn flooded_beside(frames: usize) -> usize {
+    const EACH: Duration = Duration::from_micros(10);
+    let mut host = Host::new();
+    let (flooder, _neighbour) = (host.guest(1, "lan", LINUX, 0), host.guest(2, "lan", LINUX, 0));
+    let (mut arrival, mut total) = (Duration::ZERO, 0);
+    while host.switch.now < 100 * MILLISECOND {
+        flood(&flooder, 1, mac(OUTSIDE), 60);
+        if host.switch.now >= arrival {
+            host.cable.arriving.extend(vec![(frame(OUTSIDE, mac(2), 60), None); frames]);
+            arrival += 2 * MILLISECOND;
+        }
+        let (arriving, outcome) = (host.cable.arriving.len(), host.round());
+        let (sent, arrived) =
+            (host.cable.sent.drain(..).count(), arriving - host.cable.arriving.len());
+        let ended = host.switch.now + EACH * (sent + arrived + 1) as u32;
+        host.switch.end_round(&outcome, ended);
+        let rest = outcome.again_in.filter(|_| !outcome.busy).unwrap_or_default();
+        (host.switch.now, total) = (ended.max(arrival.min(ended + rest)), total + sent);
+    }
+    total
+}
+
+#[test]
+fn a_flood_leaves_a_downloads_gaps_free_and_loses_next_to_nothing_to_a_quiet_neighbour() {
+    let [alone, beside_pings, beside_download] = [0, 1, 60].map(flooded_beside);
+    assert!(beside_pings * 100 > alone * 97, "{beside_pings} of {alone}");
+    // The download takes 30% of the time, and the switch waits for it as long again.
+    assert!((35..45).contains(&(beside_download * 100 / alone)), "{beside_download} of {alone}");
+}
+
 #[test]
 fn a_flood_at_a_slow_guest_neither_delays_nor_displaces_its_download() {
     let mut host = Host::new();

@@ -158,6 +158,9 @@ impl<M: Memory> Switch<M> {
                     && let Some(rings) = &mut vif.rings
                 {
                     receivers += 1;
+                    if sender == Sender::Wire && !is_group {
+                        self.shares.charge_received(vif.guest, frame.bytes.len(), self.now);
+                    }
                     match vif.mtu.is_none_or(|mtu| payload <= mtu.into()) {
                         true => rings.deliver(sender, frame, copier, limit),
                         false => rings.received.drops += 1,

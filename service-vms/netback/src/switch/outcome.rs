@@ -18,6 +18,8 @@ pub struct Outcome {
     pub busy: bool,
     /// Some guests wait until the wire has room.
     pub awaits_wire: bool,
+    /// Some wait for a neighbour whose download is under way.
+    pub awaits_neighbour: bool,
     /// The wire has now been told of every station.
     pub has_announced: bool,
     /// Another round is needed after this long.

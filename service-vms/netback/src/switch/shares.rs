@@ -8,6 +8,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::anticipation::Anticipation;
+
 /// The work for a vif's turn, for a packet, for each slot of it, and for each segment that TCP's
 /// data in it is cut into.
 const TURN: u64 = 16 << 10;
@@ -47,6 +49,7 @@ pub struct Shares {
     spell: u64,
     /// When this spell ends at the latest, if the queue is long.
     congested_until: Option<Duration>,
+    pub anticipation: Anticipation,
 }
 
 impl Shares {
@@ -58,8 +61,8 @@ impl Shares {
         self.accounts.remove(&guest);
     }
 
-    /// Begins a round.
-    pub fn note_wire(&mut self, is_congested: bool, now: Duration) {
+    pub fn begin_round(&mut self, is_congested: bool, now: Duration) {
+        self.anticipation.begin_round(now);
         if !is_congested || self.congested_until.is_some_and(|until| now >= until) {
             (self.spell, self.congested_until) = (self.spell + 1, None);
         } else {
@@ -75,9 +78,24 @@ impl Shares {
     }
 
     /// Takes note of the guests that have packets in this round.
-    pub fn admit(&mut self, guests: impl Iterator<Item = u16> + Clone) {
-        let lowest = guests.clone().map(|guest| self.served(guest)).min();
-        self.level = lowest.unwrap_or(self.level);
+    pub fn admit(&mut self, guests: impl Iterator<Item = u16>) {
+        if let Some(lowest) = guests.map(|guest| self.served(guest)).min() {
+            self.level = lowest.min(self.lowest_expected().unwrap_or(lowest));
+        }
+    }
+
+    /// The lowest account among the guests whose downloads are under way.
+    pub fn lowest_expected(&self) -> Option<u64> {
+        self.anticipation.expected().map(|guest| self.served(guest)).min()
+    }
+
+    /// Whether a guest would get no turn beside one whose account is at `other`.
+    pub fn is_ahead(&self, guest: u16, other: u64) -> bool {
+        self.served(guest) + TURN >= other + self.quantum()
+    }
+
+    fn quantum(&self) -> u64 {
+        if self.congested_until.is_some() { TRICKLE } else { QUANTUM }
     }
 
     pub fn served(&self, guest: u16) -> u64 {
@@ -86,8 +104,10 @@ impl Shares {
 
     /// Gives one of a guest's vifs a turn, unless the guest has had its quantum.
     pub fn turn(&mut self, guest: u16) -> Option<Turn<'_>> {
-        let limit = self.level + if self.congested_until.is_some() { TRICKLE } else { QUANTUM };
-        let served = Some(self.served(guest) + TURN).filter(|served| *served < limit)?;
+        let (served, limit) = (self.served(guest) + TURN, self.level + self.quantum());
+        if self.is_ahead(guest, self.level) {
+            return None;
+        }
         let account = self.account(guest);
         account.served = served;
         Some(Turn { served: &mut account.served, limit })
@@ -97,6 +117,7 @@ impl Shares {
     pub fn charge(&mut self, guest: u16, frame: Work) {
         let (spell, each) = (self.spell, frame.bytes as u64 + PACKET);
         let copies = (frame.receivers + usize::from(frame.is_on_wire)) as u64;
+        self.anticipation.note_sent(each * copies.max(1));
         let account = self.account(guest);
         account.served +=
             copies.saturating_sub(1) * each + copies * SEGMENT * frame.segments as u64;
@@ -104,6 +125,15 @@ impl Shares {
             let earlier = if account.queued.1 == spell { account.queued.0 } else { 0 };
             account.queued = (earlier + each, spell);
         }
+    }
+
+    /// Counts a frame from the wire toward its receiver's share. That makes way for as much of a
+    /// neighbour's work, but stops short of holding the receiver's own acknowledgements back.
+    pub fn charge_received(&mut self, guest: u16, bytes: usize, now: Duration) {
+        let (served, work) = (self.served(guest), bytes as u64 + PACKET);
+        let most = self.level + self.quantum() / 2;
+        self.account(guest).served = served.max(most.min(served + work));
+        self.anticipation.note_received(guest, work, now);
     }
 
     pub fn may_broadcast(&mut self, guest: u16, now: Duration) -> bool {

@@ -57,6 +57,7 @@ test-parts: parts
 		toolstack-probe
 	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur
 	@tests/xenstored/build.sh
+	@tests/system/tests/network/fetch-prometheus.sh
 	@tests/guest/build-debian.sh
 	@tests/bench/guest/build.sh
 	@tests/system/tests/operator/build-image.sh

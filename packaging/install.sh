@@ -31,7 +31,7 @@ mapfile -t files < <(find "${folders[@]}" -type f \
 put lib/xoar "${files[@]}" "${@/#/bin/}"
 
 cd "$ROOT"
-put share/xoar configs/hosts
+put share/xoar configs/hosts configs/prometheus
 put share/doc/xoar README.md CHANGELOG.md docs LICENSE-MIT
 install --mode 644 packaging/copyright "$prefix/share/doc/xoar/"
 mkdir -p "$prefix/share/man/man1"

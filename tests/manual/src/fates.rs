@@ -21,6 +21,8 @@ pub enum Runner {
     Lab,
     /// From the package and on a booted host, in the system test `operator`.
     Operator,
+    /// With a booted host and Debian's Prometheus, in the system test `network`.
+    Network,
 }
 
 /// The page, the start of the block, and its runner, which takes them in this order.
@@ -34,6 +36,8 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/nanos.md", "xoar volume import hello", Lab),
     ("docs/guests.md", "xoar create -c", Lab),
     ("docs/lab.md", "{", LabFile),
+    ("docs/networking.md", "xoar bridge add", Network),
+    ("docs/monitoring.md", "rule_files:", Network),
     ("docs/audit.md", "$ sudo -u postgres createdb", Database),
     ("docs/audit.md", "$ xoar audit exposed", Database),
     ("docs/installing.md", "mkdir rack4", Operator),

@@ -1,7 +1,11 @@
 //! NetBack under guests with Debian's kernel, and what confines a driver VM.
 
+mod cable;
+mod monitoring;
 mod probe;
 mod restarts;
+mod servers;
+mod shares;
 mod spoofing;
 mod switching;
 

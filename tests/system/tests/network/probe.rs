@@ -77,15 +77,16 @@ fn a_download_survives_a_crash_a_hang_and_a_scrambled_recovery_box() {
     let probe = Probe::listen();
     let mut download = Download::start("probed");
 
+    // A hang lasts until the timer, which each of the others starts anew.
+    probe.make_it("hang", "hanging on request");
+    download.advances();
+
     let before = HOST.crashes(NAME);
     // The timer may end a life while its kernel is still printing the panic.
     wait_until("a crash that Xen counts", || {
         probe.make_it("crash", "crashing on request");
         HOST.crashes(NAME) > before
     });
-    download.advances();
-
-    probe.make_it("hang", "hanging on request");
     download.advances();
 
     probe.make_it("scramble", "scrambled the recovery box");

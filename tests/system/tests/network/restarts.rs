@@ -19,10 +19,23 @@ static GUEST: LazyLock<Mutex<Guest>> = LazyLock::new(|| {
     Mutex::new(BRIDGES.into_iter().fold(HOST.guest("downloader"), with_vif).start())
 });
 
+/// That guest, with its address on `bridge`. Its shell has that interface's name in `$dev`.
+pub fn guest_on(bridge: &str) -> MutexGuard<'static, Guest> {
+    let mut guest = GUEST.lock().unwrap_or_else(PoisonError::into_inner);
+    let (vif, address) =
+        (BRIDGES.iter().position(|name| *name == bridge).unwrap(), guest.address());
+    // Every NIC of the lab has the same network, so one interface at a time has the address.
+    guest.run("for n in 0 1 2; do await eth$n && ip -4 address flush dev eth$n; done").ok();
+    guest.run(&format!("nic=$(echo /sys/devices/vif-{vif}/net/*); dev=${{nic##*/}}")).ok();
+    guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
+    guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
+    guest
+}
+
 /// One TCP connection that lasts for as long as the test needs it.
 pub struct Download {
     server: WebServer,
-    guest: MutexGuard<'static, Guest>,
+    pub guest: MutexGuard<'static, Guest>,
 }
 
 impl Download {
@@ -30,15 +43,8 @@ impl Download {
         Self::served_by(bridge, WebServer::endless)
     }
 
-    fn served_by(bridge: &str, serve: fn(&Xoar, Vec<u8>) -> WebServer) -> Self {
-        let mut guest = GUEST.lock().unwrap_or_else(PoisonError::into_inner);
-        let (vif, address) =
-            (BRIDGES.iter().position(|name| *name == bridge).unwrap(), guest.address());
-        // Every NIC of the lab has the same network, so one interface at a time has the address.
-        guest.run("for n in 0 1 2; do await eth$n && ip address flush dev eth$n; done").ok();
-        guest.run(&format!("nic=$(echo /sys/devices/vif-{vif}/net/*); dev=${{nic##*/}}")).ok();
-        guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
-        guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
+    pub fn served_by(bridge: &str, serve: fn(&Xoar, Vec<u8>) -> WebServer) -> Self {
+        let mut guest = guest_on(bridge);
         let server = serve(&HOST, noise(1_000_003, 5));
         // It is no child of the shell, which takes a SIGCHLD between commands for the end of input.
         let fetch = format!("wget -q -O - {} | sha256sum >/tmp/sum", WebServer::URL);
@@ -83,17 +89,19 @@ fn upload(guest: &mut Guest) {
     assert_eq!(format!("{}  -", sha256(&received)), checksum);
 }
 
-/// Returns after a rollback that was asked for and one by the timer, at the least.
+/// Returns after a rollback by the timer and some that were asked for.
 fn roll_back(netback: &str, download: &mut Download) {
-    let target = HOST.restarts(netback) + soak(3, 100);
-    while HOST.restarts(netback) < target {
+    // Each request starts the timer anew, so the timer comes first.
+    let before = HOST.restarts(netback);
+    while HOST.restarts(netback) == before {
+        download.advances();
+    }
+    assert_eq!(HOST.json(&["service", "status", netback])["rollbacks"]["last_cause"], "timer");
+    download.advances();
+    for _ in 0..soak(3, 100) {
         HOST.xoar(&["service", "restart", netback]).ok();
         download.advances();
     }
-    wait_until("Xen's timer", || {
-        HOST.json(&["service", "status", netback])["rollbacks"]["last_cause"] == "timer"
-    });
-    download.advances();
 }
 
 #[test]

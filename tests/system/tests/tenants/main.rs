@@ -1,5 +1,6 @@
 //! Two tenants on the partitioned host, each through its own Toolstack's API.
 
+mod bridges;
 mod certificates;
 mod groups;
 mod isolation;

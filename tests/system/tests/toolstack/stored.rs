@@ -24,7 +24,9 @@ fn stored_guests_revocations_and_the_clock_outlive_a_reboot() {
     }
     xoar("autostart idle --off").ok();
     xoar("rename zero first").ok();
-    HOST.tiny_guest("adopted").vif("bridge=spare").create(&[]).ok();
+    xoar("bridge add added backend=netback-spare").ok();
+    let bridges = json("bridge list");
+    HOST.tiny_guest("adopted").vif("bridge=added").create(&[]).ok();
     xoar("autostart adopted").ok();
     let mac = json("network-list adopted")[0]["mac"].clone();
     assert!(xoar("rename adopted idle").fails().contains("a stored guest is called `idle`"));
@@ -59,7 +61,7 @@ fn stored_guests_revocations_and_the_clock_outlive_a_reboot() {
     wait_until("autostart", || xoar("domid adopted").status == 0);
     assert_eq!(column(&json("list"), "name"), ["first", "adopted"]);
     assert_eq!(json("network-list adopted")[0]["mac"], mac);
-    assert_eq!(devices(), plugged);
+    assert_eq!((devices(), &json("bridge list")), (plugged, &bridges));
     let stored = json("list --stored");
     assert_eq!(column(&stored, "name"), ["first", "broken", "idle", "adopted"]);
     assert!(stored[1]["error"].as_str().unwrap().contains("no volume `absent`"), "{stored}");
@@ -68,6 +70,8 @@ fn stored_guests_revocations_and_the_clock_outlive_a_reboot() {
     xoar("destroy first").ok();
     xoar("service restart toolstack").ok();
     assert!(leaver.xoar(&["list"]).fails().contains("revoked"));
+    assert_eq!(json("bridge list"), bridges);
+    assert!(xoar("bridge remove added").fails().contains("a vif is on it"));
     xoar("start idle -p").ok();
     assert_eq!(listed("first"), None);
     xoar("forget idle").ok();

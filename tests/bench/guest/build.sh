@@ -60,7 +60,7 @@ build() {
     rm -r root
 }
 
-"$ROOT/scripts/build-rust.sh" linux xenstore-reader
+"$ROOT/scripts/build-rust.sh" linux xenstore-reader packet-flood
 cloud=$(debian_kernel linux-image-cloud-amd64)
 versions=$(dpkg-query --show linux-source-6.1 gcc-12 binutils)
 linux=$(cached bench-linux "$(hash_inputs <<<"$versions $CONFIG ${TARGETS[*]} $(declare -f build_linux)")" build_linux)

@@ -12,11 +12,13 @@ enum Goal {
     AtLeast(f64),
     AtMost(f64),
     Under(f64),
+    /// The ratio is this close to 1.
+    Within(f64),
 }
 use Goal::*;
 
 /// The paper loses 8% with a restart every 10 s and 58% with one every second.
-const GOALS: [(&str, Goal); 30] = [
+const GOALS: [(&str, Goal); 40] = [
     ("cost-wget-null", AtMost(0.8)),
     ("cost-wget-disk", AtMost(0.8)),
     ("cost-ab", AtMost(0.9)),
@@ -47,6 +49,16 @@ const GOALS: [(&str, Goal); 30] = [
     ("xenstore-read", AtMost(2.0)),
     ("host-boot", AtMost(1.0)),
     ("memory", Under(512.0)),
+    ("share-cap", Within(0.1)),
+    ("share-rate", Within(0.1)),
+    ("share-xenstore-io", AtLeast(0.4)),
+    ("share-xenstore-wget", AtLeast(0.4)),
+    ("share-disk-io", AtLeast(0.4)),
+    ("share-disk-wget", AtLeast(0.4)),
+    ("share-packets-io", AtLeast(0.4)),
+    ("share-packets-wget", AtLeast(0.4)),
+    ("share-console-io", AtLeast(0.4)),
+    ("share-console-wget", AtLeast(0.4)),
 ];
 
 /// A Markdown table of the rows that have a goal and both sides.
@@ -60,6 +72,7 @@ pub fn report(rows: &[Row]) -> String {
         let (met, goal) = match goal {
             AtLeast(bound) => (ratio >= bound, format!("at least {bound:.2}")),
             AtMost(bound) => (ratio <= bound, format!("at most {bound:.2}")),
+            Within(bound) => ((ratio - 1.0).abs() <= bound, format!("within {bound:.2} of 1")),
             Under(bound) => (xoar < bound, format!("under {bound} {}", row.unit)),
         };
         let pv = if row.stock_pv.is_empty() { String::new() } else { short(median(&row.stock_pv)) };
@@ -97,5 +110,6 @@ mod tests {
         assert!(met("postmark", 98.0) && !met("postmark", 97.0));
         assert!(met("xenstore-read", 200.0) && !met("xenstore-read", 201.0));
         assert!(met("memory", 511.0) && !met("memory", 512.0));
+        assert!(met("share-cap", 91.0) && !met("share-cap", 89.0) && !met("share-cap", 111.0));
     }
 }

@@ -15,6 +15,7 @@ mod qemu_log;
 mod restarts;
 mod results;
 mod samples;
+mod shares;
 mod stock;
 mod storage;
 mod symbols;
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
     let mut results = Results::open();
     cost::run(&plan, &mut results);
     compare::run(&plan, &mut results);
+    shares::run(&plan, &mut results);
     for (name, run) in OTHERS.into_iter().filter(|(name, _)| plan.has(name)) {
         println!("==> {name}");
         run(&plan, &mut results);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use workloads::{Network, Sizes};
 
 use crate::results::Side;
+use crate::shares;
 
 /// The topics in which the sides take turns.
 pub const COMPARED: [&str; 10] = [
@@ -103,11 +104,12 @@ impl Plan {
 }
 
 fn topics(wanted: &[String], real: bool) -> Result<Vec<String>, String> {
-    let all = COSTS.into_iter().chain(COMPARED).chain(OTHERS);
-    let needs_lab = |name: &&str| LAB_ONLY.contains(name) || COSTS.contains(name);
+    let all = COSTS.into_iter().chain(COMPARED).chain(shares::TOPICS).chain(OTHERS);
+    let needs_lab = |name: &&str| [&LAB_ONLY[..], &COSTS, &shares::TOPICS].concat().contains(name);
     let known = Vec::from_iter(all.filter(|name| !real || !needs_lab(name)));
     let wanted = wanted.iter().flat_map(|name| match name.as_str() {
         "cost" => COSTS.into(),
+        "shares" => shares::TOPICS.into(),
         "network" => vec!["wget", "ab", "restarts"],
         name => vec![name],
     });

@@ -73,11 +73,22 @@ impl<H: Hypercall> Xen<H> {
 
     /// Puts `2^order` pages at each of `frames`, in order. Returns how many extents it could.
     pub fn populate(&self, domid: DomId, frames: &mut [u64], order: u32) -> Result<usize> {
+        self.populate_with(domid, frames, order, 0)
+    }
+
+    /// As [`Self::populate`], with `XENMEMF_*` flags.
+    pub fn populate_with(
+        &self,
+        domid: DomId,
+        frames: &mut [u64],
+        order: u32,
+        mem_flags: u32,
+    ) -> Result<usize> {
         let mut request = sys::xen_memory_reservation {
             extent_start: sys::__guest_handle_xen_pfn_t { p: frames.as_mut_ptr() },
             nr_extents: frames.len() as u64,
             extent_order: order,
-            mem_flags: 0,
+            mem_flags,
             domid,
         };
         // SAFETY: the one address is that of `frames`, with its length.

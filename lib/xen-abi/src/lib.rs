@@ -22,7 +22,7 @@ pub use sys::{
     XEN_DOMID_FIRST_RESERVED as DOMID_FIRST_RESERVED, XEN_DOMID_INVALID as DOMID_INVALID,
     XEN_DOMID_SELF as DOMID_SELF,
 };
-pub use xoar::Seal;
+pub use xoar::{Schedule, Seal};
 
 pub type DomId = sys::domid_t;
 pub type Result<T> = core::result::Result<T, Errno>;

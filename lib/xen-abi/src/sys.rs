@@ -151,6 +151,7 @@ pub const GNTST_eagain: i32 = -12;
 pub const GNTST_no_space: i32 = -13;
 pub const XENMEM_decrease_reservation: u32 = 1;
 pub const XENMEM_populate_physmap: u32 = 6;
+pub const XENMEMF_populate_on_demand: u32 = 65536;
 pub const XENMAPSPACE_shared_info: u32 = 0;
 pub const XENMAPSPACE_grant_table: u32 = 1;
 pub const XENMAPSPACE_gmfn: u32 = 2;
@@ -329,6 +330,10 @@ pub const XOAR_set_clock: u32 = 26;
 pub const XOAR_rename: u32 = 27;
 pub const XOAR_changed: u32 = 28;
 pub const XOAR_MAX_CHANGED: u32 = 31;
+pub const XOAR_resize: u32 = 29;
+pub const XOAR_get_schedule: u32 = 30;
+pub const XOAR_set_schedule: u32 = 31;
+pub const XOAR_MAX_CPUS: u32 = 256;
 pub const TRC_SCHED_SHUTDOWN_CODE: u32 = 163856;
 pub const HVMOP_get_param: u32 = 1;
 pub const HVM_PARAM_STORE_PFN: u32 = 1;
@@ -4059,6 +4064,23 @@ impl Default for xen_xoar_rename {
 pub struct xen_xoar_changed {
     pub nr: u16,
     pub domids: [domid_t; 31usize],
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_resize {
+    pub domid: domid_t,
+    pub pad: u16,
+    pub pages: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_schedule {
+    pub domid: domid_t,
+    pub vcpu: u16,
+    pub weight: u16,
+    pub cap: u16,
+    pub hard: [u64; 4usize],
+    pub soft: [u64; 4usize],
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -6,6 +6,7 @@ use crate::{
     Xen, text,
 };
 
+pub type Schedule = sys::xen_xoar_schedule;
 pub type Seal = sys::xen_xoar_seal;
 
 impl<H: Hypercall> Xen<H> {
@@ -101,6 +102,18 @@ impl<H: Hypercall> Xen<H> {
     pub fn rename(&self, domid: DomId, name: &str) -> Result<()> {
         let name = text::field(name)?;
         self.tell(sys::XOAR_rename, sys::xen_xoar_rename { domid, pad: 0, name })
+    }
+
+    pub fn resize(&self, domid: DomId, pages: u32) -> Result<()> {
+        self.tell(sys::XOAR_resize, sys::xen_xoar_resize { domid, pad: 0, pages })
+    }
+
+    pub fn schedule(&self, domid: DomId, vcpu: u16) -> Result<Schedule> {
+        self.ask(sys::XOAR_get_schedule, Schedule { domid, vcpu, ..Default::default() })
+    }
+
+    pub fn set_schedule(&self, schedule: Schedule) -> Result<()> {
+        self.tell(sys::XOAR_set_schedule, schedule)
     }
 
     pub fn info(&self, domid: DomId) -> Result<Info> {

@@ -9,9 +9,11 @@ const AUDIT_RECORDS: usize = 4096;
 /// The boot domain needs none of the firmware's reserved ranges, which can be huge. Xen cannot give
 /// its devices to a VT-d of three levels that shares the CPU's tables. No domain handles the NMI of
 /// a hardware error, and the host must not run on after one. With Xen's own rate limit, a guest that
-/// spins would delay each of a neighbour's disk requests by a millisecond.
+/// spins would delay each of a neighbour's disk requests by a millisecond. What one guest
+/// gives back, another's balloon may get, so Xen scrubs it.
 const OPTIONS: &str = "dom0=pvh dom0_max_vcpus=1 dom0-iommu=map-reserved=0 iommu=no-sharept \
-                       nmi=fatal conring_size=256k com1=115200,8n1 sched_ratelimit_us=100";
+                       nmi=fatal conring_size=256k com1=115200,8n1 sched_ratelimit_us=100 \
+                       scrub-domheap";
 const SCREEN: &str = "console=com1,vga vga=$video,keep";
 /// Cures for QEMU's faults and costs; `docs/lab.md` explains each.
 const LAB_OPTIONS: &str = "console=com1 spec-ctrl=no xoar-avoid-cpu0 bootscrub=0 smt=1 \

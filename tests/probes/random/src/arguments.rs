@@ -11,7 +11,7 @@ use nanos::{PAGE_SIZE, Result, XEN, memory};
 use crate::domains;
 
 /// Those of `xoar.h`, and a few that do not exist.
-pub const COMMANDS: u32 = 32;
+pub const COMMANDS: u32 = 35;
 const SCRATCH_PAGES: usize = sys::XOAR_COPY_MAX as usize / PAGE_SIZE + 2;
 /// The page tables map nothing from here on.
 const UNMAPPED: u64 = 1 << 40;
@@ -33,6 +33,8 @@ union Argument {
     image: sys::xen_xoar_image,
     set_clock: sys::xen_xoar_set_clock,
     rename: sys::xen_xoar_rename,
+    resize: sys::xen_xoar_resize,
+    schedule: sys::xen_xoar_schedule,
 }
 
 pub struct Arguments {
@@ -116,6 +118,12 @@ impl Arguments {
             }
             sys::XOAR_set_clock => to.set_clock.wallclock_ns = edgy(rng),
             sys::XOAR_rename => to.rename = sys::xen_xoar_rename { domid, pad: 0, name: text(rng) },
+            sys::XOAR_resize => to.resize = sys::xen_xoar_resize { domid, pad: 0, pages: size },
+            sys::XOAR_get_schedule | sys::XOAR_set_schedule => {
+                let (vcpu, weight, cap) = (rng.u16(..2), small as u16, size as u16);
+                let [hard, soft] = [(); 2].map(|()| [edgy(rng); _]);
+                to.schedule = sys::xen_xoar_schedule { domid, vcpu, weight, cap, hard, soft }
+            }
             _ => to.target = sys::xen_xoar_target { domid, pad: 0 },
         }
     }

@@ -17,7 +17,7 @@ mod client;
 mod message;
 
 pub use client::{Client, ClientError};
-pub use domain_builder::{EMULATED_MIB, Error, HOLE, Part};
+pub use domain_builder::{EMULATED_MIB, Error, HOLE, Headroom, Part};
 pub use message::{Answer, Content, Guest, Kind, Request};
 pub use service_channel::{MAGIC, PORT, Transport};
 use xen_abi::PAGE_SIZE;

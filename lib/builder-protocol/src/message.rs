@@ -1,7 +1,7 @@
 //! The messages, as little-endian fields. Text and byte strings start with their length.
 //! Trusts no byte of a request.
 
-use domain_builder::{MAX_COMMAND_LINE, Reader, Writer};
+use domain_builder::{Headroom, MAX_COMMAND_LINE, Reader, Writer};
 use tainted::Tainted;
 use xen_abi::{DomId, sys};
 
@@ -29,6 +29,7 @@ pub struct Guest<'a> {
     pub memory_mib: u32,
     pub vcpus: u32,
     pub kind: Kind,
+    pub headroom: Headroom,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,9 +80,10 @@ impl<'a> Request<'a> {
     pub fn encode(self, to: &mut [u8; REQUEST_SIZE]) -> Result<&[u8], Error> {
         let mut fields = Writer(to);
         let content = match self.checked()? {
-            Self::Create(Guest { name, memory_mib, vcpus, kind }, content) => {
+            Self::Create(Guest { name, memory_mib, vcpus, kind, headroom }, content) => {
                 fields.u32(1).u32(name.len() as u32).bytes(name.as_bytes());
                 fields.u32(memory_mib).u32(vcpus).u32(kind as u32);
+                fields.u32(headroom.memory_mib).u32(headroom.vcpus);
                 Some(content)
             }
             Self::Refill(domid, content) => {
@@ -118,7 +120,11 @@ impl<'a> Request<'a> {
             1 => {
                 let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
                 let kind = *Kind::ALL.get(fields.u32()? as usize)?;
-                Some(Self::Create(Guest { name, memory_mib, vcpus, kind }, content(fields)?))
+                let headroom = Headroom { memory_mib: fields.u32()?, vcpus: fields.u32()? };
+                Some(Self::Create(
+                    Guest { name, memory_mib, vcpus, kind, headroom },
+                    content(fields)?,
+                ))
             }
             2 => Some(Self::Refill(fields.u32()?.try_into().ok()?, content(fields)?)),
             3 => Some(Self::Data),

@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use tainted::Tainted;
 
 fn create<'a>(name: &'a str, command_line: &'a str) -> Request<'a> {
-    let guest = Guest { name, memory_mib: 5000, vcpus: 3, kind: Kind::Pv };
+    let headroom = builder_protocol::Headroom { memory_mib: 70, vcpus: 2 };
+    let guest = Guest { name, memory_mib: 5000, vcpus: 3, kind: Kind::Pv, headroom };
     Request::Create(guest, Content { kernel_size: 1 << 33, module_size: 9, command_line })
 }
 

@@ -2,14 +2,14 @@
 
 use core::ops::Range;
 
-use xen_abi::{DomId, Errno, Hypercall, Seal, Xen};
+use xen_abi::{DomId, Errno, Hypercall, Seal, Xen, sys};
 
 use crate::elf::Kernel;
 use crate::error::Error;
 use crate::images::{Images, Part};
 use crate::layout::Layout;
-use crate::machine::host_memory;
-use crate::platform::{MAX_VCPUS, PAGE, Platform};
+use crate::machine::{host_memory, pool_pages};
+use crate::platform::{Headroom, MAX_GROWTH, MAX_VCPUS, PAGE, Platform};
 use crate::{acpi, hvm};
 
 /// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
@@ -31,6 +31,7 @@ pub struct Blueprint {
     pub layout: Layout,
     start_info: [u8; PAGE as usize],
     vcpus: u32,
+    headroom: Headroom,
 }
 
 impl Blueprint {
@@ -41,18 +42,44 @@ impl Blueprint {
         vcpus: u32,
         command_line: &[u8],
     ) -> Result<Self, Error> {
-        if !(1..=MAX_VCPUS).contains(&vcpus) {
+        Self::with_headroom(images, platform, memory_mib, vcpus, Headroom::default(), command_line)
+    }
+
+    /// `vcpus` includes the headroom, and `memory_mib` does not.
+    pub fn with_headroom(
+        images: &mut impl Images,
+        platform: Platform,
+        memory_mib: u32,
+        vcpus: u32,
+        headroom: Headroom,
+        command_line: &[u8],
+    ) -> Result<Self, Error> {
+        if vcpus > MAX_VCPUS || vcpus <= headroom.vcpus {
             return Err(Error::Vcpus);
         }
         let kernel = Kernel::read(images, platform)?;
         let modules = MODULES.map(|part| images.size(part));
-        let layout = Layout::new(platform, memory_mib, kernel.end(), modules)?;
-        Ok(Self { start_info: layout.start_info_page(command_line)?, kernel, layout, vcpus })
+        // The content must fit in the memory that it has.
+        Layout::new(platform, memory_mib, kernel.end(), modules)?;
+        if headroom.memory_mib > memory_mib * (MAX_GROWTH - 1) {
+            return Err(Error::TooMuchHeadroom);
+        }
+        let layout =
+            Layout::new(platform, memory_mib + headroom.memory_mib, kernel.end(), modules)?;
+        let start_info = layout.start_info_page(command_line)?;
+        Ok(Self { start_info, kernel, layout, vcpus, headroom })
     }
 
     /// Gives a new domain its memory and empty rings: in large pages while the host has them.
     pub fn populate(&self, xen: &Xen<impl Hypercall>, domid: DomId) -> Result<(), Error> {
         let free = xen.host().map_err(Error::Load)?.free_pages;
+        let mut flags = 0;
+        if self.headroom.memory_mib > 0 {
+            let bytes: u64 = self.layout.memory().iter().map(|ram| ram.end - ram.start).sum();
+            let pool = pool_pages(bytes / PAGE, self.vcpus, false);
+            xen.set_paging_mempool_size(domid, pool * PAGE).map_err(|_| host_memory(free))?;
+            flags = sys::XENMEMF_populate_on_demand;
+        }
         for ram in self.layout.memory() {
             let (mut next, end) = (ram.start / PAGE, ram.end / PAGE);
             for order in [LARGE_ORDER, 0] {
@@ -63,7 +90,8 @@ impl Blueprint {
                     if frames.is_empty() {
                         break;
                     }
-                    let done = xen.populate(domid, frames, order).map_err(Error::Load)?;
+                    let done =
+                        xen.populate_with(domid, frames, order, flags).map_err(Error::Load)?;
                     next += (done as u64) << order;
                     if done < frames.len() {
                         break;
@@ -108,7 +136,11 @@ impl Blueprint {
         }
         xen.copy_in(domid, layout.start_info, &self.start_info).map_err(Error::Load)?;
         match layout.platform {
-            Platform::Hvm => xen.copy_in(domid, hvm::ADDRESS, &hvm::info_table(layout, self.vcpus)),
+            Platform::Hvm => xen.copy_in(
+                domid,
+                hvm::ADDRESS,
+                &hvm::info_table(layout, self.vcpus, self.headroom.vcpus),
+            ),
             _ => xen.copy_in(domid, layout.acpi, &acpi::tables(layout.acpi, self.vcpus)),
         }
         .map_err(Error::Load)

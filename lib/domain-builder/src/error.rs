@@ -4,7 +4,7 @@ use core::fmt;
 
 use xen_abi::Errno;
 
-use crate::platform::{MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
+use crate::platform::{MAX_COMMAND_LINE, MAX_GROWTH, MAX_MEMORY_MIB, MAX_VCPUS};
 
 macro_rules! errors {
     ($($code:literal $name:ident $(($detail:ident: $type:ty))? => $text:literal,)*) => {
@@ -55,6 +55,7 @@ errors! {
     23 Stalled => "the Toolstack stopped sending the kernel, so the Builder gave up; try again",
     24 Interrupted => "the Builder was restarted during the build; try again",
     25 NoFirmware => "this host's image lacks the firmware for that type of guest; build it again",
+    30 TooMuchHeadroom => "`maxmem` is more than {MAX_GROWTH} times `memory`; lower it",
 }
 
 impl core::error::Error for Error {}

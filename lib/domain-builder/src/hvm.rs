@@ -9,10 +9,10 @@ pub const ADDRESS: u64 = 0x9_f800;
 const SIZE: usize = 48;
 const CHECKSUM: usize = 12;
 
-pub fn info_table(layout: &Layout, vcpus: u32) -> [u8; SIZE] {
+pub fn info_table(layout: &Layout, vcpus: u32, offline: u32) -> [u8; SIZE] {
     let frame = |address: u64| (address / PAGE) as u32;
     let high_end = if layout.high_end > HOLE.end { layout.high_end } else { 0 };
-    let (apic, online) = (1, u128::MAX >> (u128::BITS - vcpus));
+    let (apic, online) = (1, u128::MAX >> (u128::BITS - vcpus + offline));
     let mut table = [0; SIZE];
     let mut fields = Writer(&mut table);
     fields.bytes(b"HVM INFO").u32(SIZE as u32).bytes(&[0, apic, 0, 0]).u32(vcpus);

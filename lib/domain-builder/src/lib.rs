@@ -21,4 +21,6 @@ pub use fields::{Reader, Writer};
 pub use images::{Images, Part};
 pub use layout::{EMULATED_MIB, HOLE, Layout};
 pub use machine::{Machine, create};
-pub use platform::{MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS, PAGES_PER_MIB, Platform};
+pub use platform::{
+    Headroom, MAX_COMMAND_LINE, MAX_GROWTH, MAX_MEMORY_MIB, MAX_VCPUS, PAGES_PER_MIB, Platform,
+};

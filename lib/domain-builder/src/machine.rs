@@ -25,10 +25,7 @@ pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Err
         return Err(Error::Vcpus);
     }
     let is = |class: Class| identity.vm_class == class as u8;
-    // Enough to map every page singly, twice over, and the grants in its holes. A QemuVM also maps
-    // its guest, which is up to 64 times its size.
-    let pages_per_table = if is(Class::Qemu) { 7 } else { 256 };
-    let pool = 256 + 16 * u64::from(vcpus) + u64::from(identity.memory_pages) / pages_per_table;
+    let pool = pool_pages(identity.memory_pages.into(), vcpus, is(Class::Qemu));
     let free = xen.host().map_err(Error::Create)?.free_pages;
     if free < u64::from(identity.memory_pages) + pool {
         return Err(host_memory(free));
@@ -66,6 +63,13 @@ pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Err
         .inspect_err(|_| _ = xen.destroy(domid))
         .map_err(refusal)?;
     Ok(domid)
+}
+
+/// Enough to map every page singly, twice over, and the grants in its holes. A QemuVM also maps
+/// its guest, which is up to 64 times its size.
+pub fn pool_pages(memory_pages: u64, vcpus: u32, is_qemu: bool) -> u64 {
+    let pages_per_table = if is_qemu { 7 } else { 256 };
+    256 + 16 * u64::from(vcpus) + memory_pages / pages_per_table
 }
 
 /// The refusal for a host with only `free_pages` left.

@@ -11,6 +11,18 @@ pub enum Platform {
     Hvm,
 }
 
+/// What a guest can grow into while it runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Headroom {
+    /// How much more memory it sees than it has. With any, its memory is populated on demand.
+    pub memory_mib: u32,
+    /// How many of its vCPUs a PC's firmware does not start.
+    pub vcpus: u32,
+}
+
+/// A guest sees at most this many times the memory that it has. The page tables for all that it
+/// sees count toward nobody's limit.
+pub const MAX_GROWTH: u32 = 32;
 pub const MAX_VCPUS: u32 = 128;
 /// One tebibyte.
 pub const MAX_MEMORY_MIB: u32 = 1 << 20;

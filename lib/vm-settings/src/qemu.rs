@@ -10,6 +10,9 @@ pub const MACHINE: &str = "machine";
 pub const VIDEO_MIB: u32 = 16;
 pub const IDE_DRIVES: u8 = 4;
 pub const SCSI_DRIVES: u8 = 7;
+/// The node that says how many of the machine's vCPUs are plugged in, unless all are. The
+/// Toolstack may raise it at any time.
+pub const PLUGGED_VCPUS: &str = "vcpus";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {

@@ -90,7 +90,7 @@ impl Builder {
     }
 
     fn create(&self, channel: &Channel, guest: Guest, content: Content) -> Result<DomId, Error> {
-        let Guest { name, memory_mib, vcpus, kind } = guest;
+        let Guest { name, memory_mib, vcpus, kind, headroom } = guest;
         let mut images = Sources::new(channel, kind, content)?;
         let platform = images.platform;
         let mut identity = Identity {
@@ -109,7 +109,14 @@ impl Builder {
             Kind::PvGrub | Kind::PvhGrub => (self.guest_sid, &[][..]),
             _ => (self.guest_sid, content.command_line.as_bytes()),
         };
-        let blueprint = Blueprint::new(&mut images, platform, memory_mib, vcpus, command_line)?;
+        let blueprint = Blueprint::with_headroom(
+            &mut images,
+            platform,
+            memory_mib,
+            vcpus,
+            headroom,
+            command_line,
+        )?;
         let machine = Machine { domid: 0, sid, identity, vcpus, platform, devices: false };
         let domid = domain_builder::create(&XEN, &machine)?;
         blueprint

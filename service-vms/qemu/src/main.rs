@@ -6,6 +6,7 @@
 mod last_resort;
 mod options;
 mod screen;
+mod vcpus;
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -48,6 +49,7 @@ fn emulate() -> Result<Infallible> {
     }
     fs::write(last_resort::PATH, last_resort::rom())?;
     let options = options::of(&machine, &Vec::from_iter(taps.iter().map(AsRawFd::as_raw_fd)));
+    let options = [options, vcpus::prepare(machine.vcpus)?].concat();
     let qemu = Command::new(QEMU).args(options).stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
     let mut qemu = qemu.context("cannot start QEMU")?;
     for line in BufReader::new(qemu.stderr.take().context("no pipe")?).split(b'\n') {

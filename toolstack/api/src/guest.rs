@@ -46,6 +46,16 @@ pub struct Vcpu {
     pub running: bool,
     pub blocked: bool,
     pub cpu_ns: u64,
+    /// The CPUs that it may run on, as `all` or as in `0-3,8`.
+    #[serde(default = "all_cpus")]
+    pub hard_affinity: String,
+    /// The CPUs that it prefers.
+    #[serde(default = "all_cpus")]
+    pub soft_affinity: String,
+}
+
+fn all_cpus() -> String {
+    "all".into()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -16,6 +16,7 @@ use crate::event::*;
 use crate::guest::*;
 use crate::host::*;
 use crate::service::*;
+use crate::shares::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
 use crate::volume::*;
@@ -229,6 +230,17 @@ routes! {
         guest_config() -> DefineGuest;
     /// List a guest's vCPUs
     Vcpus(guest: String) = get "/v1/guests/{guest}/vcpus", ReadOnly, vcpus() -> Vec<Vcpu>;
+    /// Set the CPUs that a guest's vCPUs run on
+    PinVcpus(guest: String) = put "/v1/guests/{guest}/affinity", Admin, pin_vcpus(Pin) -> ();
+    /// Read a guest's memory and its number of vCPUs
+    Size(guest: String) = get "/v1/guests/{guest}/size", ReadOnly, size() -> Size;
+    /// Change them, without waiting for the guest
+    SetSize(guest: String) = put "/v1/guests/{guest}/size", Admin, set_size(SetSize) -> Size;
+    /// Read a guest's weight and cap
+    Schedule(guest: String) = get "/v1/guests/{guest}/schedule", ReadOnly, schedule() -> Schedule;
+    /// Change them
+    SetSchedule(guest: String) = put "/v1/guests/{guest}/schedule", Admin,
+        set_schedule(SetSchedule) -> Schedule;
     /// Wait for a guest's end, also one that was lately; null if it still runs
     WaitGuest(guest: String, ?query: WaitQuery) = get "/v1/guests/{guest}/exit", ReadOnly,
         wait_guest() -> Option<Exit>;

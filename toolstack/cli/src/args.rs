@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand};
 use crate::session::Session;
 use crate::{
     audit, console, contexts, credentials, devices, events, graph, guests, host, image, inspect,
-    lab, screen, services, stored, top, volumes,
+    lab, screen, services, shares, stored, top, volumes,
 };
 
 /// Builds and manages Xen hosts that have no dom0.
@@ -73,6 +73,8 @@ pub enum Command {
     Rename { guest: String, name: String },
     /// List guests' vCPUs
     VcpuList { guests: Vec<String> },
+    #[command(flatten)]
+    Share(shares::Command),
     /// Show what the guests use, again and again
     Top(top::Options),
     #[command(flatten)]

@@ -21,6 +21,7 @@ mod lab;
 mod screen;
 mod services;
 mod session;
+mod shares;
 mod stored;
 mod terminal;
 mod time;
@@ -71,6 +72,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Stored(command) => stored::run(session, command),
         Command::Rename { guest, name } => guests::rename(session, guest, name),
         Command::VcpuList { guests } => vcpus::list(session, &guests),
+        Command::Share(command) => shares::run(session, command),
         Command::Top(options) => top::run(session, &options),
         Command::Events(options) => events::follow(session, &options),
         Command::Metrics => inspect::metrics(session),

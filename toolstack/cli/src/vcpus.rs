@@ -30,7 +30,8 @@ pub fn list(session: &Session, names: &[String]) -> Result<()> {
                 None => ("-".into(), "--p".into()),
             };
             let time = vcpu.cpu_ns as f64 / 1e9;
-            say!("{name:<32} {domid:>5} {:>5} {cpu:>5} {state:>5} {time:>9.1}  all / all", vcpu.id);
+            let Vcpu { id, hard_affinity: hard, soft_affinity: soft, .. } = vcpu;
+            say!("{name:<32} {domid:>5} {id:>5} {cpu:>5} {state:>5} {time:>9.1}  {hard} / {soft}");
         }
     })
 }

@@ -12,7 +12,7 @@ use crate::args::{Arguments, Command};
 /// The commands that `xl` has too.
 const SHARED: &str = "create list console vncviewer shutdown reboot destroy pause unpause domid \
     domname rename vcpu-list top block-attach block-detach block-list network-attach \
-    network-detach network-list info dmesg help";
+    network-detach network-list info dmesg help mem-set mem-max vcpu-set vcpu-pin sched-credit2";
 
 /// `xl`'s other commands, and what there is instead.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -21,7 +21,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "no service VM can read a guest's memory",
     ),
     ("suspend resume", "use `xoar pause` and `xoar unpause`"),
-    ("mem-set mem-max vcpu-set config-update", "change the config and create the guest again"),
+    ("config-update", "change the config and create the guest again"),
     (
         "pci-attach pci-detach pci-list pci-assignable-add pci-assignable-remove pci-assignable-list",
         "only service VMs get PCI devices, by assign_pci_device; see `xoar service privileges`",
@@ -41,11 +41,11 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "the only devices are disks and vifs",
     ),
     (
-        "vcpu-pin sched-credit sched-credit2 sched-rtds cpupool-create cpupool-list cpupool-destroy \
+        "sched-rtds cpupool-create cpupool-list cpupool-destroy \
          cpupool-rename cpupool-cpu-add cpupool-cpu-remove cpupool-migrate cpupool-numa-split \
          psr-hwinfo psr-cmt-attach psr-cmt-detach psr-cmt-show psr-cat-set psr-cat-show \
          psr-mba-set psr-mba-show",
-        "no Toolstack controls how CPUs are shared",
+        "all CPUs are in one pool; see `xoar sched-credit2` and `xoar vcpu-pin`",
     ),
     ("debug-keys set-parameters", "no Toolstack can change Xen's settings; see `xoar dmesg`"),
     ("devd", "NetBack and BlkBack plug their own devices"),

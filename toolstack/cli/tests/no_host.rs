@@ -51,7 +51,7 @@ impl Desk {
 fn a_word_that_is_no_command_is_explained() {
     let desk = Desk::new();
     desk.fails("migrate web other", "does not support xl's 'migrate'");
-    desk.fails("mem-s web 512", "does not support xl's 'mem-set'");
+    desk.fails("cpupool-l", "does not support xl's 'cpupool-list'");
     desk.fails("d web", "ambiguous: destroy, domid, domname, define, dmesg");
     desk.fails("frobnicate", "there is no command 'frobnicate'");
     for prefix in

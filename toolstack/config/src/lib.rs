@@ -27,6 +27,7 @@ pub use check::{Report, check};
 pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
 pub use disk::{Disk, Format};
 pub use guest::{Action, Guest, GuestType, MAX_DEVICES, Pygrub, QEMU_PREFIX, check_name};
+pub use guest::{Affinity, CpuSet, Schedule};
 pub use host::{Audit, HOST_FILE, Host};
 pub use service::Service;
 pub use source::{Located, Source, Span};

@@ -33,7 +33,7 @@ const HARDWARE: &str =
 const DEVICES: &str = "guests have disks, vifs, a console and a screen only; remove it";
 const ONE_PC: &str = "every HVM guest has the same PC; remove it";
 const ONE_MACHINE: &str = "the Builder gives every guest the same virtual machine; remove it";
-const ONE_POOL: &str = "all guests share all CPUs equally; remove it";
+const ONE_POOL: &str = "all CPUs are in one pool under Credit2; use cpus, cpu_weight and cap";
 
 pub const GUEST: &[Unsupported] = &[
     refuse("pci ioports iomem irqs dtdev driver_domain gfx_passthru", OFF, HARDWARE),
@@ -64,8 +64,7 @@ pub const GUEST: &[Unsupported] = &[
         &["0", "none", "", "default", "disabled"],
         HARDWARE,
     ),
-    warn("cpus cpus_soft cpu_weight period slice latency extratime vnuma", &["all"], ONE_POOL),
-    warn("cap", OFF, ONE_POOL),
+    warn("period slice latency extratime vnuma", &["all"], ONE_POOL),
     warn(
         "vfb vkb vkb_device sdl opengl display xauthority parallel monitor spice spicehost \
          spiceport spicetls_port spicedisable_ticketing spicepasswd spiceagent_mouse spicevdagent \

@@ -8,11 +8,12 @@ const SILENT: &str = "name='a' type='hvm' builder='hvm' vcpus=2 memory=64 on_pow
     on_reboot='destroy' on_watchdog='restart' on_crash='preserve' firmware='rombios' boot='d' \
     disk=['a,,xvda'] vif=[''] xen_platform_pci=0 stdvga=1 vga='none' vnc=0 serial='none' usb=1 \
     usbdevice='tablet' bootloader_restrict=1 bootloader_user='a' dm_restrict=1 oos=0 \
-    device_model_user='a' shadow_memory=9 vpt_align=0 vncunused=0 nographic=1";
+    device_model_user='a' shadow_memory=9 vpt_align=0 vncunused=0 nographic=1 \
+    maxvcpus=2 cpus=1 cpus_soft=1 cpu_weight=9 cap=9 maxmem=64";
 /// Keys that only a PV or a PVH guest has.
 const SILENT_IN_PVH: &str = "kernel='k' ramdisk='r' cmdline='a' root='a' extra='a' pvshim=1 \
     bootloader='pygrub' bootloader_args='--entry=1'";
-const WARNED_OF: &str = "maxvcpus cpus cpus_soft cpu_weight cap maxmem vnuma on_soft_reset \
+const WARNED_OF: &str = "vnuma on_soft_reset \
     pvshim_path pvshim_cmdline pvshim_extra uuid max_grant_frames max_maptrack_frames \
     max_grant_version nomigrate passthrough xend_suspend_evtchn_compat vmtrace_buf_kb vpmu vfb \
     channel rdm usbctrl pci_permissive pci_msitranslate pci_seize pci_power_mgmt \

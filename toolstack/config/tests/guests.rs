@@ -152,7 +152,7 @@ fn odd_settings_are_warned_of() {
         ("vif=['bridge=br0','constraint_group=blue']", "a tag covers only its own string"),
         ("cmdline='a'; extra='b'", "`cmdline` overrides this"),
         ("uuid='3f0c8d52-71aa-4c07-9b1e-000000000007'", "`uuid` has no effect"),
-        ("maxmem=1024", "`maxmem` has no effect"),
+        ("cpus='nodes:1'", "knows no NUMA nodes"),
         ("vnc=1", "`vnc = \"1\"` has no effect"),
         ("type='hvm'; kernel=''; boot='cdn'; vncpasswd='x'", "`vncpasswd` has no effect"),
         ("on_crash='coredump-restart'", "writes no dump"),

@@ -161,6 +161,26 @@ impl Handlers for Routes {
         Ok(self.guests.vcpus(&guest)?)
     }
 
+    fn pin_vcpus(&self, _: &mut Call, guest: String, request: Pin) -> Result<()> {
+        Ok(self.guests.pin(&guest, &request)?)
+    }
+
+    fn size(&self, _: &mut Call, guest: String) -> Result<Size> {
+        Ok(self.guests.size(&guest)?)
+    }
+
+    fn set_size(&self, _: &mut Call, guest: String, request: SetSize) -> Result<Size> {
+        Ok(self.guests.set_size(&guest, request)?)
+    }
+
+    fn schedule(&self, _: &mut Call, guest: String) -> Result<Schedule> {
+        Ok(self.guests.schedule(&guest)?)
+    }
+
+    fn set_schedule(&self, _: &mut Call, guest: String, request: SetSchedule) -> Result<Schedule> {
+        Ok(self.guests.set_schedule(&guest, request)?)
+    }
+
     fn wait_guest(&self, _: &mut Call, guest: String, query: WaitQuery) -> Result<Option<Exit>> {
         Ok(self.guests.wait_for_exit(&guest, query)?)
     }

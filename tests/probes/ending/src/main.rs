@@ -1,5 +1,5 @@
 //! A tiny guest that ends as its console tells it to: `p` powers off, `r` reboots, `c` crashes,
-//! and `t` takes a triple fault.
+//! and `t` takes a triple fault. With `s` it spins for good instead.
 #![cfg_attr(nanos, no_std, no_main)]
 #![allow(unsafe_code)]
 
@@ -18,6 +18,12 @@ fn run(_: Boot) -> Result<(), Errno> {
             b"p" => sys::SHUTDOWN_poweroff,
             b"r" => sys::SHUTDOWN_reboot,
             b"c" => sys::SHUTDOWN_crash,
+            b"s" => {
+                log!("spinning");
+                loop {
+                    core::hint::black_box(());
+                }
+            }
             // SAFETY: with no interrupt table, the breakpoint ends the guest.
             b"t" => unsafe {
                 core::arch::asm!("lidt [{}]", "int3", in(reg) &[0u8; 10], options(noreturn))

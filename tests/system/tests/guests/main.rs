@@ -2,12 +2,14 @@
 
 mod bootloader;
 mod disks;
+mod shares;
 
 use system_harness::{GuestBuilder, Host, Shared, WebServer, noise, part, sha256};
 
 static HOST: Shared = Shared::new(|| {
     disks::add(Host::lab("tests/hosts/guests"))
         .volume("hello", part("bin/hello"))
+        .volume("tiny", part("bin/ending-probe"))
         .volume("debian", part("guest/debian-disk"))
         .boot()
 });

@@ -189,6 +189,7 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     host.xoar(&["create", &pc]).ok();
     host.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/pc/screen"), b"").ok();
     host.xoar(&["vcpu-list", "pc"]).ok();
+    host.xoar(&["mem-set", "pc", "30"]).ok();
     host.xoar(&["rename", "pc", "box"]).ok();
     host.xoar(&["host", "set-clock"]).ok();
     host.xoar(&["shutdown", "box"]).ok();

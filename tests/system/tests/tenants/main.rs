@@ -5,6 +5,7 @@ mod groups;
 mod isolation;
 mod neighbours;
 mod power;
+mod shares;
 
 use system_harness::{Host, Output, Shared, Xoar, part};
 

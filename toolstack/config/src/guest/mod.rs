@@ -1,29 +1,27 @@
 //! A guest's config, and whether a host can run it.
 
 mod boot;
+mod cpus;
 mod pc;
 mod pygrub;
 mod reader;
+mod shares;
 
-use domain_builder::{EMULATED_MIB, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
+use domain_builder::MAX_COMMAND_LINE;
 use serde::{Deserialize, Serialize};
 use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
 use crate::vdev::MAX_VDEV;
 use crate::{Disk, Format, Refusal, Vif};
+pub use cpus::{Affinity, CpuSet};
 pub use pygrub::Pygrub;
+pub use shares::Schedule;
 
-/// As in `xl`.
-const DEFAULT_MEMORY_MIB: u32 = 32;
-/// The least that the Builder lays a domain out in.
-const MIN_MEMORY_MIB: u32 = 2;
 /// GRUB's settings travel as a command line, and must leave room for the names of all disks.
 const MAX_GRUB_SCRIPT: usize = MAX_COMMAND_LINE - MAX_DEVICES * (MAX_VDEV + "xen/ ".len());
 /// What Xen's start-of-day page holds.
 const MAX_PV_CMDLINE: usize = 1023;
-/// What the shim is built for.
-const MAX_PV_VCPUS: u32 = 32;
 /// A QemuVM has its guest's name behind this, which no guest's name can start with.
 pub const QEMU_PREFIX: &str = "qemu/";
 /// The most disks of one guest, and the most vifs.
@@ -54,7 +52,10 @@ pub struct Guest {
     #[serde(rename = "type")]
     pub kind: GuestType,
     pub memory_mib: Option<u32>,
+    pub max_memory_mib: Option<u32>,
     pub vcpus: Option<u32>,
+    pub max_vcpus: Option<u32>,
+    pub schedule: Schedule,
     /// A path as written; `volumes::names_for` says which volume it means.
     pub kernel: Option<String>,
     pub ramdisk: Option<String>,
@@ -81,7 +82,10 @@ impl Default for Guest {
             name: String::new(),
             kind: GuestType::default(),
             memory_mib: None,
+            max_memory_mib: None,
             vcpus: None,
+            max_vcpus: None,
+            schedule: Schedule::default(),
             kernel: None,
             ramdisk: None,
             cmdline: None,
@@ -126,19 +130,12 @@ impl Guest {
         settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 
-    pub fn memory(&self) -> u32 {
-        self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB)
-    }
-
-    pub fn vcpu_count(&self) -> u32 {
-        self.vcpus.unwrap_or(1)
-    }
-
     /// Whether a host can run this, wherever it came from.
     pub fn runnable(&self) -> Result<(), Refusal> {
         check_name(&self.name)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.check_limits()?;
+        self.check_shares()?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
             clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;
@@ -176,8 +173,6 @@ impl Guest {
         let cmdline = self.cmdline.as_deref().unwrap_or_default();
         let hvm = self.kind == GuestType::Hvm;
         let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_COMMAND_LINE };
-        let most_vcpus = if self.kind == GuestType::Pv { MAX_PV_VCPUS } else { MAX_VCPUS };
-        let least = MIN_MEMORY_MIB + if hvm { EMULATED_MIB } else { 0 };
         let longest_hvm_name = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
         let (message, help) = if self.kernel.is_none() && !self.bootloader && !hvm {
             ("`kernel` is not set", "name a volume with a kernel, or set bootloader".into())
@@ -185,10 +180,6 @@ impl Guest {
             ("the name is too long for an HVM guest", format!("use {longest_hvm_name} bytes"))
         } else if self.bootloader && self.disks.iter().all(|disk| disk.format == Format::Empty) {
             ("GRUB has no disk to boot from", "add one to `disk`, or name a kernel".into())
-        } else if !(least..=MAX_MEMORY_MIB).contains(&self.memory()) {
-            ("`memory` is out of range", format!("give {least} to {MAX_MEMORY_MIB} MiB"))
-        } else if !(1..=most_vcpus).contains(&self.vcpu_count()) {
-            ("`vcpus` is out of range", format!("this type of guest has 1 to {most_vcpus}"))
         } else if self.bootloader && self.grub_script([]).len() > MAX_GRUB_SCRIPT {
             ("the command line does not fit", "move some of it into the guest's menu".into())
         } else if cmdline.len() > longest || cmdline.contains('\0') {

@@ -52,7 +52,7 @@ impl Guest {
         let name = settings.text("name")?;
         let mut reader = Reader { guest: Self::default(), settings };
         reader.kind()?;
-        reader.sizes()?;
+        reader.shares()?;
         reader.boot()?;
         reader.pc()?;
         reader.actions()?;
@@ -125,31 +125,6 @@ impl Reader {
             self.guest.kind = GuestType::Pv;
         }
         Ok(())
-    }
-
-    fn sizes(&mut self) -> Result<(), Diagnostic> {
-        self.guest.memory_mib = self.size("memory", "maxmem")?;
-        self.guest.vcpus = self.size("vcpus", "maxvcpus")?;
-        Ok(())
-    }
-
-    fn size(&mut self, key: &'static str, most: &'static str) -> Result<Option<u32>, Diagnostic> {
-        let (size, limit) = (self.settings.count(key)?, self.settings.count(most)?);
-        match (&size, limit) {
-            (Some(size), Some(limit)) if limit.value < size.value => {
-                let message = format!("`{most}` is below `{key}`");
-                return Err(limit
-                    .span
-                    .error(message, format!("remove {most}"))
-                    .against(&size.span));
-            }
-            (size, Some(limit)) if size.as_deref() != Some(&limit.value) => {
-                let help = format!("a running guest cannot grow; set {key} alone");
-                self.note(Verdict::passed_over(most, &help), &limit.span);
-            }
-            _ => {}
-        }
-        Ok(size.map(|size| size.value))
     }
 
     fn actions(&mut self) -> Result<(), Diagnostic> {

@@ -25,6 +25,12 @@ pub enum Error {
     NoHvm,
     #[error("only an HVM guest has a screen; use `xoar console`")]
     NoScreen,
+    #[error(
+        "{guest}'s page tables are too large for {asked_mib} MiB; give it more, or create it anew"
+    )]
+    CannotShrink { guest: String, asked_mib: u32 },
+    #[error("guests run on none of the CPUs {0}; `xoar vcpu-list` and `xoar info` show the host's")]
+    NoSuchCpu(String),
 
     // The request names something that does not exist.
     #[error("there is no guest `{0}`; `xoar list` shows those that exist")]
@@ -79,6 +85,11 @@ pub enum Error {
         "{device} has no backend: {obstacles}; it needs {needed} that serves {group} or no guest"
     )]
     Constraint { device: String, obstacles: String, needed: String, group: String },
+    #[error(
+        "{guest} started with a maxmem of {seen_mib} MiB, and cannot grow beyond that; raise it \
+         with mem-max, and reboot the guest"
+    )]
+    CannotGrow { guest: String, seen_mib: u32 },
 
     // Something has run out.
     #[error("{toolstack} has reached its limit of {limit} guests; stop one, or raise max_guests")]
@@ -93,6 +104,13 @@ pub enum Error {
          for it, but {free_mib} MiB are free; service VMs hold {service_mib} MiB"
     )]
     HostMemory { guest: String, asked_mib: u64, overhead_mib: u64, free_mib: u64, service_mib: u64 },
+    #[error(
+        "{guest} cannot have {asked_mib} MiB within {toolstack}'s limit of {limit_mib} MiB, toward \
+         which each guest counts as `xoar list` shows; shrink another, or raise max_guest_memory"
+    )]
+    GrowthLimit { guest: String, asked_mib: u32, toolstack: String, limit_mib: u64 },
+    #[error("not enough memory: the host has too little free for {guest} to have {asked_mib} MiB")]
+    NoMemoryToGrow { guest: String, asked_mib: u32 },
     #[error(
         "XenStore-State has no memory for another guest; stop one, or raise `memory` in the \
          host's xenstore-state.cfg by 1 MiB for every 6 more guests and boot a new image"
@@ -180,6 +198,7 @@ impl Fault for Error {
         use Error::*;
         match self {
             Config(_) | BadArgument(_) | TooLittleMemory { .. } => ErrorKind::Invalid,
+            CannotShrink { .. } | NoSuchCpu(_) => ErrorKind::Invalid,
             Unsupported(_) | NoHvm | NoScreen => ErrorKind::Unsupported,
             Xen(Errno::EPERM | Errno::EACCES) => ErrorKind::Forbidden,
             NoSuchGuest(_)
@@ -202,11 +221,14 @@ impl Fault for Error {
             | DeviceExists { .. }
             | DeviceEmulated { .. }
             | StaysAttached { .. }
+            | CannotGrow { .. }
             | BackendRefuses(_) => ErrorKind::Conflict,
             Constraint { .. } => ErrorKind::Constraint,
             GuestLimit { .. }
             | MemoryLimit { .. }
             | HostMemory { .. }
+            | GrowthLimit { .. }
+            | NoMemoryToGrow { .. }
             | StoreFull
             | RecordsFull
             | TooManyDevices

@@ -12,6 +12,7 @@ use vm_settings::Permit;
 use vm_settings::qemu::{BootDevice, NicModel, Pc};
 use xoar_api::word;
 pub use xoar_config::Guest as Config;
+use xoar_config::{Affinity, Schedule};
 
 use crate::device::{Bus, Device, Kind, address_list};
 
@@ -44,6 +45,7 @@ impl Guest {
             ("memory", config.memory().to_string()),
             ("vcpus", config.vcpu_count().to_string()),
         ];
+        settings.extend(share_settings(config));
         for (key, text) in
             [("kernel", &config.kernel), ("ramdisk", &config.ramdisk), ("cmdline", &config.cmdline)]
         {
@@ -109,6 +111,28 @@ fn spec(device: &Device, backend: &str) -> String {
     pairs.join(",")
 }
 
+/// Leaves out those that have their defaults.
+fn share_settings(config: &Config) -> impl Iterator<Item = (&'static str, String)> {
+    let written = |Schedule { weight, cap, cpus, cpus_soft }: &Schedule| {
+        let affinity = |affinity: &Affinity| match affinity {
+            Affinity::Same(set) => quoted(&set.to_string()),
+            Affinity::Each(sets) => {
+                quoted_list(&Vec::from_iter(sets.iter().map(|it| it.to_string())))
+            }
+        };
+        [
+            ("cpu_weight", weight.to_string()),
+            ("cap", cap.to_string()),
+            ("cpus", affinity(cpus)),
+            ("cpus_soft", affinity(cpus_soft)),
+        ]
+    };
+    let defaults = written(&Schedule::default());
+    let limits = [("maxmem", config.max_memory_mib), ("maxvcpus", config.max_vcpus)];
+    let limits = limits.into_iter().filter_map(|(key, most)| Some((key, most?.to_string())));
+    limits.chain(written(&config.schedule).into_iter().filter(move |it| !defaults.contains(it)))
+}
+
 fn pc_settings(pc: &Pc) -> [(&'static str, String); 6] {
     let letter = |device: &BootDevice| if *device == BootDevice::Disk { 'c' } else { 'd' };
     let either = |on, word| quoted(if on { word } else { "none" });
@@ -137,6 +161,7 @@ mod tests {
     fn each_kind_of_guest_reads_back_as_itself() {
         for settings in [
             r#"type='pvh'; kernel='/k'; ramdisk='r'; root='/dev/xvda'; extra="a='\"\\\n\x1b é #""#,
+            "kernel='k'; maxmem=200; maxvcpus=3; cpu_weight=9; cap=50; cpus=['1','2-4']; cpus_soft=3",
             "bootloader='pygrub'; on_crash='preserve'; on_reboot='destroy'",
             "bootloader='pygrub'; kernel='/k'; extra='a'; bootloader_args=['--entry', 'b c']",
             "type='hvm'; boot='dc'; vga='stdvga'; vnc=0; usbdevice='tablet'; xen_platform_pci=0",

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xen_abi::{DomId, Errno, HostInfo, Hypercall, Info, Xen, sys};
+use xen_abi::{DomId, Errno, HostInfo, Hypercall, Info, Schedule, Xen, sys};
 use xoar_api::EventKind;
 
 use crate::device::Device;
@@ -44,6 +44,9 @@ pub trait Hypervisor: Send + Sync {
     fn unpause(&self, id: DomId) -> xen_abi::Result<()>;
     fn press_power_button(&self, id: DomId) -> xen_abi::Result<()>;
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()>;
+    fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()>;
+    fn schedule(&self, id: DomId, vcpu: u16) -> xen_abi::Result<Schedule>;
+    fn set_schedule(&self, schedule: Schedule) -> xen_abi::Result<()>;
     fn destroy(&self, id: DomId) -> xen_abi::Result<()>;
 
     /// Describes a domain unless it is gone, in which case another may have its id.
@@ -234,6 +237,18 @@ impl<H: Hypercall + Send + Sync> Hypervisor for Xen<H> {
 
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()> {
         Xen::rename(self, id, name)
+    }
+
+    fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()> {
+        Xen::resize(self, id, pages)
+    }
+
+    fn schedule(&self, id: DomId, vcpu: u16) -> xen_abi::Result<Schedule> {
+        Xen::schedule(self, id, vcpu)
+    }
+
+    fn set_schedule(&self, schedule: Schedule) -> xen_abi::Result<()> {
+        Xen::set_schedule(self, schedule)
     }
 
     fn destroy(&self, id: DomId) -> xen_abi::Result<()> {

@@ -1,7 +1,7 @@
 //! Starts a run of a guest, wholly or not at all. All that can be checked is checked before a
 //! domain is made. `lifecycle.rs` lists the steps.
 
-use builder_protocol::Kind;
+use builder_protocol::{Headroom, Kind};
 use xen_abi::DomId;
 use xoar_config::GuestType;
 
@@ -13,8 +13,9 @@ use crate::host::{BootFiles, PATIENCE, Payload};
 use crate::lifecycle::{Phase, Record, Run};
 use crate::resolve::{self, Wanted};
 use crate::room::Room;
+use crate::shim::DomainSize;
 use crate::xenbus::Readiness;
-use crate::{link, qemu, shim};
+use crate::{link, qemu, shares, shim};
 
 /// A run that is to be started. The caller holds the lock on the guest's name.
 pub struct Launch<'a> {
@@ -67,8 +68,9 @@ impl<'a> Launch<'a> {
             cx.registry.table().reservations.users(backend, volume).next().is_some_and(|it| it.1)
         };
         let files = cx.host.volumes.open_boot_files(&self.config, &has_writer)?;
-        let domain_mib = shim::domain_mib(&self.config, files.as_ref())?;
-        if let shim_mib @ 1.. = domain_mib - self.config.memory() {
+        let size = shim::domain_size(&self.config, files.as_ref())?;
+        let (domain_mib, shim_mib) = (size.memory_mib, size.memory_mib - self.config.memory());
+        if shim_mib > 0 {
             let about = format_args!("with {shim_mib} MiB for the PV shim");
             self.reserve_memory(domain_mib, qemu_mib).map_err(|error| error.about(about))?;
         }
@@ -77,9 +79,10 @@ impl<'a> Launch<'a> {
         cx.host.builder.abort_stale_build()?;
         cx.destroy(&cx.orphans(name)?, PATIENCE)?;
         let qemu = qemu_mib.map(|mib| qemu::build(cx, &self.config, mib)).transpose()?;
-        let domain = self.build(domain_mib, files)?;
+        let domain = self.build(size, files)?;
+        shares::start(cx, domain.id, &self.config)?;
 
-        let mut record = self.new_record(domain, total_mib(domain_mib, qemu_mib))?;
+        let mut record = self.new_record(domain, total_mib(domain_mib, qemu_mib), shim_mib)?;
         for (wanted, backend) in self.devices.iter().zip(backends) {
             let backend = link::link_device(cx, name, domain, wanted, backend)?;
             record.add_device(&wanted.device, backend);
@@ -101,7 +104,12 @@ impl<'a> Launch<'a> {
         cx.require_open()?;
         let room = Room::new(cx.services.toolstack(), &cx.host.xen.host()?);
         let reservations = &mut cx.registry.table().reservations;
-        room.check(reservations.usage_of_others(name), name, asked_mib, self.config.vcpu_count())?;
+        room.check(
+            reservations.usage_of_others(name),
+            name,
+            asked_mib,
+            self.config.max_vcpu_count(),
+        )?;
         reservations.set_memory(name, asked_mib);
         Ok(())
     }
@@ -118,7 +126,7 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    fn build(&self, memory_mib: u32, files: Option<BootFiles>) -> Result<Domain> {
+    fn build(&self, size: DomainSize, files: Option<BootFiles>) -> Result<Domain> {
         let (config, builder) = (&self.config, &self.cx.host.builder);
         let kind = match (config.kind, &files) {
             (GuestType::Hvm, _) => Kind::Hvm,
@@ -127,8 +135,10 @@ impl<'a> Launch<'a> {
             (GuestType::Pv, Some(_)) => Kind::Pv,
             (GuestType::Pv, None) => Kind::PvGrub,
         };
-        let (name, vcpus) = (&config.name, config.vcpu_count());
-        let domain = builder_protocol::Guest { name, memory_mib, vcpus, kind };
+        let (name, memory_mib, vcpus) = (&config.name, size.memory_mib, config.max_vcpu_count());
+        let headroom =
+            Headroom { memory_mib: size.headroom_mib, vcpus: vcpus - config.vcpu_count() };
+        let domain = builder_protocol::Guest { name, memory_mib, vcpus, kind, headroom };
         let id: DomId = match files {
             Some(BootFiles { kernel_name, mut kernel, mut ramdisk, .. }) => {
                 let payload = Payload {
@@ -152,15 +162,18 @@ impl<'a> Launch<'a> {
         Ok(Domain::from(&self.cx.host.xen.info(id)?))
     }
 
-    fn new_record(&self, domain: Domain, memory_mib: u64) -> Result<Record> {
+    fn new_record(&self, domain: Domain, memory_mib: u64, shim_mib: u32) -> Result<Record> {
         let run = Run {
             domain,
             phase: Phase::Starting,
             backends: Vec::new(),
             memory_mib,
+            shim_mib,
+            seen_mib: self.config.max_memory(),
             started_ns: self.cx.host.xen.host()?.uptime_ns,
             qemu: None,
             hotplug: None,
+            adjusting: None,
             replaces: self.replaces.map(|old| old.domain.serial),
             short_runs: self.replaces.map_or(0, |old| old.short_runs),
             reboot_asked_at: None,
@@ -171,10 +184,9 @@ impl<'a> Launch<'a> {
     /// Fills the guest's home in XenStore, and waits until every backend has accepted its device.
     fn plug(&self, record: &Record) -> Result<()> {
         let (cx, domain) = (self.cx, record.run.domain);
-        let cpus =
-            (0..self.config.vcpu_count()).map(|n| (format!("cpu/{n}/availability"), "online"));
         let firmware = qemu::FIRMWARE_NODES.into_iter().filter(|_| self.config.pc.is_some());
-        let nodes = cpus.chain(firmware.map(|(node, value)| (node.into(), value)));
+        let nodes =
+            shares::nodes(record).chain(firmware.map(|(node, value)| (node.into(), value.into())));
         cx.introduce(domain, &Vec::from_iter(nodes.map(|(node, value)| (node, value.into()))))?;
         for (device, backend) in record.devices() {
             let plugged =

@@ -1,4 +1,4 @@
-//! The lifecycle of a Toolstack's guests: creating, rebooting, hot-plugging and destroying them,
+//! The lifecycle of a Toolstack's guests: creating, rebooting, resizing, hot-plugging and destroying them,
 //! and taking up unfinished work after the Toolstack itself has been restarted.
 //!
 //! [`Guests`] is the interface, and its state is private. It reaches the outside only through the
@@ -11,7 +11,7 @@
 //! |---|---|
 //! | `guest.rs` | What a guest is. Nothing in it refers to this host |
 //! | `lifecycle.rs` | A guest's run on this host: its states, and the step that each calls for |
-//! | `launch.rs`, `steps.rs`, `hotplug.rs` | The code that carries those steps out |
+//! | `launch.rs`, `steps.rs`, `hotplug.rs`, `shares.rs` | The code that carries those steps out |
 //! | `manager.rs` | The operations that users ask for |
 //!
 //! The library trusts Xen, XenStore and the Builder. It trusts backends and the Console only with
@@ -40,6 +40,7 @@ mod reservations;
 mod resolve;
 mod room;
 pub mod services;
+mod shares;
 mod shim;
 mod steps;
 pub mod store;

@@ -35,6 +35,7 @@ use xoar_config::{Action, QEMU_PREFIX};
 use crate::device::{Device, Slot, is_default};
 use crate::domain::{Domain, is_live};
 use crate::guest::Guest;
+use crate::shares::Shares;
 
 /// A run that lasts this long is not in a crash loop.
 const LONG_RUN: Duration = Duration::from_secs(60);
@@ -57,12 +58,20 @@ pub struct Run {
     pub backends: Vec<(Slot, DomId)>,
     /// The memory of its domains, which includes the PV shim's and the QemuVM's.
     pub memory_mib: u64,
+    /// The PV shim's part of that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shim_mib: u32,
+    /// The memory that the guest sees, which is its `maxmem` at the start.
+    pub seen_mib: u32,
     /// The host's uptime at its start.
     pub started_ns: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub qemu: Option<QemuVm>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub hotplug: Option<(Slot, Hotplug)>,
+    /// What the guest's sizes and schedule are being changed to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub adjusting: Option<Box<Shares>>,
     /// The serial number of the run that this one is a restart of.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replaces: Option<u64>,
@@ -127,6 +136,8 @@ pub enum Step {
     Forget(ExitReason),
     /// Completes or undoes the attach or detach in [`Run::hotplug`].
     FinishHotplug,
+    /// Completes or drops the change in [`Run::adjusting`].
+    FinishAdjusting,
     /// Gives the domains the name that the record has.
     RenameDomains,
 }
@@ -163,7 +174,8 @@ impl Record {
                 Some(Step::EndBackoff(reason))
             }
             Phase::Running | Phase::Preserved | Phase::BackingOff { .. } => {
-                hotplug.or(self.misnamed(seen).next().map(|_| Step::RenameDomains))
+                let adjusting = self.run.adjusting.is_some().then_some(Step::FinishAdjusting);
+                hotplug.or(adjusting).or(self.misnamed(seen).next().map(|_| Step::RenameDomains))
             }
         }
     }
@@ -301,9 +313,12 @@ pub mod tests {
             phase: Phase::Running,
             backends: Vec::new(),
             memory_mib: 8,
+            shim_mib: 0,
+            seen_mib: 8,
             started_ns: 0,
             qemu: None,
             hotplug: None,
+            adjusting: None,
             replaces: None,
             short_runs: 0,
             reboot_asked_at: None,

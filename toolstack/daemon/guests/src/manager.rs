@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use xen_abi::{Class, DomId, Info};
 use xenstore_client::path::home;
 use xoar_api::{
-    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, ExitReason, GuestAction,
-    Vcpu, Vif, WaitQuery,
+    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, ExitReason, GuestAction, Pin,
+    Schedule, SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
 };
 use xoar_config::Source;
 
@@ -23,7 +23,7 @@ use crate::lifecycle::{Phase, Record, shutdown_reason};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{hotplug, monitor, resolve, steps};
+use crate::{hotplug, monitor, resolve, shares, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
@@ -232,6 +232,22 @@ impl Guests {
         self.detach(guest, format!("vif {vif}"), is_meant, true)
     }
 
+    /// Returns once Xen has made the change and the guest has been told of it.
+    pub fn set_size(&self, guest: &str, request: SetSize) -> Result<Size> {
+        self.change_shares(guest, |record| shares::set_size(&self.0, record, request))
+    }
+
+    pub fn set_schedule(&self, guest: &str, request: SetSchedule) -> Result<Schedule> {
+        self.change_shares(guest, |record| {
+            shares::set_schedule(&self.0, record, request)?;
+            view::schedule(&self.0, record)
+        })
+    }
+
+    pub fn pin(&self, guest: &str, request: &Pin) -> Result<()> {
+        self.change_shares(guest, |record| shares::pin(&self.0, record, request))
+    }
+
     /// Calls `work` with a guest's QemuVM, which the Toolstack does not destroy meanwhile.
     pub fn with_qemu<R>(&self, guest: &str, work: impl FnOnce(Domain) -> R) -> Result<R> {
         self.change(guest, |record| {
@@ -263,6 +279,17 @@ impl Guests {
     ) -> Result<R> {
         self.change(guest, |mut record| {
             steps::finish_hotplug(&self.0, &mut record)?;
+            work(&mut record)
+        })
+    }
+
+    fn change_shares<R>(
+        &self,
+        guest: &str,
+        work: impl FnOnce(&mut Record) -> Result<R>,
+    ) -> Result<R> {
+        self.change(guest, |mut record| {
+            steps::finish_adjusting(&self.0, &mut record)?;
             work(&mut record)
         })
     }
@@ -330,7 +357,15 @@ impl Guests {
     }
 
     pub fn vcpus(&self, guest: &str) -> Result<Vec<Vcpu>> {
-        view::vcpus(&self.0, &self.describe(guest)?)
+        view::vcpus(&self.0, &self.0.registry.find(guest)?)
+    }
+
+    pub fn size(&self, guest: &str) -> Result<Size> {
+        view::size(&self.0, &self.0.registry.find(guest)?)
+    }
+
+    pub fn schedule(&self, guest: &str) -> Result<Schedule> {
+        view::schedule(&self.0, &self.0.registry.find(guest)?)
     }
 
     pub fn disks(&self, guest: &str) -> Result<Vec<Disk>> {

@@ -3,7 +3,7 @@
 //! than the guest.
 
 use builder_protocol::{EMULATED_MIB, HOLE};
-use vm_settings::qemu::{Drive, MACHINE, Machine, Nic, NicModel};
+use vm_settings::qemu::{Drive, MACHINE, Machine, Nic, NicModel, PLUGGED_VCPUS};
 use xenstore_client::path::home;
 use xoar_config::{Disk, GuestType, QEMU_PREFIX};
 
@@ -37,12 +37,13 @@ pub const FIRMWARE_NODES: [(&str, &str); 5] = [
 /// Returns the memory of a guest's QemuVM in MiB, or `None` if the guest needs no QemuVM.
 pub fn memory_mib(cx: &Context, config: &Config) -> Result<Option<u32>> {
     let base = config.pc.as_ref().map(|_| cx.settings.qemu_mib.ok_or(Error::NoHvm)).transpose()?;
-    Ok(base.map(|base| base + config.memory() / MAPPING_SHARE))
+    Ok(base.map(|base| base + config.max_memory() / MAPPING_SHARE))
 }
 
 pub fn build(cx: &Context, config: &Config, memory_mib: u32) -> Result<Domain> {
     let (name, kind) = (&format!("{QEMU_PREFIX}{}", config.name), builder_protocol::Kind::QemuVm);
-    let qemu = builder_protocol::Guest { name, memory_mib, vcpus: 1, kind };
+    let qemu =
+        builder_protocol::Guest { name, memory_mib, vcpus: 1, kind, headroom: Default::default() };
     let id = cx.host.builder.build(qemu, Payload::default()).map_err(|error| error.about(name))?;
     Ok(Domain::from(&cx.host.xen.info(id)?))
 }
@@ -68,14 +69,17 @@ pub fn start(cx: &Context, record: &Record) -> Result<()> {
     let machine = Machine {
         guest,
         toolstack: cx.toolstack(),
-        ram_mib: config.memory() - EMULATED_MIB,
+        ram_mib: config.max_memory() - EMULATED_MIB,
         hole: HOLE.start,
-        vcpus: config.vcpu_count(),
+        vcpus: config.max_vcpu_count(),
         pc: pc.clone(),
         drives: emulated().filter_map(|(device, _)| drive(device)).collect(),
         nics: emulated().filter_map(|(device, _)| nic(device)).collect(),
     };
     cx.introduce(qemu.domain, &[(MACHINE.into(), records::json(&machine))])?;
+    if config.vcpu_count() < machine.vcpus {
+        plug_vcpus(cx, record)?;
+    }
     for (device, backend) in emulated() {
         let own = qemus_frontend(device)?;
         let ends = cx.ends(qemu.domain, &own, backend);
@@ -92,6 +96,17 @@ pub fn start(cx: &Context, record: &Record) -> Result<()> {
         Ok(read_foreign::<String>(store, &state)?.filter(|state| state == "running"))
     })?;
     running.map(drop).ok_or_else(|| failure(cx, qemu.domain, "has not come up"))
+}
+
+/// Tells the QemuVM, if the guest has one, how many vCPUs its PC is to have at least.
+pub fn plug_vcpus(cx: &Context, record: &Record) -> Result<()> {
+    let Some(qemu) = &record.run.qemu else { return Ok(()) };
+    // One that is gone may have left its id to another.
+    if cx.host.xen.find(qemu.domain)?.is_some() {
+        let node = format!("{}/{PLUGGED_VCPUS}", home(qemu.domain.id));
+        cx.store.connect()?.write(&node, record.guest.config.vcpu_count().to_string())?;
+    }
+    Ok(())
 }
 
 /// Returns a device as the guest's frontend is told of it. In a PVH or HVM guest, blkfront leaves

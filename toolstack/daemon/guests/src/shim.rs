@@ -44,10 +44,18 @@ impl Load {
     }
 }
 
-/// Returns the size of a guest's domain in MiB.
-pub fn domain_mib(config: &Config, files: Option<&BootFiles>) -> Result<u32> {
+/// The size of a guest's domain.
+#[derive(Clone, Copy)]
+pub struct DomainSize {
+    pub memory_mib: u32,
+    /// How much more it sees than it has.
+    pub headroom_mib: u32,
+}
+
+pub fn domain_size(config: &Config, files: Option<&BootFiles>) -> Result<DomainSize> {
+    let headroom_mib = config.max_memory() - config.memory();
     if config.kind != GuestType::Pv {
-        return Ok(config.memory());
+        return Ok(DomainSize { memory_mib: config.memory(), headroom_mib });
     }
     let load = match files {
         Some(BootFiles { kernel, ramdisk, footprint, .. }) => Load {
@@ -65,7 +73,11 @@ pub fn domain_mib(config: &Config, files: Option<&BootFiles>) -> Result<u32> {
         let needed_mib = fit((load.end + load.ramdisk).div_ceil(MIB));
         return Err(Error::TooLittleMemory { needed_mib });
     }
-    Ok(fit(load.domain_mib(memory, config.vcpu_count())))
+    let [least, seen] = [config.memory(), config.max_memory()]
+        .map(|mib| fit(load.domain_mib(u64::from(mib) * MIB, config.max_vcpu_count())));
+    // The shim keeps tables for all that the guest sees.
+    let memory_mib = least.max(seen - headroom_mib);
+    Ok(DomainSize { memory_mib, headroom_mib: seen - memory_mib })
 }
 
 #[cfg(test)]

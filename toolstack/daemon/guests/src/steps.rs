@@ -8,10 +8,10 @@ use xoar_api::{Exit, ExitReason};
 use crate::context::Context;
 use crate::domain::{is_live, is_paused};
 use crate::error::Result;
-use crate::hotplug;
 use crate::launch::Launch;
 use crate::lifecycle::{Observed, Phase, Record, Step};
 use crate::unbootable::boot_error;
+use crate::{hotplug, shares};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -53,6 +53,7 @@ fn take(
             forget(cx, &record, Exit { restarted_as, ..record.exit(reason) })
         }
         Step::FinishHotplug => finish_hotplug(cx, &mut record),
+        Step::FinishAdjusting => finish_adjusting(cx, &mut record),
         Step::RenameDomains => rename_domains(cx, &record, seen),
     }
 }
@@ -105,6 +106,14 @@ pub fn finish_hotplug(cx: &Context, record: &mut Record) -> Result<()> {
         return Err(error);
     }
     cx.host.observer.log(format_args!("{}: {error}", record.name()));
+    Ok(())
+}
+
+/// Finishes a change of the guest's shares that nobody waits for any more.
+pub fn finish_adjusting(cx: &Context, record: &mut Record) -> Result<()> {
+    if let Err(error) = shares::finish(cx, record)? {
+        cx.host.observer.log(format_args!("{}: {error}", record.name()));
+    }
     Ok(())
 }
 

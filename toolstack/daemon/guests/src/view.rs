@@ -1,8 +1,9 @@
 //! Describes guests and their devices in the API's terms. It changes nothing, and takes no lock
 //! on a guest's name.
 
-use xen_abi::{DomId, Info};
-use xoar_api::{Connection, ConsoleType, Disk, Vcpu, Vif};
+use xen_abi::{DomId, Info, PAGE_SIZE};
+use xoar_api::{Connection, ConsoleType, Disk, Schedule, Size, Vcpu, Vif};
+use xoar_config::CpuSet;
 
 use crate::context::Context;
 use crate::device::{Bus, Device, Kind, address_list};
@@ -22,14 +23,15 @@ pub struct RunConsole {
 
 pub fn guest(cx: &Context, info: &Info) -> xoar_api::Guest {
     let table = cx.registry.table();
-    let devices = table.get(info.serial).map_or(&[][..], |record| &record.guest.devices);
+    let record = table.get(info.serial);
+    let devices = record.map_or(&[][..], |record| &record.guest.devices);
     let count = |bus: Bus| devices.iter().filter(|device| device.bus() == bus).count() as u32;
     xoar_api::Guest {
         name: info.name().into(),
         domid: info.domid,
         serial: info.serial,
-        memory_mib: mib(info.identity.memory_pages.into()),
-        vcpus: info.vcpus,
+        memory_mib: mib(info.identity.memory_pages.max(info.pages).into()),
+        vcpus: record.map_or(info.vcpus, |record| record.guest.config.vcpu_count() as u16),
         state: domain::state(info),
         cpu_ns: info.cpu_ns,
         disks: count(Bus::Vbd),
@@ -37,12 +39,38 @@ pub fn guest(cx: &Context, info: &Info) -> xoar_api::Guest {
     }
 }
 
-pub fn vcpus(cx: &Context, guest: &xoar_api::Guest) -> Result<Vec<Vcpu>> {
+fn domain(cx: &Context, record: &Record) -> Result<Info> {
+    cx.host.xen.find(record.run.domain)?.ok_or_else(|| Error::NoSuchGuest(record.name().into()))
+}
+
+pub fn size(cx: &Context, record: &Record) -> Result<Size> {
+    let config = &record.guest.config;
+    Ok(Size {
+        memory_mib: config.memory(),
+        max_memory_mib: config.max_memory(),
+        held_kib: u64::from(domain(cx, record)?.pages) * (PAGE_SIZE as u64 >> 10),
+        vcpus: config.vcpu_count(),
+        max_vcpus: config.max_vcpu_count(),
+        warnings: Vec::new(),
+    })
+}
+
+pub fn schedule(cx: &Context, record: &Record) -> Result<Schedule> {
+    let xens = cx.host.xen.schedule(domain(cx, record)?.domid, 0)?;
+    let cap = record.guest.config.schedule.cap;
+    Ok(Schedule { weight: xens.weight.into(), cap, enforced_cap: xens.cap.into() })
+}
+
+pub fn vcpus(cx: &Context, record: &Record) -> Result<Vec<Vcpu>> {
+    let guest = domain(cx, record)?;
     let describe = |id| {
         let vcpu = cx.host.xen.vcpu(guest.domid, id)?;
         let (running, blocked) = (vcpu.running != 0, vcpu.blocked != 0);
         let cpu = (vcpu.online != 0).then_some(vcpu.cpu);
-        Ok(Vcpu { id, cpu, running, blocked, cpu_ns: vcpu.cpu_time })
+        let schedule = cx.host.xen.schedule(guest.domid, id as u16)?;
+        let [hard_affinity, soft_affinity] =
+            [schedule.hard, schedule.soft].map(|cpus| CpuSet(cpus).to_string());
+        Ok(Vcpu { id, cpu, running, blocked, cpu_ns: vcpu.cpu_time, hard_affinity, soft_affinity })
     };
     (0..guest.vcpus.into()).map(describe).collect()
 }

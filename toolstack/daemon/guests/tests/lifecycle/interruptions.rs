@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use xen_abi::sys;
-use xoar_api::{CreateGuest, GuestAction};
+use xoar_api::{CreateGuest, GuestAction, Pin, SetSchedule, SetSize};
 use xoar_guests::Result;
 use xoar_guests::domain::state;
 
@@ -16,15 +16,16 @@ use crate::sim::{Sim, spec};
 const DEVICES: &str = "disk=['root,raw,xvda,rw']; vif=['bridge=xenbr0,mac=00:16:3e:00:00:01']";
 const PVH: &str = "type='pvh'; kernel='tiny'; memory=8";
 const HVM: &str = "type='hvm'; memory=64";
+const GROWABLE: &str = "type='pvh'; kernel='tiny'; memory=8; maxmem=16; maxvcpus=2; cpus='1'";
 /// In this time the monitor repeats a failed step, and a destroyed domain goes.
 const SECONDS: u32 = 8;
 
 /// All that could be lost or leaked, with names in place of domain ids.
 #[derive(Debug, PartialEq)]
 struct Snapshot {
-    /// Each domain's name and state, and the services that it is linked to.
+    /// Each domain's name, state, memory and schedule, and the services that it is linked to.
     domains: Vec<String>,
-    /// The state of each device's two ends, and the nodes of the records.
+    /// The state of each device's two ends, the sizes that guests are told, and the nodes of the records.
     nodes: Vec<String>,
     /// The guest as the Toolstack knows it, and the volumes that it has reserved.
     known: (Option<String>, [Vec<String>; 2]),
@@ -45,7 +46,10 @@ fn snapshot(sim: &Sim) -> Snapshot {
     let mut domains = Vec::from_iter(world.guests().map(|info| {
         let mut links = Vec::from_iter(info.links().iter().map(|id| name(&id.to_string())));
         links.sort();
-        format!("{} {:?} {links:?}", info.name(), state(info))
+        let schedules = [0, 1].map(|vcpu| world.schedule(info.domid, vcpu));
+        let schedules = schedules.map(|it| (it.weight, it.cap, it.hard[0], it.soft[0]));
+        let pages = info.identity.memory_pages;
+        format!("{} {:?} {pages} {schedules:?} {links:?}", info.name(), state(info))
     }));
     let mut nodes = Vec::from_iter(world.nodes().into_iter().filter_map(|(path, value)| {
         let path = Vec::from_iter(path.split('/').map(name)).join("/");
@@ -53,7 +57,10 @@ fn snapshot(sim: &Sim) -> Snapshot {
         if is_record {
             Some(path)
         } else {
-            path.ends_with("/state").then(|| format!("{path}={value}"))
+            ["/state", "/target", "/availability", "/vcpus"]
+                .iter()
+                .any(|end| path.ends_with(end))
+                .then(|| format!("{path}={value}"))
         }
     }));
     domains.sort();
@@ -119,7 +126,7 @@ fn interrupt(
         assert_eq!((left, sim.world().guests().count()), (empty.clone(), 0), "{fault:?}");
         sim.launch("web", DEVICES).unwrap_or_else(|error| panic!("{fault:?}: {error}"));
     }
-    assert!(calls > 8 && outcomes[1] > 0 && (outcomes[0] > 0 || before == after), "{outcomes:?}");
+    assert!(calls > 5 && outcomes[1] > 0 && (outcomes[0] > 0 || before == after), "{outcomes:?}");
 }
 
 fn never(_: Fault, _: &Sim) -> bool {
@@ -128,7 +135,7 @@ fn never(_: Fault, _: &Sim) -> bool {
 
 #[test]
 fn a_create_that_is_interrupted_at_any_step_is_completed_or_undone() {
-    for (kind, paused) in [(PVH, false), (PVH, true), (HVM, false)] {
+    for (kind, paused) in [(PVH, false), (PVH, true), (HVM, false), (GROWABLE, false)] {
         interrupt(Sim::new, |sim| create(sim, kind, paused), never);
     }
 }
@@ -178,6 +185,22 @@ fn a_detach_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
     };
     interrupt(|| running(PVH), |sim| sim.detach_disk("web", "xvda", false), can_be_repeated);
     interrupt(|| running(PVH), |sim| sim.detach_vif("web", "0"), never);
+}
+
+#[test]
+fn a_change_of_size_or_schedule_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
+    let grow = SetSize { memory_mib: Some(80), vcpus: Some(2), max_memory_mib: None };
+    for kind in [PVH, HVM] {
+        let kind = format!("{kind}; maxmem=96; maxvcpus=2");
+        interrupt(|| running(&kind), |sim| sim.set_size("web", grow).map(drop), never);
+    }
+    let pair = || running(&format!("{PVH}; vcpus=2"));
+    let shrink = SetSize { memory_mib: Some(4), vcpus: Some(1), max_memory_mib: None };
+    interrupt(pair, |sim| sim.set_size("web", shrink).map(drop), never);
+    let schedule = SetSchedule { weight: Some(9), cap: Some(150) };
+    interrupt(pair, |sim| sim.set_schedule("web", schedule).map(drop), never);
+    let pin = Pin { vcpu: None, hard: Some("1-2".into()), soft: Some("2".into()) };
+    interrupt(pair, |sim| sim.pin("web", &pin), never);
 }
 
 #[test]

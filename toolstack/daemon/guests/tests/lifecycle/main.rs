@@ -3,5 +3,6 @@
 mod concurrency;
 mod interruptions;
 mod operations;
+mod shares;
 #[path = "../sim/mod.rs"]
 mod sim;

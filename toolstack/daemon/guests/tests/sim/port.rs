@@ -6,7 +6,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xen_abi::{Class, DOMID_SELF, DomId, Errno, HostInfo, Info, sys, text};
+use xen_abi::{Class, DOMID_SELF, DomId, Errno, HostInfo, Info, Schedule, sys, text};
 use xenstore_client::{Kind, Transport, path};
 use xenstore_wire::{Framer, HEADER_SIZE, Header, Message, terminated};
 use xoar_api::EventKind;
@@ -140,6 +140,24 @@ impl Hypervisor for Port {
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()> {
         self.call(|world| {
             world.change(id).map(|info| info.identity.name = text::field(name).unwrap())
+        })
+    }
+
+    fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()> {
+        self.call(|world| world.resize(id, pages))
+    }
+
+    fn schedule(&self, id: DomId, vcpu: u16) -> xen_abi::Result<Schedule> {
+        self.call(|world| Ok(world.schedule(id, vcpu)))
+    }
+
+    fn set_schedule(&self, new: Schedule) -> xen_abi::Result<()> {
+        self.call(|world| {
+            if new.hard[0] & 0xf == 0 {
+                return Err(Errno::ENODEV);
+            }
+            world.schedules.insert((new.domid, new.vcpu), new);
+            Ok(())
         })
     }
 

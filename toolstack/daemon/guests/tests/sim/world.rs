@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, sys, text};
+use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, Schedule, sys, text};
 use xenstore_client::path::home;
 use xenstore_harness::{Host, domain};
 use xenstore_state::Role;
@@ -37,6 +37,8 @@ pub struct World {
     /// The devices of each stored guest.
     pub stored: BTreeMap<String, BTreeSet<Slot>>,
     pub events: Vec<String>,
+    /// What has been set for each domain's vCPUs. The host has the CPUs 0 to 3.
+    pub schedules: BTreeMap<(DomId, u16), Schedule>,
     dying: BTreeSet<DomId>,
     built: u16,
 }
@@ -69,6 +71,7 @@ impl World {
             taken,
             stored,
             events,
+            schedules: BTreeMap::new(),
             dying,
             built,
         }
@@ -132,6 +135,19 @@ impl World {
         info.links[index] = info.links[usize::from(info.nr_links)];
         self.domains.entry(service).and_modify(|backend| backend.linked_guests -= 1);
         Ok(())
+    }
+
+    pub fn resize(&mut self, id: DomId, pages: u32) -> Result<(), Errno> {
+        let has = &mut self.domains.get_mut(&id).ok_or(Errno::ESRCH)?.identity.memory_pages;
+        let free = (self.free_pages + u64::from(*has)).checked_sub(pages.into());
+        (self.free_pages, *has) = (free.ok_or(Errno::ENOMEM)?, pages);
+        Ok(())
+    }
+
+    pub fn schedule(&self, domid: DomId, vcpu: u16) -> Schedule {
+        let (hard, soft) = ([u64::MAX; _], [u64::MAX; _]);
+        let default = Schedule { domid, vcpu, weight: 256, cap: 0, hard, soft };
+        self.schedules.get(&(domid, vcpu)).copied().unwrap_or(default)
     }
 
     pub fn shut_down(&mut self, id: DomId, reason: u32) {

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Gathers what guests start in, and what a QemuVM runs, into out/parts/firmware. All of it is
-# Debian's: the PV shim, hvmloader, SeaBIOS, QEMU for Xen, and GRUB for Xen with our scripts.
+# Debian's: the PV shim, hvmloader, SeaBIOS, OVMF, iPXE, QEMU for Xen, and GRUB for Xen with our scripts.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 GRUB=$ROOT/lib/guest-grub
 QEMU=/usr/libexec/xen-qemu-system-i386
-QEMU_DATA=(/usr/share/seabios/vgabios-{cirrus,stdvga}.bin /usr/share/qemu/keymaps/en-us)
+QEMU_DATA=(/usr/share/seabios/vgabios-{cirrus,stdvga}.bin /usr/share/qemu/keymaps/en-us
+    /usr/lib/ipxe/qemu/efi-{e1000,rtl8139}.rom)
 GRUB_MODULES=(normal configfile legacycfg syslinuxcfg linux search probe test eval tr regexp echo
     halt reboot sleep true loadenv keystatus all_video minicmd ls cat part_msdos part_gpt lvm
     mdraid1x loopback ext2 xfs btrfs reiserfs fat iso9660 udf squash4 gzio xzio lzopio memdisk tar)
@@ -40,7 +41,7 @@ build() {
     unpack_package xen
     cp "$boot/xen-shim" "$out/shim"
     cp "$boot/hvmloader" "$out/hvmloader"
-    cp /usr/share/seabios/bios-256k.bin "$out/seabios"
+    cp "$seabios/seabios" "$ovmf/ovmf" "$out"
 
     cp -r "$GRUB/scripts" scripts
     printf '%s\n' "$(printf "%-${SETTINGS_BYTES}s" "$SETTINGS_MARK")" >scripts/settings.cfg
@@ -53,6 +54,7 @@ build() {
     for file in "$QEMU" "${QEMU_DATA[@]}" "${libraries[@]}"; do
         install -D "$file" "root$file"
     done
+    cp "$ovmf/ovmf-vars" root/
     (cd root && find . -mindepth 1 -exec touch --date @0 {} + &&
         find . -mindepth 1 | sort | cpio --quiet --create --format newc --owner 0:0 --reproducible) |
         zstd --quiet -12 >"$out/qemu.cpio.zst"
@@ -61,7 +63,10 @@ build() {
 
 mapfile -t libraries < <(ldd "$QEMU" | grep --only-matching '/[^ ]*')
 boot=$("$ROOT/scripts/xen-source.sh")/../boot
-key=$(dpkg-query --show libxen-dev seabios grub-common |
-    hash_inputs "$0" "$boot"/{xen-shim,hvmloader} "$GRUB"/renamed.txt "$GRUB"/scripts/* "$QEMU" "${libraries[@]}")
+seabios=$("$ROOT/scripts/build-pc-firmware.sh" seabios)
+ovmf=$("$ROOT/scripts/build-pc-firmware.sh" ovmf)
+key=$(dpkg-query --show libxen-dev seabios ipxe-qemu grub-common |
+    hash_inputs "$0" "$boot"/{xen-shim,hvmloader} "$seabios/seabios" "$ovmf"/ovmf{,-vars} \
+        "$GRUB"/renamed.txt "$GRUB"/scripts/* "$QEMU" "${libraries[@]}")
 folder=$(cached firmware "$key" build)
 install_part firmware "$key" "$folder"

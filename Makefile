@@ -10,7 +10,7 @@ PREFIX ?= /usr/local
 # Each step uses every core by itself.
 .NOTPARALLEL:
 .PHONY: all iso drivers install deb test-deb packages parts xen linux firmware microcode nanos linux-programs guest test-parts \
-	demo lint host-tests system-tests test soak fuzz bench tcb abi clean
+	demo lint host-tests system-tests test soak soak-parts fuzz bench tcb abi clean
 
 all: drivers iso
 
@@ -80,7 +80,11 @@ system-tests: iso test-deb test-parts
 test: lint host-tests system-tests
 
 soak: export XOAR_SOAK = 1
-soak: drivers system-tests
+soak: drivers soak-parts system-tests
+
+# What only the slow tests need.
+soak-parts: packages
+	@tests/system/tests/cloud/build-image.sh
 
 fuzz:
 	@scripts/fuzz.sh $(TARGETS)

@@ -18,7 +18,7 @@ mod message;
 
 pub use client::{Client, ClientError};
 pub use domain_builder::{EMULATED_MIB, Error, HOLE, Part};
-pub use message::{Answer, Content, Guest, Kind, Request};
+pub use message::{Answer, Content, Guest, Kind, Request, Traits};
 pub use service_channel::{MAGIC, PORT, Transport};
 use xen_abi::PAGE_SIZE;
 

@@ -16,11 +16,12 @@ pub enum Kind {
     PvGrub,
     Hvm,
     QemuVm,
+    HvmUefi,
 }
 
 impl Kind {
-    const ALL: [Self; 6] =
-        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm];
+    const ALL: [Self; 7] =
+        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm, Self::HvmUefi];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +30,17 @@ pub struct Guest<'a> {
     pub memory_mib: u32,
     pub vcpus: u32,
     pub kind: Kind,
+    pub traits: Traits,
+}
+
+/// What a guest is told about its machine. Any value harms that guest alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traits {
+    pub uuid: [u8; 16],
+    /// Xen's `HVMPV_*` flags, or 0 for none of Hyper-V's interfaces.
+    pub viridian: u32,
+    /// How many seconds its clock is ahead of UTC.
+    pub time_offset: i32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,9 +91,10 @@ impl<'a> Request<'a> {
     pub fn encode(self, to: &mut [u8; REQUEST_SIZE]) -> Result<&[u8], Error> {
         let mut fields = Writer(to);
         let content = match self.checked()? {
-            Self::Create(Guest { name, memory_mib, vcpus, kind }, content) => {
+            Self::Create(Guest { name, memory_mib, vcpus, kind, traits }, content) => {
                 fields.u32(1).u32(name.len() as u32).bytes(name.as_bytes());
                 fields.u32(memory_mib).u32(vcpus).u32(kind as u32);
+                fields.bytes(&traits.uuid).u32(traits.viridian).u32(traits.time_offset as u32);
                 Some(content)
             }
             Self::Refill(domid, content) => {
@@ -118,7 +131,12 @@ impl<'a> Request<'a> {
             1 => {
                 let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
                 let kind = *Kind::ALL.get(fields.u32()? as usize)?;
-                Some(Self::Create(Guest { name, memory_mib, vcpus, kind }, content(fields)?))
+                let (uuid, viridian) = (fields.bytes(16)?.try_into().ok()?, fields.u32()?);
+                let traits = Traits { uuid, viridian, time_offset: fields.u32()? as i32 };
+                Some(Self::Create(
+                    Guest { name, memory_mib, vcpus, kind, traits },
+                    content(fields)?,
+                ))
             }
             2 => Some(Self::Refill(fields.u32()?.try_into().ok()?, content(fields)?)),
             3 => Some(Self::Data),

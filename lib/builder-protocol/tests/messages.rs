@@ -1,13 +1,14 @@
 //! Messages arrive as they were sent, and no bytes upset their readers.
 
 use builder_protocol::{
-    Answer, Content, Error, Guest, Kind, Part, REQUEST_SIZE, Request, WINDOW_SIZE,
+    Answer, Content, Error, Guest, Kind, Part, REQUEST_SIZE, Request, Traits, WINDOW_SIZE,
 };
 use proptest::prelude::*;
 use tainted::Tainted;
 
 fn create<'a>(name: &'a str, command_line: &'a str) -> Request<'a> {
-    let guest = Guest { name, memory_mib: 5000, vcpus: 3, kind: Kind::Pv };
+    let traits = Traits { uuid: [7; 16], viridian: 5, time_offset: -3600 };
+    let guest = Guest { name, memory_mib: 5000, vcpus: 3, kind: Kind::Pv, traits };
     Request::Create(guest, Content { kernel_size: 1 << 33, module_size: 9, command_line })
 }
 

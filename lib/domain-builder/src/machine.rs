@@ -12,6 +12,8 @@ pub struct Machine {
     /// Its FLASK security id.
     pub sid: u32,
     pub identity: Identity,
+    /// What Xen calls its handle. An HVM guest finds it in its SMBIOS tables.
+    pub uuid: [u8; 16],
     pub vcpus: u32,
     pub platform: Platform,
     /// Whether PCI devices will be assigned to it.
@@ -41,6 +43,7 @@ pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Err
     };
     let config = DomainConfig {
         ssidref: machine.sid,
+        handle: machine.uuid,
         flags: sys::XEN_DOMCTL_CDF_hvm
             | sys::XEN_DOMCTL_CDF_hap
             | if_devices(sys::XEN_DOMCTL_CDF_iommu),

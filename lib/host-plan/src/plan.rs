@@ -34,6 +34,7 @@ pub struct Firmware {
     pub grub_pvh: Blob,
     pub hvmloader: Blob,
     pub seabios: Blob,
+    pub ovmf: Blob,
 }
 
 /// What each QemuVM is.

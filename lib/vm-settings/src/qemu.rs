@@ -1,4 +1,5 @@
-//! What a Toolstack tells a QemuVM, in the node [`MACHINE`] of that VM's XenStore home.
+//! What a Toolstack tells a QemuVM in that VM's XenStore home: the [`Machine`] at its start, and
+//! then one [`Request`] at a time.
 //!
 //! It is a closed set of choices and never an option for QEMU, whose monitor would show the
 //! Toolstack the guest's memory.
@@ -6,6 +7,14 @@
 use serde::{Deserialize, Serialize};
 
 pub const MACHINE: &str = "machine";
+/// Holds a [`Numbered`] [`Request`].
+pub const REQUEST: &str = "request";
+/// Holds a [`Numbered`] [`Answer`].
+pub const ANSWER: &str = "answer";
+/// The QemuVM's own name for the volume with a guest's UEFI variables. It comes after the drives.
+pub const NVRAM_VDEV: &str = "xvdp";
+/// The size of that volume, which is what `OVMF_VARS.fd` has.
+pub const NVRAM_BYTES: u64 = 128 << 10;
 /// Of the guest's memory.
 pub const VIDEO_MIB: u32 = 16;
 pub const IDE_DRIVES: u8 = 4;
@@ -36,12 +45,28 @@ pub struct Pc {
     pub tablet: bool,
     /// The device through which a guest finds its PV disks and vifs.
     pub platform_pci: bool,
+    pub uefi: bool,
+    /// Whether the drives of [`Place::Ide`] are on a SATA controller instead.
+    pub ahci: bool,
+    /// Xen's `HVMPV_*` flags.
+    pub viridian: u32,
 }
 
 impl Default for Pc {
     fn default() -> Self {
         let (boot, vga) = (vec![BootDevice::Disk, BootDevice::Cdrom], Vga::Cirrus);
-        Self { boot, vga, vnc: true, serial: true, tablet: false, platform_pci: true }
+        let (tablet, uefi, ahci, viridian) = Default::default();
+        Self {
+            boot,
+            vga,
+            vnc: true,
+            serial: true,
+            tablet,
+            platform_pci: true,
+            uefi,
+            ahci,
+            viridian,
+        }
     }
 }
 
@@ -50,6 +75,19 @@ impl Default for Pc {
 pub enum BootDevice {
     Disk,
     Cdrom,
+    Network,
+}
+
+impl Pc {
+    /// Returns `boot` in the letters that `xl` and QEMU share.
+    pub fn boot_letters(&self) -> String {
+        let letter = |device: &BootDevice| match device {
+            BootDevice::Disk => 'c',
+            BootDevice::Cdrom => 'd',
+            BootDevice::Network => 'n',
+        };
+        self.boot.iter().map(letter).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,11 +98,13 @@ pub enum Vga {
     None,
 }
 
-/// The QemuVM has a drive's volume as [`Drive::vdev`].
+/// The QemuVM has a drive's volume as [`Place::vdev`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Drive {
     pub place: Place,
     pub cdrom: bool,
+    /// A CD drive may have no volume.
+    pub empty: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,9 +116,9 @@ pub enum Place {
     Scsi(u8),
 }
 
-impl Drive {
+impl Place {
     pub fn vdev(self) -> String {
-        let index = match self.place {
+        let index = match self {
             Place::Ide(index) => index % IDE_DRIVES,
             Place::Scsi(index) => IDE_DRIVES + index % SCSI_DRIVES,
         };
@@ -103,3 +143,23 @@ pub enum NicModel {
     /// The guest has the PV vif alone.
     None,
 }
+
+/// Each of these can be carried out twice with the same result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Takes the CD out of a drive, even if the guest has locked it, and closes its volume.
+    Eject(Place),
+    /// Waits until Linux has removed the volume that a drive had. Until then it would take a new
+    /// frontend for the old one.
+    AwaitRemoval(Place),
+    /// Puts the drive's volume into it.
+    Insert(Place),
+}
+
+/// The error is text from a VM that the guest may control.
+pub type Answer = Result<(), String>;
+
+/// An answer has the number of its request.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Numbered<T>(pub u64, pub T);

@@ -56,6 +56,19 @@ impl<H: Hypercall> Xen<H> {
         self.domctl(sys::XEN_DOMCTL_sendtrigger, domid, press).map(drop)
     }
 
+    /// Puts the domain's wall clock and its RTC that far ahead of UTC.
+    pub fn set_time_offset(&self, domid: DomId, seconds: i64) -> Result<()> {
+        let set = |u: &mut DomctlArgument| u.settimeoffset.time_offset_seconds = seconds;
+        self.domctl(sys::XEN_DOMCTL_settimeoffset, domid, set).map(drop)
+    }
+
+    /// Sets one of a domain's `HVM_PARAM_*`.
+    pub fn set_hvm_param(&self, domid: DomId, index: u32, value: u64) -> Result<()> {
+        let mut param = sys::xen_hvm_param { domid, pad: 0, index, value };
+        // SAFETY: this is the command's structure, and it holds no address.
+        unsafe { self.op(sys::__HYPERVISOR_hvm_op, sys::HVMOP_set_param, &mut param) }.map(drop)
+    }
+
     /// Sets what the domain gets when it asks for its memory map: E820 entries.
     pub fn set_memory_map(&self, domid: DomId, entries: &[[u8; 20]]) -> Result<()> {
         let buffer = sys::__guest_handle_void { p: entries.as_ptr().cast_mut().cast() };

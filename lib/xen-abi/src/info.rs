@@ -96,6 +96,7 @@ pub enum KeptImage {
     QemuRamdisk,
     /// A QemuVM's image hash, its version in `XOAR_TAG_SIZE` bytes, and its command line.
     QemuDescription,
+    Ovmf,
 }
 
 impl Info {

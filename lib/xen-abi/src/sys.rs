@@ -161,6 +161,8 @@ pub const XENMEM_add_to_physmap: u32 = 7;
 pub const XENMEM_add_to_physmap_batch: u32 = 23;
 pub const XENMEM_memory_map: u32 = 9;
 pub const XENMEM_set_memory_map: u32 = 13;
+pub const XENMEM_resource_ioreq_server: u32 = 0;
+pub const XENMEM_resource_ioreq_server_frame_bufioreq: u32 = 0;
 pub const XEN_DOMCTL_INTERFACE_VERSION: u32 = 23;
 pub const XEN_DOMCTL_CDF_hvm: u32 = 1;
 pub const XEN_DOMCTL_CDF_hap: u32 = 2;
@@ -182,6 +184,7 @@ pub const XEN_DOMCTL_pausedomain: u32 = 3;
 pub const XEN_DOMCTL_unpausedomain: u32 = 4;
 pub const XEN_DOMCTL_getvcpuinfo: u32 = 14;
 pub const XEN_DOMCTL_max_vcpus: u32 = 15;
+pub const XEN_DOMCTL_settimeoffset: u32 = 24;
 pub const XEN_DOMCTL_sendtrigger: u32 = 28;
 pub const XEN_DOMCTL_set_paging_mempool_size: u32 = 86;
 pub const XEN_SYSCTL_INTERFACE_VERSION: u32 = 21;
@@ -329,10 +332,19 @@ pub const XOAR_set_clock: u32 = 26;
 pub const XOAR_rename: u32 = 27;
 pub const XOAR_changed: u32 = 28;
 pub const XOAR_MAX_CHANGED: u32 = 31;
+pub const XEN_DMOP_create_ioreq_server: u32 = 1;
+pub const XEN_DMOP_map_io_range_to_ioreq_server: u32 = 3;
+pub const XEN_DMOP_IO_RANGE_MEMORY: u32 = 1;
+pub const XEN_DMOP_set_ioreq_server_state: u32 = 5;
 pub const TRC_SCHED_SHUTDOWN_CODE: u32 = 163856;
+pub const HVMOP_set_param: u32 = 0;
 pub const HVMOP_get_param: u32 = 1;
+pub const STATE_IOREQ_READY: u32 = 1;
+pub const STATE_IORESP_READY: u32 = 3;
+pub const IOREQ_TYPE_COPY: u32 = 1;
 pub const HVM_PARAM_STORE_PFN: u32 = 1;
 pub const HVM_PARAM_STORE_EVTCHN: u32 = 2;
+pub const HVM_PARAM_VIRIDIAN: u32 = 9;
 pub const HVM_PARAM_CONSOLE_PFN: u32 = 17;
 pub const HVM_PARAM_CONSOLE_EVTCHN: u32 = 18;
 pub const XEN_HVM_START_MAGIC_VALUE: u32 = 862897528;
@@ -4059,6 +4071,30 @@ impl Default for xen_xoar_rename {
 pub struct xen_xoar_changed {
     pub nr: u16,
     pub domids: [domid_t; 31usize],
+}
+pub type ioservid_t = u16;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_dm_op_create_ioreq_server {
+    pub handle_bufioreq: u8,
+    pub pad: [u8; 3usize],
+    pub id: ioservid_t,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_dm_op_ioreq_server_range {
+    pub id: ioservid_t,
+    pub pad: u16,
+    pub type_: u32,
+    pub start: u64,
+    pub end: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_dm_op_set_ioreq_server_state {
+    pub id: ioservid_t,
+    pub enabled: u8,
+    pub pad: u8,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -15,6 +15,7 @@ pub fn keep(archive: &Archive) -> Result<(), Error> {
     keep(KeptImage::Hvmloader, archive.image(firmware.hvmloader)?)?;
     keep(KeptImage::SeaBios, archive.image(firmware.seabios)?)?;
     let Some(qemu) = &archive.plan.qemu else { return Ok(()) };
+    keep(KeptImage::Ovmf, archive.image(firmware.ovmf)?)?;
     keep(KeptImage::QemuKernel, archive.image(qemu.kernel)?)?;
     keep(KeptImage::QemuRamdisk, archive.image(qemu.ramdisk)?)?;
     let version: [i8; sys::XOAR_TAG_SIZE as usize] =

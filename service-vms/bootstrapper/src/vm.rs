@@ -25,6 +25,7 @@ pub fn create(domid: DomId, vm: &Vm) -> Result<(), Error> {
         flags: if vm.host { sys::XOAR_FLAG_host } else { 0 },
     };
     let machine = Machine {
+        uuid: [0; 16],
         domid,
         sid: sid(&vm.context)?,
         identity,

@@ -7,7 +7,7 @@
 mod channel;
 mod sources;
 
-use builder_protocol::{Answer, Content, Guest, Kind, MAX_CHANNELS, Request};
+use builder_protocol::{Answer, Content, Guest, Kind, MAX_CHANNELS, Request, Traits};
 use channel::Channel;
 use domain_builder::{Blueprint, Error, Machine, PAGES_PER_MIB, Platform, Rings};
 use nanos::{Boot, DomId, Errno, XEN, event, log};
@@ -90,7 +90,7 @@ impl Builder {
     }
 
     fn create(&self, channel: &Channel, guest: Guest, content: Content) -> Result<DomId, Error> {
-        let Guest { name, memory_mib, vcpus, kind } = guest;
+        let Guest { name, memory_mib, vcpus, kind, traits } = guest;
         let mut images = Sources::new(channel, kind, content)?;
         let platform = images.platform;
         let mut identity = Identity {
@@ -110,18 +110,31 @@ impl Builder {
             _ => (self.guest_sid, content.command_line.as_bytes()),
         };
         let blueprint = Blueprint::new(&mut images, platform, memory_mib, vcpus, command_line)?;
-        let machine = Machine { domid: 0, sid, identity, vcpus, platform, devices: false };
+        let uuid = traits.uuid;
+        let machine = Machine { domid: 0, sid, identity, uuid, vcpus, platform, devices: false };
         let domid = domain_builder::create(&XEN, &machine)?;
         blueprint
             .populate(&XEN, domid)
             .and_then(|()| blueprint.set_memory_map(&XEN, domid))
             .and_then(|()| blueprint.load(&XEN, domid, &mut images))
+            .and_then(|()| set_traits(domid, traits).map_err(Error::Create))
             .and_then(|()| {
                 blueprint.seal(&XEN, domid, Rings { store: true, console: self.has_console })
             })
             .inspect_err(|_| _ = XEN.destroy(domid))?;
         Ok(domid)
     }
+}
+
+/// Xen checks the values, and refuses both calls for a QemuVM.
+fn set_traits(domid: DomId, Traits { viridian, time_offset, .. }: Traits) -> Result<(), Errno> {
+    if viridian != 0 {
+        XEN.set_hvm_param(domid, sys::HVM_PARAM_VIRIDIAN, viridian.into())?;
+    }
+    if time_offset != 0 {
+        XEN.set_time_offset(domid, time_offset.into())?;
+    }
+    Ok(())
 }
 
 /// Makes `identity` a QemuVM's, and returns that VM's command line.

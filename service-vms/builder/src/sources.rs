@@ -43,6 +43,7 @@ impl<'a> Sources<'a> {
             Kind::PvhGrub => (Platform::Pvh, [Kept(GrubPvh), Absent, Absent]),
             Kind::PvGrub => (Platform::Shim, [Kept(Shim), Kept(GrubPv), Absent]),
             Kind::Hvm => (Platform::Hvm, [Kept(Hvmloader), Kept(SeaBios), Absent]),
+            Kind::HvmUefi => (Platform::Hvm, [Kept(Hvmloader), Kept(Ovmf), Absent]),
             Kind::QemuVm => (Platform::Pvh, [Kept(QemuKernel), Kept(QemuRamdisk), Absent]),
         };
         let mut parts = sources.map(|source| (source, 0));

@@ -3,23 +3,29 @@
 //! The guest may take QEMU over, so nothing relies on this VM: Xen limits it to that one guest.
 //! Its console is the guest's serial port. When QEMU ends, the VM crashes.
 
+mod flash;
+mod frontends;
 mod last_resort;
 mod options;
+mod qmp;
+mod requests;
 mod screen;
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use linux_agent::network;
+use linux_agent::IoServer;
 use rustix::io::{FdFlags, fcntl_setfd};
-use vm_settings::qemu::{MACHINE, Machine, Nic};
+use vm_settings::qemu::{MACHINE, Machine, NVRAM_VDEV};
 use xenstore_client::Client;
 
+use flash::Flash;
+use qmp::Qmp;
 use screen::Screen;
 
 const QEMU: &str = "/usr/libexec/xen-qemu-system-i386";
@@ -35,21 +41,29 @@ fn emulate() -> Result<Infallible> {
     let mut store = Client::open()?;
     let machine = store.read_text(MACHINE)?.context("the Toolstack has described no machine")?;
     let machine: Machine = serde_json::from_str(&machine)?;
-    for drive in &machine.drives {
-        until_there(|| File::open(format!("/dev/{}", drive.vdev())).ok());
+    for drive in machine.drives.iter().filter(|drive| !drive.empty) {
+        frontends::open_disk(&drive.place.vdev(), false)?;
     }
-    let taps = machine.nics.iter().map(open_tap).collect::<Result<Vec<_>>>()?;
+    let taps = machine.nics.iter().map(frontends::open_tap).collect::<Result<Vec<_>>>()?;
     if machine.pc.vnc {
         let screen = Screen::offer(machine.toolstack, &mut store)?;
-        std::thread::spawn(|| {
-            let Err(error) = screen.serve();
-            linux_agent::crash(&error)
-        });
+        spawn(|| screen.serve());
+    }
+    if machine.pc.uefi {
+        let volume = frontends::open_disk(NVRAM_VDEV, true)?;
+        let mut flash = Flash::open(volume, &fs::read(flash::EMPTY_STORE)?)?;
+        let server = IoServer::claim(machine.guest, flash::ADDRESSES)?;
+        spawn(move || server.serve(&mut flash));
     }
     fs::write(last_resort::PATH, last_resort::rom())?;
-    let options = options::of(&machine, &Vec::from_iter(taps.iter().map(AsRawFd::as_raw_fd)));
+
+    let (monitor, qemus_end) = UnixStream::pair()?;
+    fcntl_setfd(&qemus_end, FdFlags::empty())?;
+    let files = Vec::from_iter(taps.iter().map(AsRawFd::as_raw_fd));
+    let options = options::of(&machine, &files, qemus_end.as_raw_fd());
     let qemu = Command::new(QEMU).args(options).stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
     let mut qemu = qemu.context("cannot start QEMU")?;
+    spawn(|| requests::serve(store, Qmp::new(monitor)?));
     for line in BufReader::new(qemu.stderr.take().context("no pipe")?).split(b'\n') {
         let line = line?;
         if !line.starts_with(HARMLESS) {
@@ -59,25 +73,10 @@ fn emulate() -> Result<Infallible> {
     bail!("QEMU has ended with {}", qemu.wait()?)
 }
 
-/// A file that QEMU inherits.
-fn open_tap(nic: &Nic) -> Result<File> {
-    let folder = format!("/sys/devices/vif-{}/net", nic.devid);
-    let interface = until_there(|| {
-        let name = fs::read_dir(&folder).ok()?.next()?.ok()?.file_name().into_string().ok()?;
-        // Linux makes an interface's folder before the files in it.
-        network::index(&name).is_ok().then_some(name)
+/// Starts a thread that the guest cannot do without.
+fn spawn(work: impl FnOnce() -> Result<Infallible> + Send + 'static) {
+    std::thread::spawn(|| {
+        let Err(error) = work();
+        linux_agent::crash(&error)
     });
-    let tap = network::open_tap(&interface)?;
-    fcntl_setfd(&tap, FdFlags::empty())?;
-    Ok(tap)
-}
-
-/// The Toolstack bounds the wait for a frontend.
-fn until_there<T>(look: impl Fn() -> Option<T>) -> T {
-    loop {
-        match look() {
-            Some(found) => return found,
-            None => std::thread::sleep(Duration::from_millis(20)),
-        }
-    }
 }

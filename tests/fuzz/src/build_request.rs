@@ -14,7 +14,13 @@ pub fn decode(input: &[u8]) {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let guest = Guest { name: "web", memory_mib: 256, vcpus: 2, kind: Kind::Pvh };
+    let guest = Guest {
+        name: "web",
+        memory_mib: 256,
+        vcpus: 2,
+        kind: Kind::Pvh,
+        traits: Default::default(),
+    };
     let content = Content { kernel_size: 1 << 20, module_size: 5, command_line: "quiet" };
     let requests = [Request::Create(guest, content), Request::Refill(5, content), Request::Data];
     requests.map(|request| request.encode(&mut [0; _]).unwrap().to_vec()).into()

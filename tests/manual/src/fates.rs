@@ -21,6 +21,8 @@ pub enum Runner {
     Lab,
     /// From the package and on a booted host, in the system test `operator`.
     Operator,
+    /// With a Debian image that has cloud-init, in the system test `cloud`.
+    Cloud,
 }
 
 /// The page, the start of the block, and its runner, which takes them in this order.
@@ -39,9 +41,12 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/installing.md", "mkdir rack4", Operator),
     ("docs/installing.md", "xoar image", Operator),
     ("docs/installing.md", "xoar context add", Operator),
-    ("docs/installing.md", "xoar volume import", Operator),
+    ("docs/installing.md", "xoar volume import debian.qcow2", Operator),
     ("docs/installing.md", "xoar console", Operator),
     ("docs/installing.md", "xoar autostart", Operator),
+    ("docs/installing.md", "xoar volume import debian debian-", Cloud),
+    ("docs/installing.md", "for n in", Cloud),
+    ("docs/installing.md", "ssh ", Cloud),
 ];
 
 /// The start of a line on any page, and why no test runs it.

@@ -28,6 +28,9 @@ pub struct Guest {
     pub domid: u16,
     /// Never reused within a boot of the host. A guest that reboots gets a new one.
     pub serial: u64,
+    /// A guest that is half built or half gone has none.
+    #[serde(default)]
+    pub uuid: Option<String>,
     pub memory_mib: u64,
     pub vcpus: u16,
     pub state: DomainState,

@@ -253,6 +253,12 @@ routes! {
     /// Have the guest write a disk out, and detach it, by vdev or device number
     DetachDisk(guest: String, disk: String, ?query: DetachQuery) =
         delete "/v1/guests/{guest}/disks/{disk}", Admin, detach_disk() -> ();
+    /// Put a volume into an HVM guest's CD drive, in place of any CD that it has
+    InsertCd(guest: String, disk: String) = put "/v1/guests/{guest}/disks/{disk}/cd", Admin,
+        insert_cd(InsertCd) -> ();
+    /// Empty an HVM guest's CD drive
+    EjectCd(guest: String, disk: String) = delete "/v1/guests/{guest}/disks/{disk}/cd", Admin,
+        eject_cd() -> ();
     /// List a guest's vifs
     Vifs(guest: String) = get "/v1/guests/{guest}/vifs", ReadOnly, vifs() -> Vec<Vif>;
     /// Attach a vif, and wait until both ends are connected
@@ -267,6 +273,8 @@ routes! {
     DefineGuest = post "/v1/stored", Admin, define_guest(DefineGuest) -> StoredGuest;
     /// Describe a stored guest
     StoredGuest(name: String) = get "/v1/stored/{name}", ReadOnly, stored_guest() -> StoredGuest;
+    /// Change a guest's stored config, which it takes at its next start or reboot
+    UpdateGuest(name: String) = put "/v1/stored/{name}", Admin, update_guest(UpdateGuest) -> Updated;
     /// Remove a stored guest; its volumes and a running guest stay
     ForgetGuest(name: String) = delete "/v1/stored/{name}", Admin, forget_guest() -> ();
     /// Create a stored guest

@@ -17,6 +17,24 @@ pub struct DefineGuest {
     pub overrides: Vec<String>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateGuest {
+    /// The text of an `xl.cfg` file, to replace the guest's. Without it the overrides are added.
+    #[serde(default)]
+    pub config: Option<String>,
+    /// `key=value` settings, read as further lines of the config.
+    #[serde(default)]
+    pub overrides: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Updated {
+    pub guest: StoredGuest,
+    pub warnings: Vec<String>,
+}
+
+/// A read-only client gets `"(hidden)"` for the values of `user_data` and `ssh_keys`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct StoredGuest {
     pub name: String,

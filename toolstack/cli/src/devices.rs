@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use xoar_api::{Attach, DetachQuery, Disk, Route, Vif};
+use xoar_api::{Attach, DetachQuery, Disk, InsertCd, Route, Vif};
 
 use crate::output::table;
 use crate::session::Session;
@@ -32,6 +32,16 @@ pub enum Command {
     },
     /// List a guest's disks
     BlockList { guest: String },
+    /// Put a volume into an HVM guest's CD drive, in place of any CD that it has
+    CdInsert {
+        guest: String,
+        /// The drive's vdev, such as hdc
+        drive: String,
+        /// A volume, or a path as in a config
+        target: String,
+    },
+    /// Empty an HVM guest's CD drive
+    CdEject { guest: String, drive: String },
     /// Give a running guest a vif
     NetworkAttach {
         guest: String,
@@ -69,6 +79,14 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         }
         Command::BlockDetach { guest, disk, force } => {
             client.call::<()>(&Route::DetachDisk(guest, disk, DetachQuery { force }))?;
+            session.done()
+        }
+        Command::CdInsert { guest, drive, target } => {
+            client.send::<()>(&Route::InsertCd(guest, drive), &InsertCd { target })?;
+            session.done()
+        }
+        Command::CdEject { guest, drive } => {
+            client.call::<()>(&Route::EjectCd(guest, drive))?;
             session.done()
         }
         Command::NetworkDetach { guest, vif } => {

@@ -1,7 +1,7 @@
 //! Guests whose configs are stored on the host's disk.
 
 use anyhow::Result;
-use xoar_api::{Autostart, DefineGuest, Route, StartQuery, StoredGuest};
+use xoar_api::{Autostart, DefineGuest, Route, StartQuery, StoredGuest, Updated};
 use xoar_client::{Client, Error};
 
 use crate::guests::create::{self, Config, Launch};
@@ -16,6 +16,15 @@ pub enum Command {
         /// Also start it whenever the host boots
         #[arg(long)]
         autostart: bool,
+    },
+    /// Change a guest's stored config, for its next start or reboot
+    ///
+    /// A file replaces the config, and settings alone are added to it. A guest that runs and is not
+    /// stored yet is stored first.
+    ConfigUpdate {
+        guest: String,
+        #[command(flatten)]
+        config: Config,
     },
     /// Create a stored guest
     Start {
@@ -51,6 +60,12 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
             } else {
                 stored
             }
+        }
+        Command::ConfigUpdate { guest, config } => {
+            let (shown, request) = config.read_update()?;
+            let updated: Updated = session.client()?.send(&Route::UpdateGuest(guest), &request)?;
+            create::show_warnings(&updated.warnings, &shown);
+            updated.guest
         }
         Command::Start { name, launch } => {
             let route = Route::StartGuest(name, StartQuery { paused: launch.paused });

@@ -46,6 +46,7 @@ fn sample(client: &Client, services: bool) -> Result<Vec<Guest>> {
     let services: Vec<Service> = if services { client.call(&Route::Services)? } else { Vec::new() };
     for Service { name, domid, serial, memory_mib, vcpus, state, cpu_ns, .. } in services {
         vms.push(Guest {
+            uuid: None,
             name,
             domid,
             serial,

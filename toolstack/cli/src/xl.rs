@@ -12,7 +12,7 @@ use crate::args::{Arguments, Command};
 /// The commands that `xl` has too.
 const SHARED: &str = "create list console vncviewer shutdown reboot destroy pause unpause domid \
     domname rename vcpu-list top block-attach block-detach block-list network-attach \
-    network-detach network-list info dmesg help";
+    network-detach network-list info dmesg help config-update cd-insert cd-eject";
 
 /// `xl`'s other commands, and what there is instead.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -21,7 +21,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "no service VM can read a guest's memory",
     ),
     ("suspend resume", "use `xoar pause` and `xoar unpause`"),
-    ("mem-set mem-max vcpu-set config-update", "change the config and create the guest again"),
+    ("mem-set mem-max vcpu-set", "change the config and create the guest again"),
     (
         "pci-attach pci-detach pci-list pci-assignable-add pci-assignable-remove pci-assignable-list",
         "only service VMs get PCI devices, by assign_pci_device; see `xoar service privileges`",
@@ -31,7 +31,6 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "the policy is always enforced, and `xoar image` fixes it",
     ),
     ("uptime vm-list claims sharing", "see `xoar list` and `xoar info`"),
-    ("cd-insert cd-eject", "use `xoar block-attach` and `xoar block-detach`"),
     ("button-press trigger sysrq", "use `xoar shutdown`, `xoar reboot` or `xoar destroy`"),
     ("channel-list qemu-monitor-command", "use `xoar console` or `xoar vncviewer`"),
     (

@@ -4,6 +4,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::local::with_local_files;
+use crate::overrides::overridden;
 use crate::settings::Settings;
 use crate::{
     Checked, Class, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring,
@@ -39,6 +41,7 @@ fn read(source: &Source) -> Result<Checked<Value>, Diagnostic> {
         wiring::promises(&Service { host: value.class == Class::Toolstack, ..value.clone() })?;
         return Ok(Checked { value: service_json(&value), warnings });
     }
+    let settings = overridden(source, &with_local_files(source, &[])?)?;
     let Checked { value: guest, mut warnings } = Guest::from_settings(settings, source)?;
     let mut value = json!(guest);
     value["runnable"] = guest.runnable().is_ok().into();

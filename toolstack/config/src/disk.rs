@@ -9,7 +9,7 @@ use crate::settings::{choose, name_of};
 use crate::spec::file_name;
 use crate::unsupported::{self, DISK, Verdict};
 use crate::vdev::device_number;
-use crate::{DiskOptions, Refusal, spec, spelling};
+use crate::{DiskOptions, GuestType, Refusal, spec, spelling};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -32,14 +32,17 @@ const FORMATS: [(&str, Format); 6] = [
     ("qed", Format::Qed),
     ("empty", Format::Empty),
 ];
-const KEYS: [&str; 7] =
-    ["target", "format", "vdev", "access", "devtype", "backend", "constraint_group"];
+const KEYS: [&str; 8] =
+    ["target", "base", "format", "vdev", "access", "devtype", "backend", "constraint_group"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Disk {
     /// The path, less any `phy:` or `file:`. `volumes::names_for` says which volume it means.
     pub target: String,
+    /// The path of the volume that the target is cloned from, if it does not exist.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<String>,
     pub vdev: String,
     pub format: Format,
     pub writable: bool,
@@ -80,14 +83,37 @@ impl Disk {
         let mut words = Vec::from_iter(backend.iter().map(|name| format!("backend={name}")));
         words.extend(constraint_group.iter().map(|tag| format!("constraint_group={tag}")));
         words.extend(self.cdrom.then(|| "devtype=cdrom".into()));
+        words.extend(self.base.iter().map(|path| format!("base={path}")));
         words.extend(self.options.words());
         let access = if self.writable { "rw" } else { "ro" };
         words.push(format!("vdev={vdev},access={access},target={target}"));
         words.join(",")
     }
 
+    /// Returns the device number in a spec, whatever else of it is passed over.
+    pub fn number_in(spec: &str) -> Option<u32> {
+        Self::parse(spec).ok()?.0.number().ok()
+    }
+
+    /// Whether that type of guest has it as an emulated drive, whose CD can be changed.
+    pub fn is_cd_drive(&self, kind: GuestType) -> bool {
+        self.cdrom && kind == GuestType::Hvm && self.number().ok().and_then(Self::place).is_some()
+    }
+
+    /// Says what becomes of an empty drive that is not emulated.
+    pub(crate) fn left_out(&self) -> Option<Refusal> {
+        let help = "only an HVM guest's own drives can be filled later, so it is left out";
+        (self.format == Format::Empty).then(|| Refusal::new("`an empty drive` has no effect", help))
+    }
+
     fn validate(&self) -> Result<(), Refusal> {
         self.number()?;
+        if let Some(base) = &self.base
+            && (file_name(base).is_empty() || *base == self.target || self.format == Format::Empty)
+        {
+            let message = format!("disk {} needs a base and a target that differ", self.vdev);
+            return Err(Refusal::new(message, "write 'NEW,raw,xvda,rw,base=VOLUME'"));
+        }
         if file_name(&self.target).is_empty() && self.format != Format::Empty {
             let message = format!("disk {} names no volume", self.vdev);
             return Err(Refusal::new(message, "write 'VOLUME,raw,xvda,rw'"));
@@ -97,17 +123,10 @@ impl Disk {
 
     /// What is passed over of its format. An import has turned qcow2 into a raw volume.
     fn format_remark(&self) -> Option<Verdict> {
-        let (setting, help) = match self.format {
-            Format::Raw | Format::Qcow2 => return None,
-            Format::Empty => {
-                ("an empty drive".into(), "it cannot be filled later, so it is left out")
-            }
-            other => (
-                format!("format={}", name_of(other, &FORMATS)),
-                "volumes are raw; run `qemu-img convert` on the image before you import it",
-            ),
-        };
-        Some(Verdict::passed_over(&setting, help))
+        let setting = format!("format={}", name_of(self.format, &FORMATS));
+        let help = "volumes are raw; run `qemu-img convert` on the image before you import it";
+        let is_read = matches!(self.format, Format::Raw | Format::Qcow2 | Format::Empty);
+        (!is_read).then(|| Verdict::passed_over(&setting, help))
     }
 
     /// The protocol of a target that is no path, by QEMU's rule: a colon comes before any slash.
@@ -153,6 +172,7 @@ impl Draft {
         let disk = &mut self.disk;
         match key {
             "target" => disk.target = value.into(),
+            "base" => disk.base = Some(value.into()),
             "format" | "access" | "script" | "backendtype" | "specification" | "devtype"
                 if value.is_empty() => {}
             "format" => disk.format = choose("disk format", value, &FORMATS)?,
@@ -235,7 +255,7 @@ impl Draft {
             let (key, value) = part.split_once('=').unwrap_or((part, ""));
             match key.trim() {
                 _ if path.is_empty() => path.push(value),
-                key @ "constraint_group" => self.set(key, value.trim())?,
+                key @ ("constraint_group" | "base") => self.set(key, value.trim())?,
                 key @ ("iops" | "bps") => {
                     let message = format!("`{key}` would be a part of the target");
                     return Err(Refusal::new(message, "put target= last"));
@@ -256,7 +276,7 @@ impl FromStr for Disk {
     /// A spec on its own has nowhere to put a warning, so what would get one is refused.
     fn from_str(text: &str) -> Result<Self, Refusal> {
         let (disk, remarks) = Self::parse(text)?;
-        remarks.into_iter().next().map_or(Ok(disk), Err)
+        remarks.into_iter().next().or(disk.left_out()).map_or(Ok(disk), Err)
     }
 }
 

@@ -110,6 +110,17 @@ impl Settings {
         }
     }
 
+    /// A list, or one string in its place. Empty strings are left out.
+    pub fn strings(&mut self, key: &'static str) -> Result<Vec<Located<String>>, Diagnostic> {
+        let mut items = match self.value(key) {
+            None => Vec::new(),
+            Some(Located { value: Value::List(items), .. }) => items,
+            Some(one) => vec![one],
+        };
+        items.retain(|item| !matches!(&item.value, Value::Text(text) if text.is_empty()));
+        items.into_iter().map(|item| text(&format!("an item of {key}"), item)).collect()
+    }
+
     /// Warns of the keys that nobody took, and returns all warnings in the order of their lines.
     pub fn finish(mut self) -> Result<Vec<Diagnostic>, Diagnostic> {
         for Assignment { key, .. } in self.values.values() {

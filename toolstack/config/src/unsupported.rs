@@ -44,7 +44,6 @@ pub const GUEST: &[Unsupported] = &[
     ),
     refuse("pool llc_colors", &["Pool-0"], ONE_POOL),
     refuse("usbdev vtpm p9 pvcalls virtio tee", OFF, DEVICES),
-    refuse("bios", &["seabios", "rombios"], "an HVM guest starts in SeaBIOS; remove it"),
     refuse(
         "bios_path_override firmware_override acpi_firmware smbios_firmware device_model_args \
          device_model_args_hvm device_model_args_pv",
@@ -81,7 +80,6 @@ pub const GUEST: &[Unsupported] = &[
     warn("keymap", &["en-us"], "use a viewer that sends key codes, such as TigerVNC"),
     warn("videoram", &["4", "8", "16"], "an HVM guest has 16 MiB of it; remove it"),
     warn("usbctrl usbversion soundhw vsnd vdispl channel vif2", OFF, DEVICES),
-    warn("hdtype", &["ide"], "hda is an IDE disk and sda a SCSI disk; remove it"),
     warn("device_model_version", &["qemu-xen"], "a QemuVM runs Debian's QEMU; remove it"),
     warn(
         "stubdomain_kernel stubdomain_ramdisk stubdomain_cmdline stubdomain_memory",
@@ -94,7 +92,7 @@ pub const GUEST: &[Unsupported] = &[
         "the guest's clock keeps up; remove it",
     ),
     warn(
-        "device_model_override viridian mmio_hole smbios acpi_s3 acpi_s4 ms_vm_genid \
+        "device_model_override mmio_hole smbios acpi_s3 acpi_s4 ms_vm_genid \
          acpi_laptop_slate vendor_device hvm_pirq",
         OFF,
         ONE_PC,
@@ -112,18 +110,12 @@ pub const GUEST: &[Unsupported] = &[
         "it is always on; remove it",
     ),
     warn(
-        "localtime rtc_timeoffset",
-        OFF,
-        "the guest's clock is in UTC; set the time zone inside the guest",
-    ),
-    warn(
         "nestedhvm cpuid msr_relaxed tsc_mode vpmu nomigrate max_grant_frames \
          max_maptrack_frames max_grant_version max_event_channels on_soft_reset mca_caps \
          vmtrace_buf_kb xend_suspend_evtchn_compat",
         &["0", "none", "", "default"],
         ONE_MACHINE,
     ),
-    warn("uuid", &[], "a guest is known by its name and serial number; remove it"),
 ];
 
 pub const DISK: &[Unsupported] = &[

@@ -8,17 +8,19 @@ const SILENT: &str = "name='a' type='hvm' builder='hvm' vcpus=2 memory=64 on_pow
     on_reboot='destroy' on_watchdog='restart' on_crash='preserve' firmware='rombios' boot='d' \
     disk=['a,,xvda'] vif=[''] xen_platform_pci=0 stdvga=1 vga='none' vnc=0 serial='none' usb=1 \
     usbdevice='tablet' bootloader_restrict=1 bootloader_user='a' dm_restrict=1 oos=0 \
-    device_model_user='a' shadow_memory=9 vpt_align=0 vncunused=0 nographic=1";
+    device_model_user='a' shadow_memory=9 vpt_align=0 vncunused=0 nographic=1 \
+    uuid='3f0c8d52-71aa-4c07-9b1e-000000000007' hdtype='ahci' localtime=1 rtc_timeoffset=-60 \
+    viridian=1 memory=128;bios='ovmf' memory=128;firmware='uefi' boot='nc' disk=[',,hdc,cdrom']";
 /// Keys that only a PV or a PVH guest has.
 const SILENT_IN_PVH: &str = "kernel='k' ramdisk='r' cmdline='a' root='a' extra='a' pvshim=1 \
     bootloader='pygrub' bootloader_args='--entry=1'";
 const WARNED_OF: &str = "maxvcpus cpus cpus_soft cpu_weight cap maxmem vnuma on_soft_reset \
-    pvshim_path pvshim_cmdline pvshim_extra uuid max_grant_frames max_maptrack_frames \
+    pvshim_path pvshim_cmdline pvshim_extra max_grant_frames max_maptrack_frames \
     max_grant_version nomigrate passthrough xend_suspend_evtchn_compat vmtrace_buf_kb vpmu vfb \
     channel rdm usbctrl pci_permissive pci_msitranslate pci_seize pci_power_mgmt \
-    rdm_mem_boundary max_event_channels vdispl vsnd vkb e820_host hdtype hap pae acpi acpi_s3 \
-    acpi_s4 acpi_laptop_slate apic nx hpet nestedhvm cpuid smbios ms_vm_genid tsc_mode localtime \
-    rtc_timeoffset timer_mode mmio_hole viridian hvm_pirq videoram vnclisten vncdisplay vncpasswd \
+    rdm_mem_boundary max_event_channels vdispl vsnd vkb e820_host hap pae acpi acpi_s3 \
+    acpi_s4 acpi_laptop_slate apic nx hpet nestedhvm cpuid smbios ms_vm_genid tsc_mode \
+    timer_mode mmio_hole hvm_pirq videoram vnclisten vncdisplay vncpasswd \
     keymap sdl opengl spice spicehost spiceport spicetls_port spicedisable_ticketing spicepasswd \
     spiceagent_mouse spicevdagent spice_clipboard_sharing spiceusbredirection \
     spice_image_compression spice_streaming_video soundhw vkb_device usbversion vendor_device \
@@ -26,7 +28,7 @@ const WARNED_OF: &str = "maxvcpus cpus cpus_soft cpu_weight cap maxmem vnuma on_
     stubdomain_ramdisk stubdomain_memory device_model_stubdomain_override gic_version vuart sve \
     nr_spis mca_caps msr_relaxed display xauthority vncviewer vif2 period slice latency extratime";
 const REFUSED: &str = "pool seclabel init_seclabel driver_domain device_tree vtpm p9 pvcalls \
-    usbdev pci gfx_passthru dtdev ioports iomem irqs tee virtio bios bios_path_override altp2m \
+    usbdev pci gfx_passthru dtdev ioports iomem irqs tee virtio bios_path_override altp2m \
     altp2mhvm acpi_firmware smbios_firmware device_model_stubdomain_seclabel device_model_args \
     device_model_args_pv device_model_args_hvm llc_colors firmware_override";
 

@@ -151,7 +151,9 @@ fn odd_settings_are_warned_of() {
         ("vif=['brigde=br0']", "the nearest known key is `bridge`"),
         ("vif=['bridge=br0','constraint_group=blue']", "a tag covers only its own string"),
         ("cmdline='a'; extra='b'", "`cmdline` overrides this"),
-        ("uuid='3f0c8d52-71aa-4c07-9b1e-000000000007'", "`uuid` has no effect"),
+        ("viridian=1", "`viridian` has no effect"),
+        ("netmask=24", "it is for cloud-init"),
+        ("type='hvm'; kernel=''; bios='ovmf'; boot='dc'", "UEFI follows its boot entries"),
         ("maxmem=1024", "`maxmem` has no effect"),
         ("vnc=1", "`vnc = \"1\"` has no effect"),
         ("type='hvm'; kernel=''; boot='cdn'; vncpasswd='x'", "`vncpasswd` has no effect"),
@@ -175,8 +177,8 @@ fn odd_settings_are_warned_of() {
 fn what_a_host_cannot_do_is_refused_by_name() {
     for (line, name) in [
         ("bootloader='/usr/bin/xenpvnetboot'", "`bootloader = "),
-        ("type='hvm'; kernel=''; boot='nc'", "`boot = \"nc\"`"),
-        ("type='hvm'; kernel=''; bios='ovmf'", "`bios`"),
+        ("type='hvm'; kernel=''; boot='xc'", "`boot = \"xc\"`"),
+        ("bios='ovmf'", "`bios = \"ovmf\"`"),
         ("type='hvm'; kernel=''; usbdevice='host:1.2'", "`usbdevice = "),
         ("type='hvm'; kernel='bzImage'", "`kernel`"),
         ("firmware='pvgrub64'; kernel='/boot/vmlinuz'", "`kernel`"),

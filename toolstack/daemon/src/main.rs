@@ -53,7 +53,7 @@ use power::Power;
 use services::upgrade::Upgrader;
 use state::volume::StateVolume;
 use storage::{admin::VolumeAdmin, catalog::Catalog, disks::Disks, for_guests::GuestVolumes};
-use storage::{imports::Imports, needs::Needs};
+use storage::{imports::Imports, needs::Needs, provisioner::Provisioner};
 use stored::{configs::StoredConfigs, starter::Starter};
 use vm::{Settings, Vm, spawn, spawn_vital};
 
@@ -88,11 +88,13 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let access = Arc::new(Access::recall(&vm, &state)?);
     let configs = Arc::new(StoredConfigs::new(&state));
     let needs = Arc::new(Needs::new(&catalog, &configs));
+    let provisioner = Arc::new(Provisioner::new(&catalog, &imports));
     let host = Host {
         xen: vm.hypervisor(),
         xenstore: vm.xenstore(),
         builder: builder.clone(),
         volumes: Arc::new(GuestVolumes::new(&catalog, &needs, ImageCache::new(&catalog))),
+        provisioner: provisioner.clone(),
         console: console.clone(),
         stored: configs.clone(),
         observer: Arc::new(observer::Observer::new(&events, &screens)),
@@ -112,6 +114,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     spawn(&access, |access| access.keep_list_on_disk())?;
     spawn(&starter, |starter| starter.autostart())?;
     spawn(&disks, |disks| disks.tend())?;
+    spawn(&guests, move |guests| provisioner.tend(&guests))?;
     spawn(&console, |console| console.wake_followers())?;
     spawn(&events, |events| events.watch_for_crashes())?;
     // The Builder may be busy or held, and the API must not wait for it.

@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
 use crate::storage::{admin::VolumeAdmin, disks::Disks};
-use crate::stored::{configs::StoredConfigs, starter::Starter};
+use crate::stored::configs::StoredConfigs;
+use crate::stored::starter::{Starter, shown_to};
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
 
@@ -153,8 +154,12 @@ impl Handlers for Routes {
         Ok(self.guests.rename(&guest, &request.name)?)
     }
 
-    fn guest_config(&self, _: &mut Call, guest: String) -> Result<DefineGuest> {
-        Ok(DefineGuest { config: self.guests.config(&guest)?, overrides: Vec::new() })
+    fn guest_config(&self, call: &mut Call, guest: String) -> Result<DefineGuest> {
+        let config = match call.caller.role {
+            Role::Admin => self.guests.config(&guest)?,
+            _ => self.guests.config_without_secrets(&guest)?,
+        };
+        Ok(DefineGuest { config, overrides: Vec::new() })
     }
 
     fn vcpus(&self, _: &mut Call, guest: String) -> Result<Vec<Vcpu>> {
@@ -220,6 +225,14 @@ impl Handlers for Routes {
         Ok(self.guests.detach_disk(&guest, &disk, query.force)?)
     }
 
+    fn insert_cd(&self, _: &mut Call, guest: String, disk: String, cd: InsertCd) -> Result<()> {
+        Ok(self.guests.change_cd(&guest, &disk, Some(&cd.target))?)
+    }
+
+    fn eject_cd(&self, _: &mut Call, guest: String, disk: String) -> Result<()> {
+        Ok(self.guests.change_cd(&guest, &disk, None)?)
+    }
+
     fn vifs(&self, _: &mut Call, guest: String) -> Result<Vec<Vif>> {
         Ok(self.guests.vifs(&guest)?)
     }
@@ -232,16 +245,20 @@ impl Handlers for Routes {
         Ok(self.guests.detach_vif(&guest, &vif)?)
     }
 
-    fn stored_guests(&self, _: &mut Call) -> Result<Vec<StoredGuest>> {
-        self.starter.list()
+    fn stored_guests(&self, call: &mut Call) -> Result<Vec<StoredGuest>> {
+        Ok(self.starter.list()?.into_iter().map(|it| shown_to(call.caller.role, it)).collect())
     }
 
     fn define_guest(&self, _: &mut Call, request: DefineGuest) -> Result<StoredGuest> {
         self.starter.define(request)
     }
 
-    fn stored_guest(&self, _: &mut Call, name: String) -> Result<StoredGuest> {
-        self.starter.describe(&name)
+    fn stored_guest(&self, call: &mut Call, name: String) -> Result<StoredGuest> {
+        Ok(shown_to(call.caller.role, self.starter.describe(&name)?))
+    }
+
+    fn update_guest(&self, _: &mut Call, name: String, request: UpdateGuest) -> Result<Updated> {
+        self.starter.update(&name, request)
     }
 
     fn forget_guest(&self, _: &mut Call, name: String) -> Result<()> {

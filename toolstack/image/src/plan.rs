@@ -59,6 +59,7 @@ fn firmware(parts: &Parts, to: &mut ArchiveWriter) -> Result<Firmware, Error> {
         grub_pvh: add("grub-pvh")?,
         hvmloader: add("hvmloader")?,
         seabios: add("seabios")?,
+        ovmf: add("ovmf")?,
     })
 }
 

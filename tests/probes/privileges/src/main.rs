@@ -90,8 +90,15 @@ fn create(boot: &Boot, domid: DomId, owner: DomId) {
     let sid =
         boot.option("guest_sid").and_then(|sid| sid.parse().ok()).expect("a Builder's rights");
     let platform = domain_builder::Platform::Pvh;
-    let machine =
-        domain_builder::Machine { domid, sid, identity, vcpus: 1, platform, devices: false };
+    let machine = domain_builder::Machine {
+        domid,
+        sid,
+        identity,
+        uuid: [0; 16],
+        vcpus: 1,
+        platform,
+        devices: false,
+    };
     domain_builder::create(&XEN, &machine).expect("creating a guest");
     assert_eq!(XEN.populate(domid, &mut [0], 0), Ok(1));
     XEN.copy_in(domid, 0, b"written").expect("writing before the seal");

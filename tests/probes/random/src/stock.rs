@@ -38,7 +38,8 @@ pub fn act(rng: &mut Rng, guest_sid: Option<u32>, qemu_sid: Option<u32>) {
         _ => {
             let platform = if rng.u8(..4) == 0 { Platform::Hvm } else { Platform::Pvh };
             let identity = arguments::identity(rng);
-            let machine = Machine { domid, sid, identity, vcpus, platform, devices: false };
+            let machine =
+                Machine { domid, sid, identity, uuid: [0; 16], vcpus, platform, devices: false };
             domain_builder::create(&XEN, &machine).map(drop).or(Ok(()))
         }
     };

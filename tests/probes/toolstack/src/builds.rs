@@ -18,7 +18,8 @@ pub fn run(kernel: &[u8]) -> Result<(), Error> {
         ("cut", &kernel[..6000], ""),
         ("faulty", kernel, "role=fault fault=write-code"),
     ] {
-        let guest = Guest { name, memory_mib: 4, vcpus: 1, kind: Kind::Pvh };
+        let guest =
+            Guest { name, memory_mib: 4, vcpus: 1, kind: Kind::Pvh, traits: Default::default() };
         let content = Content { kernel_size: kernel.len() as u64, module_size: 0, command_line };
         let built = builder.build(Request::Create(guest, content), |_, offset, size, write| {
             write(&kernel[offset as usize..][..size]);

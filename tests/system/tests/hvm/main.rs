@@ -1,39 +1,23 @@
 //! HVM guests, each with its QemuVM. `privileges` has the probe with a QemuVM's rights.
 
+mod firmware;
+mod keys;
+mod media;
+mod provisioning;
 mod vnc;
 
-use std::process::Command;
-
+use media::{boot_sector, cd_with};
 use system_harness::{
-    Guest, Host, Output, Shared, WebServer, noise, part, sha256, soak, wait_for, wait_until,
+    Guest, Host, Shared, WebServer, noise, part, sha256, soak, wait_for, wait_until,
 };
 use vnc::Viewer;
 
 static HOST: Shared = Shared::new(|| {
-    let lab = Host::lab("tests/hosts/guests").volume("tiny", part("bin/ending-probe"));
+    let lab = Host::lab("tests/hosts/hvm").volume("tiny", part("bin/ending-probe"));
     let (disk, cd) = (lab.file("sector.img", boot_sector("disk")), cd_with(&lab, "cd"));
-    lab.volume("sector", disk).volume("cd", cd).boot()
+    let (other, esp) = (lab.file("other.iso", noise(keys::CD_BYTES, 3)), media::esp(&lab));
+    lab.volume("sector", disk).volume("cd", cd).volume("other", other).volume("esp", esp).boot()
 });
-
-/// A boot sector that writes `from PLACE` to the serial port, and halts.
-fn boot_sector(place: &str) -> Vec<u8> {
-    let mut code = vec![0xba, 0xf8, 0x03]; // mov dx, 0x3f8
-    for byte in format!("from {place}\r\n").bytes() {
-        code.extend([0xb0, byte, 0xee]); // mov al, byte; out dx, al
-    }
-    code.extend([0xf4, 0xeb, 0xfd]); // hlt, for good
-    code.resize(510, 0);
-    code.extend([0x55, 0xaa]);
-    code.resize(1 << 20, 0);
-    code
-}
-
-fn cd_with(lab: &system_harness::Xoar, place: &str) -> String {
-    let (code, iso) = (lab.file("boot.bin", &boot_sector(place)[..2048]), lab.file("cd.iso", ""));
-    let mut xorriso = Command::new("xorrisofs");
-    Output::of(xorriso.args(["-b", "boot.bin", "-no-emul-boot", "-o", &iso, &code]), b"").ok();
-    iso
-}
 
 /// Starts a PC with no more than a boot sector on its CD.
 fn small_pc(name: &str, settings: &[&str]) {
@@ -81,11 +65,13 @@ fn survives_restarts(guest: &mut Guest) {
 #[test]
 #[ignore = "slow, so `make soak` runs it"]
 fn debian_runs_on_emulated_devices_alone_and_shows_its_screen() {
-    let mut guest = demo(&["xen_platform_pci=0", "disk+=['cd,raw,hdc,cdrom']"]);
+    let mut guest = demo(&["xen_platform_pci=0", "disk+=['cd,raw,hdc,cdrom']", "hostname=pc"]);
     assert_eq!(drivers(&mut guest), "e1000 /dev/sda1");
     let cd = std::fs::read(HOST.home().join("cd.iso")).unwrap();
     let read = guest.run("head -c 100000 /dev/sr0 | sha256sum").ok();
     assert_eq!(read, format!("{}  -", sha256(&cd[..100_000])));
+    // With no PV drivers, its seed is a CD.
+    assert!(guest.run("head -c 512 /dev/sr1 | strings").ok().contains("CIDATA"));
     survives_restarts(&mut guest);
 
     // A cell of the text screen is 9 by 16 pixels.
@@ -107,21 +93,15 @@ fn debian_runs_on_emulated_devices_alone_and_shows_its_screen() {
     assert_eq!(HOST.xoar(&["wait", "demo-hvm"]).ok(), "poweroff");
 }
 
+/// This is the one boot of Debian in `make test`, so it also tries what only a whole system shows.
 #[test]
 fn debian_changes_over_to_pv_drivers() {
-    let mut guest = demo(&[]);
+    let mut guest = demo(&keys::SETTINGS);
     assert_eq!(drivers(&mut guest), "vif /dev/xvda1");
+    keys::has_its_uuid_and_local_time(&mut guest);
+    keys::finds_its_seed(&mut guest);
+    keys::reads_each_cd_that_it_is_given(&mut guest);
     survives_restarts(&mut guest);
-}
-
-#[test]
-fn the_boot_order_chooses_between_disk_and_cd() {
-    for (order, place) in [("dc", "from cd"), ("cd", "from disk")] {
-        let disks = "disk=['sector,raw,hda,rw','cd,raw,hdc,cdrom']";
-        small_pc("chooser", &[disks, &format!("boot={order}"), "vga=stdvga", "usbdevice=tablet"]);
-        HOST.xoar(&["wait", "chooser", "--for", place, "--timeout", "200"]).ok();
-        HOST.xoar(&["destroy", "chooser"]).ok();
-    }
 }
 
 #[test]
@@ -138,7 +118,7 @@ fn a_pc_with_nothing_to_boot_has_failed_and_is_not_restarted() {
 fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
     small_pc("doomed", &[]);
     small_pc("bystander", &["vif=['']"]);
-    HOST.tiny_guest("plain").create(&[]).ok();
+    HOST.tiny_guest("plain").set("hostname=plain").create(&[]).ok();
     let qemu = HOST.service("qemu/doomed");
     assert_eq!(qemu["class"], "qemu");
     assert_ne!(qemu["image_hash"], "0".repeat(64));
@@ -149,8 +129,10 @@ fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
     assert_eq!(HOST.xoar(&["wait", "doomed"]).status, 3);
     drop(viewer);
     assert_eq!(HOST.guest_names(), ["bystander", "plain"]);
-    // A restarted Toolstack finds the other pair again, and its screen.
+    // A restarted Toolstack finds the other pair again, and its screen. It keeps `plain`'s seed.
+    provisioning::leave_a_seed();
     HOST.xoar(&["service", "restart", "toolstack"]).ok();
+    provisioning::await_seeds(1);
     HOST.xoar(&["wait", "bystander", "--for", "from cd"]).ok();
     assert_ne!(Viewer::connect(&HOST, "bystander").size, (0, 0));
     let logs = ["service", "logs", "qemu/bystander"];
@@ -164,18 +146,20 @@ fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
     }
 }
 
+/// Each of the guests also shows that `boot` chooses between its disk and its CD.
 #[test]
 fn hvm_guests_leave_no_memory_behind() {
-    let cycle = || {
-        small_pc("brief", &["vif=['']"]);
-        HOST.xoar(&["wait", "brief", "--for", "from cd"]).ok();
+    let cycle = |settings: &[&str], said: &str| {
+        let common = ["disk+=['sector,raw,hda,rw']", "vif=['']", "vga=stdvga", "usbdevice=tablet"];
+        small_pc("brief", &[&common[..], settings].concat());
+        HOST.xoar(&["wait", "brief", "--for", said, "--timeout", "200"]).ok();
         drop(Viewer::connect(&HOST, "brief"));
         HOST.xoar(&["destroy", "brief"]).ok();
     };
     // Xen's own heap and page tables grow for the first.
-    cycle();
+    cycle(&["boot=dc", "viridian=1"], "from cd under Micr");
     let before = HOST.free_kib();
-    (0..soak(1, 20)).for_each(|_| cycle());
+    (0..soak(1, 20)).for_each(|_| cycle(&["boot=cd", "hdtype=ahci"], "from disk under XenV"));
     wait_until(&format!("{before} KiB to be free again"), || HOST.free_kib() >= before);
     assert!(!HOST.xoar(&["list", "--services"]).ok().contains("qemu/"));
 }

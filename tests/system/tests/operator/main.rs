@@ -16,6 +16,7 @@ impl Page {
     fn open() -> Self {
         let mut blocks = manual::examples();
         blocks.retain(|block| block.page == "docs/installing.md" && block.language == "sh");
+        blocks.retain(|block| block.runner() != Some(manual::Runner::Cloud));
         Self(Vec::from_iter(blocks.into_iter().map(|block| block.text)).into_iter())
     }
 

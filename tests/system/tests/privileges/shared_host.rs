@@ -186,7 +186,7 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     let message = host.tiny_guest("half").set("kernel='half'").create(&[]).fails();
     assert!(message.contains("`half`"), "{message}");
     let pc = host.file("pc.cfg", "name = 'pc'\ntype = 'hvm'\ndisk = ['sector,,hda']");
-    host.xoar(&["create", &pc]).ok();
+    host.xoar(&["create", &pc, "viridian=1", "rtc_timeoffset=60"]).ok();
     host.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/pc/screen"), b"").ok();
     host.xoar(&["vcpu-list", "pc"]).ok();
     host.xoar(&["rename", "pc", "box"]).ok();

@@ -35,7 +35,7 @@ fn a_create_that_cannot_work_is_refused_before_a_domain_is_made() {
     };
     let bad = create("name = 'doomed'\nmemory = '2G'\n");
     assert_eq!((&bad["kind"], &bad["line"]), (&"invalid".into(), &2.into()), "{bad}");
-    assert_eq!(create("name = 'doomed'\ntype = 'hvm'\nbios = 'ovmf'\n")["kind"], "unsupported");
+    assert_eq!(create("name = 'doomed'\ntype = 'hvm'\nvtpm = ['a']\n")["kind"], "unsupported");
 
     assert_refused("kernel='text'", &["`text` is not a kernel"]);
     assert_refused("kernel='half-linux'", &["`half-linux` is cut short"]);

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use xoar_api::{CreateGuest, Created, DefineGuest, Route};
-use xoar_config::{Checked, Diagnostic, Source};
+use xoar_api::{CreateGuest, Created, DefineGuest, Route, UpdateGuest};
+use xoar_config::{Checked, Diagnostic, Source, with_local_files};
 
 use super::ending::await_end;
 use crate::console;
@@ -63,10 +63,21 @@ impl Config {
     pub fn read(&self) -> Result<(Checked<xoar_config::Guest>, DefineGuest)> {
         let (file, overrides) = self.parts();
         let source = file.map_or_else(|| Ok(Source::new("the command line", "")), Source::read)?;
-        let checked = xoar_config::Guest::parse(&source, overrides)?;
+        let overrides = with_local_files(&source, overrides)?;
+        let checked = xoar_config::Guest::parse(&source, &overrides)?;
         checked.value.runnable()?;
         checked.warnings.iter().for_each(|warning| note!("{warning}"));
-        Ok((checked, DefineGuest { config: source.text().into(), overrides: overrides.into() }))
+        Ok((checked, DefineGuest { config: source.text().into(), overrides }))
+    }
+
+    /// Reads a change to a stored config. Settings with no file can be checked only by the host.
+    pub fn read_update(&self) -> Result<(Vec<Diagnostic>, UpdateGuest)> {
+        if let (None, overrides) = self.parts() {
+            let overrides = with_local_files(&Source::new("the command line", ""), overrides)?;
+            return Ok((Vec::new(), UpdateGuest { config: None, overrides }));
+        }
+        let (checked, DefineGuest { config, overrides }) = self.read()?;
+        Ok((checked.warnings, UpdateGuest { config: Some(config), overrides }))
     }
 }
 
@@ -84,7 +95,13 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
     follow(session, &options.launch, created, &checked.warnings)
 }
 
-/// Goes on from a guest's start. The Toolstack's warnings include those `shown` already.
+/// The Toolstack's warnings include those `shown` already.
+pub fn show_warnings(warnings: &[String], shown: &[Diagnostic]) {
+    let is_new = |warning: &&String| !shown.iter().any(|old| warning.contains(&old.message));
+    warnings.iter().filter(is_new).for_each(|warning| note!("warning: {warning}"));
+}
+
+/// Goes on from a guest's start.
 pub fn follow(
     session: &Session,
     launch: &Launch,
@@ -92,8 +109,7 @@ pub fn follow(
     shown: &[Diagnostic],
 ) -> Result<()> {
     let Created { guest, warnings } = created;
-    let is_new = |warning: &&String| !shown.iter().any(|old| warning.contains(&old.message));
-    warnings.iter().filter(is_new).for_each(|warning| note!("warning: {warning}"));
+    show_warnings(&warnings, shown);
     if !launch.foreground {
         session.show(&guest, |_| ())?;
     }

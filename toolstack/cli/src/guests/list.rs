@@ -17,6 +17,9 @@ pub struct Options {
     /// List the configs that are stored on the host instead
     #[arg(long, conflicts_with = "services")]
     stored: bool,
+    /// Also show each guest's UUID
+    #[arg(short, long)]
+    verbose: bool,
     /// The same as --json
     #[arg(short, long)]
     long: bool,
@@ -49,9 +52,13 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
         if json {
             return Ok(crate::output::json(&guests)?);
         }
-        say!("{HEADER}");
+        say!("{HEADER}{}", if options.verbose { "   UUID" } else { "" });
         for vm in &guests {
-            say!("{}", row(&vm.name, vm.domid, vm.memory_mib, vm.vcpus, vm.state, vm.cpu_ns));
+            let row = row(&vm.name, vm.domid, vm.memory_mib, vm.vcpus, vm.state, vm.cpu_ns);
+            match options.verbose {
+                true => say!("{row} {}", vm.uuid.as_deref().unwrap_or("-")),
+                false => say!("{row}"),
+            }
         }
     }
     Ok(())

@@ -1,4 +1,6 @@
-//! What a guest starts: a kernel from a volume, GRUB, or an HVM guest's BIOS.
+//! What a guest starts: a kernel from a volume, GRUB, or an HVM guest's firmware.
+
+use vm_settings::qemu::Pc;
 
 use super::reader::Reader;
 use crate::spec::file_name;
@@ -20,6 +22,9 @@ const GRUBS: [&str; 8] = [
 const SMALL_GRUBS: [&str; 4] =
     ["pv-grub-x86_32.gz", "pv-grub-x86_32", "grub-i386-xen.bin", "i386-xen/grub.xen"];
 const BIOSES: [&str; 3] = ["bios", "seabios", "rombios"];
+const UEFIS: [&str; 2] = ["uefi", "ovmf"];
+/// Distributions have these in the names of their builds of OVMF with Secure Boot.
+const SECURE: [&str; 4] = ["secboot", "smm", ".ms.", "-ms"];
 
 fn is_small_grub(path: &str) -> bool {
     SMALL_GRUBS.iter().any(|end| path.ends_with(end))
@@ -33,21 +38,25 @@ impl Reader {
     pub(super) fn boot(&mut self) -> Result<(), Diagnostic> {
         let hvm = self.guest.kind == GuestType::Hvm;
         let is_grub = |path: &str| !hvm && GRUBS.contains(&file_name(path)) && !is_small_grub(path);
-        let mut is_pygrub = false;
-        for key in ["bootloader", "firmware"] {
+        let (mut is_pygrub, mut firmwares) = (false, Vec::new());
+        let is_one = |names: &[&str], word: &str| names.contains(&&*word.to_ascii_lowercase());
+        for key in ["bootloader", "firmware", "bios"] {
             match self.path(key)? {
-                Some(path) if is_grub(&path) => {
+                Some(name) if key == "bios" && !hvm && is_one(&BIOSES, &name) => {}
+                Some(path) if key != "bios" && is_grub(&path) => {
                     self.guest.bootloader = true;
                     is_pygrub |= key == "bootloader";
                 }
-                Some(path) if hvm && key == "firmware" && BIOSES.contains(&&**path) => {}
                 Some(path) if hvm && key == "bootloader" => {
-                    let help = "as in xl, an HVM guest starts in its BIOS; remove it";
+                    let help = "as in xl, an HVM guest starts in its firmware; remove it";
                     self.note(Verdict::passed_over(key, help), &path.span);
+                }
+                Some(name) if hvm && (is_one(&BIOSES, &name) || is_one(&UEFIS, &name)) => {
+                    firmwares.push(name.span.holds(is_one(&UEFIS, &name)));
                 }
                 Some(path) => {
                     let help = match hvm {
-                        true => "an HVM guest starts in SeaBIOS; remove it",
+                        true => "an HVM guest starts in the host's seabios or ovmf; name one",
                         false => "write bootloader = \"pygrub\", or name a kernel",
                     };
                     let setting = format!("{key} = \"{}\"", *path);
@@ -55,6 +64,9 @@ impl Reader {
                 }
                 None => {}
             }
+        }
+        if hvm {
+            self.firmware(&firmwares)?;
         }
         let mut kernel = self.path("kernel")?;
         self.guest.bootloader |= kernel.take_if(|path| is_grub(path)).is_some();
@@ -85,6 +97,27 @@ impl Reader {
             self.warn([Refusal::new("this command line has no effect", help)], &cmdline.span);
         }
         self.bootloader_args(false)
+    }
+
+    /// Gives an HVM guest its PC. `choices` say whether `firmware` and `bios` ask for UEFI.
+    fn firmware(&mut self, choices: &[Located<bool>]) -> Result<(), Diagnostic> {
+        if let [firmware, bios] = choices
+            && firmware.value != bios.value
+        {
+            let error = bios.span.error("`bios` contradicts `firmware`", "remove one");
+            return Err(error.against(&firmware.span));
+        }
+        let uefi = choices.iter().any(|choice| choice.value);
+        self.guest.pc = Some(Pc { uefi, ..Pc::default() });
+        let key = "bios_path_override";
+        if uefi && let Some(path) = self.path(key)? {
+            let name = file_name(&path).to_ascii_lowercase();
+            let is_plain = name.contains("ovmf") && !SECURE.iter().any(|it| name.contains(it));
+            let verdict = if is_plain { Verdict::passed_over } else { Verdict::refused };
+            let help = "the guest starts in the host's OVMF, which has no Secure Boot; remove it";
+            self.note(verdict(key, help), &path.span);
+        }
+        Ok(())
     }
 
     fn command_line(&mut self) -> Result<Option<Located<String>>, Diagnostic> {

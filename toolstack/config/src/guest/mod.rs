@@ -1,23 +1,32 @@
 //! A guest's config, and whether a host can run it.
 
 mod boot;
+mod clock;
+mod cloud;
 mod pc;
 mod pygrub;
 mod reader;
+mod viridian;
 
 use domain_builder::{EMULATED_MIB, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
 use crate::vdev::MAX_VDEV;
-use crate::{Disk, Format, Refusal, Vif};
+use crate::{Disk, Format, Refusal, Vif, quoted};
+pub use clock::Clock;
+pub use cloud::{Cloud, Secrets, StaticIp};
+pub(crate) use cloud::{SECRET_KEYS, is_key, is_text, keys_in};
 pub use pygrub::Pygrub;
 
 /// As in `xl`.
 const DEFAULT_MEMORY_MIB: u32 = 32;
 /// The least that the Builder lays a domain out in.
 const MIN_MEMORY_MIB: u32 = 2;
+/// OVMF unpacks itself into the guest's memory.
+const MIN_UEFI_MEMORY_MIB: u32 = 128;
 /// GRUB's settings travel as a command line, and must leave room for the names of all disks.
 const MAX_GRUB_SCRIPT: usize = MAX_COMMAND_LINE - MAX_DEVICES * (MAX_VDEV + "xen/ ".len());
 /// What Xen's start-of-day page holds.
@@ -65,6 +74,12 @@ pub struct Guest {
     pub pygrub: Pygrub,
     /// An HVM guest has one, and no other.
     pub pc: Option<Pc>,
+    /// The volume for UEFI's variables, if the config names one.
+    pub nvram: Option<String>,
+    pub uuid: Option<Uuid>,
+    pub clock: Clock,
+    /// What the guest's cloud-init is told.
+    pub cloud: Option<Cloud>,
     pub disks: Vec<Disk>,
     pub vifs: Vec<Vif>,
     pub on_poweroff: Action,
@@ -88,6 +103,10 @@ impl Default for Guest {
             bootloader: false,
             pygrub: Pygrub::default(),
             pc: None,
+            nvram: None,
+            uuid: None,
+            clock: Clock::default(),
+            cloud: None,
             disks: Vec::new(),
             vifs: Vec::new(),
             on_poweroff: Action::Destroy,
@@ -126,6 +145,22 @@ impl Guest {
         settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 
+    /// Returns the keys and values that read as its PC, its UUID, its clock and its `cloud`.
+    pub fn machine_settings(&self) -> Vec<(&'static str, String)> {
+        let mut settings = Vec::from_iter(self.pc.iter().flat_map(pc::settings));
+        settings.extend(self.nvram.as_ref().map(|path| ("nvram", quoted(path))));
+        settings.extend(self.uuid.map(|uuid| ("uuid", format!("\"{uuid}\""))));
+        settings.extend(self.clock.settings());
+        settings.extend(self.cloud.iter().flat_map(Cloud::settings));
+        settings
+    }
+
+    /// Returns the path of the volume that holds its UEFI variables, unless it has a BIOS.
+    pub fn nvram(&self) -> Option<String> {
+        let has_uefi = self.pc.as_ref().is_some_and(|pc| pc.uefi);
+        has_uefi.then(|| self.nvram.clone().unwrap_or_else(|| format!("{}.nvram", self.name)))
+    }
+
     pub fn memory(&self) -> u32 {
         self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB)
     }
@@ -139,6 +174,7 @@ impl Guest {
         check_name(&self.name)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.check_limits()?;
+        self.cloud.as_ref().map_or(Ok(()), |cloud| cloud.check_against(&self.vifs))?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
             clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;
@@ -177,7 +213,10 @@ impl Guest {
         let hvm = self.kind == GuestType::Hvm;
         let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_COMMAND_LINE };
         let most_vcpus = if self.kind == GuestType::Pv { MAX_PV_VCPUS } else { MAX_VCPUS };
-        let least = MIN_MEMORY_MIB + if hvm { EMULATED_MIB } else { 0 };
+        let least = match self.nvram() {
+            Some(_) => MIN_UEFI_MEMORY_MIB,
+            None => MIN_MEMORY_MIB + if hvm { EMULATED_MIB } else { 0 },
+        };
         let longest_hvm_name = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
         let (message, help) = if self.kernel.is_none() && !self.bootloader && !hvm {
             ("`kernel` is not set", "name a volume with a kernel, or set bootloader".into())

@@ -3,21 +3,52 @@
 use vm_settings::qemu::{BootDevice, Pc, Vga};
 
 use super::reader::Reader;
+use super::viridian;
 use crate::syntax::Value;
 use crate::unsupported::Verdict;
-use crate::{Diagnostic, GuestType, Located, settings};
+use crate::{Diagnostic, GuestType, Located, quoted, quoted_list, settings};
+
+const KEYS: [&str; 9] =
+    ["boot", "stdvga", "vga", "vnc", "serial", "usb", "usbdevice", "xen_platform_pci", "hdtype"];
+
+/// Returns the keys and values that read as that PC.
+pub fn settings(pc: &Pc) -> Vec<(&'static str, String)> {
+    let either = |on, word| quoted(if on { word } else { "none" });
+    let vga = match pc.vga {
+        Vga::Cirrus => "cirrus",
+        Vga::Stdvga => "stdvga",
+        Vga::None => "none",
+    };
+    let has_order = !pc.uefi || pc.boot.contains(&BootDevice::Network);
+    let mut settings = Vec::from_iter(has_order.then(|| ("boot", quoted(&pc.boot_letters()))));
+    settings.extend([
+        ("vga", quoted(vga)),
+        ("vnc", u8::from(pc.vnc).to_string()),
+        ("serial", either(pc.serial, "pty")),
+        ("usbdevice", either(pc.tablet, "tablet")),
+        ("xen_platform_pci", u8::from(pc.platform_pci).to_string()),
+    ]);
+    settings.extend(pc.uefi.then(|| ("bios", quoted("ovmf"))));
+    settings.extend(pc.ahci.then(|| ("hdtype", quoted("ahci"))));
+    settings.extend((pc.viridian != 0).then(|| ("viridian", quoted_list(&viridian::groups(pc)))));
+    settings
+}
 
 impl Reader {
     /// Another type of guest may name these keys only to turn them off.
     pub(super) fn pc(&mut self) -> Result<(), Diagnostic> {
-        let mut pc = Pc::default();
-        for key in
-            ["boot", "stdvga", "vga", "vnc", "serial", "usb", "usbdevice", "xen_platform_pci"]
-        {
+        let viridian = self.viridian()?;
+        let mut pc = Pc { viridian, ..self.guest.pc.take().unwrap_or_default() };
+        for key in KEYS {
             let Some(Located { value: word, span }) = self.one_word(key)? else { continue };
             let help = match self.guest.kind {
+                GuestType::Hvm if key == "boot" && pc.uefi && !word.contains('n') => {
+                    let help = "UEFI follows its boot entries, and tries every drive; remove it";
+                    self.note(Verdict::passed_over(key, help), &span);
+                    None
+                }
                 GuestType::Hvm => set(&mut pc, key, &word).err(),
-                _ if ["0", "none", ""].contains(&&*word) => None,
+                _ if ["0", "none", "", "ide"].contains(&&*word) => None,
                 _ => Some("only a guest with type = \"hvm\" has emulated devices; remove it"),
             };
             if let Some(help) = help {
@@ -29,6 +60,13 @@ impl Reader {
             }
         }
         self.guest.pc = (self.guest.kind == GuestType::Hvm).then_some(pc);
+        match self.settings.text("nvram")?.filter(|path| !path.is_empty()) {
+            Some(path) if self.guest.nvram().is_some() => self.guest.nvram = Some(path.value),
+            Some(path) => {
+                self.note(Verdict::passed_over("nvram", "add bios = \"ovmf\""), &path.span)
+            }
+            None => {}
+        }
         Ok(())
     }
 
@@ -50,7 +88,7 @@ impl Reader {
 fn set(pc: &mut Pc, key: &str, word: &str) -> Result<(), &'static str> {
     let flag = || word.parse::<u32>().map(|number| number != 0).map_err(|_| "write 0 or 1");
     match (key, word) {
-        ("boot", _) => pc.boot = boot_order(word).ok_or("use c for the disk and d for the CD")?,
+        ("boot", _) => pc.boot = boot_order(word).ok_or("use c, d and n: disk, CD and network")?,
         ("stdvga", _) => pc.vga = if flag()? { Vga::Stdvga } else { Vga::Cirrus },
         ("vga", "cirrus") => pc.vga = Vga::Cirrus,
         ("vga", "stdvga") => pc.vga = Vga::Stdvga,
@@ -62,20 +100,22 @@ fn set(pc: &mut Pc, key: &str, word: &str) -> Result<(), &'static str> {
         ("usbdevice", "tablet" | "none" | "") => pc.tablet = word == "tablet",
         ("usbdevice", _) => return Err("the one USB device is the tablet"),
         ("xen_platform_pci", _) => pc.platform_pci = flag()?,
+        ("hdtype", "ide" | "ahci") => pc.ahci = word == "ahci",
+        ("hdtype", _) => return Err("use ide or ahci"),
         // The USB controller comes with the tablet.
         _ => drop(flag()?),
     }
     Ok(())
 }
 
-/// There is never a floppy, so `a` is passed over as on a PC with an empty drive. So is the
-/// network as the last resort.
+/// There is never a floppy, so `a` is passed over as on a PC with an empty drive.
 fn boot_order(letters: &str) -> Option<Vec<BootDevice>> {
     let mut order = Vec::new();
-    for letter in letters.trim_end_matches('n').chars().filter(|letter| *letter != 'a') {
+    for letter in letters.chars().filter(|letter| *letter != 'a') {
         let device = match letter {
             'c' => BootDevice::Disk,
             'd' => BootDevice::Cdrom,
+            'n' => BootDevice::Network,
             _ => return None,
         };
         if !order.contains(&device) {

@@ -1,6 +1,7 @@
 //! Reads a guest's settings, key by key.
 
 use super::{MAX_DEVICES, check_name, clash};
+use crate::overrides::overridden;
 use crate::settings::{self, Settings};
 use crate::syntax::Value;
 use crate::unsupported::{self, GUEST, Verdict};
@@ -25,10 +26,11 @@ const ACTIONS: [(&str, (Action, Option<&str>)); 7] = [
 
 impl Guest {
     /// Reads a file, then `key=value` overrides. [`Guest::runnable`] says whether a host
-    /// can run the result. An empty CD drive is left out.
+    /// can run the result. An empty CD drive is left out, unless the guest's PC has it.
     pub fn parse(source: &Source, overrides: &[String]) -> Result<Checked<Self>, Diagnostic> {
         let mut checked = Self::from_settings(overridden(source, overrides)?, source)?;
-        checked.value.disks.retain(|disk| disk.format != Format::Empty);
+        let kind = checked.value.kind;
+        checked.value.disks.retain(|disk| disk.format != Format::Empty || disk.is_cd_drive(kind));
         Ok(checked)
     }
 
@@ -55,6 +57,9 @@ impl Guest {
         reader.sizes()?;
         reader.boot()?;
         reader.pc()?;
+        reader.uuid()?;
+        reader.clock()?;
+        reader.cloud()?;
         reader.actions()?;
         reader.disks()?;
         reader.vifs()?;
@@ -65,26 +70,6 @@ impl Guest {
         check_name(&name).map_err(|refusal| refusal.at(&name.span))?;
         guest.name = name.value;
         Ok(Checked { value: guest, warnings })
-    }
-}
-
-fn overridden(source: &Source, overrides: &[String]) -> Result<Settings, Diagnostic> {
-    let mut settings = Settings::read(source)?;
-    for text in overrides {
-        settings.apply(&Source::new("command line", &requoted(text)))?;
-    }
-    Ok(settings)
-}
-
-/// A shell has usually eaten the quotes of `name="web"`, so an override's value may be bare.
-fn requoted(text: &str) -> String {
-    match text.split_once('=') {
-        Some((key, value)) if !value.trim_start().starts_with(['"', '\'', '[']) => {
-            let is_number = value.split(';').next().is_some_and(|n| n.parse::<u32>().is_ok());
-            let escaped = value.trim().replace('\\', "\\\\").replace('"', "\\\"");
-            if is_number { text.into() } else { format!("{key}=\"{escaped}\"") }
-        }
-        _ => text.into(),
     }
 }
 
@@ -152,6 +137,21 @@ impl Reader {
         Ok(size.map(|size| size.value))
     }
 
+    fn uuid(&mut self) -> Result<(), Diagnostic> {
+        let Some(text) = self.settings.text("uuid")? else { return Ok(()) };
+        let help = "write 32 hexadecimal digits, as `uuidgen` prints them";
+        let uuid = text.trim().parse().map_err(|_| text.span.error("this is no UUID", help))?;
+        self.guest.uuid = Some(uuid);
+        Ok(())
+    }
+
+    /// Reads a setting that is on unless it is 0.
+    pub fn flag(&mut self, key: &'static str) -> Result<Option<Located<bool>>, Diagnostic> {
+        let Some(text) = self.settings.text(key)? else { return Ok(None) };
+        let number = settings::number(key, &text).map_err(|refusal| refusal.at(&text.span))?;
+        Ok(Some(text.span.holds(number != 0)))
+    }
+
     fn actions(&mut self) -> Result<(), Diagnostic> {
         let Self { guest, settings } = self;
         for (key, slot) in [
@@ -181,6 +181,7 @@ impl Reader {
                 return Err(refusal.at(&spec.span).against(&specs[first].span));
             }
             self.warn(remarks.into_iter().chain(disk.unsupported.clone()), &spec.span);
+            self.warn(disk.left_out().filter(|_| !disk.is_cd_drive(self.guest.kind)), &spec.span);
             self.guest.disks.push(disk);
         }
         Ok(())

@@ -59,6 +59,28 @@ pub enum Bus {
     Vif,
 }
 
+/// The name of a seed's volume is this, and then random digits.
+pub const SEED_PREFIX: &str = "cloud-seed+";
+pub const SEED_DIGITS: usize = 24;
+/// The device number of a guest's UEFI variables. No vdev has it.
+pub(crate) const NVRAM_DEVID: u32 = u32::MAX;
+
+/// Why a guest has a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// It is in the guest's config, or was attached.
+    Asked,
+    /// It is the seed for cloud-init, which goes with the guest.
+    Seed,
+    /// It holds the UEFI variables. Only the QemuVM has a frontend for it.
+    Nvram,
+}
+
+pub fn is_seed(volume: &str) -> bool {
+    let digits = volume.strip_prefix(SEED_PREFIX).unwrap_or_default();
+    digits.len() == SEED_DIGITS && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
 /// A bus and a device number, which tell a device from the others of its guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Slot(pub Bus, pub u32);
@@ -104,6 +126,14 @@ impl Device {
         }
     }
 
+    pub fn usage(&self) -> Usage {
+        match self.volume() {
+            Some(_) if self.devid == NVRAM_DEVID => Usage::Nvram,
+            Some(volume) if is_seed(volume) => Usage::Seed,
+            _ => Usage::Asked,
+        }
+    }
+
     pub fn is_writable_disk(&self) -> bool {
         matches!(self.kind, Kind::Disk { writable: true, .. })
     }
@@ -111,8 +141,16 @@ impl Device {
 
 /// Makes a MAC address in the range that is registered for Xen.
 pub fn random_mac() -> Result<Mac> {
-    let [a, b, c] = generate(&SystemRandom::new()).map_err(|_| Error::NoRandomness)?.expose();
+    let [a, b, c, ..] = random()?;
     Ok(Mac([0x00, 0x16, 0x3e, a, b, c]))
+}
+
+pub fn random_uuid() -> Result<uuid::Uuid> {
+    Ok(uuid::Builder::from_random_bytes(random()?).into_uuid())
+}
+
+pub(crate) fn random() -> Result<[u8; 16]> {
+    Ok(generate(&SystemRandom::new()).map_err(|_| Error::NoRandomness)?.expose())
 }
 
 /// Writes a vif's addresses as a config and XenStore have them, unless there are none.

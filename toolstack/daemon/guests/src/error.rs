@@ -25,6 +25,15 @@ pub enum Error {
     NoHvm,
     #[error("only an HVM guest has a screen; use `xoar console`")]
     NoScreen,
+    #[error(
+        "{0} is no HVM guest, so it has no CD drive; use `xoar block-attach` and `block-detach`"
+    )]
+    NoCdDrives(String),
+    #[error(
+        "volume `{0}` is no store of UEFI variables, which has {kib} KiB; name another in `nvram`",
+        kib = vm_settings::qemu::NVRAM_BYTES >> 10
+    )]
+    NotNvram(String),
 
     // The request names something that does not exist.
     #[error("there is no guest `{0}`; `xoar list` shows those that exist")]
@@ -68,6 +77,8 @@ pub enum Error {
     DeviceExists { guest: String, device: String },
     #[error("{device} is part of the emulated PC; take it out of the config and restart {guest}")]
     DeviceEmulated { guest: String, device: String },
+    #[error("{0} is the seed for cloud-init, which the guest needs at each boot")]
+    SeedStays(String),
     #[error(
         "{device} stays attached: {cause}; --force takes it, and loses what {guest} has not \
          written out"
@@ -144,6 +155,8 @@ pub enum Error {
     RecordDamaged { path: String, cause: serde_json::Error },
     #[error("no randomness")]
     NoRandomness,
+    #[error("the seed is damaged: {0}")]
+    Seed(std::io::Error),
     #[error(transparent)]
     Store(#[from] xenstore_client::Error),
 
@@ -179,8 +192,8 @@ impl Fault for Error {
     fn kind(&self) -> ErrorKind {
         use Error::*;
         match self {
-            Config(_) | BadArgument(_) | TooLittleMemory { .. } => ErrorKind::Invalid,
-            Unsupported(_) | NoHvm | NoScreen => ErrorKind::Unsupported,
+            Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_) => ErrorKind::Invalid,
+            Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) => ErrorKind::Unsupported,
             Xen(Errno::EPERM | Errno::EACCES) => ErrorKind::Forbidden,
             NoSuchGuest(_)
             | NoPreviousRun(_)
@@ -201,6 +214,7 @@ impl Fault for Error {
             | VolumeInUse { .. }
             | DeviceExists { .. }
             | DeviceEmulated { .. }
+            | SeedStays(_)
             | StaysAttached { .. }
             | BackendRefuses(_) => ErrorKind::Conflict,
             Constraint { .. } => ErrorKind::Constraint,
@@ -223,6 +237,7 @@ impl Fault for Error {
             | RecordFormat { .. }
             | RecordDamaged { .. }
             | NoRandomness
+            | Seed(_)
             | Store(_)
             | Xen(_) => ErrorKind::Internal,
             Host(cause) => cause.kind(),

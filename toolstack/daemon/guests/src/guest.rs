@@ -9,15 +9,17 @@ use serde::ser::Error as _;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use vm_settings::Permit;
-use vm_settings::qemu::{BootDevice, NicModel, Pc};
+use vm_settings::qemu::NicModel;
 use xoar_api::word;
-pub use xoar_config::Guest as Config;
+use xoar_config::Disk;
+pub use xoar_config::{Guest as Config, quoted, quoted_list};
 
-use crate::device::{Bus, Device, Kind, address_list};
+use crate::device::{Bus, Device, Kind, Slot, Usage, address_list};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Guest {
-    /// Its lists of disks and vifs are empty, because `devices` takes their place.
+    /// `devices` takes the place of its disks and vifs. What is left in `disks` are the emulated CD
+    /// drives, each as it is when it is empty. Its secrets are on its seed, and not here.
     #[serde(serialize_with = "without_defaults")]
     pub config: Config,
     /// Each disk has its volume's name, and each vif its bridge and its MAC address.
@@ -35,6 +37,20 @@ fn without_defaults<S: Serializer>(config: &Config, to: S) -> Result<S::Ok, S::E
 }
 
 impl Guest {
+    /// Returns the emulated CD drive with that device number.
+    pub fn cd_drive(&self, slot: Slot) -> Option<&Disk> {
+        self.config
+            .disks
+            .iter()
+            .find(|drive| drive.number().map(|it| Slot(Bus::Vbd, it)) == Ok(slot))
+    }
+
+    pub fn empty_drives(&self) -> impl Iterator<Item = &Disk> {
+        let is_filled =
+            |drive: &Disk| self.devices.iter().any(|it| self.cd_drive(it.slot()) == Some(drive));
+        self.config.disks.iter().filter(move |drive| !is_filled(drive))
+    }
+
     /// Writes the guest as a config file. `backend` gives the name of each device's backend.
     pub fn to_config(&self, backend: impl Fn(&Device) -> String) -> String {
         let config = &self.config;
@@ -52,10 +68,14 @@ impl Guest {
         settings.extend(config.bootloader.then(|| ("bootloader", quoted("pygrub"))));
         let options = Vec::from_iter(config.pygrub.options());
         settings.extend((!options.is_empty()).then(|| ("bootloader_args", quoted_list(&options))));
-        settings.extend(config.pc.iter().flat_map(pc_settings));
+        settings.extend(config.machine_settings());
         for (key, bus) in [("disk", Bus::Vbd), ("vif", Bus::Vif)] {
-            let on_bus = self.devices.iter().filter(|device| device.bus() == bus);
-            let specs = Vec::from_iter(on_bus.map(|device| spec(device, &backend(device))));
+            let on_bus =
+                self.devices.iter().filter(|it| it.bus() == bus && it.usage() == Usage::Asked);
+            let mut specs = Vec::from_iter(on_bus.map(|device| spec(device, &backend(device))));
+            if bus == Bus::Vbd {
+                specs.extend(self.empty_drives().map(Disk::to_spec));
+            }
             settings.push((key, quoted_list(&specs)));
         }
         let actions = [
@@ -67,21 +87,6 @@ impl Guest {
         settings.extend(actions.map(|(key, action)| (key, quoted(&word(action)))));
         settings.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
     }
-}
-
-/// Writes a string of the config language.
-pub fn quoted(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        _ if c.is_ascii_control() => format!("\\x{:02x}", u32::from(c)),
-        _ => c.into(),
-    };
-    format!("\"{}\"", text.chars().map(escape).collect::<String>())
-}
-
-/// Writes a list of strings of the config language.
-pub fn quoted_list(items: &[String]) -> String {
-    format!("[{}]", Vec::from_iter(items.iter().map(|item| quoted(item))).join(", "))
 }
 
 fn spec(device: &Device, backend: &str) -> String {
@@ -110,19 +115,6 @@ fn spec(device: &Device, backend: &str) -> String {
     pairs.join(",")
 }
 
-fn pc_settings(pc: &Pc) -> [(&'static str, String); 6] {
-    let letter = |device: &BootDevice| if *device == BootDevice::Disk { 'c' } else { 'd' };
-    let either = |on, word| quoted(if on { word } else { "none" });
-    [
-        ("boot", quoted(&pc.boot.iter().map(letter).collect::<String>())),
-        ("vga", quoted(&word(pc.vga))),
-        ("vnc", u8::from(pc.vnc).to_string()),
-        ("serial", either(pc.serial, "pty")),
-        ("usbdevice", either(pc.tablet, "tablet")),
-        ("xen_platform_pci", u8::from(pc.platform_pci).to_string()),
-    ]
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -141,6 +133,11 @@ mod tests {
             "bootloader='pygrub'; on_crash='preserve'; on_reboot='destroy'",
             "bootloader='pygrub'; kernel='/k'; extra='a'; bootloader_args=['--entry', 'b c']",
             "type='hvm'; boot='dc'; vga='stdvga'; vnc=0; usbdevice='tablet'; xen_platform_pci=0",
+            "type='hvm'; boot='nc'; hdtype='ahci'; viridian=['all', '!freq']; disk=[',,hdc,cdrom']",
+            "type='hvm'; firmware='uefi'; nvram='v'; uuid='3f0c8d52-71aa-4c07-9b1e-000000000007'",
+            "kernel='k'; localtime=1; timezone='EST5EDT,M3.2.0,M11.1.0'; rtc_timeoffset=-60",
+            r##"kernel='k'; hostname='a.b'; instance_id='i'; user_data="#a\n'\""; netmask=24"##,
+            "kernel='k'; ssh_keys='ssh-rsa AAAA é'; netmask=8; gateway='10.0.0.1'; dns=['::1']",
         ] {
             let config = read(&format!("name='a\"b'; memory=99; vcpus=2; {settings}"));
             let guest = Guest { config, devices: Vec::new() };

@@ -22,6 +22,7 @@ pub struct Host {
     pub xenstore: Arc<dyn XenStore>,
     pub builder: Arc<dyn Builder>,
     pub volumes: Arc<dyn Volumes>,
+    pub provisioner: Arc<dyn Provisioner>,
     pub console: Arc<dyn Console>,
     pub stored: Arc<dyn StoredGuests>,
     pub observer: Arc<dyn Observer>,
@@ -116,6 +117,25 @@ pub trait Volumes: Send + Sync {
     ) -> Result<Option<BootFiles<'_>>>;
 }
 
+/// Makes the volumes that a guest gets without a command of their own.
+pub trait Provisioner: Send + Sync {
+    /// Clones a disk's target from `base`, unless it exists. Returns the volume if it is new.
+    fn clone_base(&self, disk: &xoar_config::Disk, base: &str) -> Result<Option<(DomId, String)>>;
+
+    /// Returns the name of the volume that a path means on a BlkBack, and its size if it exists.
+    fn look_up(&self, backend: DomId, path: &str) -> Result<(String, Option<u64>)>;
+
+    /// Makes a volume with that content, wholly or not at all.
+    fn create(&self, backend: DomId, volume: &str, content: &[u8]) -> Result<()>;
+
+    /// Reads a volume of a few MiB at most.
+    fn read(&self, backend: DomId, volume: &str) -> Result<Vec<u8>>;
+
+    /// Deletes a volume if it exists. A seed that cannot be deleted now goes later, and so does one
+    /// that the Toolstack finds with no guest when it starts.
+    fn discard(&self, backend: DomId, volume: &str);
+}
+
 pub struct BootFiles<'a> {
     pub kernel_name: String,
     /// For a PVH guest this is the unpacked ELF file. The shim unpacks a PV guest's kernel itself.
@@ -148,6 +168,7 @@ pub trait Console: Send + Sync {
 /// A call for a name that is not stored changes nothing, and so does repeating a call.
 pub trait StoredGuests: Send + Sync {
     fn contains(&self, name: &str) -> Result<bool>;
+    fn config(&self, name: &str) -> Result<Option<Config>>;
     fn add_device(&self, name: &str, device: &Device, spec: &str) -> Result<()>;
     fn remove_device(&self, name: &str, device: &Device) -> Result<()>;
     /// Fails if a guest is stored as `new`.

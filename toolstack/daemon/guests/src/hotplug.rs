@@ -8,15 +8,15 @@ use xoar_api::Attach;
 use xoar_config::MAX_DEVICES;
 
 use crate::context::Context;
-use crate::device::{Device, Slot};
+use crate::device::{Device, Kind, Slot, Usage};
 use crate::domain::is_paused;
 use crate::error::{Error, Result};
 use crate::host::PATIENCE;
 use crate::lifecycle::{Hotplug, Record};
 use crate::resolve::Wanted;
 use crate::services::ServiceVm;
-use crate::xenbus::Readiness;
-use crate::{link, qemu, writeback};
+use crate::xenbus::{Ends, Readiness};
+use crate::{cd, link, qemu, writeback};
 
 /// How long a guest has to close a device that holds nothing of value.
 const CLOSING_TIME: Duration = Duration::from_secs(30);
@@ -29,7 +29,12 @@ pub fn attach(cx: &Context, record: &mut Record, wanted: &Wanted, request: &Atta
     if let Some((old, _)) = record.device(slot) {
         return Err(Error::DeviceExists { guest, device: old.to_string() });
     }
-    if record.devices().filter(|(old, _)| old.bus() == device.bus()).count() >= MAX_DEVICES {
+    let is_cd = matches!(device.kind, Kind::Disk { cdrom: true, .. });
+    if let Some(drive) = record.guest.cd_drive(slot).filter(|_| !is_cd) {
+        return Err(Error::DeviceExists { guest, device: format!("CD drive {}", drive.vdev) });
+    }
+    let counts = |old: &Device| old.bus() == device.bus() && old.usage() == Usage::Asked;
+    if record.devices().filter(|(old, _)| counts(old)).count() >= MAX_DEVICES {
         return Err(Error::TooManyDevices);
     }
     let backend = link::place(cx, &guest, wanted)?;
@@ -59,12 +64,14 @@ fn connect(
         record.add_device(device, backend);
         cx.registry.save(record)?;
     }
-    let readiness = if request.no_wait { Readiness::Accepted } else { Readiness::Connected };
+    // A guest leaves the frontend of an emulated CD alone.
+    let has_no_reader = request.no_wait || record.is_emulated(device.slot());
+    let readiness = if has_no_reader { Readiness::Accepted } else { Readiness::Connected };
     let patience = request.timeout_ms.map_or(PATIENCE, Duration::from_millis).min(PATIENCE);
     let ends = cx.ends(domain, device, backend);
     let plugged = ends.plug(&qemu::guests_frontend(record, device));
     let ready = plugged.and_then(|()| ends.wait_until(readiness, patience));
-    ready.map_err(|error| error.about(device))
+    ready.and_then(|()| cd::insert(cx, record, device, backend)).map_err(|it| it.about(device))
 }
 
 /// Without `force`, the guest first writes out what it holds for a disk.
@@ -74,13 +81,24 @@ pub fn detach(
     (device, backend): (&Device, DomId),
     force: bool,
 ) -> Result<()> {
-    if record.is_emulated(device.slot()) {
+    if device.usage() == Usage::Seed {
+        return Err(Error::SeedStays(device.to_string()));
+    } else if record.is_emulated(device.slot()) {
         let (guest, device) = (record.name().into(), device.to_string());
         return Err(Error::DeviceEmulated { guest, device });
     }
     let synced = if force { Ok(false) } else { writeback::sync(cx, record, device, backend) };
     let synced = synced.map_err(|cause| stays_attached(record, device, cause))?;
-    enter(cx, record, Some((device.slot(), Hotplug::Releasing { synced })))?;
+    release_and_remove(cx, record, device.slot(), synced)
+}
+
+pub fn release_and_remove(
+    cx: &Context,
+    record: &mut Record,
+    slot: Slot,
+    synced: bool,
+) -> Result<()> {
+    enter(cx, record, Some((slot, Hotplug::Releasing { synced })))?;
     finish(cx, record)
 }
 
@@ -126,21 +144,19 @@ fn release(
     if synced && cx.live_domain(record)?.is_some() && ends.is_connected()? {
         ends.withdraw(cx.toolstack()).map_err(|cause| stays_attached(record, device, cause))?;
     }
-    cx.host.stored.remove_device(record.name(), device)
+    match record.guest.cd_drive(device.slot()) {
+        Some(empty) => cx.host.stored.add_device(record.name(), device, &empty.to_spec()),
+        None => cx.host.stored.remove_device(record.name(), device),
+    }
 }
 
-/// Unplugs a device, and removes each link that has no use without it. A guest that does not close
-/// its end in time loses the device all the same.
+/// Unplugs a device, and removes each link that has no use without it.
 fn remove(cx: &Context, record: &Record, device: &Device, backend: DomId) -> Result<()> {
     let domain = record.run.domain;
     // A domain that is gone has taken its nodes and links with it, and another may have its id.
     let Some(info) = cx.host.xen.find(domain)? else { return Ok(()) };
-    let ends = cx.ends(domain, device, backend);
-    ends.unplug(CLOSING_TIME).or_else(|error| {
-        let name = record.name();
-        cx.host.observer.log(format_args!("{name}: {device} is removed by force: {error}"));
-        ends.remove()
-    })?;
+    cd::eject(cx, record, device, backend)?;
+    unplug(cx, record, device, &cx.ends(domain, device, backend))?;
     for &service in info.links() {
         let is_used = record.devices().any(|(other, on)| on == service && other != device);
         if !is_used && cx.services.get(service).is_some_and(ServiceVm::is_backend) {
@@ -148,6 +164,15 @@ fn remove(cx: &Context, record: &Record, device: &Device, backend: DomId) -> Res
         }
     }
     Ok(())
+}
+
+/// A domain that does not close its end in time loses the device all the same.
+pub fn unplug(cx: &Context, record: &Record, device: &Device, ends: &Ends) -> Result<()> {
+    ends.unplug(CLOSING_TIME).or_else(|error| {
+        let name = record.name();
+        cx.host.observer.log(format_args!("{name}: {device} is removed by force: {error}"));
+        ends.remove()
+    })
 }
 
 fn stays_attached(record: &Record, device: &Device, cause: Error) -> Error {

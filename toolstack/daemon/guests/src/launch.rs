@@ -1,26 +1,29 @@
 //! Starts a run of a guest, wholly or not at all. All that can be checked is checked before a
 //! domain is made. `lifecycle.rs` lists the steps.
 
-use builder_protocol::Kind;
+use builder_protocol::{Kind, Traits};
 use xen_abi::DomId;
-use xoar_config::GuestType;
+use xoar_config::{Format, GuestType};
 
 use crate::context::Context;
+use crate::device::{Usage, random_uuid};
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::{Config, Guest};
 use crate::host::{BootFiles, PATIENCE, Payload};
 use crate::lifecycle::{Phase, Record, Run};
+use crate::provision::Provision;
 use crate::resolve::{self, Wanted};
 use crate::room::Room;
 use crate::xenbus::Readiness;
-use crate::{link, qemu, shim};
+use crate::{cd, link, qemu, shim};
 
 /// A run that is to be started. The caller holds the lock on the guest's name.
 pub struct Launch<'a> {
     cx: &'a Context,
     config: Config,
     devices: Vec<Wanted>,
+    provision: Provision<'a>,
     paused: bool,
     /// The run that this one is a restart of.
     replaces: Option<&'a Run>,
@@ -29,18 +32,29 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// Launches a guest from its config.
     pub fn create(cx: &'a Context, config: Config, paused: bool) -> Result<Record> {
-        Self { cx, config, devices: Vec::new(), paused, replaces: None }.run()
+        let provision = Provision::new(cx);
+        Self { cx, config, devices: Vec::new(), provision, paused, replaces: None }.run()
     }
 
-    /// Launches the next run of a guest whose domains are gone. Its devices keep their backends.
+    /// Launches the next run of a guest whose domains are gone. Its devices keep their backends,
+    /// unless it has been given a new config.
     pub fn restart(cx: &'a Context, old: &'a Record) -> Result<Record> {
+        let (provision, replaces) = (Provision::new(cx), Some(&old.run));
+        if old.run.is_outdated
+            && let Some(config) = cx.host.stored.config(old.name())?
+        {
+            // A volume may have moved to another vdev, where the old run would stand in its way.
+            cx.registry.table().reservations.release(old.name());
+            return Self { cx, config, devices: Vec::new(), provision, paused: false, replaces }
+                .run();
+        }
         let devices = Vec::from_iter(old.devices().map(|(device, backend)| Wanted {
             device: device.clone(),
             candidates: vec![backend],
             path: None,
         }));
         let config = old.guest.config.clone();
-        Self { cx, config, devices, paused: false, replaces: Some(&old.run) }.run()
+        Self { cx, config, devices, provision, paused: false, replaces }.run()
     }
 
     fn run(mut self) -> Result<Record> {
@@ -51,7 +65,7 @@ impl<'a> Launch<'a> {
             let name = &self.config.name;
             self.cx.host.observer.log(format_args!("cannot undo the create of {name}: {error}"));
         }
-        launched
+        launched.inspect_err(|_| self.provision.undo(&self.config.name))
     }
 
     fn take_steps(&mut self) -> Result<Record> {
@@ -61,7 +75,10 @@ impl<'a> Launch<'a> {
         self.resolve_devices()?;
         let name = &self.config.name;
         let placed = self.devices.iter().map(|wanted| link::place(cx, name, wanted));
-        let backends = placed.collect::<Result<Vec<_>>>()?;
+        let mut backends = placed.collect::<Result<Vec<_>>>()?;
+        self.provision.complete(&mut self.config, &mut self.devices, &mut backends)?;
+        self.config.uuid = Some(self.config.uuid.map_or_else(random_uuid, Ok)?);
+        let name = &self.config.name;
 
         let has_writer = |backend, volume: &str| {
             cx.registry.table().reservations.users(backend, volume).next().is_some_and(|it| it.1)
@@ -106,12 +123,14 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    /// Takes the disks and vifs out of the config. That of a restart has none left.
+    /// Takes the disks and vifs out of the config, but for its CD drives. That of a restart has
+    /// nothing else left.
     fn resolve_devices(&mut self) -> Result<()> {
-        let Context { host, services, store, .. } = self.cx;
-        for disk in std::mem::take(&mut self.config.disks) {
-            self.devices.push(resolve::disk(&*host.volumes, &disk)?);
+        let Context { services, store, .. } = self.cx;
+        for disk in self.config.disks.extract_if(.., |disk| disk.format != Format::Empty) {
+            self.devices.push(self.provision.disk(&disk)?);
         }
+        cd::add_drives(&mut self.config, &self.devices);
         for (devid, vif) in (0..).zip(std::mem::take(&mut self.config.vifs)) {
             self.devices.push(resolve::vif(services, store, &vif, devid)?);
         }
@@ -121,6 +140,7 @@ impl<'a> Launch<'a> {
     fn build(&self, memory_mib: u32, files: Option<BootFiles>) -> Result<Domain> {
         let (config, builder) = (&self.config, &self.cx.host.builder);
         let kind = match (config.kind, &files) {
+            (GuestType::Hvm, _) if config.nvram().is_some() => Kind::HvmUefi,
             (GuestType::Hvm, _) => Kind::Hvm,
             (GuestType::Pvh, Some(_)) => Kind::Pvh,
             (GuestType::Pvh, None) => Kind::PvhGrub,
@@ -128,7 +148,8 @@ impl<'a> Launch<'a> {
             (GuestType::Pv, None) => Kind::PvGrub,
         };
         let (name, vcpus) = (&config.name, config.vcpu_count());
-        let domain = builder_protocol::Guest { name, memory_mib, vcpus, kind };
+        let domain =
+            builder_protocol::Guest { name, memory_mib, vcpus, kind, traits: self.traits()? };
         let id: DomId = match files {
             Some(BootFiles { kernel_name, mut kernel, mut ramdisk, .. }) => {
                 let payload = Payload {
@@ -143,13 +164,25 @@ impl<'a> Launch<'a> {
                 id
             }
             None => {
-                let vdevs = self.devices.iter().filter_map(|wanted| wanted.device.vdev());
+                let asked = self.devices.iter().filter(|it| it.device.usage() == Usage::Asked);
+                let vdevs = asked.filter_map(|wanted| wanted.device.vdev());
                 let script =
                     if config.bootloader { config.grub_script(vdevs) } else { String::new() };
                 builder.build(domain, Payload { cmdline: &script, ..Payload::default() })?
             }
         };
         Ok(Domain::from(&self.cx.host.xen.info(id)?))
+    }
+
+    fn traits(&self) -> Result<Traits> {
+        let Config { uuid, pc, clock, .. } = &self.config;
+        // Only a zone's offset depends on the date.
+        let now_ns = if clock.zone.is_some() { self.cx.host.xen.host()?.wallclock_ns } else { 0 };
+        Ok(Traits {
+            uuid: uuid.unwrap_or_default().into_bytes(),
+            viridian: pc.as_ref().map_or(0, |pc| pc.viridian),
+            time_offset: clock.offset_at((now_ns / 1_000_000_000) as i64),
+        })
     }
 
     fn new_record(&self, domain: Domain, memory_mib: u64) -> Result<Record> {
@@ -164,6 +197,7 @@ impl<'a> Launch<'a> {
             replaces: self.replaces.map(|old| old.domain.serial),
             short_runs: self.replaces.map_or(0, |old| old.short_runs),
             reboot_asked_at: None,
+            is_outdated: false,
         };
         Ok(Record { guest: Guest { config: self.config.clone(), devices: Vec::new() }, run })
     }
@@ -173,15 +207,16 @@ impl<'a> Launch<'a> {
         let (cx, domain) = (self.cx, record.run.domain);
         let cpus =
             (0..self.config.vcpu_count()).map(|n| (format!("cpu/{n}/availability"), "online"));
-        let firmware = qemu::FIRMWARE_NODES.into_iter().filter(|_| self.config.pc.is_some());
+        let firmware = self.config.pc.iter().flat_map(qemu::firmware_nodes);
         let nodes = cpus.chain(firmware.map(|(node, value)| (node.into(), value)));
         cx.introduce(domain, &Vec::from_iter(nodes.map(|(node, value)| (node, value.into()))))?;
-        for (device, backend) in record.devices() {
+        let devices = || record.devices().filter(|it| qemu::guest_has_frontend(record, it.0));
+        for (device, backend) in devices() {
             let plugged =
                 cx.ends(domain, device, backend).plug(&qemu::guests_frontend(record, device));
             plugged.map_err(|error| error.about(device))?;
         }
-        for (device, backend) in record.devices() {
+        for (device, backend) in devices() {
             let accepted =
                 cx.ends(domain, device, backend).wait_until(Readiness::Accepted, PATIENCE);
             accepted.map_err(|error| error.about(device))?;

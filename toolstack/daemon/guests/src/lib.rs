@@ -18,6 +18,7 @@
 //! their own jobs, and guests with nothing. Its own checks exist to give good messages, because
 //! Xen decides what a Toolstack may do.
 
+mod cd;
 mod changes;
 mod context;
 pub mod device;
@@ -33,6 +34,7 @@ mod link;
 mod manager;
 mod monitor;
 mod placement;
+mod provision;
 mod qemu;
 mod records;
 mod registry;

@@ -11,7 +11,8 @@
 //!
 //! A run begins with a launch, which has these steps:
 //!
-//! 1. It reserves memory, and a backend and a volume for each device.
+//! 1. It reserves memory, and a backend and a volume for each device, and makes the volumes that
+//!    are still missing.
 //! 2. It opens the kernel and the ramdisk, and has the Builder make the domains.
 //! 3. It links them to their backends, and plugs the devices in XenStore.
 //! 4. It starts the QemuVM of an HVM guest.
@@ -72,12 +73,15 @@ pub struct Run {
     /// How much it had written to its console when it was asked to reboot.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reboot_asked_at: Option<u64>,
+    /// Whether its next run takes the config of the stored guest, which has been edited.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_outdated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QemuVm {
     pub domain: Domain,
-    /// The guest's devices that it emulates.
+    /// The guest's devices that it emulates, and its empty CD drives.
     pub emulates: Vec<Slot>,
 }
 
@@ -307,6 +311,7 @@ pub mod tests {
             replaces: None,
             short_runs: 0,
             reboot_asked_at: None,
+            is_outdated: false,
         };
         let config = Config { name: name.into(), ..Config::default() };
         Record { guest: Guest { config, devices: Vec::new() }, run }

@@ -20,10 +20,11 @@ use crate::guest::{Config, Guest};
 use crate::host::{Host, PATIENCE};
 use crate::launch::Launch;
 use crate::lifecycle::{Phase, Record, shutdown_reason};
+use crate::provision::{self, Provision};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{hotplug, monitor, resolve, steps};
+use crate::{cd, hotplug, monitor, resolve, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
@@ -176,6 +177,7 @@ impl Guests {
         self.change_with(guest, &[name], |before| {
             self.require_unused(name)?;
             let mut after = before.clone();
+            after.guest.config.nvram = before.guest.config.nvram();
             after.guest.config.name = name.into();
             after.guest.config.runnable().map_err(Error::BadArgument)?;
             stored.rename(before.name(), name)?;
@@ -193,7 +195,10 @@ impl Guests {
         let disk: xoar_config::Disk = request.spec.parse().map_err(Error::BadArgument)?;
         disk.runnable()?;
         self.change_devices(guest, |record| {
-            hotplug::attach(cx, record, &resolve::disk(&*cx.host.volumes, &disk)?, request)?;
+            let mut provision = Provision::new(cx);
+            let attached =
+                provision.disk(&disk).and_then(|it| hotplug::attach(cx, record, &it, request));
+            attached.inspect_err(|_| provision.undo(record.name()))?;
             view::disks(cx, record)?.pop().ok_or(Error::GuestEnded)
         })
     }
@@ -220,6 +225,19 @@ impl Guests {
     pub fn detach_disk(&self, guest: &str, disk: &str, force: bool) -> Result<()> {
         let slot = Slot(Bus::Vbd, xoar_config::Disk::number_of(disk).map_err(Error::BadArgument)?);
         self.detach(guest, format!("disk {disk}"), |device| device.slot() == slot, force)
+    }
+
+    /// Puts the volume at `path` into an HVM guest's CD drive, or with none empties the drive.
+    pub fn change_cd(&self, guest: &str, drive: &str, path: Option<&str>) -> Result<()> {
+        self.change_devices(guest, |record| cd::change(&self.0, record, drive, path))
+    }
+
+    /// Makes the guest's next restart take the config of the stored guest of its name.
+    pub fn mark_outdated(&self, guest: &str) -> Result<()> {
+        self.change(guest, |mut record| {
+            record.run.is_outdated = true;
+            self.0.registry.save(&record)
+        })
     }
 
     /// The vif is named by its device number or its MAC address.
@@ -343,6 +361,12 @@ impl Guests {
 
     /// Writes a config with the devices, backends and MAC addresses that the guest has at present.
     pub fn config(&self, guest: &str) -> Result<String> {
+        let mut record = self.0.registry.find(guest)?;
+        provision::read_secrets(&self.0, &mut record)?;
+        Ok(view::config(&self.0, record))
+    }
+
+    pub fn config_without_secrets(&self, guest: &str) -> Result<String> {
         Ok(view::config(&self.0, self.0.registry.find(guest)?))
     }
 

@@ -3,36 +3,40 @@
 //! than the guest.
 
 use builder_protocol::{EMULATED_MIB, HOLE};
-use vm_settings::qemu::{Drive, MACHINE, Machine, Nic, NicModel};
+use vm_settings::qemu::{ANSWER, Answer, Drive, MACHINE, Machine, NVRAM_VDEV, Nic, NicModel};
+use vm_settings::qemu::{Numbered, Pc, Place, REQUEST, Request};
+use xen_abi::DomId;
 use xenstore_client::path::home;
 use xoar_config::{Disk, GuestType, QEMU_PREFIX};
 
 use crate::context::Context;
-use crate::device::{Device, Kind};
+use crate::device::{Bus, Device, Kind, Slot, Usage};
 use crate::domain::{Domain, is_live};
 use crate::error::{Error, Result};
 use crate::guest::Config;
 use crate::host::{PATIENCE, Payload};
 use crate::lifecycle::{QemuVm, Record};
 use crate::store::read_foreign;
-use crate::xenbus::Readiness;
+use crate::xenbus::{Ends, Readiness};
 use crate::{link, records};
 
 /// Linux needs this share of the guest's memory to map all of it.
 const MAPPING_SHARE: u32 = 48;
 /// QEMU takes no more than this.
 const MAX_NICS: usize = 8;
-/// An error quotes this much of a failed QemuVM's console.
+/// An error quotes this much of what a QemuVM says.
 const QUOTED_BYTES: usize = 300;
 
-/// What hvmloader reads in the guest's home.
-pub const FIRMWARE_NODES: [(&str, &str); 5] = [
-    ("hvmloader/bios", "seabios"),
-    ("hvmloader/allow-memory-relocate", "0"),
-    ("platform/device-model", "qemu_xen"),
-    ("platform/acpi_s3", "0"),
-    ("platform/acpi_s4", "0"),
-];
+/// Returns what hvmloader reads in the guest's home.
+pub fn firmware_nodes(pc: &Pc) -> [(&'static str, &'static str); 5] {
+    [
+        ("hvmloader/bios", if pc.uefi { "ovmf" } else { "seabios" }),
+        ("hvmloader/allow-memory-relocate", "0"),
+        ("platform/device-model", "qemu_xen"),
+        ("platform/acpi_s3", "0"),
+        ("platform/acpi_s4", "0"),
+    ]
+}
 
 /// Returns the memory of a guest's QemuVM in MiB, or `None` if the guest needs no QemuVM.
 pub fn memory_mib(cx: &Context, config: &Config) -> Result<Option<u32>> {
@@ -42,7 +46,8 @@ pub fn memory_mib(cx: &Context, config: &Config) -> Result<Option<u32>> {
 
 pub fn build(cx: &Context, config: &Config, memory_mib: u32) -> Result<Domain> {
     let (name, kind) = (&format!("{QEMU_PREFIX}{}", config.name), builder_protocol::Kind::QemuVm);
-    let qemu = builder_protocol::Guest { name, memory_mib, vcpus: 1, kind };
+    let traits = Default::default();
+    let qemu = builder_protocol::Guest { name, memory_mib, vcpus: 1, kind, traits };
     let id = cx.host.builder.build(qemu, Payload::default()).map_err(|error| error.about(name))?;
     Ok(Domain::from(&cx.host.xen.info(id)?))
 }
@@ -50,9 +55,11 @@ pub fn build(cx: &Context, config: &Config, memory_mib: u32) -> Result<Domain> {
 /// Links the guest to its QemuVM, and that to the backends of the devices that it emulates.
 pub fn link(cx: &Context, record: &Record, domain: Domain) -> Result<QemuVm> {
     link::link(cx, record.run.domain, domain.id, "")?;
-    let drives = record.devices().filter(|(device, _)| drive(device).is_some());
+    let drives =
+        record.devices().filter(|(it, _)| drive(it).is_some() || it.usage() == Usage::Nvram);
     let nics = record.devices().filter(|(device, _)| nic(device).is_some()).take(MAX_NICS);
-    let mut emulates = Vec::new();
+    let empty = record.guest.empty_drives().map(|drive| Ok(Slot(Bus::Vbd, drive.number()?)));
+    let mut emulates = empty.collect::<Result<Vec<_>>>()?;
     for (device, backend) in drives.chain(nics) {
         link::link(cx, domain, backend, &device.group)?;
         emulates.push(device.slot());
@@ -65,6 +72,8 @@ pub fn start(cx: &Context, record: &Record) -> Result<()> {
     let (config, guest) = (&record.guest.config, record.run.domain.id);
     let (Some(qemu), Some(pc)) = (&record.run.qemu, &config.pc) else { return Ok(()) };
     let emulated = || qemu.emulates.iter().filter_map(|slot| record.device(*slot));
+    let places = record.guest.empty_drives().filter_map(|it| Disk::place(it.number().ok()?));
+    let empty = places.map(|place| Drive { place, cdrom: true, empty: true });
     let machine = Machine {
         guest,
         toolstack: cx.toolstack(),
@@ -72,15 +81,12 @@ pub fn start(cx: &Context, record: &Record) -> Result<()> {
         hole: HOLE.start,
         vcpus: config.vcpu_count(),
         pc: pc.clone(),
-        drives: emulated().filter_map(|(device, _)| drive(device)).collect(),
+        drives: emulated().filter_map(|(device, _)| drive(device)).chain(empty).collect(),
         nics: emulated().filter_map(|(device, _)| nic(device)).collect(),
     };
     cx.introduce(qemu.domain, &[(MACHINE.into(), records::json(&machine))])?;
     for (device, backend) in emulated() {
-        let own = qemus_frontend(device)?;
-        let ends = cx.ends(qemu.domain, &own, backend);
-        let plugged = ends.plug(&own).and_then(|()| ends.wait_until(Readiness::Accepted, PATIENCE));
-        plugged.map_err(|error| error.about(device))?;
+        plug(cx, qemu.domain, device, backend).map_err(|error| error.about(device))?;
     }
     cx.host.xen.unpause(qemu.domain.id)?;
 
@@ -92,6 +98,53 @@ pub fn start(cx: &Context, record: &Record) -> Result<()> {
         Ok(read_foreign::<String>(store, &state)?.filter(|state| state == "running"))
     })?;
     running.map(drop).ok_or_else(|| failure(cx, qemu.domain, "has not come up"))
+}
+
+/// Gives the QemuVM its own frontend for one of the guest's devices.
+pub fn plug(cx: &Context, qemu: Domain, device: &Device, backend: DomId) -> Result<()> {
+    let own = own_frontend(device)?;
+    let ends = cx.ends(qemu, &own, backend);
+    ends.plug(&own).and_then(|()| ends.wait_until(Readiness::Accepted, PATIENCE))
+}
+
+/// Returns once the QemuVM has carried the request out.
+pub fn ask(cx: &Context, qemu: Domain, request: Request) -> Result<()> {
+    // The number differs from that of any request from before the Toolstack's restart.
+    let (number, node) =
+        (cx.host.xen.host()?.uptime_ns, |name| format!("{}/{name}", home(qemu.id)));
+    cx.store.connect()?.write(&node(REQUEST), records::json(&Numbered(number, request)))?;
+    let answer = cx.store.wait_for(&node(ANSWER), PATIENCE, |store| {
+        if !cx.host.xen.find(qemu)?.as_ref().is_some_and(is_live) {
+            return Err(failure(cx, qemu, "has failed"));
+        }
+        let text = read_foreign::<String>(store, &node(ANSWER))?.unwrap_or_default();
+        let answer = serde_json::from_str::<Numbered<Answer>>(&text).ok();
+        Ok(answer.filter(|answer| answer.0 == number).map(|answer| answer.1))
+    })?;
+    let (what, said) = match answer {
+        Some(Ok(())) => return Ok(()),
+        Some(Err(said)) => ("refuses", excerpt(said.as_bytes())),
+        None => ("does not answer", "nothing".into()),
+    };
+    Err(Error::Qemu { what, said })
+}
+
+/// Whether the guest has a frontend of its own for a device. QEMU cannot unplug a SATA disk when
+/// the guest's PV driver starts, so the guest would see that one twice.
+pub fn guest_has_frontend(record: &Record, device: &Device) -> bool {
+    let is_ide_disk =
+        matches!(drive(device), Some(Drive { place: Place::Ide(_), cdrom: false, .. }));
+    let has_sata = record.guest.config.pc.as_ref().is_some_and(|pc| pc.ahci);
+    let is_sata_disk = is_ide_disk && has_sata && record.is_emulated(device.slot());
+    !is_sata_disk && device.usage() != Usage::Nvram
+}
+
+/// Returns the ends through which the guest reaches a device.
+pub fn ends(cx: &Context, record: &Record, device: &Device, backend: DomId) -> Result<Ends> {
+    Ok(match record.run.qemu.as_ref().filter(|_| !guest_has_frontend(record, device)) {
+        Some(qemu) => cx.ends(qemu.domain, &own_frontend(device)?, backend),
+        None => cx.ends(record.run.domain, device, backend),
+    })
 }
 
 /// Returns a device as the guest's frontend is told of it. In a PVH or HVM guest, blkfront leaves
@@ -106,11 +159,11 @@ pub fn guests_frontend(record: &Record, device: &Device) -> Device {
 }
 
 /// Returns the QemuVM's own frontend for the same volume or address.
-fn qemus_frontend(device: &Device) -> Result<Device> {
+pub fn own_frontend(device: &Device) -> Result<Device> {
     let mut own = device.clone();
-    if let (Some(drive), Kind::Disk { vdev, cdrom, .. }) = (drive(device), &mut own.kind) {
+    if let Kind::Disk { vdev, cdrom, .. } = &mut own.kind {
         // Here too, blkfront would leave a CD drive alone.
-        (*vdev, *cdrom) = (drive.vdev(), false);
+        (*vdev, *cdrom) = (drive(device).map_or(NVRAM_VDEV.into(), |it| it.place.vdev()), false);
         own.devid = Disk::number_of(vdev)?;
     }
     Ok(own)
@@ -120,7 +173,7 @@ fn qemus_frontend(device: &Device) -> Result<Device> {
 fn drive(device: &Device) -> Option<Drive> {
     let Kind::Disk { writable, cdrom, .. } = device.kind else { return None };
     let place = Disk::place(device.devid).filter(|_| writable || cdrom)?;
-    Some(Drive { place, cdrom })
+    Some(Drive { place, cdrom, empty: false })
 }
 
 fn nic(device: &Device) -> Option<Nic> {
@@ -129,7 +182,10 @@ fn nic(device: &Device) -> Option<Nic> {
 }
 
 fn failure(cx: &Context, qemu: Domain, what: &'static str) -> Error {
-    let log = cx.host.console.history(qemu).unwrap_or_default();
-    let start = String::from_utf8_lossy(&log[..log.len().min(QUOTED_BYTES)]);
-    Error::Qemu { what, said: Vec::from_iter(start.split_whitespace()).join(" ") }
+    Error::Qemu { what, said: excerpt(&cx.host.console.history(qemu).unwrap_or_default()) }
+}
+
+fn excerpt(text: &[u8]) -> String {
+    let start = String::from_utf8_lossy(&text[..text.len().min(QUOTED_BYTES)]);
+    Vec::from_iter(start.split_whitespace()).join(" ")
 }

@@ -8,10 +8,10 @@ use xoar_api::{Exit, ExitReason};
 use crate::context::Context;
 use crate::domain::{is_live, is_paused};
 use crate::error::Result;
-use crate::hotplug;
 use crate::launch::Launch;
 use crate::lifecycle::{Observed, Phase, Record, Step};
 use crate::unbootable::boot_error;
+use crate::{hotplug, provision};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -84,6 +84,7 @@ fn restart(cx: &Context, record: &Record, reason: ExitReason) -> Result<()> {
 }
 
 fn forget(cx: &Context, record: &Record, exit: Exit) -> Result<()> {
+    provision::discard_seed(cx, record);
     cx.registry.note_exit(record, with_boot_error(cx, record, exit))?;
     cx.registry.forget(record)
 }

@@ -5,10 +5,11 @@ use xen_abi::{DomId, Info};
 use xoar_api::{Connection, ConsoleType, Disk, Vcpu, Vif};
 
 use crate::context::Context;
-use crate::device::{Bus, Device, Kind, address_list};
+use crate::device::{Bus, Device, Kind, Usage, address_list};
 use crate::domain::{self, mib};
 use crate::error::{Error, Result};
 use crate::lifecycle::{Hotplug, Phase, Record};
+use crate::qemu;
 
 /// One console of one run of a guest.
 pub struct RunConsole {
@@ -23,11 +24,15 @@ pub struct RunConsole {
 pub fn guest(cx: &Context, info: &Info) -> xoar_api::Guest {
     let table = cx.registry.table();
     let devices = table.get(info.serial).map_or(&[][..], |record| &record.guest.devices);
-    let count = |bus: Bus| devices.iter().filter(|device| device.bus() == bus).count() as u32;
+    let count = |bus: Bus| {
+        devices.iter().filter(|it| is_listed(it)).filter(|device| device.bus() == bus).count()
+            as u32
+    };
     xoar_api::Guest {
         name: info.name().into(),
         domid: info.domid,
         serial: info.serial,
+        uuid: table.get(info.serial).and_then(|it| it.guest.config.uuid).map(|it| it.to_string()),
         memory_mib: mib(info.identity.memory_pages.into()),
         vcpus: info.vcpus,
         state: domain::state(info),
@@ -35,6 +40,11 @@ pub fn guest(cx: &Context, info: &Info) -> xoar_api::Guest {
         disks: count(Bus::Vbd),
         vifs: count(Bus::Vif),
     }
+}
+
+/// The guest does not see its UEFI variables as a disk.
+fn is_listed(device: &Device) -> bool {
+    device.usage() != Usage::Nvram
 }
 
 pub fn vcpus(cx: &Context, guest: &xoar_api::Guest) -> Result<Vec<Vcpu>> {
@@ -49,7 +59,7 @@ pub fn vcpus(cx: &Context, guest: &xoar_api::Guest) -> Result<Vec<Vcpu>> {
 
 pub fn disks(cx: &Context, record: &Record) -> Result<Vec<Disk>> {
     let mut disks = Vec::new();
-    for (device, backend) in record.devices() {
+    for (device, backend) in record.devices().filter(|(device, _)| is_listed(device)) {
         if let Kind::Disk { vdev, volume, writable, .. } = device.kind.clone() {
             let connection = connection(cx, record, device, backend)?;
             disks.push(Disk { vdev, volume, writable, connection });
@@ -75,7 +85,7 @@ fn connection(
     device: &Device,
     backend: DomId,
 ) -> Result<Connection> {
-    let ends = cx.ends(record.run.domain, device, backend);
+    let ends = qemu::ends(cx, record, device, backend)?;
     let [frontend_state, backend_state] =
         <[_; 2]>::from(ends.states()?).map(|state| state.map_or(0, |it| it as u8));
     Ok(Connection {

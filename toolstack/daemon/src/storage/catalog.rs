@@ -82,6 +82,16 @@ impl Catalog {
         Ok(answer)
     }
 
+    /// Whether a BlkBack, or the one called `backend`, has a complete volume of that name.
+    pub fn has(&self, name: &str, backend: Option<&str>) -> Result<bool> {
+        for backend in self.backends(backend)? {
+            if self.find(backend.domain.id, name)?.is_some_and(|volume| volume.complete) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Returns every complete volume of the one name that `path` means. There is at least one.
     pub fn locate(&self, path: &str, backend: Option<&str>) -> Result<Vec<Located>> {
         let mut found = self.search(&volumes::names_for(path), backend)?;

@@ -8,3 +8,4 @@ pub mod for_guests;
 pub mod imports;
 mod lookups;
 pub mod needs;
+pub mod provisioner;

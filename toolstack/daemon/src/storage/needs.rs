@@ -1,4 +1,5 @@
-//! Which stored guests need a volume, as a disk, a kernel or an initrd.
+//! Which stored guests need a volume, as a disk, a kernel, an initrd, UEFI variables, or the base of
+//! a disk that is yet to be cloned.
 
 use std::sync::Arc;
 
@@ -32,8 +33,15 @@ impl Needs {
         for (name, definition) in self.configs.all()? {
             // A config that cannot be read starts no guest.
             let Ok(config) = definition.parse() else { continue };
-            let images =
-                config.kernel.into_iter().chain(config.ramdisk).map(|it| (it, false, None));
+            let mut images = Vec::from_iter(config.nvram());
+            for disk in config.disks.iter().filter(|disk| disk.base.is_some()) {
+                let (clone, backend) =
+                    (&volumes::names_for(&disk.target)[0], disk.backend.as_deref());
+                let is_cloned = self.catalog.has(clone, backend).unwrap_or(false);
+                images.extend(disk.base.clone().filter(|_| !is_cloned));
+            }
+            let images = images.into_iter().chain(config.kernel).chain(config.ramdisk);
+            let images = images.map(|it| (it, false, None));
             let disks = config.disks.into_iter().map(|it| (it.target, it.writable, it.backend));
             let need =
                 |(path, writable, backend)| Need { guest: name.clone(), path, writable, backend };

@@ -3,16 +3,13 @@
 use std::sync::Arc;
 
 use xoar_api::{Autostart, DefineGuest};
-use xoar_config::Mac;
 use xoar_guests::device::Device;
-use xoar_guests::guest::quoted;
+use xoar_guests::guest::Config;
 use xoar_guests::host::StoredGuests;
 
-use super::definition::Definition;
+use super::definition::{Definition, Identity};
 use crate::error::{Error, Result};
 use crate::state::volume::StateVolume;
-
-const DEFAULT_ORDER: u32 = 100;
 
 pub struct StoredConfigs(Arc<StateVolume>);
 
@@ -36,22 +33,22 @@ impl StoredConfigs {
         self.0.read(|state| state.guests.get(name).cloned())
     }
 
-    /// Stores a config, and returns its guest's name. A vif with no MAC address gets the one that
-    /// it was stored with before, or else the one that `running` has for that name.
+    /// Stores a config, and returns its guest's name. The guest keeps the identity that it was
+    /// stored with before, or else the one that `running` has for that name.
     pub fn define(
         &self,
-        DefineGuest { config, overrides }: DefineGuest,
-        running: impl FnOnce(&str) -> Vec<Option<Mac>>,
+        request: DefineGuest,
+        running: impl FnOnce(&str) -> Identity,
     ) -> Result<String> {
-        let mut new = Definition { config, overrides, autostart: false, order: DEFAULT_ORDER };
+        let mut new = Definition::new(request);
         let guest = new.parse()?;
         guest.runnable()?;
-        let mut macs = running(&guest.name);
+        let mut identity = running(&guest.name);
         self.0.change(|state| {
             if let Some(old) = state.guests.get(&guest.name) {
-                (new.autostart, new.order, macs) = (old.autostart, old.order, old.macs());
+                (new.autostart, new.order, identity) = (old.autostart, old.order, old.identity());
             }
-            new.fix_macs(&macs)?;
+            new.keep(&identity)?;
             state.guests.insert(guest.name.clone(), new);
             Ok(guest.name)
         })
@@ -88,6 +85,10 @@ impl StoredGuests for StoredConfigs {
         Ok(self.0.read(|state| state.guests.contains_key(name))?)
     }
 
+    fn config(&self, name: &str) -> xoar_guests::Result<Option<Config>> {
+        Ok(self.find(name)?.map(|stored| stored.check(name)).transpose()?)
+    }
+
     fn add_device(&self, name: &str, device: &Device, spec: &str) -> xoar_guests::Result<()> {
         Ok(self.edit(name, |stored| stored.attach(device, spec))?)
     }
@@ -104,7 +105,7 @@ impl StoredGuests for StoredConfigs {
         Ok(self.0.change(|state| {
             let mut stored =
                 state.guests.remove(old).ok_or_else(|| Error::NotStored(old.into()))?;
-            stored.overrides.push(format!("name={}", quoted(new)));
+            stored.rename(new);
             state.guests.insert(new.into(), stored).map_or(Ok(()), |_| Err(taken()))
         })?)
     }

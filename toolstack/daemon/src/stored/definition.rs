@@ -1,14 +1,18 @@
-//! One stored guest. It keeps its disks and vifs as they were last plugged, and its MAC addresses.
+//! One stored guest. It keeps its disks and vifs as they were last plugged, and its [`Identity`].
 //!
 //! The config's text stays as its user wrote it. A changed list is an override, whose other
 //! entries are still the user's words.
 
 use serde::{Deserialize, Serialize};
-use xoar_config::{Disk, Guest, Mac, Source, Vif};
-use xoar_guests::device::{Bus, Device, random_mac};
-use xoar_guests::guest::quoted_list;
+use uuid::Uuid;
+use xoar_api::DefineGuest;
+use xoar_config::{Checked, Disk, Guest, Mac, Refusal, Source, Vif};
+use xoar_config::{add_override, quoted, quoted_list};
+use xoar_guests::device::{Bus, Device, random_mac, random_uuid};
 
 use crate::error::Result;
+
+const DEFAULT_ORDER: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Definition {
@@ -16,6 +20,23 @@ pub struct Definition {
     pub overrides: Vec<String>,
     pub autostart: bool,
     pub order: u32,
+}
+
+/// What the host chooses for a guest whose config does not, and keeps when that config changes.
+#[derive(Default)]
+pub struct Identity {
+    /// Those of its vifs, in order.
+    macs: Vec<Option<Mac>>,
+    uuid: Option<Uuid>,
+    /// The volume of its UEFI variables, if that is not named after the guest.
+    nvram: Option<String>,
+}
+
+impl From<&xoar_guests::guest::Guest> for Identity {
+    fn from(guest: &xoar_guests::guest::Guest) -> Self {
+        let macs = guest.devices.iter().filter_map(Device::mac).map(Some).collect();
+        Self { macs, uuid: guest.config.uuid, nvram: guest.config.nvram.clone() }
+    }
 }
 
 fn key(bus: Bus) -> &'static str {
@@ -45,13 +66,74 @@ fn with_mac(spec: &str, mac: Mac) -> String {
 fn describes(spec: &str, device: &Device) -> bool {
     match device.mac() {
         Some(mac) => mac_in(spec) == Some(mac),
-        None => spec.parse().is_ok_and(|disk: Disk| disk.number() == Ok(device.devid)),
+        None => Disk::number_in(spec) == Some(device.devid),
     }
 }
 
 impl Definition {
+    pub fn new(DefineGuest { config, overrides }: DefineGuest) -> Self {
+        Self { config, overrides, autostart: false, order: DEFAULT_ORDER }
+    }
+
+    fn read(&self) -> Result<Checked<Guest>> {
+        Ok(Guest::parse(&Source::new("config", &self.config), &self.overrides)?)
+    }
+
     pub fn parse(&self) -> Result<Guest> {
-        Ok(Guest::parse(&Source::new("config", &self.config), &self.overrides)?.value)
+        Ok(self.read()?.value)
+    }
+
+    pub fn warnings(&self) -> Result<Vec<String>> {
+        Ok(self.read()?.warnings.iter().map(|it| format!("{}; {}", it.message, it.help)).collect())
+    }
+
+    /// Returns the config if a host can run it as the guest of that name.
+    pub fn check(&self, name: &str) -> Result<Guest> {
+        let guest = self.parse()?;
+        guest.runnable()?;
+        if guest.name != name {
+            let message = format!("the new config is that of `{}`, not `{name}`", guest.name);
+            let refusal = Refusal::new(message, "`xoar rename` changes a guest's name");
+            return Err(xoar_guests::Error::BadArgument(refusal).into());
+        }
+        Ok(guest)
+    }
+
+    /// Adds overrides to the config of the guest called `name`.
+    pub fn amend(&mut self, name: &str, overrides: &[String]) -> Result<()> {
+        let identity = self.identity();
+        overrides.iter().for_each(|text| add_override(&mut self.overrides, text));
+        self.check(name)?;
+        self.keep(&identity)
+    }
+
+    /// Its UEFI variables stay in the volume that they are in.
+    pub fn rename(&mut self, name: &str) {
+        if let Some(nvram) = self.parse().ok().and_then(|guest| guest.nvram()) {
+            self.set("nvram", &nvram);
+        }
+        self.set("name", name);
+    }
+
+    fn set(&mut self, key: &str, text: &str) {
+        add_override(&mut self.overrides, &format!("{key}={}", quoted(text)));
+    }
+
+    pub fn identity(&self) -> Identity {
+        let Guest { uuid, nvram, .. } = self.parse().unwrap_or_default();
+        Identity { macs: self.macs(), uuid, nvram }
+    }
+
+    /// Takes from `earlier` what the config leaves open, and chooses what is still missing.
+    pub fn keep(&mut self, earlier: &Identity) -> Result<()> {
+        let guest = self.parse()?;
+        if guest.uuid.is_none() {
+            self.set("uuid", &earlier.uuid.map_or_else(random_uuid, Ok)?.to_string());
+        }
+        if let (Some(nvram), None, Some(_)) = (&earlier.nvram, &guest.nvram, guest.nvram()) {
+            self.set("nvram", nvram);
+        }
+        self.fix_macs(&earlier.macs)
     }
 
     fn specs(&self, bus: Bus) -> Result<Vec<String>> {
@@ -71,12 +153,12 @@ impl Definition {
     }
 
     /// Returns the MAC addresses of its vifs, in order.
-    pub fn macs(&self) -> Vec<Option<Mac>> {
+    fn macs(&self) -> Vec<Option<Mac>> {
         self.specs(Bus::Vif).unwrap_or_default().iter().map(|spec| mac_in(spec)).collect()
     }
 
     /// Gives each vif that has no MAC address the one in its place in `earlier`, or a new one.
-    pub fn fix_macs(&mut self, earlier: &[Option<Mac>]) -> Result<()> {
+    fn fix_macs(&mut self, earlier: &[Option<Mac>]) -> Result<()> {
         let written = self.macs();
         self.edit(Bus::Vif, |specs| {
             for (index, spec) in specs.iter_mut().enumerate() {
@@ -130,6 +212,31 @@ mod tests {
         let specs = web.specs(Bus::Vbd).unwrap();
         assert_eq!(specs, ["/srv/root,raw,xvda,rw", "/srv/it's \"new\",raw,xvdc,rw"]);
         assert_eq!(web.overrides.len(), 2);
+    }
+
+    #[test]
+    fn an_edit_replaces_its_own_earlier_one_and_keeps_the_guests_identity() {
+        let mut web = stored("vif = ['']");
+        web.keep(&Identity::default()).unwrap();
+        let (before, count) = (web.parse().unwrap(), web.overrides.len());
+        web.amend("web", &["memory=96".into(), "vif=['bridge=b']".into()]).unwrap();
+        let after = web.parse().unwrap();
+        assert_eq!((after.memory(), after.vifs[0].bridge.as_deref()), (96, Some("b")));
+        assert!(before.uuid.is_some() && after.uuid == before.uuid);
+        assert_eq!((after.vifs[0].mac, web.overrides.len()), (before.vifs[0].mac, count));
+        for bad in ["name=other", "memory=1", "vcpus=x"] {
+            assert!(web.clone().amend("web", &[bad.into()]).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn the_uefi_variables_follow_a_rename_and_a_new_config() {
+        let uefi = || stored("kernel=''; type='hvm'; bios='ovmf'");
+        let (mut web, mut again) = (uefi(), uefi());
+        ["shop", "store"].into_iter().for_each(|name| web.rename(name));
+        again.set("name", "store");
+        again.keep(&web.identity()).unwrap();
+        assert_eq!(again.parse().unwrap().nvram().unwrap(), "web.nvram");
     }
 
     #[test]

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use linux_agent::log;
-use xoar_api::{CreateGuest, Created, DefineGuest, EventKind, StoredGuest};
+use xoar_api::{
+    CreateGuest, Created, DefineGuest, EventKind, Role, StoredGuest, UpdateGuest, Updated,
+};
 use xoar_guests::Guests;
-use xoar_guests::device::Device;
+use xoar_guests::host::StoredGuests;
 use xoar_guests::sync::Monitor;
 
 use super::configs::StoredConfigs;
-use super::definition::Definition;
-use crate::error::Result;
+use super::definition::{Definition, Identity};
+use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::state::volume::RETRY;
 use crate::vm::{Trouble, Vm};
@@ -55,16 +57,43 @@ impl Starter {
 
     /// The guest's volumes and bridges need not exist yet.
     pub fn define(&self, request: DefineGuest) -> Result<StoredGuest> {
-        let name = self.configs.define(request, |name| {
-            let devices = self.guests.get(name).map(|guest| guest.devices).unwrap_or_default();
-            devices.iter().filter_map(Device::mac).map(Some).collect()
-        })?;
+        let running = |name: &str| self.guests.get(name).as_ref().map(Identity::from);
+        let name = self.configs.define(request, |name| running(name).unwrap_or_default())?;
         self.failures.lock().remove(&name);
         self.describe(&name)
     }
 
+    /// A guest that runs and is not stored yet is stored first, as it is.
+    pub fn update(
+        &self,
+        guest: &str,
+        UpdateGuest { config, overrides }: UpdateGuest,
+    ) -> Result<Updated> {
+        let running = self.guests.get(guest).map(|guest| guest.config.name);
+        let name = running.as_deref().unwrap_or(guest);
+        let is_stored = self.configs.contains(name)?;
+        if !is_stored && running.is_none() {
+            return Err(Error::NotStored(name.into()));
+        }
+        if config.is_none() && is_stored {
+            self.configs.edit(name, |stored| stored.amend(name, &overrides))?;
+            self.failures.lock().remove(name);
+        } else {
+            let config = config.map_or_else(|| self.guests.config(name), Ok)?;
+            let new = Definition::new(DefineGuest { config, overrides });
+            new.check(name)?;
+            self.define(DefineGuest { config: new.config, overrides: new.overrides })?;
+        }
+        match self.guests.mark_outdated(name) {
+            Err(xoar_guests::Error::NoSuchGuest(_)) => {}
+            marked => marked?,
+        }
+        let stored = self.configs.get(name)?;
+        Ok(Updated { warnings: stored.warnings()?, guest: self.with_status(name.into(), stored) })
+    }
+
     pub fn start(&self, name: &str, paused: bool) -> Result<Created> {
-        self.configs.edit(name, |stored| stored.fix_macs(&[]))?;
+        self.configs.edit(name, |stored| stored.keep(&Identity::default()))?;
         let Definition { config, overrides, .. } = self.configs.get(name)?;
         Ok(self.guests.create(&CreateGuest { config, overrides, paused })?)
     }
@@ -108,4 +137,12 @@ impl Starter {
         let error = self.failures.lock().get(&name).filter(|_| domid.is_none()).cloned();
         StoredGuest { name, config, overrides, autostart, order, domid, error }
     }
+}
+
+/// Only an administrator sees a guest's secrets.
+pub fn shown_to(role: Role, mut guest: StoredGuest) -> StoredGuest {
+    if role != Role::Admin {
+        xoar_config::hide_secrets(&mut guest.config, &mut guest.overrides);
+    }
+    guest
 }

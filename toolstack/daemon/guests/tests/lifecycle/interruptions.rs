@@ -16,6 +16,9 @@ use crate::sim::{Sim, spec};
 const DEVICES: &str = "disk=['root,raw,xvda,rw']; vif=['bridge=xenbr0,mac=00:16:3e:00:00:01']";
 const PVH: &str = "type='pvh'; kernel='tiny'; memory=8";
 const HVM: &str = "type='hvm'; memory=64";
+/// It has a seed and UEFI variables.
+const CLOUD: &str = "type='hvm'; memory=128; bios='ovmf'; user_data='#secret'";
+const UUID: &str = "uuid='3f0c8d52-71aa-4c07-9b1e-000000000007'";
 /// In this time the monitor repeats a failed step, and a destroyed domain goes.
 const SECONDS: u32 = 8;
 
@@ -29,12 +32,16 @@ struct Snapshot {
     /// The guest as the Toolstack knows it, and the volumes that it has reserved.
     known: (Option<String>, [Vec<String>; 2]),
     stored: String,
+    seeds: usize,
+    /// The drives that have a CD.
+    cds: Vec<String>,
     free_pages: u64,
 }
 
 fn snapshot(sim: &Sim) -> Snapshot {
     let known = (sim.config("web").ok(), ["root", "data"].map(|it| sim.users_of(BLKBACK, it)));
-    let world = sim.world();
+    let (seeds, world) = (sim.seeds().len(), sim.world());
+    let cds = world.cds.iter().filter(|(_, has)| **has).map(|(drive, _)| drive.clone()).collect();
     let mut names = BTreeMap::new();
     for info in world.domains.values() {
         names.extend(
@@ -59,11 +66,11 @@ fn snapshot(sim: &Sim) -> Snapshot {
     domains.sort();
     nodes.sort();
     let (stored, free_pages) = (format!("{:?}", world.stored), world.free_pages);
-    Snapshot { domains, nodes, known, stored, free_pages }
+    Snapshot { domains, nodes, known, stored, seeds, cds, free_pages }
 }
 
 fn create(sim: &Sim, kind: &str, paused: bool) -> Result<()> {
-    let config = format!("name='web'; {kind}; {DEVICES}");
+    let config = format!("name='web'; {UUID}; {DEVICES}; {kind}");
     sim.create(&CreateGuest { config, paused, ..CreateGuest::default() }).map(drop)
 }
 
@@ -117,6 +124,7 @@ fn interrupt(
         let _ = sim.destroy("web");
         let left = Vec::from_iter(sim.world().nodes().into_keys());
         assert_eq!((left, sim.world().guests().count()), (empty.clone(), 0), "{fault:?}");
+        assert_eq!(sim.seeds(), [""; 0], "{fault:?}");
         sim.launch("web", DEVICES).unwrap_or_else(|error| panic!("{fault:?}: {error}"));
     }
     assert!(calls > 8 && outcomes[1] > 0 && (outcomes[0] > 0 || before == after), "{outcomes:?}");
@@ -128,21 +136,21 @@ fn never(_: Fault, _: &Sim) -> bool {
 
 #[test]
 fn a_create_that_is_interrupted_at_any_step_is_completed_or_undone() {
-    for (kind, paused) in [(PVH, false), (PVH, true), (HVM, false)] {
+    for (kind, paused) in [(PVH, false), (PVH, true), (CLOUD, false)] {
         interrupt(Sim::new, |sim| create(sim, kind, paused), never);
     }
 }
 
 #[test]
 fn a_destroy_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
-    for kind in [PVH, HVM] {
+    for kind in [PVH, CLOUD] {
         interrupt(|| running(kind), |sim| sim.destroy("web"), never);
     }
 }
 
 #[test]
 fn a_reboot_that_is_interrupted_at_any_step_leaves_one_new_run_with_the_same_devices() {
-    for kind in [PVH, HVM] {
+    for kind in [PVH, CLOUD] {
         let first = running(kind).domain("web").unwrap().serial;
         let reboot = |sim: &Sim| {
             sim.stop("web", sys::SHUTDOWN_reboot);
@@ -178,6 +186,15 @@ fn a_detach_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
     };
     interrupt(|| running(PVH), |sim| sim.detach_disk("web", "xvda", false), can_be_repeated);
     interrupt(|| running(PVH), |sim| sim.detach_vif("web", "0"), never);
+}
+
+#[test]
+fn a_change_of_cd_that_is_interrupted_at_any_step_is_completed_or_undone() {
+    let empty = || running(&format!("{HVM}; disk+=[',,hdc,cdrom']"));
+    let insert = |sim: &Sim| sim.change_cd("web", "hdc", Some("data"));
+    let full = || Some(empty()).inspect(|sim| insert(sim).unwrap()).unwrap();
+    interrupt(empty, insert, never);
+    interrupt(full, |sim| sim.change_cd("web", "xvdc", None), never);
 }
 
 #[test]

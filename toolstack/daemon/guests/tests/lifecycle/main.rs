@@ -3,5 +3,6 @@
 mod concurrency;
 mod interruptions;
 mod operations;
+mod provisioning;
 #[path = "../sim/mod.rs"]
 mod sim;

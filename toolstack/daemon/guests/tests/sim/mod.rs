@@ -16,6 +16,7 @@ use xoar_guests::{Guests, Result, Settings};
 
 use port::{Cost, Fault, Port, Wrapper};
 use world::{TOOLSTACK, World};
+use xoar_guests::device::is_seed;
 
 pub struct Sim {
     guests: Guests,
@@ -47,6 +48,7 @@ impl Sim {
             xenstore: own(),
             builder: own(),
             volumes: own(),
+            provisioner: own(),
             console: own(),
             stored: own(),
             observer: own(),
@@ -62,12 +64,22 @@ impl Sim {
     /// Starts a new Toolstack, which has only what this one has saved.
     pub fn restart(self) -> Self {
         self.world().store.store().reset(TOOLSTACK);
+        self.world().has_leftovers = true;
         self.twin()
     }
 
     /// Starts another Toolstack, and leaves this one as it is.
     pub fn twin(&self) -> Self {
         Self::boot(Port { state: Arc::default(), ..self.port.clone() })
+    }
+
+    /// Returns the seeds that are left once the daemon has swept up, if it has cause to.
+    pub fn seeds(&self) -> Vec<String> {
+        let mut seeds =
+            Vec::from_iter(self.world().provided.keys().filter(|it| is_seed(it)).cloned());
+        let sweeps = self.world().has_leftovers;
+        seeds.retain(|seed| !sweeps || !self.users_of(world::BLKBACK, seed).is_empty());
+        seeds
     }
 
     pub fn world(&self) -> MutexGuard<'_, World> {

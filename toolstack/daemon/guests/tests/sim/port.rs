@@ -184,6 +184,35 @@ impl Volumes for Port {
     }
 }
 
+impl Provisioner for Port {
+    fn clone_base(&self, disk: &xoar_config::Disk, base: &str) -> Result<Option<(DomId, String)>> {
+        let (name, size) = self.look_up(BLKBACK, &disk.target)?;
+        size.map_or_else(|| self.create(BLKBACK, &name, base.as_bytes()), |_| Ok(()))?;
+        Ok(size.is_none().then_some((BLKBACK, name)))
+    }
+
+    fn look_up(&self, _: DomId, path: &str) -> Result<(String, Option<u64>)> {
+        Ok((
+            path.into(),
+            self.call(|world| Ok(world.provided.get(path).map(|it| it.len() as u64)))?,
+        ))
+    }
+
+    fn create(&self, _: DomId, volume: &str, content: &[u8]) -> Result<()> {
+        Ok(self.call(|world| Ok(world.provided.insert(volume.into(), content.into()))).map(drop)?)
+    }
+
+    fn read(&self, _: DomId, volume: &str) -> Result<Vec<u8>> {
+        Ok(self.call(|world| world.provided.get(volume).cloned().ok_or(Errno::ENOENT))?)
+    }
+
+    fn discard(&self, _: DomId, volume: &str) {
+        if self.call(|world| Ok(world.provided.remove(volume))).is_err() {
+            self.world.lock().has_leftovers = true;
+        }
+    }
+}
+
 impl Console for Port {
     fn attach(&self, _: Domain) -> Result<()> {
         Ok(self.call(|_| Ok(()))?)
@@ -201,6 +230,12 @@ impl Console for Port {
 impl StoredGuests for Port {
     fn contains(&self, name: &str) -> Result<bool> {
         Ok(self.call(|world| Ok(world.stored.contains_key(name)))?)
+    }
+
+    fn config(&self, name: &str) -> Result<Option<Config>> {
+        let text = self.call(|world| Ok(world.edited.get(name).cloned()))?;
+        let parse = |text: String| Config::parse(&xoar_config::Source::new("stored", &text), &[]);
+        Ok(text.map(parse).transpose()?.map(|checked| checked.value))
     }
 
     fn add_device(&self, name: &str, device: &Device, _: &str) -> Result<()> {

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use vm_settings::qemu::{ANSWER, Answer, Numbered, REQUEST, Request};
 use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, sys, text};
 use xenstore_client::path::home;
 use xenstore_harness::{Host, domain};
@@ -36,6 +37,14 @@ pub struct World {
     pub taken: BTreeSet<DomId>,
     /// The devices of each stored guest.
     pub stored: BTreeMap<String, BTreeSet<Slot>>,
+    /// The configs of the stored guests that have been edited.
+    pub edited: BTreeMap<String, String>,
+    /// The volumes that launches have made, with their content.
+    pub provided: BTreeMap<String, Vec<u8>>,
+    /// Whether a seed may have been left, which the daemon would sweep up.
+    pub has_leftovers: bool,
+    /// The drives in which a QemuVM has been told to put a CD, or to have none.
+    pub cds: BTreeMap<String, bool>,
     pub events: Vec<String>,
     dying: BTreeSet<DomId>,
     built: u16,
@@ -58,6 +67,7 @@ impl World {
             domains.insert(id, Info { nr_delegates: 1, delegates: [TOOLSTACK; _], ..info });
         }
         let (changed, uptime, held, taken, stored, events, dying, built) = Default::default();
+        let (edited, provided, has_leftovers, cds) = Default::default();
         let free_pages = HOST_PAGES;
         Self {
             store,
@@ -68,6 +78,10 @@ impl World {
             held,
             taken,
             stored,
+            edited,
+            provided,
+            has_leftovers,
+            cds,
             events,
             dying,
             built,
@@ -185,6 +199,14 @@ impl World {
         if let Some(machine) = own.read_text("machine").unwrap() {
             let guest = &serde_json::from_str::<serde_json::Value>(&machine).unwrap()["guest"];
             own.write(&format!("device-model/{guest}/state"), "running").unwrap();
+        }
+        if let Some(request) = own.read_text(REQUEST).unwrap() {
+            let Numbered(number, request) = serde_json::from_str(&request).unwrap();
+            if let Request::Insert(drive) | Request::Eject(drive) = request {
+                self.cds.insert(drive.vdev(), request == Request::Insert(drive));
+            }
+            own.write(ANSWER, serde_json::to_vec(&Numbered(number, Answer::Ok(()))).unwrap())
+                .unwrap();
         }
         if own.exists("control/sysrq").unwrap() {
             own.write("control/sysrq", "").unwrap();

@@ -1,0 +1,142 @@
+//! Makes and deletes the volumes that guests get as they start: clones, UEFI variables and seeds.
+//! BlkBack is trusted to store them.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use linux_agent::log;
+use volumes::{Origin, names_for};
+use xen_abi::DomId;
+use xoar_api::extents;
+use xoar_config::Disk;
+use xoar_guests::device::is_seed;
+use xoar_guests::sync::Monitor;
+use xoar_guests::{Guests, host};
+
+use super::catalog::Catalog;
+use super::imports::Imports;
+use crate::error::{Error, Result};
+
+/// No seed is larger.
+const MAX_READ: u64 = 2 << 20;
+/// BlkBack lets go of a volume soon after its guest's end, and is asked this often meanwhile.
+const RELEASE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(50));
+const RETRY: Duration = Duration::from_secs(15);
+
+pub struct Provisioner {
+    catalog: Arc<Catalog>,
+    imports: Arc<Imports>,
+    /// Whether there may be a seed that no guest has.
+    has_leftovers: Monitor<bool>,
+}
+
+impl Provisioner {
+    pub fn new(catalog: &Arc<Catalog>, imports: &Arc<Imports>) -> Self {
+        let (catalog, imports) = (catalog.clone(), imports.clone());
+        Self { catalog, imports, has_leftovers: Monitor::new(true) }
+    }
+
+    /// Deletes the seeds that a power cut, a restart of the Toolstack or a failure has left.
+    pub fn tend(&self, guests: &Guests) {
+        loop {
+            *self.has_leftovers.lock_when(|has| *has) = false;
+            if self.sweep(guests).is_err() {
+                *self.has_leftovers.lock() = true;
+                std::thread::sleep(RETRY);
+            }
+        }
+    }
+
+    fn sweep(&self, guests: &Guests) -> Result<()> {
+        let mut outcome = Ok(());
+        for backend in self.catalog.backends(None).unwrap_or_default() {
+            let id = backend.domain.id;
+            let volumes = match self.catalog.ask(id)?.list() {
+                Err(volumes::Error::Blank | volumes::Error::Foreign) => continue,
+                Err(error) => {
+                    outcome = Err(error.into());
+                    continue;
+                }
+                Ok(volumes) => volumes,
+            };
+            for seed in volumes.iter().filter(|it| it.complete && is_seed(&it.name)) {
+                if guests.users_of(id, &seed.name).is_empty() {
+                    outcome = self.delete(id, &seed.name).and(outcome);
+                }
+            }
+        }
+        outcome
+    }
+
+    fn delete(&self, backend: DomId, name: &str) -> Result<()> {
+        let Some(volume) = self.catalog.find(backend, name)? else { return Ok(()) };
+        let deadline = Instant::now() + RELEASE.0;
+        loop {
+            match self.catalog.change(backend)?.delete(&volume) {
+                Err(volumes::Error::InUse(_)) if Instant::now() < deadline => {
+                    std::thread::sleep(RELEASE.1)
+                }
+                deleted => return Ok(deleted?),
+            }
+        }
+    }
+
+    /// The target has the first name that its path can mean. By the second it could be the base.
+    fn clone_missing(&self, disk: &Disk, base: &str) -> Result<Option<(DomId, String)>> {
+        let (name, wanted) = (names_for(&disk.target).remove(0), disk.backend.as_deref());
+        if self.catalog.has(&name, wanted)? {
+            return Ok(None);
+        }
+        let source =
+            self.catalog.locate(base, wanted).map_err(|it| it.about("its base"))?.remove(0);
+        let backend = source.backend.domain.id;
+        self.catalog.change(backend)?.clone_volume(&source.volume.name, &name)?;
+        Ok(Some((backend, name)))
+    }
+
+    fn read_whole(&self, backend: DomId, name: &str) -> Result<Vec<u8>> {
+        let mut found = self.catalog.locate(name, None)?.into_iter();
+        let missing = || Error::from(volumes::Error::NotFound(name.into()));
+        let located = found.find(|it| it.backend.domain.id == backend).ok_or_else(missing)?;
+        let mut content = Vec::new();
+        self.catalog.read(&located)?.take(MAX_READ).read_to_end(&mut content)?;
+        Ok(content)
+    }
+}
+
+impl host::Provisioner for Provisioner {
+    fn clone_base(&self, disk: &Disk, base: &str) -> xoar_guests::Result<Option<(DomId, String)>> {
+        Ok(self.clone_missing(disk, base)?)
+    }
+
+    fn look_up(&self, backend: DomId, path: &str) -> xoar_guests::Result<(String, Option<u64>)> {
+        let mut names = names_for(path);
+        for name in &names {
+            if let Some(volume) = self.catalog.find(backend, name)?.filter(|it| it.complete) {
+                return Ok((volume.name, Some(volume.bytes)));
+            }
+        }
+        Ok((names.remove(0), None))
+    }
+
+    fn create(&self, backend: DomId, volume: &str, content: &[u8]) -> xoar_guests::Result<()> {
+        let (mut pieces, size) = (extents::pieces(content), content.len() as u64);
+        let next = || Ok(pieces.next().transpose()?);
+        let made = self.imports.fill(backend, volume, size, Origin::default(), next);
+        // Only BlkBack's answer may have been lost.
+        made.inspect_err(|_| self.has_leftovers.update(|has| *has = true))?;
+        Ok(())
+    }
+
+    fn read(&self, backend: DomId, volume: &str) -> xoar_guests::Result<Vec<u8>> {
+        Ok(self.read_whole(backend, volume)?)
+    }
+
+    fn discard(&self, backend: DomId, volume: &str) {
+        if let Err(error) = self.delete(backend, volume) {
+            log!("cannot delete the volume {volume}: {error}");
+            self.has_leftovers.update(|has| *has = true);
+        }
+    }
+}

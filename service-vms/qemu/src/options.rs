@@ -51,10 +51,10 @@ pub fn of(machine: &Machine, taps: &[RawFd], monitor: RawFd) -> Vec<String> {
                 format!("if=none -device scsi-{model},bus=scsi.0,scsi-id={id},drive={vdev}")
             }
         };
-        let file =
-            if drive.empty { String::new() } else { format!("file=/dev/{vdev},format=raw,") };
         // Linux cannot do direct I/O on a guest's pages. Writing through leaves nothing dirty here.
-        options.push(format!("-drive id={vdev},{file}cache=writethrough,media={media},{place}"));
+        let file = format!("file=/dev/{vdev},format=raw,cache=writethrough,");
+        let file = if drive.empty { "" } else { &file };
+        options.push(format!("-drive id={vdev},{file}media={media},{place}"));
     }
     for (index, (nic, tap)) in machine.nics.iter().zip(taps).enumerate() {
         let model = if nic.model == NicModel::E1000 { "e1000" } else { "rtl8139" };

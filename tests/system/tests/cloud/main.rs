@@ -29,7 +29,7 @@ fn ssh(host: &Xoar, (name, address): (&str, u8), command: &str) -> String {
     let options = format!(
         "-F none -i .ssh/id_ed25519 -o IdentitiesOnly=yes -o IdentityAgent=none -o BatchMode=yes \
          -o KexAlgorithms=curve25519-sha256 -o UserKnownHostsFile=known -o HostKeyAlias={name} \
-         -o StrictHostKeyChecking=accept-new -o ConnectTimeout=100"
+         -o StrictHostKeyChecking=accept-new -o ConnectTimeout=60"
     );
     let (script, start) =
         (format!("ssh {options} -p {port} debian@{ip} '{command}'"), Instant::now());

@@ -145,9 +145,7 @@ impl Definition {
         let mut after = before.clone();
         edit(&mut after)?;
         if after != before {
-            let outdated = assignment(bus, &before);
-            self.overrides.retain(|text| *text != outdated);
-            self.overrides.push(assignment(bus, &after));
+            add_override(&mut self.overrides, &assignment(bus, &after));
         }
         Ok(())
     }

@@ -16,11 +16,12 @@ pub enum Kind {
     PvGrub,
     Hvm,
     QemuVm,
+    HvmUefi,
 }
 
 impl Kind {
-    const ALL: [Self; 6] =
-        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm];
+    const ALL: [Self; 7] =
+        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm, Self::HvmUefi];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,17 @@ pub struct Guest<'a> {
     pub vcpus: u32,
     pub kind: Kind,
     pub headroom: Headroom,
+    pub traits: Traits,
+}
+
+/// What a guest is told about its machine. Any value harms that guest alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traits {
+    pub uuid: [u8; 16],
+    /// Xen's `HVMPV_*` flags, or 0 for none of Hyper-V's interfaces.
+    pub viridian: u32,
+    /// How many seconds its clock is ahead of UTC.
+    pub time_offset: i32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,10 +92,11 @@ impl<'a> Request<'a> {
     pub fn encode(self, to: &mut [u8; REQUEST_SIZE]) -> Result<&[u8], Error> {
         let mut fields = Writer(to);
         let content = match self.checked()? {
-            Self::Create(Guest { name, memory_mib, vcpus, kind, headroom }, content) => {
+            Self::Create(Guest { name, memory_mib, vcpus, kind, headroom, traits }, content) => {
                 fields.u32(1).u32(name.len() as u32).bytes(name.as_bytes());
                 fields.u32(memory_mib).u32(vcpus).u32(kind as u32);
                 fields.u32(headroom.memory_mib).u32(headroom.vcpus);
+                fields.bytes(&traits.uuid).u32(traits.viridian).u32(traits.time_offset as u32);
                 Some(content)
             }
             Self::Refill(domid, content) => {
@@ -121,8 +134,10 @@ impl<'a> Request<'a> {
                 let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
                 let kind = *Kind::ALL.get(fields.u32()? as usize)?;
                 let headroom = Headroom { memory_mib: fields.u32()?, vcpus: fields.u32()? };
+                let (uuid, viridian) = (fields.bytes(16)?.try_into().ok()?, fields.u32()?);
+                let traits = Traits { uuid, viridian, time_offset: fields.u32()? as i32 };
                 Some(Self::Create(
-                    Guest { name, memory_mib, vcpus, kind, headroom },
+                    Guest { name, memory_mib, vcpus, kind, headroom, traits },
                     content(fields)?,
                 ))
             }

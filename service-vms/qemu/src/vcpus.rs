@@ -2,13 +2,14 @@
 //! reach QEMU's monitor.
 
 use std::convert::Infallible;
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result, bail};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde_json::json;
 use vm_settings::qemu::PLUGGED_VCPUS;
 use xenstore_client::{Client, Xenbus};
+
+use crate::qmp::Qmp;
 
 const SOCKET: &str = "/vcpus";
 
@@ -33,32 +34,24 @@ pub fn prepare(most: u32) -> Result<Vec<String>> {
 
 fn follow(mut store: Client<Xenbus>, mut plugged: u32, most: u32) -> Result<Infallible> {
     store.watch(PLUGGED_VCPUS, PLUGGED_VCPUS)?;
+    // QEMU listens only once it runs, which is before the Toolstack first asks.
+    let mut monitor = None;
     loop {
         store.wait_event()?;
         let wanted = store.read_as(PLUGGED_VCPUS)?.unwrap_or(plugged).min(most);
-        (plugged..wanted).try_for_each(plug)?;
-        plugged = plugged.max(wanted);
+        while plugged < wanted {
+            let qmp = match &mut monitor {
+                Some(qmp) => qmp,
+                none => none.insert(Qmp::new(UnixStream::connect(SOCKET)?)?),
+            };
+            plug(qmp, plugged)?;
+            plugged += 1;
+        }
     }
 }
 
-fn plug(vcpu: u32) -> Result<()> {
-    let mut monitor = BufReader::new(UnixStream::connect(SOCKET)?);
-    execute(&mut monitor, "qmp_capabilities", json!({}))?;
-    let driver = &execute(&mut monitor, "query-hotpluggable-cpus", json!({}))?[0]["type"];
+fn plug(qmp: &mut Qmp, vcpu: u32) -> Result<()> {
+    let driver = &qmp.execute("query-hotpluggable-cpus", json!({}))?[0]["type"];
     let cpu = json!({ "driver": driver, "socket-id": vcpu, "core-id": 0, "thread-id": 0 });
-    execute(&mut monitor, "device_add", cpu).map(drop)
-}
-
-fn execute(monitor: &mut BufReader<UnixStream>, command: &str, arguments: Value) -> Result<Value> {
-    writeln!(monitor.get_mut(), "{}", json!({ "execute": command, "arguments": arguments }))?;
-    loop {
-        let line = monitor.lines().next().context("QEMU has closed its monitor")??;
-        let mut message: Value = serde_json::from_str(&line)?;
-        if let Some(error) = message.get("error") {
-            bail!("{}", error["desc"]);
-        }
-        if let Some(answer) = message.get_mut("return") {
-            return Ok(answer.take());
-        }
-    }
+    qmp.execute("device_add", cpu).map(drop)
 }

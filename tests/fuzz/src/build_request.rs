@@ -20,6 +20,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         vcpus: 2,
         kind: Kind::Pvh,
         headroom: Default::default(),
+        traits: Default::default(),
     };
     let content = Content { kernel_size: 1 << 20, module_size: 5, command_line: "quiet" };
     let requests = [Request::Create(guest, content), Request::Refill(5, content), Request::Data];

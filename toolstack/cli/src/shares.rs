@@ -124,22 +124,11 @@ fn list_schedules(session: &Session, names: &[String]) -> Result<()> {
 }
 
 /// Reads a size as `xl` does, and rounds it up to whole MiB.
-fn mib(text: &str) -> Result<u32, String> {
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match unit.to_ascii_lowercase().as_str() {
-        "b" => Some(0),
-        "k" | "kb" | "kib" => Some(10),
-        "" | "m" | "mb" | "mib" => Some(20),
-        "g" | "gb" | "gib" => Some(30),
-        "t" | "tb" | "tib" => Some(40),
-        _ => None,
-    };
-    let bytes =
-        digits.parse::<u64>().ok().zip(shift).map(|(count, shift)| u128::from(count) << shift);
-    let mib =
-        bytes.ok_or("give a whole number of MiB, or one with a suffix as in 2g")?.div_ceil(1 << 20);
-    mib.try_into().map_err(|_| "that is more than any guest can have".into())
+fn mib(text: &str) -> Result<u32, &'static str> {
+    let unit = if text.trim().ends_with(|c: char| c.is_ascii_digit()) { "M" } else { "" };
+    let bytes = xoar_config::parse_size(&format!("{text}{unit}"));
+    let bytes = bytes.map_err(|_| "give a whole number of MiB, or one with a suffix as in 2g")?;
+    bytes.div_ceil(1 << 20).try_into().map_err(|_| "that is more than any guest can have")
 }
 
 #[cfg(test)]

@@ -1,19 +1,26 @@
 //! A guest's config, and whether a host can run it.
 
 mod boot;
+mod clock;
+mod cloud;
 mod cpus;
 mod pc;
 mod pygrub;
 mod reader;
 mod shares;
+mod viridian;
 
 use domain_builder::MAX_COMMAND_LINE;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
 use crate::vdev::MAX_VDEV;
-use crate::{Disk, Format, Refusal, Vif};
+use crate::{Disk, Format, Refusal, Vif, quoted};
+pub use clock::Clock;
+pub use cloud::{Cloud, Secrets, StaticIp};
+pub(crate) use cloud::{SECRET_KEYS, is_key, is_text, keys_in};
 pub use cpus::{Affinity, CpuSet};
 pub use pygrub::Pygrub;
 pub use shares::Schedule;
@@ -66,6 +73,12 @@ pub struct Guest {
     pub pygrub: Pygrub,
     /// An HVM guest has one, and no other.
     pub pc: Option<Pc>,
+    /// The volume for UEFI's variables, if the config names one.
+    pub nvram: Option<String>,
+    pub uuid: Option<Uuid>,
+    pub clock: Clock,
+    /// What the guest's cloud-init is told.
+    pub cloud: Option<Cloud>,
     pub disks: Vec<Disk>,
     pub vifs: Vec<Vif>,
     pub on_poweroff: Action,
@@ -92,6 +105,10 @@ impl Default for Guest {
             bootloader: false,
             pygrub: Pygrub::default(),
             pc: None,
+            nvram: None,
+            uuid: None,
+            clock: Clock::default(),
+            cloud: None,
             disks: Vec::new(),
             vifs: Vec::new(),
             on_poweroff: Action::Destroy,
@@ -130,12 +147,29 @@ impl Guest {
         settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 
+    /// Returns the keys and values that read as its PC, its UUID, its clock and its `cloud`.
+    pub fn machine_settings(&self) -> Vec<(&'static str, String)> {
+        let mut settings = Vec::from_iter(self.pc.iter().flat_map(pc::settings));
+        settings.extend(self.nvram.as_ref().map(|path| ("nvram", quoted(path))));
+        settings.extend(self.uuid.map(|uuid| ("uuid", format!("\"{uuid}\""))));
+        settings.extend(self.clock.settings());
+        settings.extend(self.cloud.iter().flat_map(Cloud::settings));
+        settings
+    }
+
+    /// Returns the path of the volume that holds its UEFI variables, unless it has a BIOS.
+    pub fn nvram(&self) -> Option<String> {
+        let has_uefi = self.pc.as_ref().is_some_and(|pc| pc.uefi);
+        has_uefi.then(|| self.nvram.clone().unwrap_or_else(|| format!("{}.nvram", self.name)))
+    }
+
     /// Whether a host can run this, wherever it came from.
     pub fn runnable(&self) -> Result<(), Refusal> {
         check_name(&self.name)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.check_limits()?;
         self.check_shares()?;
+        self.cloud.as_ref().map_or(Ok(()), |cloud| cloud.check_against(&self.vifs))?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
             clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;

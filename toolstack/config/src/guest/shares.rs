@@ -14,6 +14,8 @@ use crate::{Diagnostic, Guest, GuestType, Located, Refusal, settings};
 const DEFAULT_MEMORY_MIB: u32 = 32;
 /// The least that the Builder lays a domain out in.
 const MIN_MEMORY_MIB: u32 = 2;
+/// OVMF unpacks itself into the guest's memory.
+const MIN_UEFI_MEMORY_MIB: u32 = 128;
 /// What the shim is built for.
 const MAX_PV_VCPUS: u32 = 32;
 /// Credit2's.
@@ -66,7 +68,10 @@ impl Guest {
     pub fn check_shares(&self) -> Result<(), Refusal> {
         let (memory, maxmem) = (self.memory(), self.max_memory());
         let (vcpus, maxvcpus) = (self.vcpu_count(), self.max_vcpu_count());
-        let least = MIN_MEMORY_MIB + if self.kind == GuestType::Hvm { EMULATED_MIB } else { 0 };
+        let least = match self.nvram() {
+            Some(_) => MIN_UEFI_MEMORY_MIB,
+            None => MIN_MEMORY_MIB + if self.kind == GuestType::Hvm { EMULATED_MIB } else { 0 },
+        };
         let most_vcpus = if self.kind == GuestType::Pv { MAX_PV_VCPUS } else { MAX_VCPUS };
         let vcpu_range = || format!("this type of guest has 1 to {most_vcpus}");
         let (message, help) = if !(least..=MAX_MEMORY_MIB).contains(&memory) {

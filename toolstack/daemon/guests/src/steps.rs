@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::launch::Launch;
 use crate::lifecycle::{Observed, Phase, Record, Step};
 use crate::unbootable::boot_error;
-use crate::{hotplug, shares};
+use crate::{hotplug, provision, shares};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -85,6 +85,7 @@ fn restart(cx: &Context, record: &Record, reason: ExitReason) -> Result<()> {
 }
 
 fn forget(cx: &Context, record: &Record, exit: Exit) -> Result<()> {
+    provision::discard_seed(cx, record);
     cx.registry.note_exit(record, with_boot_error(cx, record, exit))?;
     cx.registry.forget(record)
 }

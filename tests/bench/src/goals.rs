@@ -12,11 +12,13 @@ enum Goal {
     AtLeast(f64),
     AtMost(f64),
     Under(f64),
+    /// The ratio is this close to 1.
+    Within(f64),
 }
 use Goal::*;
 
 /// The paper loses 8% with a restart every 10 s and 58% with one every second.
-const GOALS: [(&str, Goal); 46] = [
+const GOALS: &[(&str, Goal)] = &[
     ("cost-wget-null", AtMost(0.8)),
     ("cost-wget-disk", AtMost(0.8)),
     ("cost-ab", AtMost(0.9)),
@@ -63,12 +65,22 @@ const GOALS: [(&str, Goal); 46] = [
     ("xenstore-read", AtMost(2.0)),
     ("host-boot", AtMost(1.0)),
     ("memory", Under(512.0)),
+    ("share-cap", Within(0.1)),
+    ("share-rate", Within(0.1)),
+    ("share-xenstore-io", AtLeast(0.4)),
+    ("share-xenstore-wget", AtLeast(0.4)),
+    ("share-disk-io", AtLeast(0.4)),
+    ("share-disk-wget", AtLeast(0.4)),
+    ("share-packets-io", AtLeast(0.4)),
+    ("share-packets-wget", AtLeast(0.4)),
+    ("share-console-io", AtLeast(0.4)),
+    ("share-console-wget", AtLeast(0.4)),
 ];
 
 /// A Markdown table of the rows that have a goal and both sides.
 pub fn report(rows: &[Row]) -> String {
     let mut table = String::new();
-    for (name, goal) in GOALS {
+    for &(name, goal) in GOALS {
         let whole = |row: &&Row| row.name == name && !row.xoar.is_empty() && !row.stock.is_empty();
         let Some(row) = rows.iter().find(whole) else { continue };
         let (xoar, stock) = (median(&row.xoar), median(&row.stock));
@@ -76,6 +88,7 @@ pub fn report(rows: &[Row]) -> String {
         let (met, goal) = match goal {
             AtLeast(bound) => (ratio >= bound, format!("at least {bound:.2}")),
             AtMost(bound) => (ratio <= bound, format!("at most {bound:.2}")),
+            Within(bound) => ((ratio - 1.0).abs() <= bound, format!("within {bound:.2} of 1")),
             Under(bound) => (xoar < bound, format!("under {bound} {}", row.unit)),
         };
         let pv = if row.stock_pv.is_empty() { String::new() } else { short(median(&row.stock_pv)) };
@@ -113,5 +126,6 @@ mod tests {
         assert!(met("postmark", 98.0) && !met("postmark", 97.0));
         assert!(met("xenstore-read", 200.0) && !met("xenstore-read", 201.0));
         assert!(met("memory", 511.0) && !met("memory", 512.0));
+        assert!(met("share-cap", 91.0) && !met("share-cap", 89.0) && !met("share-cap", 111.0));
     }
 }

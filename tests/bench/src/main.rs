@@ -16,6 +16,7 @@ mod qemu_log;
 mod restarts;
 mod results;
 mod samples;
+mod shares;
 mod stock;
 mod storage;
 mod symbols;
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
     cost::run(&plan, &mut results);
     pool::run(&plan, &mut results);
     compare::run(&plan, &mut results);
+    shares::run(&plan, &mut results);
     for (name, run) in OTHERS.into_iter().filter(|(name, _)| plan.has(name)) {
         println!("==> {name}");
         run(&plan, &mut results);

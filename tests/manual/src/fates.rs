@@ -23,6 +23,8 @@ pub enum Runner {
     Operator,
     /// With a booted host and Debian's Prometheus, in the system test `network`.
     Network,
+    /// With a Debian image that has cloud-init, in the system test `cloud`.
+    Cloud,
 }
 
 /// The page, the start of the block, and its runner, which takes them in this order.
@@ -43,9 +45,12 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/installing.md", "mkdir rack4", Operator),
     ("docs/installing.md", "xoar image", Operator),
     ("docs/installing.md", "xoar context add", Operator),
-    ("docs/installing.md", "xoar volume import", Operator),
+    ("docs/installing.md", "xoar volume import debian.qcow2", Operator),
     ("docs/installing.md", "xoar console", Operator),
     ("docs/installing.md", "xoar autostart", Operator),
+    ("docs/installing.md", "xoar volume import debian debian-", Cloud),
+    ("docs/installing.md", "for n in", Cloud),
+    ("docs/installing.md", "ssh ", Cloud),
     ("docs/updating.md", "xoar host update", Operator),
     ("docs/updating.md", "xoar host images", Operator),
 ];

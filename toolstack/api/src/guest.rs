@@ -28,6 +28,9 @@ pub struct Guest {
     pub domid: u16,
     /// Never reused within a boot of the host. A guest that reboots gets a new one.
     pub serial: u64,
+    /// A guest that is half built or half gone has none.
+    #[serde(default)]
+    pub uuid: Option<String>,
     pub memory_mib: u64,
     pub vcpus: u16,
     pub state: DomainState,
@@ -49,6 +52,16 @@ pub struct Vcpu {
     pub running: bool,
     pub blocked: bool,
     pub cpu_ns: u64,
+    /// The CPUs that it may run on, as `all` or as in `0-3,8`.
+    #[serde(default = "all_cpus")]
+    pub hard_affinity: String,
+    /// The CPUs that it prefers.
+    #[serde(default = "all_cpus")]
+    pub soft_affinity: String,
+}
+
+fn all_cpus() -> String {
+    "all".into()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -19,6 +19,7 @@ use crate::host::*;
 use crate::job::*;
 use crate::network::*;
 use crate::service::*;
+use crate::shares::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
 use crate::update::*;
@@ -243,6 +244,17 @@ routes! {
         guest_config() -> DefineGuest;
     /// List a guest's vCPUs
     Vcpus(guest: String) = get "/v1/guests/{guest}/vcpus", ReadOnly, vcpus() -> Vec<Vcpu>;
+    /// Set the CPUs that a guest's vCPUs run on
+    PinVcpus(guest: String) = put "/v1/guests/{guest}/affinity", Admin, pin_vcpus(Pin) -> ();
+    /// Read a guest's memory and its number of vCPUs
+    Size(guest: String) = get "/v1/guests/{guest}/size", ReadOnly, size() -> Size;
+    /// Change them, without waiting for the guest
+    SetSize(guest: String) = put "/v1/guests/{guest}/size", Admin, set_size(SetSize) -> Size;
+    /// Read a guest's weight and cap
+    Schedule(guest: String) = get "/v1/guests/{guest}/schedule", ReadOnly, schedule() -> Schedule;
+    /// Change them
+    SetSchedule(guest: String) = put "/v1/guests/{guest}/schedule", Admin,
+        set_schedule(SetSchedule) -> Schedule;
     /// Wait for a guest's end, also one that was lately; null if it still runs
     WaitGuest(guest: String, ?query: WaitQuery) = get "/v1/guests/{guest}/exit", ReadOnly,
         wait_guest() -> Option<Exit>;
@@ -267,6 +279,12 @@ routes! {
     /// Have the guest write a disk out, and detach it, by vdev or device number
     DetachDisk(guest: String, disk: String, ?query: DetachQuery) =
         delete "/v1/guests/{guest}/disks/{disk}", Admin, detach_disk() -> ();
+    /// Put a volume into an HVM guest's CD drive, in place of any CD that it has
+    InsertCd(guest: String, disk: String) = put "/v1/guests/{guest}/disks/{disk}/cd", Admin,
+        insert_cd(InsertCd) -> ();
+    /// Empty an HVM guest's CD drive
+    EjectCd(guest: String, disk: String) = delete "/v1/guests/{guest}/disks/{disk}/cd", Admin,
+        eject_cd() -> ();
     /// List a guest's vifs
     Vifs(guest: String) = get "/v1/guests/{guest}/vifs", ReadOnly, vifs() -> Vec<Vif>;
     /// Attach a vif, and wait until both ends are connected
@@ -281,6 +299,8 @@ routes! {
     DefineGuest = post "/v1/stored", Admin, define_guest(DefineGuest) -> StoredGuest;
     /// Describe a stored guest
     StoredGuest(name: String) = get "/v1/stored/{name}", ReadOnly, stored_guest() -> StoredGuest;
+    /// Change a guest's stored config, which it takes at its next start or reboot
+    UpdateGuest(name: String) = put "/v1/stored/{name}", Admin, update_guest(UpdateGuest) -> Updated;
     /// Remove a stored guest; its volumes and a running guest stay
     ForgetGuest(name: String) = delete "/v1/stored/{name}", Admin, forget_guest() -> ();
     /// Create a stored guest

@@ -56,6 +56,7 @@ use own_devices::OwnDevices;
 use power::Power;
 use services::upgrade::Upgrader;
 use state::volume::StateVolume;
+use storage::provisioner::Provisioner;
 use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
 use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
 use stored::{configs::StoredConfigs, starter::Starter};
@@ -93,11 +94,13 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let configs = Arc::new(StoredConfigs::new(&state));
     let needs = Arc::new(Needs::new(&catalog, &configs));
     let images = Arc::new(ImageCache::new(&catalog));
+    let provisioner = Arc::new(Provisioner::new(&catalog, &unfinished));
     let host = Host {
         xen: vm.hypervisor(),
         xenstore: vm.xenstore(),
         builder: builder.clone(),
         volumes: Arc::new(GuestVolumes::new(&catalog, &needs, &images)),
+        provisioner: provisioner.clone(),
         console: console.clone(),
         stored: configs.clone(),
         observer: Arc::new(observer::Observer::new(&events, &screens)),
@@ -128,6 +131,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let for_trial = power.clone();
     spawn(&images, move |images| images.enforce_trial(&for_trial))?;
     spawn(&disks, |disks| disks.tend())?;
+    spawn(&guests, move |guests| provisioner.tend(&guests))?;
     spawn(&console, |console| console.wake_followers())?;
     spawn(&events, |events| events.watch_for_crashes())?;
     let links = Arc::new((vm.clone(), events.clone()));

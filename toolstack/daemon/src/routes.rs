@@ -16,7 +16,7 @@ use crate::events::Events;
 use crate::network::{bridges::Bridges, uplinks};
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
 use crate::storage::{disks::Disks, parts::Storage, pools::Pools, waiting::Waiting};
-use crate::stored::{configs::StoredConfigs, starter::Starter};
+use crate::stored::{configs::StoredConfigs, starter::Starter, starter::shown_to};
 use crate::updates::images::Images;
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
@@ -179,12 +179,36 @@ impl Handlers for Routes {
         Ok(self.guests.rename(&guest, &request.name)?)
     }
 
-    fn guest_config(&self, _: &mut Call, guest: String) -> Result<DefineGuest> {
-        Ok(DefineGuest { config: self.guests.config(&guest)?, overrides: Vec::new() })
+    fn guest_config(&self, call: &mut Call, guest: String) -> Result<DefineGuest> {
+        let config = match call.caller.role {
+            Role::Admin => self.guests.config(&guest)?,
+            _ => self.guests.config_without_secrets(&guest)?,
+        };
+        Ok(DefineGuest { config, overrides: Vec::new() })
     }
 
     fn vcpus(&self, _: &mut Call, guest: String) -> Result<Vec<Vcpu>> {
         Ok(self.guests.vcpus(&guest)?)
+    }
+
+    fn pin_vcpus(&self, _: &mut Call, guest: String, request: Pin) -> Result<()> {
+        Ok(self.guests.pin(&guest, &request)?)
+    }
+
+    fn size(&self, _: &mut Call, guest: String) -> Result<Size> {
+        Ok(self.guests.size(&guest)?)
+    }
+
+    fn set_size(&self, _: &mut Call, guest: String, request: SetSize) -> Result<Size> {
+        Ok(self.guests.set_size(&guest, request)?)
+    }
+
+    fn schedule(&self, _: &mut Call, guest: String) -> Result<Schedule> {
+        Ok(self.guests.schedule(&guest)?)
+    }
+
+    fn set_schedule(&self, _: &mut Call, guest: String, request: SetSchedule) -> Result<Schedule> {
+        Ok(self.guests.set_schedule(&guest, request)?)
     }
 
     fn wait_guest(&self, _: &mut Call, guest: String, query: WaitQuery) -> Result<Option<Exit>> {
@@ -246,6 +270,14 @@ impl Handlers for Routes {
         Ok(self.guests.detach_disk(&guest, &disk, query.force)?)
     }
 
+    fn insert_cd(&self, _: &mut Call, guest: String, disk: String, cd: InsertCd) -> Result<()> {
+        Ok(self.guests.change_cd(&guest, &disk, Some(&cd.target))?)
+    }
+
+    fn eject_cd(&self, _: &mut Call, guest: String, disk: String) -> Result<()> {
+        Ok(self.guests.change_cd(&guest, &disk, None)?)
+    }
+
     fn vifs(&self, _: &mut Call, guest: String) -> Result<Vec<Vif>> {
         Ok(self.guests.vifs(&guest)?)
     }
@@ -258,16 +290,20 @@ impl Handlers for Routes {
         Ok(self.guests.detach_vif(&guest, &vif)?)
     }
 
-    fn stored_guests(&self, _: &mut Call) -> Result<Vec<StoredGuest>> {
-        self.starter.list()
+    fn stored_guests(&self, call: &mut Call) -> Result<Vec<StoredGuest>> {
+        Ok(self.starter.list()?.into_iter().map(|it| shown_to(call.caller.role, it)).collect())
     }
 
     fn define_guest(&self, _: &mut Call, request: DefineGuest) -> Result<StoredGuest> {
         self.starter.define(request)
     }
 
-    fn stored_guest(&self, _: &mut Call, name: String) -> Result<StoredGuest> {
-        self.starter.describe(&name)
+    fn stored_guest(&self, call: &mut Call, name: String) -> Result<StoredGuest> {
+        Ok(shown_to(call.caller.role, self.starter.describe(&name)?))
+    }
+
+    fn update_guest(&self, _: &mut Call, name: String, request: UpdateGuest) -> Result<Updated> {
+        self.starter.update(&name, request)
     }
 
     fn forget_guest(&self, _: &mut Call, name: String) -> Result<()> {

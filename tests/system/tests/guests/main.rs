@@ -3,6 +3,7 @@
 mod bootloader;
 mod disks;
 mod links;
+mod shares;
 mod workloads;
 mod xxl;
 

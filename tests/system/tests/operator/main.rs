@@ -20,6 +20,7 @@ impl Page {
     fn of(page: &str) -> Self {
         let mut blocks = manual::examples();
         blocks.retain(|block| block.page == page && block.language == "sh");
+        blocks.retain(|block| block.runner() != Some(manual::Runner::Cloud));
         Self(Vec::from_iter(blocks.into_iter().map(|block| block.text)).into_iter())
     }
 

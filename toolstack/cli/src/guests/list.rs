@@ -17,6 +17,9 @@ pub struct Options {
     /// List the configs that are stored on the host instead
     #[arg(long, conflicts_with = "services")]
     stored: bool,
+    /// Also show each guest's UUID
+    #[arg(short, long)]
+    verbose: bool,
     /// The same as --json
     #[arg(short, long)]
     long: bool,
@@ -49,10 +52,12 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
         if json {
             return Ok(crate::output::json(&guests)?);
         }
-        say!("{HEADER}");
+        say!("{HEADER}{}", if options.verbose { "   UUID" } else { "" });
         for vm in &guests {
             let row = row(&vm.name, vm.domid, vm.memory_mib, vm.vcpus, vm.state, vm.cpu_ns);
-            say!("{row}{}", if vm.waits_for_space { "  waits for disk space" } else { "" });
+            let uuid = options.verbose.then(|| format!(" {}", vm.uuid.as_deref().unwrap_or("-")));
+            let waiting = if vm.waits_for_space { "  waits for disk space" } else { "" };
+            say!("{row}{}{waiting}", uuid.unwrap_or_default());
         }
     }
     Ok(())

@@ -1,29 +1,34 @@
 //! A guest's config, and whether a host can run it.
 
 mod boot;
+mod clock;
+mod cloud;
+mod cpus;
 mod pc;
 mod pygrub;
 mod reader;
+mod shares;
+mod viridian;
 
-use domain_builder::{EMULATED_MIB, MAX_COMMAND_LINE, MAX_MEMORY_MIB, MAX_VCPUS};
+use domain_builder::MAX_COMMAND_LINE;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 use vm_settings::qemu::Pc;
 use xen_abi::sys::XOAR_NAME_SIZE;
 
 use crate::vdev::MAX_VDEV;
-use crate::{Disk, Format, Refusal, Vif};
+use crate::{Disk, Format, Refusal, Vif, quoted};
+pub use clock::Clock;
+pub use cloud::{Cloud, Secrets, StaticIp};
+pub(crate) use cloud::{SECRET_KEYS, is_key, is_text, keys_in};
+pub use cpus::{Affinity, CpuSet};
 pub use pygrub::Pygrub;
+pub use shares::Schedule;
 
-/// As in `xl`.
-const DEFAULT_MEMORY_MIB: u32 = 32;
-/// The least that the Builder lays a domain out in.
-const MIN_MEMORY_MIB: u32 = 2;
 /// GRUB's settings travel as a command line, and must leave room for the names of all disks.
 const MAX_GRUB_SCRIPT: usize = MAX_COMMAND_LINE - MAX_DEVICES * (MAX_VDEV + "xen/ ".len());
 /// What Xen's start-of-day page holds.
 const MAX_PV_CMDLINE: usize = 1023;
-/// What the shim is built for.
-const MAX_PV_VCPUS: u32 = 32;
 /// A QemuVM has its guest's name behind this, which no guest's name can start with.
 pub const QEMU_PREFIX: &str = "qemu/";
 /// The most disks of one guest, and the most vifs.
@@ -54,7 +59,10 @@ pub struct Guest {
     #[serde(rename = "type")]
     pub kind: GuestType,
     pub memory_mib: Option<u32>,
+    pub max_memory_mib: Option<u32>,
     pub vcpus: Option<u32>,
+    pub max_vcpus: Option<u32>,
+    pub schedule: Schedule,
     /// A path as written; `volumes::names_for` says which volume it means.
     pub kernel: Option<String>,
     pub ramdisk: Option<String>,
@@ -65,6 +73,12 @@ pub struct Guest {
     pub pygrub: Pygrub,
     /// An HVM guest has one, and no other.
     pub pc: Option<Pc>,
+    /// The volume for UEFI's variables, if the config names one.
+    pub nvram: Option<String>,
+    pub uuid: Option<Uuid>,
+    pub clock: Clock,
+    /// What the guest's cloud-init is told.
+    pub cloud: Option<Cloud>,
     pub disks: Vec<Disk>,
     pub vifs: Vec<Vif>,
     pub on_poweroff: Action,
@@ -81,13 +95,20 @@ impl Default for Guest {
             name: String::new(),
             kind: GuestType::default(),
             memory_mib: None,
+            max_memory_mib: None,
             vcpus: None,
+            max_vcpus: None,
+            schedule: Schedule::default(),
             kernel: None,
             ramdisk: None,
             cmdline: None,
             bootloader: false,
             pygrub: Pygrub::default(),
             pc: None,
+            nvram: None,
+            uuid: None,
+            clock: Clock::default(),
+            cloud: None,
             disks: Vec::new(),
             vifs: Vec::new(),
             on_poweroff: Action::Destroy,
@@ -126,12 +147,27 @@ impl Guest {
         settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 
-    pub fn memory(&self) -> u32 {
-        self.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB)
+    /// Returns the keys and values that read as its PC, its UUID, its clock and its `cloud`.
+    pub fn machine_settings(&self) -> Vec<(&'static str, String)> {
+        let mut settings = Vec::from_iter(self.pc.iter().flat_map(pc::settings));
+        settings.extend(self.nvram.as_ref().map(|path| ("nvram", quoted(path))));
+        settings.extend(self.uuid.map(|uuid| ("uuid", format!("\"{uuid}\""))));
+        settings.extend(self.clock.settings());
+        settings.extend(self.cloud.iter().flat_map(Cloud::settings));
+        settings
     }
 
-    pub fn vcpu_count(&self) -> u32 {
-        self.vcpus.unwrap_or(1)
+    /// Returns the path of the volume that holds its UEFI variables, unless it has a BIOS.
+    pub fn nvram(&self) -> Option<String> {
+        let has_uefi = self.pc.as_ref().is_some_and(|pc| pc.uefi);
+        has_uefi.then(|| self.nvram.clone().unwrap_or_else(|| format!("{}.nvram", self.name)))
+    }
+
+    /// Returns the paths of its volumes that are no disks, each with its key.
+    pub fn other_volumes(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
+        let (kernel, ramdisk) = (self.kernel.clone(), self.ramdisk.clone());
+        let paths = [("kernel", kernel), ("ramdisk", ramdisk), ("nvram", self.nvram())];
+        paths.into_iter().filter_map(|(key, path)| Some((key, path?)))
     }
 
     /// Whether a host can run this, wherever it came from.
@@ -139,6 +175,8 @@ impl Guest {
         check_name(&self.name)?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.check_limits()?;
+        self.check_shares()?;
+        self.cloud.as_ref().map_or(Ok(()), |cloud| cloud.check_against(&self.vifs))?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
             clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;
@@ -176,8 +214,6 @@ impl Guest {
         let cmdline = self.cmdline.as_deref().unwrap_or_default();
         let hvm = self.kind == GuestType::Hvm;
         let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_COMMAND_LINE };
-        let most_vcpus = if self.kind == GuestType::Pv { MAX_PV_VCPUS } else { MAX_VCPUS };
-        let least = MIN_MEMORY_MIB + if hvm { EMULATED_MIB } else { 0 };
         let longest_hvm_name = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
         let (message, help) = if self.kernel.is_none() && !self.bootloader && !hvm {
             ("`kernel` is not set", "name a volume with a kernel, or set bootloader".into())
@@ -185,10 +221,6 @@ impl Guest {
             ("the name is too long for an HVM guest", format!("use {longest_hvm_name} bytes"))
         } else if self.bootloader && self.disks.iter().all(|disk| disk.format == Format::Empty) {
             ("GRUB has no disk to boot from", "add one to `disk`, or name a kernel".into())
-        } else if !(least..=MAX_MEMORY_MIB).contains(&self.memory()) {
-            ("`memory` is out of range", format!("give {least} to {MAX_MEMORY_MIB} MiB"))
-        } else if !(1..=most_vcpus).contains(&self.vcpu_count()) {
-            ("`vcpus` is out of range", format!("this type of guest has 1 to {most_vcpus}"))
         } else if self.bootloader && self.grub_script([]).len() > MAX_GRUB_SCRIPT {
             ("the command line does not fit", "move some of it into the guest's menu".into())
         } else if cmdline.len() > longest || cmdline.contains('\0') {

@@ -25,6 +25,21 @@ pub enum Error {
     NoHvm,
     #[error("only an HVM guest has a screen; use `xoar console`")]
     NoScreen,
+    #[error(
+        "{guest}'s page tables are too large for {asked_mib} MiB; give it more, or create it anew"
+    )]
+    CannotShrink { guest: String, asked_mib: u32 },
+    #[error("guests run on none of the CPUs {0}; `xoar vcpu-list` and `xoar info` show the host's")]
+    NoSuchCpu(String),
+    #[error(
+        "{0} is no HVM guest, so it has no CD drive; use `xoar block-attach` and `block-detach`"
+    )]
+    NoCdDrives(String),
+    #[error(
+        "volume `{0}` is no store of UEFI variables, which has {kib} KiB; name another in `nvram`",
+        kib = vm_settings::qemu::NVRAM_BYTES >> 10
+    )]
+    NotNvram(String),
 
     // The request names something that does not exist.
     #[error("there is no guest `{0}`; `xoar list` shows those that exist")]
@@ -68,6 +83,8 @@ pub enum Error {
     DeviceExists { guest: String, device: String },
     #[error("{device} is part of the emulated PC; take it out of the config and restart {guest}")]
     DeviceEmulated { guest: String, device: String },
+    #[error("{0} is the seed for cloud-init, which the guest needs at each boot")]
+    SeedStays(String),
     #[error(
         "{device} stays attached: {cause}; --force takes it, and loses what {guest} has not \
          written out"
@@ -79,6 +96,11 @@ pub enum Error {
         "{device} has no backend: {obstacles}; it needs {needed} that serves {group} or no guest"
     )]
     Constraint { device: String, obstacles: String, needed: String, group: String },
+    #[error(
+        "{guest} started with a maxmem of {seen_mib} MiB, and cannot grow beyond that; raise it \
+         with mem-max, and reboot the guest"
+    )]
+    CannotGrow { guest: String, seen_mib: u32 },
 
     // Something has run out.
     #[error("{toolstack} has reached its limit of {limit} guests; stop one, or raise max_guests")]
@@ -93,6 +115,13 @@ pub enum Error {
          for it, but {free_mib} MiB are free; service VMs hold {service_mib} MiB"
     )]
     HostMemory { guest: String, asked_mib: u64, overhead_mib: u64, free_mib: u64, service_mib: u64 },
+    #[error(
+        "{guest} cannot have {asked_mib} MiB within {toolstack}'s limit of {limit_mib} MiB, toward \
+         which each guest counts as `xoar list` shows; shrink another, or raise max_guest_memory"
+    )]
+    GrowthLimit { guest: String, asked_mib: u32, toolstack: String, limit_mib: u64 },
+    #[error("not enough memory: the host has too little free for {guest} to have {asked_mib} MiB")]
+    NoMemoryToGrow { guest: String, asked_mib: u32 },
     #[error(
         "XenStore-State has no memory for another guest; stop one, or raise `memory` in the \
          host's xenstore-state.cfg by 1 MiB for every 6 more guests and boot a new image"
@@ -144,6 +173,8 @@ pub enum Error {
     RecordDamaged { path: String, cause: serde_json::Error },
     #[error("no randomness")]
     NoRandomness,
+    #[error("the seed is damaged: {0}")]
+    Seed(std::io::Error),
     #[error(transparent)]
     Store(#[from] xenstore_client::Error),
 
@@ -179,8 +210,9 @@ impl Fault for Error {
     fn kind(&self) -> ErrorKind {
         use Error::*;
         match self {
-            Config(_) | BadArgument(_) | TooLittleMemory { .. } => ErrorKind::Invalid,
-            Unsupported(_) | NoHvm | NoScreen => ErrorKind::Unsupported,
+            Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_) => ErrorKind::Invalid,
+            CannotShrink { .. } | NoSuchCpu(_) => ErrorKind::Invalid,
+            Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) => ErrorKind::Unsupported,
             Xen(Errno::EPERM | Errno::EACCES) => ErrorKind::Forbidden,
             NoSuchGuest(_)
             | NoPreviousRun(_)
@@ -201,12 +233,16 @@ impl Fault for Error {
             | VolumeInUse { .. }
             | DeviceExists { .. }
             | DeviceEmulated { .. }
+            | SeedStays(_)
             | StaysAttached { .. }
+            | CannotGrow { .. }
             | BackendRefuses(_) => ErrorKind::Conflict,
             Constraint { .. } => ErrorKind::Constraint,
             GuestLimit { .. }
             | MemoryLimit { .. }
             | HostMemory { .. }
+            | GrowthLimit { .. }
+            | NoMemoryToGrow { .. }
             | StoreFull
             | RecordsFull
             | TooManyDevices
@@ -223,6 +259,7 @@ impl Fault for Error {
             | RecordFormat { .. }
             | RecordDamaged { .. }
             | NoRandomness
+            | Seed(_)
             | Store(_)
             | Xen(_) => ErrorKind::Internal,
             Host(cause) => cause.kind(),

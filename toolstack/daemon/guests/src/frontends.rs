@@ -6,7 +6,7 @@ use xen_abi::DomId;
 use crate::device::{Device, Slot};
 use crate::domain::Domain;
 use crate::lifecycle::Record;
-use crate::qemu::qemus_frontend;
+use crate::qemu::own_frontend;
 
 pub struct Frontends {
     pub guest: String,
@@ -25,6 +25,6 @@ pub fn of(record: &Record) -> impl Iterator<Item = Frontends> {
         device: device.clone(),
         backend,
         emulated: emulator(device.slot())
-            .and_then(|qemu| Some((qemu.domain.id, qemus_frontend(device).ok()?.devid))),
+            .and_then(|qemu| Some((qemu.domain.id, own_frontend(device).ok()?.devid))),
     })
 }

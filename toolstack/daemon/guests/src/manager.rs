@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use xen_abi::{Class, DomId, Info};
 use xenstore_client::path::home;
 use xoar_api::{
-    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, ExitReason, GuestAction,
-    Vcpu, Vif, WaitQuery,
+    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, ExitReason, GuestAction, Pin,
+    Schedule, SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
 };
 use xoar_config::Source;
 
@@ -20,10 +20,11 @@ use crate::guest::{Config, Guest};
 use crate::host::{Host, PATIENCE};
 use crate::launch::Launch;
 use crate::lifecycle::{Phase, Record, shutdown_reason};
+use crate::provision::{self, Provision};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{hotplug, monitor, resolve, steps};
+use crate::{cd, hotplug, monitor, resolve, shares, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
@@ -176,6 +177,7 @@ impl Guests {
         self.change_with(guest, &[name], |before| {
             self.require_unused(name)?;
             let mut after = before.clone();
+            after.guest.config.nvram = before.guest.config.nvram();
             after.guest.config.name = name.into();
             after.guest.config.runnable().map_err(Error::BadArgument)?;
             stored.rename(before.name(), name)?;
@@ -193,7 +195,10 @@ impl Guests {
         let disk: xoar_config::Disk = request.spec.parse().map_err(Error::BadArgument)?;
         disk.runnable()?;
         self.change_devices(guest, |record| {
-            hotplug::attach(cx, record, &resolve::disk(&*cx.host.volumes, &disk)?, request)?;
+            let mut provision = Provision::new(cx);
+            let attached =
+                provision.disk(&disk).and_then(|it| hotplug::attach(cx, record, &it, request));
+            attached.inspect_err(|_| provision.undo(record.name()))?;
             view::disks(cx, record)?.pop().ok_or(Error::GuestEnded)
         })
     }
@@ -222,6 +227,19 @@ impl Guests {
         self.detach(guest, format!("disk {disk}"), |device| device.slot() == slot, force)
     }
 
+    /// Puts the volume at `path` into an HVM guest's CD drive, or with none empties the drive.
+    pub fn change_cd(&self, guest: &str, drive: &str, path: Option<&str>) -> Result<()> {
+        self.change_devices(guest, |record| cd::change(&self.0, record, drive, path))
+    }
+
+    /// Makes the guest's next restart take the config of the stored guest of its name.
+    pub fn mark_outdated(&self, guest: &str) -> Result<()> {
+        self.change(guest, |mut record| {
+            record.run.is_outdated = true;
+            self.0.registry.save(&record)
+        })
+    }
+
     /// The vif is named by its device number or its MAC address.
     pub fn detach_vif(&self, guest: &str, vif: &str) -> Result<()> {
         let is_meant = |device: &Device| {
@@ -230,6 +248,22 @@ impl Guests {
                 .is_some_and(|mac| vif.parse() == Ok(device.devid) || vif.parse() == Ok(mac))
         };
         self.detach(guest, format!("vif {vif}"), is_meant, true)
+    }
+
+    /// Returns once Xen has made the change and the guest has been told of it.
+    pub fn set_size(&self, guest: &str, request: SetSize) -> Result<Size> {
+        self.change_shares(guest, |record| shares::set_size(&self.0, record, request))
+    }
+
+    pub fn set_schedule(&self, guest: &str, request: SetSchedule) -> Result<Schedule> {
+        self.change_shares(guest, |record| {
+            shares::set_schedule(&self.0, record, request)?;
+            view::schedule(&self.0, record)
+        })
+    }
+
+    pub fn pin(&self, guest: &str, request: &Pin) -> Result<()> {
+        self.change_shares(guest, |record| shares::pin(&self.0, record, request))
     }
 
     /// Calls `work` with a guest's QemuVM, which the Toolstack does not destroy meanwhile.
@@ -263,6 +297,17 @@ impl Guests {
     ) -> Result<R> {
         self.change(guest, |mut record| {
             steps::finish_hotplug(&self.0, &mut record)?;
+            work(&mut record)
+        })
+    }
+
+    fn change_shares<R>(
+        &self,
+        guest: &str,
+        work: impl FnOnce(&mut Record) -> Result<R>,
+    ) -> Result<R> {
+        self.change(guest, |mut record| {
+            steps::finish_adjusting(&self.0, &mut record)?;
             work(&mut record)
         })
     }
@@ -330,7 +375,15 @@ impl Guests {
     }
 
     pub fn vcpus(&self, guest: &str) -> Result<Vec<Vcpu>> {
-        view::vcpus(&self.0, &self.describe(guest)?)
+        view::vcpus(&self.0, &self.0.registry.find(guest)?)
+    }
+
+    pub fn size(&self, guest: &str) -> Result<Size> {
+        view::size(&self.0, &self.0.registry.find(guest)?)
+    }
+
+    pub fn schedule(&self, guest: &str) -> Result<Schedule> {
+        view::schedule(&self.0, &self.0.registry.find(guest)?)
     }
 
     pub fn disks(&self, guest: &str) -> Result<Vec<Disk>> {
@@ -343,6 +396,12 @@ impl Guests {
 
     /// Writes a config with the devices, backends and MAC addresses that the guest has at present.
     pub fn config(&self, guest: &str) -> Result<String> {
+        let mut record = self.0.registry.find(guest)?;
+        provision::read_secrets(&self.0, &mut record)?;
+        Ok(view::config(&self.0, record))
+    }
+
+    pub fn config_without_secrets(&self, guest: &str) -> Result<String> {
         Ok(view::config(&self.0, self.0.registry.find(guest)?))
     }
 

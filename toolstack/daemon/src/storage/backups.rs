@@ -10,7 +10,7 @@ use linux_agent::log;
 use volumes::protocol::Finish;
 use xoar_api::body::Download;
 use xoar_api::stream::{Encoder, Header, Summary};
-use xoar_api::{BackUp, BackupVolume, GuestBackup, JobKind, SnapshotId};
+use xoar_api::{BackUp, BackupVolume, DefineGuest, GuestBackup, JobKind, SnapshotId};
 use xoar_guests::Guests;
 
 use super::backup_names::BackupNames;
@@ -134,7 +134,10 @@ impl Backups {
         let name = running.as_deref().unwrap_or(guest);
         let (stored, mut warnings) = (self.configs.get(name), Vec::new());
         let (definition, needed) = if running.is_some() {
-            let live = Definition::new(self.guests.config(name)?, Vec::new());
+            let live = Definition::new(DefineGuest {
+                config: self.guests.config(name)?,
+                overrides: vec![],
+            });
             let needed = self.needed(&live, Some(&mut warnings))?;
             let is_same = |stored: &Definition| {
                 let key = |it: &Needed| (it.located.volume.id, it.uses.clone(), it.writable);
@@ -182,7 +185,7 @@ impl Backups {
             Some(same) => same.uses.push(role.into()),
             None => needed.push(Needed { located, uses: vec![role.into()], writable }),
         };
-        for disk in &config.disks {
+        for disk in config.disks.iter().filter(|disk| !disk.target.is_empty()) {
             let found = self.catalog.only(&disk.target, disk.backend.as_deref());
             add(
                 found.map_err(|it| it.about(format_args!("disk {}", disk.vdev)))?,
@@ -190,10 +193,11 @@ impl Backups {
                 disk.writable,
             );
         }
-        for (role, path) in [("kernel", &config.kernel), ("ramdisk", &config.ramdisk)] {
-            let Some(path) = path else { continue };
-            match (self.catalog.locate(path, None), &mut warnings) {
-                (Ok(mut found), _) => add(found.remove(0), role, false),
+        for (role, path) in config.other_volumes() {
+            match (self.catalog.locate(&path, None), &mut warnings) {
+                (Ok(mut found), _) => add(found.remove(0), role, role == "nvram"),
+                // The guest's first start makes it.
+                (Err(Error::NoSuchVolume { .. }), _) if role == "nvram" => {}
                 (Err(Error::NoSuchVolume { .. }), Some(warnings)) => {
                     warnings
                         .push(format!("the backup lacks the {role} `{path}`, which is deleted"));

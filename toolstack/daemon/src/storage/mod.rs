@@ -17,6 +17,7 @@ pub mod metrics;
 pub mod needs;
 pub mod parts;
 pub mod pools;
+pub mod provisioner;
 mod reading;
 pub mod recovery;
 mod reverts;

@@ -13,7 +13,6 @@ use xoar_api::stream::{Decoder, Summary, expect_end};
 use xoar_api::{BackupVolume, GuestBackup, JobKind, RecoverQuery};
 use xoar_config::MAX_DEVICES;
 use xoar_guests::Guests;
-use xoar_guests::guest::quoted;
 use xoar_guests::services::ServiceVm;
 
 use super::catalog::{Catalog, Located};
@@ -24,7 +23,8 @@ use super::reverts::Reverts;
 use super::unfinished::{Draft, random, temporary_name};
 use super::writing::{Filling, Writer};
 use crate::error::{Error, Result};
-use crate::stored::{configs::StoredConfigs, definition::Definition};
+use crate::stored::configs::StoredConfigs;
+use crate::stored::definition::{Definition, Identity};
 
 pub struct Recovery {
     catalog: Arc<Catalog>,
@@ -120,16 +120,16 @@ impl Recovery {
         backup: &GuestBackup,
         query: &RecoverQuery,
     ) -> Result<(String, Definition)> {
-        let GuestBackup { config, mut overrides, autostart, order, .. } = backup.clone();
-        overrides.extend(query.name.iter().map(|name| format!("name={}", quoted(name))));
+        let GuestBackup { config, overrides, autostart, order, .. } = backup.clone();
         let mut definition = Definition { config, overrides, autostart, order };
+        query.name.iter().for_each(|name| definition.rename(name));
         let config = definition.parse()?;
         config.runnable()?;
         if config.name != backup.guest {
-            definition.autostart = false;
-            definition.forget_macs()?;
+            let mut uses = backup.volumes.iter().flat_map(|volume| &volume.uses);
+            definition.make_distinct(uses.any(|role| role == "nvram"))?;
         }
-        definition.fix_macs(&[])?;
+        definition.keep(&Identity::default())?;
         if self.guests.get(&config.name).is_some() {
             return Err(Error::RecoverRunning(config.name));
         }

@@ -81,8 +81,24 @@ impl Unfinished {
         Ok(self.make(backend, vec![name], |client| client.clone_volumes(pairs, false))?.remove(0))
     }
 
+    /// Makes a volume that appears only once it starts with `content`.
+    pub fn create_with(
+        self: &Arc<Self>,
+        backend: &ServiceVm,
+        name: &str,
+        bytes: u64,
+        content: &[u8],
+    ) -> Result<()> {
+        let draft = self.create(backend, name, bytes)?;
+        let disk = self.catalog.attach(backend, name, true)?;
+        disk.file().write_all_at(content, 0).and_then(|()| disk.file().sync_data())?;
+        drop(disk);
+        let finish = Finish::of(&draft.located.volume);
+        draft.finish(finish).map(drop)
+    }
+
     /// Attaches a volume that the Toolstack keeps for itself. If there is none, it makes one that
-    /// appears only once it starts with `content`.
+    /// starts with `content`.
     pub fn attach_or_fill(
         self: &Arc<Self>,
         name: &str,
@@ -91,12 +107,7 @@ impl Unfinished {
     ) -> Result<OwnDisk> {
         let backend = self.catalog.first_backend(None)?;
         if !self.catalog.find(backend.domain.id, name)?.is_some_and(|volume| volume.complete) {
-            let draft = self.create(backend, name, bytes)?;
-            let disk = self.catalog.attach(backend, name, true)?;
-            disk.file().write_all_at(content, 0).and_then(|()| disk.file().sync_data())?;
-            drop(disk);
-            let finish = Finish::of(&draft.located.volume);
-            draft.finish(finish)?;
+            self.create_with(backend, name, bytes, content)?;
         }
         self.catalog.attach(backend, name, true)
     }

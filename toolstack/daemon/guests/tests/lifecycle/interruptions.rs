@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use xen_abi::sys;
-use xoar_api::{CreateGuest, GuestAction};
+use xoar_api::{CreateGuest, GuestAction, Pin, SetSchedule, SetSize};
 use xoar_guests::Result;
 use xoar_guests::domain::state;
 
@@ -16,25 +16,33 @@ use crate::sim::{Sim, spec};
 const DEVICES: &str = "disk=['root,raw,xvda,rw']; vif=['bridge=xenbr0,mac=00:16:3e:00:00:01']";
 const PVH: &str = "type='pvh'; kernel='tiny'; memory=8";
 const HVM: &str = "type='hvm'; memory=64";
+const GROWABLE: &str = "type='pvh'; kernel='tiny'; memory=8; maxmem=16; maxvcpus=2; cpus='1'";
+/// It has a seed and UEFI variables.
+const CLOUD: &str = "type='hvm'; memory=128; bios='ovmf'; user_data='#secret'";
+const UUID: &str = "uuid='3f0c8d52-71aa-4c07-9b1e-000000000007'";
 /// In this time the monitor repeats a failed step, and a destroyed domain goes.
 const SECONDS: u32 = 8;
 
 /// All that could be lost or leaked, with names in place of domain ids.
 #[derive(Debug, PartialEq)]
 struct Snapshot {
-    /// Each domain's name and state, and the services that it is linked to.
+    /// Each domain's name, state, memory and schedule, and the services that it is linked to.
     domains: Vec<String>,
-    /// The state of each device's two ends, and the nodes of the records.
+    /// The state of each device's two ends, the sizes that guests are told, and the nodes of the records.
     nodes: Vec<String>,
     /// The guest as the Toolstack knows it, and the volumes that it has reserved.
     known: (Option<String>, [Vec<String>; 2]),
     stored: String,
+    seeds: usize,
+    /// The drives that have a CD.
+    cds: Vec<String>,
     free_pages: u64,
 }
 
 fn snapshot(sim: &Sim) -> Snapshot {
     let known = (sim.config("web").ok(), ["root", "data"].map(|it| sim.users_of(BLKBACK, it)));
-    let world = sim.world();
+    let (seeds, world) = (sim.seeds().len(), sim.world());
+    let cds = world.cds.iter().filter(|(_, has)| **has).map(|(drive, _)| drive.clone()).collect();
     let mut names = BTreeMap::new();
     for info in world.domains.values() {
         names.extend(
@@ -45,7 +53,10 @@ fn snapshot(sim: &Sim) -> Snapshot {
     let mut domains = Vec::from_iter(world.guests().map(|info| {
         let mut links = Vec::from_iter(info.links().iter().map(|id| name(&id.to_string())));
         links.sort();
-        format!("{} {:?} {links:?}", info.name(), state(info))
+        let schedules = [0, 1].map(|vcpu| world.schedule(info.domid, vcpu));
+        let schedules = schedules.map(|it| (it.weight, it.cap, it.hard[0], it.soft[0]));
+        let pages = info.identity.memory_pages;
+        format!("{} {:?} {pages} {schedules:?} {links:?}", info.name(), state(info))
     }));
     let mut nodes = Vec::from_iter(world.nodes().into_iter().filter_map(|(path, value)| {
         let path = Vec::from_iter(path.split('/').map(name)).join("/");
@@ -53,17 +64,20 @@ fn snapshot(sim: &Sim) -> Snapshot {
         if is_record {
             Some(path)
         } else {
-            path.ends_with("/state").then(|| format!("{path}={value}"))
+            ["/state", "/target", "/availability", "/vcpus"]
+                .iter()
+                .any(|end| path.ends_with(end))
+                .then(|| format!("{path}={value}"))
         }
     }));
     domains.sort();
     nodes.sort();
     let (stored, free_pages) = (format!("{:?}", world.stored), world.free_pages);
-    Snapshot { domains, nodes, known, stored, free_pages }
+    Snapshot { domains, nodes, known, stored, seeds, cds, free_pages }
 }
 
 fn create(sim: &Sim, kind: &str, paused: bool) -> Result<()> {
-    let config = format!("name='web'; {kind}; {DEVICES}");
+    let config = format!("name='web'; {UUID}; {DEVICES}; {kind}");
     sim.create(&CreateGuest { config, paused, ..CreateGuest::default() }).map(drop)
 }
 
@@ -117,9 +131,10 @@ fn interrupt(
         let _ = sim.destroy("web");
         let left = Vec::from_iter(sim.world().nodes().into_keys());
         assert_eq!((left, sim.world().guests().count()), (empty.clone(), 0), "{fault:?}");
+        assert_eq!(sim.seeds(), [""; 0], "{fault:?}");
         sim.launch("web", DEVICES).unwrap_or_else(|error| panic!("{fault:?}: {error}"));
     }
-    assert!(calls > 8 && outcomes[1] > 0 && (outcomes[0] > 0 || before == after), "{outcomes:?}");
+    assert!(calls > 5 && outcomes[1] > 0 && (outcomes[0] > 0 || before == after), "{outcomes:?}");
 }
 
 fn never(_: Fault, _: &Sim) -> bool {
@@ -128,21 +143,21 @@ fn never(_: Fault, _: &Sim) -> bool {
 
 #[test]
 fn a_create_that_is_interrupted_at_any_step_is_completed_or_undone() {
-    for (kind, paused) in [(PVH, false), (PVH, true), (HVM, false)] {
+    for (kind, paused) in [(PVH, false), (PVH, true), (CLOUD, false), (GROWABLE, false)] {
         interrupt(Sim::new, |sim| create(sim, kind, paused), never);
     }
 }
 
 #[test]
 fn a_destroy_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
-    for kind in [PVH, HVM] {
+    for kind in [PVH, CLOUD] {
         interrupt(|| running(kind), |sim| sim.destroy("web"), never);
     }
 }
 
 #[test]
 fn a_reboot_that_is_interrupted_at_any_step_leaves_one_new_run_with_the_same_devices() {
-    for kind in [PVH, HVM] {
+    for kind in [PVH, CLOUD] {
         let first = running(kind).domain("web").unwrap().serial;
         let reboot = |sim: &Sim| {
             sim.stop("web", sys::SHUTDOWN_reboot);
@@ -178,6 +193,31 @@ fn a_detach_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
     };
     interrupt(|| running(PVH), |sim| sim.detach_disk("web", "xvda", false), can_be_repeated);
     interrupt(|| running(PVH), |sim| sim.detach_vif("web", "0"), never);
+}
+
+#[test]
+fn a_change_of_size_or_schedule_that_is_interrupted_at_any_step_is_completed_or_not_begun() {
+    let grow = SetSize { memory_mib: Some(80), vcpus: Some(2), max_memory_mib: None };
+    for kind in [PVH, HVM] {
+        let kind = format!("{kind}; maxmem=96; maxvcpus=2");
+        interrupt(|| running(&kind), |sim| sim.set_size("web", grow).map(drop), never);
+    }
+    let pair = || running(&format!("{PVH}; vcpus=2"));
+    let shrink = SetSize { memory_mib: Some(4), vcpus: Some(1), max_memory_mib: None };
+    interrupt(pair, |sim| sim.set_size("web", shrink).map(drop), never);
+    let schedule = SetSchedule { weight: Some(9), cap: Some(150) };
+    interrupt(pair, |sim| sim.set_schedule("web", schedule).map(drop), never);
+    let pin = Pin { vcpu: None, hard: Some("1-2".into()), soft: Some("2".into()) };
+    interrupt(pair, |sim| sim.pin("web", &pin), never);
+}
+
+#[test]
+fn a_change_of_cd_that_is_interrupted_at_any_step_is_completed_or_undone() {
+    let empty = || running(&format!("{HVM}; disk+=[',,hdc,cdrom']"));
+    let insert = |sim: &Sim| sim.change_cd("web", "hdc", Some("data"));
+    let full = || Some(empty()).inspect(|sim| insert(sim).unwrap()).unwrap();
+    interrupt(empty, insert, never);
+    interrupt(full, |sim| sim.change_cd("web", "xvdc", None), never);
 }
 
 #[test]

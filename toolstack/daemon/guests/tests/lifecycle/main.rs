@@ -3,5 +3,7 @@
 mod concurrency;
 mod interruptions;
 mod operations;
+mod provisioning;
+mod shares;
 #[path = "../sim/mod.rs"]
 mod sim;

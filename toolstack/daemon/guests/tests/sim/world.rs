@@ -4,7 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, sys, text};
+use vm_settings::qemu::{ANSWER, Answer, Numbered, REQUEST, Request};
+use xen_abi::{Class, DOMID_INVALID, DomId, Errno, Info, Schedule, sys, text};
 use xenstore_client::path::home;
 use xenstore_harness::{Host, domain};
 use xenstore_state::Role;
@@ -36,7 +37,17 @@ pub struct World {
     pub taken: BTreeSet<DomId>,
     /// The devices of each stored guest.
     pub stored: BTreeMap<String, BTreeSet<Slot>>,
+    /// The configs of the stored guests that have been edited.
+    pub edited: BTreeMap<String, String>,
+    /// The volumes that launches have made, with their content.
+    pub provided: BTreeMap<String, Vec<u8>>,
+    /// Whether a seed may have been left, which the daemon would sweep up.
+    pub has_leftovers: bool,
+    /// The drives in which a QemuVM has been told to put a CD, or to have none.
+    pub cds: BTreeMap<String, bool>,
     pub events: Vec<String>,
+    /// What has been set for each domain's vCPUs. The host has the CPUs 0 to 3.
+    pub schedules: BTreeMap<(DomId, u16), Schedule>,
     dying: BTreeSet<DomId>,
     built: u16,
 }
@@ -58,6 +69,7 @@ impl World {
             domains.insert(id, Info { nr_delegates: 1, delegates: [TOOLSTACK; _], ..info });
         }
         let (changed, uptime, held, taken, stored, events, dying, built) = Default::default();
+        let (edited, provided, has_leftovers, cds) = Default::default();
         let free_pages = HOST_PAGES;
         Self {
             store,
@@ -68,7 +80,12 @@ impl World {
             held,
             taken,
             stored,
+            edited,
+            provided,
+            has_leftovers,
+            cds,
             events,
+            schedules: BTreeMap::new(),
             dying,
             built,
         }
@@ -134,6 +151,19 @@ impl World {
         Ok(())
     }
 
+    pub fn resize(&mut self, id: DomId, pages: u32) -> Result<(), Errno> {
+        let has = &mut self.domains.get_mut(&id).ok_or(Errno::ESRCH)?.identity.memory_pages;
+        let free = (self.free_pages + u64::from(*has)).checked_sub(pages.into());
+        (self.free_pages, *has) = (free.ok_or(Errno::ENOMEM)?, pages);
+        Ok(())
+    }
+
+    pub fn schedule(&self, domid: DomId, vcpu: u16) -> Schedule {
+        let (hard, soft) = ([u64::MAX; _], [u64::MAX; _]);
+        let default = Schedule { domid, vcpu, weight: 256, cap: 0, hard, soft };
+        self.schedules.get(&(domid, vcpu)).copied().unwrap_or(default)
+    }
+
     pub fn shut_down(&mut self, id: DomId, reason: u32) {
         let info = self.change(id).unwrap();
         (info.state, info.shutdown_reason) = (info.state | sys::XOAR_STATE_shutdown, reason);
@@ -185,6 +215,14 @@ impl World {
         if let Some(machine) = own.read_text("machine").unwrap() {
             let guest = &serde_json::from_str::<serde_json::Value>(&machine).unwrap()["guest"];
             own.write(&format!("device-model/{guest}/state"), "running").unwrap();
+        }
+        if let Some(request) = own.read_text(REQUEST).unwrap() {
+            let Numbered(number, request) = serde_json::from_str(&request).unwrap();
+            if let Request::Insert(drive) | Request::Eject(drive) = request {
+                self.cds.insert(drive.vdev(), request == Request::Insert(drive));
+            }
+            own.write(ANSWER, serde_json::to_vec(&Numbered(number, Answer::Ok(()))).unwrap())
+                .unwrap();
         }
         if own.exists("control/sysrq").unwrap() {
             own.write("control/sysrq", "").unwrap();

@@ -11,6 +11,7 @@ use volumes::protocol::Finish;
 use xoar_api::body::Download;
 use xoar_api::stream::{Encoder, Header, Summary};
 use xoar_api::{BackUp, BackupVolume, DefineGuest, GuestBackup, JobKind, SnapshotId};
+use xoar_config::Format;
 use xoar_guests::Guests;
 
 use super::backup_names::BackupNames;
@@ -185,7 +186,7 @@ impl Backups {
             Some(same) => same.uses.push(role.into()),
             None => needed.push(Needed { located, uses: vec![role.into()], writable }),
         };
-        for disk in config.disks.iter().filter(|disk| !disk.target.is_empty()) {
+        for disk in config.disks.iter().filter(|disk| disk.format != Format::Empty) {
             let found = self.catalog.only(&disk.target, disk.backend.as_deref());
             add(
                 found.map_err(|it| it.about(format_args!("disk {}", disk.vdev)))?,

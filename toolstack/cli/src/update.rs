@@ -155,7 +155,7 @@ fn update(session: &Session, options: &Options) -> Result<()> {
     let update: Update = client.send_bytes(&route(true), &bytes[..HEAD_BYTES.min(bytes.len())])?;
     let (name, length) = (&update.image, bytes.len() as u64);
     note!("Sending image {name}, of {} MiB", length.div_ceil(1 << 20));
-    client.upload::<Update>(&route(false), &mut &bytes[..], length)?;
+    client.upload::<Update>(&route(false), &mut &bytes[..])?;
     let report = |state: &str, news: &str| {
         let result = json!({ "image": name, "state": state });
         session.show(&result, |_| say!("Image {name} {news}."))

@@ -5,6 +5,8 @@
 . "$(dirname "$0")/../../../guest/lib.sh"
 
 DISK=$PARTS/guest/debian-disk
+# What a boot, a login and the test's commands run.
+PROGRAMS='init|shutdown|halt|mount|umount|agetty|login|bash|dash|run-parts|id|cat|cut|sync'
 
 build() {
     say "Making a Debian image to import"
@@ -13,8 +15,9 @@ build() {
     logged log /sbin/debugfs -R 'rdump / root' "$DISK"
     (
         cd root
-        rm -r boot/*-generic usr/bin/perl* usr/share/perl* var/lib/dpkg/info \
-            usr/lib/x86_64-linux-gnu/{gconv,perl*,libperl*}
+        rm -r boot/*-generic usr/share/* var/cache/* var/lib/dpkg/info \
+            usr/lib/x86_64-linux-gnu/{gconv,perl*,lib{perl,db-,gmp,mvec}*}
+        find usr/bin usr/sbin -type f -regextype egrep ! -regex ".*/($PROGRAMS)" -delete
         mv vmlinuz.old vmlinuz
         mv initrd.img.old initrd.img
         sed -i 's|agetty .* hvc0|agetty hvc0|' etc/inittab

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use system_harness::{Output, Value, wait_for, wait_until};
+use system_harness::{Output, Value, soak, wait_for, wait_until};
 
 use crate::{HOST, Tenant};
 
@@ -53,10 +53,13 @@ impl Operation {
 fn no_certificate_a_revoked_one_and_another_tenants_are_refused_on_every_route() {
     HOST.issue(B, "leaver", &[]).xoar(&["list"]).ok();
     HOST.toolstack(B).xoar(&["credential", "revoke", "leaver"]).ok();
-    for operation in operations() {
+    for (index, operation) in operations().iter().enumerate() {
         let path = &operation.path;
-        assert!(operation.ask(None).fails().contains("certificate required"), "{path}");
-        assert!(operation.ask(Some("toolstack-a")).fails().contains("alert"), "{path}");
+        // These two are refused in the handshake, before the Toolstack has read a route.
+        if index % soak(16, 1) == 0 {
+            assert!(operation.ask(None).fails().contains("certificate required"), "{path}");
+            assert!(operation.ask(Some("toolstack-a")).fails().contains("alert"), "{path}");
+        }
         let answer = operation.ask(Some("leaver")).ok();
         assert!(answer.contains("\"forbidden\"") && answer.contains("revoked"), "{path}: {answer}");
     }

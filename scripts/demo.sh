@@ -37,6 +37,8 @@ boot() {
     head -n 1 "$WORK/lab.out" | grep ' is ready'
 }
 
+has_listener() { [[ $(busybox netstat -ltn 2>/dev/null) == *":$1 "* ]]; }
+
 # Serves the file's second half only after the restarts, so that they always fall in mid-download.
 serve() {
     local port
@@ -51,9 +53,10 @@ tail -c $((MIB << 19)) ../../file
 END
     chmod +x "$WORK/www/cgi-bin/file"
     for port in $(shuf -i 20000-30000 -n 20); do
+        ! has_listener "$port" || continue
         busybox httpd -f -p "127.0.0.1:$port" -h "$WORK/www" 3>&- 2>/dev/null &
-        # A server whose port is taken ends at once.
-        sleep 0.5
+        # A server that cannot have its port ends at once.
+        while kill -0 $! 2>/dev/null && ! has_listener "$port"; do sleep 0.1; done
         if kill -0 $! 2>/dev/null; then
             helpers+=($!)
             xoar lab forward 80 "$port"

@@ -19,6 +19,8 @@ pub enum Runner {
     Database,
     /// On a booted host, in the system test `examples`.
     Lab,
+    /// On the disks of a host that has lost its power, in the system test `storage`.
+    Rescue,
     /// From the package and on a booted host, in the system test `operator`.
     Operator,
 }
@@ -33,6 +35,7 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/storage.md", "$ xoar volume init", Lab),
     ("docs/nanos.md", "xoar volume import hello", Lab),
     ("docs/guests.md", "xoar create -c", Lab),
+    ("docs/storage.md", "$ xoar rescue list", Rescue),
     ("docs/lab.md", "{", LabFile),
     ("docs/audit.md", "$ sudo -u postgres createdb", Database),
     ("docs/audit.md", "$ xoar audit exposed", Database),

@@ -3,7 +3,7 @@
 use volumes::protocol::{Finish, Request};
 use volumes::{BLOCK, Controller, Error, Io, Origin, Outcome, Pool, UPDATES};
 
-use crate::disk::{Disk, Step};
+use crate::disk::{Disk, STALE, Step};
 use crate::*;
 
 /// This many writes between two flushes are tried in every combination.
@@ -164,6 +164,10 @@ fn a_power_cut_at_any_point_of_a_write_or_discard_harms_nothing_else_and_shows_n
         pool.ask(&clone("left", "right")).unwrap();
         pool.ask(&snapshot("stamped", "gone")).unwrap();
         pool.delete(alice(), "gone").unwrap();
+        // Free blocks that were zeroed in an earlier life may hold anything by now.
+        let data = prepared.find(|piece| piece != [0; 4096]).into_iter().rfind(|at| *at < 8 * MIB);
+        let free = (data.unwrap() + 1).next_multiple_of(BLOCK);
+        prepared.put(free, &vec![STALE; (8 * MIB - free) as usize]);
         for change in changes {
             let disk = prepared.copy();
             let mut pool = Pool::open(disk.clone()).unwrap();

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use system_harness::noise;
+use system_harness::{noise, wait_until};
 
-use crate::{SCRAMBLED, create, disk_file, host, volume};
+use crate::pool::space;
+use crate::worker::worker;
+use crate::{SCRAMBLED, create, disk_file, export, host, restart, volume};
 
 const MIB: u64 = 1 << 20;
 
@@ -19,15 +21,10 @@ fn ends(disk: &File) -> [u64; 2] {
     [0, disk.metadata().unwrap().len() - MIB]
 }
 
-/// Makes BlkBack read its disks anew.
-fn restart() {
-    host().xoar(&["service", "restart", SCRAMBLED]).ok();
-}
-
 #[test]
 fn a_deleted_volume_leaves_no_data_on_the_disk() {
     let (disk, secret) = (disk_file(&host(), &format!("{SCRAMBLED}.img")), noise(4096, 7));
-    let is_on_disk = || read(&disk, 0, 256 * MIB).chunks(4096).any(|block| block == secret);
+    let is_on_disk = || read(&disk, 0, 128 * MIB).chunks(4096).any(|block| block == secret);
     volume(&["import", "erased", &host().file("erased", &secret)], SCRAMBLED).ok();
     assert!(is_on_disk());
     volume(&["delete", "erased"], SCRAMBLED).ok();
@@ -35,13 +32,13 @@ fn a_deleted_volume_leaves_no_data_on_the_disk() {
 }
 
 #[test]
-fn other_data_on_a_disk_is_left_alone_until_it_is_erased() {
+fn other_data_on_a_disk_is_left_alone_until_it_is_erased_and_a_second_disk_makes_room() {
     let [disk, spare] = ["img", "spare"].map(|it| disk_file(&host(), &format!("{SCRAMBLED}.{it}")));
-    let (own, foreign) = (ends(&disk).map(|at| read(&disk, at, MIB)), noise(MIB as usize, 4));
-    for at in ends(&disk) {
-        [&disk, &spare].iter().for_each(|file| file.write_all_at(&foreign, at).unwrap());
+    let foreign = noise(MIB as usize, 4);
+    for file in [&disk, &spare] {
+        ends(file).into_iter().for_each(|at| file.write_all_at(&foreign, at).unwrap());
     }
-    restart();
+    restart(SCRAMBLED);
     for words in [&["create", "new", "1M"][..], &["init"]] {
         let refusal = volume(words, SCRAMBLED).fails();
         assert!(refusal.contains("holds data that is not Xoar's"), "{refusal}");
@@ -52,23 +49,30 @@ fn other_data_on_a_disk_is_left_alone_until_it_is_erased() {
     assert!(serials.iter().all(|serial| refusal.contains(serial)), "{refusal}");
     assert!(read(&disk, 0, MIB) == foreign);
 
+    volume(&["init", "--erase", "--disk", serials[0]], SCRAMBLED).ok();
+    create("wide", "5M", SCRAMBLED);
+    let mut guest = worker(&[("xvda", "target=wide")]);
+    guest.begin("yes wide | dd of=/dev/xvda bs=1M count=5 iflag=fullblock oflag=direct");
+    wait_until("the small disk to be full", || space(&host(), SCRAMBLED, "paused_disks") == 1);
+    assert!(read(&disk, 0, MIB) == foreign);
+
     let report = volume(&["init", "--erase", "--disk", serials[1]], SCRAMBLED).ok();
-    for part in ["QEMU NVMe Ctrl", serials[1], "16.0 GiB"] {
+    for part in ["QEMU NVMe Ctrl", serials[0], serials[1], "16.0 GiB"] {
         assert!(report.contains(part), "{report}");
     }
-    create("new", "1M", SCRAMBLED);
-    assert!(read(&spare, 0, MIB) == foreign);
-    ends(&disk).into_iter().zip(own).for_each(|(at, own)| disk.write_all_at(&own, at).unwrap());
-    restart();
+    guest.finish().ok();
+    restart(SCRAMBLED);
+    assert!(export("wide", SCRAMBLED) == b"wide\n".repeat(MIB as usize));
 }
 
 #[test]
 fn a_disk_with_both_copies_of_its_table_damaged_never_reads_as_empty() {
+    create("intact", "1M", SCRAMBLED);
     let disk = disk_file(&host(), &format!("{SCRAMBLED}.img"));
     let places = [0, disk.metadata().unwrap().len() - (32 << 10)];
     let own = places.map(|at| read(&disk, at, 32 << 10));
     places.iter().for_each(|at| disk.write_all_at(&[0; 32 << 10], *at).unwrap());
-    restart();
+    restart(SCRAMBLED);
     let refusals = [
         host().xoar(&["volume", "list"]),
         volume(&["init"], SCRAMBLED),
@@ -79,5 +83,5 @@ fn a_disk_with_both_copies_of_its_table_damaged_never_reads_as_empty() {
     for refusal in refusals.map(|refusal| refusal.fails()) {
         assert!(refusal.contains("is damaged") && !refusal.contains("erase"), "{refusal}");
     }
-    assert!(volume(&["list"], SCRAMBLED).ok().contains("vmlinuz"));
+    assert!(volume(&["list"], SCRAMBLED).ok().contains("intact"));
 }

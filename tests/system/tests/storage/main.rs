@@ -3,14 +3,18 @@
 
 mod disks;
 mod paths;
+mod pool;
 mod power_cut;
 mod restarts;
+mod shares;
 mod volumes;
+mod worker;
 
 use std::fs::File;
-use std::sync::{LazyLock, Mutex};
+use std::process::Command;
+use std::sync::Mutex;
 
-use system_harness::{GuestBuilder, Host, Output, Xoar, part};
+use system_harness::{GuestBuilder, Host, Output, Xoar, part, repository};
 
 const NVME: &str = "blkback";
 /// Its disk has sectors of 4 KiB.
@@ -18,17 +22,27 @@ const VIRTIO: &str = "blkback-virtio";
 /// Its controller has a spare disk, which Linux finds first.
 const SCRAMBLED: &str = "blkback-scrambled";
 
-/// Two tests boot it again.
-static RUNNING: LazyLock<Mutex<Option<Host>>> = LazyLock::new(|| {
+/// Two tests boot it again, and the second leaves none.
+static RUNNING: Mutex<Option<Host>> = Mutex::new(None);
+
+fn boot() -> Host {
     let host = Host::lab("tests/hosts/storage")
-        .initrd_volume("verifier", &[part("bin/block-verifier")])
+        .initrd_volume("verifier", &[part("bin/block-verifier"), part("bin/block-flood")])
         .volume("tiny", part("bin/ending-probe"))
         .ext4_volume("files", 4);
-    Mutex::new(Some(host.boot()))
-});
+    // The spare is small, so that a pool on it is soon full.
+    let disks = host.home().join("lab/disks");
+    std::fs::create_dir_all(&disks).unwrap();
+    File::create(disks.join(format!("{SCRAMBLED}.spare"))).unwrap().set_len(6 << 20).unwrap();
+    host.boot()
+}
 
 fn host() -> Xoar {
-    Xoar::clone(RUNNING.lock().unwrap().as_ref().expect("the host did not boot again"))
+    Xoar::clone(RUNNING.lock().expect("the host did not boot").get_or_insert_with(boot))
+}
+
+fn restart(blkback: &str) {
+    host().xoar(&["service", "restart", blkback]).ok();
 }
 
 fn create(name: &str, size: &str, blkback: &str) {
@@ -54,25 +68,44 @@ fn guest(name: &str) -> GuestBuilder {
     host().guest(name).set("ramdisk='verifier'")
 }
 
+/// While the host is off, its first disk is swapped for a full one that the release e5b74dc wrote.
 #[test]
-fn written_data_is_there_after_the_host_boots_again() {
+fn written_data_is_there_after_the_host_boots_again_and_so_is_that_of_an_earlier_release() {
     create("kept", "1M", VIRTIO);
-    let start = |name| {
-        let disks = guest(name).disk(&format!("backend={NVME},vdev=xvda,target=demo-disk"));
-        let mut guest = disks.disk("kept,raw,xvdb,rw").mount("/dev/xvda").start();
-        guest.run("await /dev/xvdb").ok();
-        guest
-    };
+    worker::dismiss();
+    let disks = guest("writer").disk(&format!("backend={VIRTIO},vdev=xvda,target=files"));
     // The guest syncs nothing: the host's shutdown must let it unmount.
-    let mut writer = start("writer");
-    writer.run("head -c 1048576 /dev/urandom | tee /mnt/file >/dev/xvdb").ok();
+    let mut writer = disks.disk("kept,raw,xvdb,rw").mount("/dev/xvda").start();
+    writer.run("await /dev/xvdb; head -c 1048576 /dev/urandom | tee /mnt/file >/dev/xvdb").ok();
     let checksum = writer.run("sha256sum </mnt/file").ok();
 
     let off = RUNNING.lock().unwrap().take().unwrap().power_off();
     drop(writer);
+    let sample = File::open(repository("lib/volumes/tests/samples/disk-1-full.xz")).unwrap();
+    let disk = File::create(off.home().join(format!("lab/disks/{NVME}.img"))).unwrap();
+    assert!(Command::new("xz").arg("-d").stdin(sample).stdout(disk).status().unwrap().success());
     *RUNNING.lock().unwrap() = Some(off.boot());
 
-    let mut reader = start("reader");
-    assert_eq!(reader.run("sha256sum </mnt/file").ok(), checksum);
-    assert_eq!(reader.run("sha256sum </dev/xvdb").ok(), checksum);
+    let (image, file) =
+        (host().file("files.img", export("files", VIRTIO)), host().file("file", ""));
+    Output::of(
+        Command::new("/sbin/debugfs").args(["-R", &format!("dump file {file}"), &image]),
+        b"",
+    )
+    .ok();
+    for content in [std::fs::read(file).unwrap(), export("kept", VIRTIO)] {
+        assert!(checksum.starts_with(&system_harness::sha256(&content)));
+    }
+
+    let content = &"written by e5b74dc\n".repeat(65_000).into_bytes()[..1_234_567];
+    assert_eq!(pool::space(&host(), NVME, "free_bytes"), 0);
+    host().xoar(&["start", "-p", "elm"]).ok();
+    volume(&["snapshot", "root.img", "converted"], NVME).ok();
+    assert!(export("converted", NVME) == content);
+    let folder = host().home().join("elm-backups").display().to_string();
+    host().xoar(&["backup", "elm", &folder]).ok();
+    host().xoar(&["destroy", "elm"]).ok();
+    let refusal = paths::try_disk("/xen/oak/root.img", "rw").fails();
+    assert!(refusal.contains("oak+root.img"), "{refusal}");
+    RUNNING.lock().unwrap().take();
 }

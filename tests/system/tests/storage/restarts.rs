@@ -3,26 +3,25 @@
 use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use system_harness::{Guest, Output, part, soak, wait_until};
+use system_harness::{Output, part, soak, wait_until};
 
-use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host};
+use crate::worker::{Worker, worker};
+use crate::{NVME, SCRAMBLED, VIRTIO, create, export, guest, host, restart, volume};
 
 /// The timer's, in `tests/hosts/storage`.
 const INTERVAL_MS: u32 = 10_000;
 
 /// `block-verifier` at work on a new volume.
-struct Verifier(Guest);
+struct Verifier(Worker);
 
 impl Verifier {
-    fn start(name: &str, blkback: &str) -> Self {
-        Self::with_pauses(name, blkback, 0)
+    fn start(name: &str, blkback: &str, pause_ms: u32) -> Self {
+        create(name, "6M", blkback);
+        Self::on(worker(&[("xvda", &format!("target={name}"))]), pause_ms)
     }
 
     /// Each of its threads rests that long after a request.
-    fn with_pauses(name: &str, blkback: &str, pause_ms: u32) -> Self {
-        create(name, "6M", blkback);
-        let mut guest = guest(name).disk(&format!("{name},raw,xvda,rw")).start();
-        guest.run("await /dev/xvda").ok();
+    fn on(mut guest: Worker, pause_ms: u32) -> Self {
         guest.begin(&format!("block-verifier /dev/xvda {pause_ms} </dev/hvc0"));
         let mut verifier = Self(guest);
         verifier.advances();
@@ -35,65 +34,50 @@ impl Verifier {
         self.0.expect("moved on");
     }
 
-    fn finish(mut self) {
+    fn finish(mut self) -> Worker {
         self.0.type_line("stop");
         println!("{}", self.0.finish().ok());
-        assert_no_disk_errors(&mut self.0);
+        self.0
     }
 }
 
-/// Postmark, run again and again on ext4.
-struct Postmark(Guest);
-
-impl Postmark {
-    fn boot(name: &str, blkback: &str) -> Self {
-        let disk = format!("backend={blkback},vdev=xvda,target=files");
-        let mut guest = guest(name).disk(&disk).mount("/dev/xvda").start();
-        // Or Postmark's files would come and go without leaving the guest's cache.
-        guest.run("mount -o remount,dirsync /mnt && cd /mnt").ok();
-        guest.run(r"printf 'set number 50\nset transactions 100\nrun\nquit\n' >/tmp/plan").ok();
-        Self(guest)
-    }
-
-    fn start(&mut self) {
-        self.0.run("until [ -e /tmp/stop ]; do postmark /tmp/plan; done >/tmp/log 2>&1 &").ok();
-    }
-
-    fn finish(mut self, blkback: &str) {
-        self.0.run("touch /tmp/stop; wait; cd /; umount /mnt").ok();
-        self.0.run("grep -q 'Deleting files...Done' /tmp/log && ! grep -i error /tmp/log").ok();
-        assert_no_disk_errors(&mut self.0);
-        drop(self);
-        let image = host().file("files.img", export("files", blkback));
-        Output::of(Command::new("/sbin/e2fsck").args(["-f", "-n", &image]), b"").ok();
-    }
+/// Runs Postmark again and again on ext4, until there is a file `/tmp/stop`.
+fn start_postmark(guest: &mut Worker) {
+    // Without `dirsync`, Postmark's files would come and go without leaving the guest's cache.
+    guest.run("rm -f /tmp/stop /tmp/ended; mount -o dirsync,discard /dev/xvdb /mnt").ok();
+    guest.run(r"printf 'set number 50\nset transactions 100\nrun\nquit\n' >/tmp/plan").ok();
+    let again = "cd /mnt; until [ -e /tmp/stop ]; do postmark /tmp/plan; done; cd /";
+    guest.run(&format!("(({again}; touch /tmp/ended) >/tmp/log 2>&1 &)")).ok();
 }
 
-fn assert_no_disk_errors(guest: &mut Guest) {
-    let complaints = "dmesg | grep -Ei 'I/O error|EXT4-fs error|disabled for further use'";
-    assert_eq!(guest.run(&format!("{complaints} || true")).ok(), "");
+fn finish_postmark(mut guest: Worker, blkback: &str) {
+    guest.run("touch /tmp/stop; until [ -e /tmp/ended ]; do sleep 0.5; done; umount /mnt").ok();
+    guest.run("grep -q 'Deleting files...Done' /tmp/log && ! grep -i error /tmp/log").ok();
+    drop(guest);
+    let image = host().file("files.img", export("files", blkback));
+    Output::of(Command::new("/sbin/e2fsck").args(["-f", "-n", &image]), b"").ok();
 }
 
-fn restart(blkback: &str) {
-    host().xoar(&["service", "restart", blkback]).ok();
-}
-
-/// Rollbacks by Xen's timer take turns with rollbacks that are forced at random moments.
+/// Rollbacks by Xen's timer take turns with rollbacks that are forced at random moments. A snapshot
+/// before each of those makes the verifier's writes copy their blocks.
 fn survive_rollbacks(blkback: &str) {
-    let crashed = host().crashes(blkback);
-    let mut postmark = Postmark::boot(&format!("postmark-{blkback}"), blkback);
-    let mut verifier = Verifier::start(&format!("verify-{blkback}"), blkback);
-    postmark.start();
+    let (crashed, name) = (host().crashes(blkback), format!("verify-{blkback}"));
+    create(&name, "6M", blkback);
+    let files = format!("backend={blkback},target=files");
+    let mut guest = worker(&[("xvda", &format!("target={name}")), ("xvdb", &files)]);
+    start_postmark(&mut guest);
+    let mut verifier = Verifier::on(guest, soak(300, 0));
     for _ in 0..soak(1, 50) {
         let random = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().subsec_micros();
-        std::thread::sleep(Duration::from_millis((random % (INTERVAL_MS / 2)).into()));
+        volume(&["snapshot", &name, "moment"], blkback).ok();
+        std::thread::sleep(Duration::from_millis((random % (INTERVAL_MS / 5)).into()));
         restart(blkback);
         let forced = host().restarts(blkback);
+        volume(&["delete", "moment"], blkback).ok();
         wait_until("Xen's timer", || host().restarts(blkback) > forced);
         verifier.advances();
     }
-    verifier.finish();
-    postmark.finish(blkback);
+    finish_postmark(verifier.finish(), blkback);
     assert_eq!(host().crashes(blkback), crashed);
 }
 
@@ -114,7 +98,7 @@ fn a_recovery_box_of_random_bytes_is_discarded_and_reported() {
         let log = host().xoar(&["service", "logs", SCRAMBLED]).ok();
         log.matches("the recovery box is damaged and was discarded").count()
     };
-    let mut verifier = Verifier::start("scrambled", SCRAMBLED);
+    let mut verifier = Verifier::start("scrambled", SCRAMBLED, 0);
     let before = reports();
     for _ in 0..soak(2, 40) {
         restart(SCRAMBLED);
@@ -157,7 +141,7 @@ fn guests_and_disks_come_and_go_while_blkback_restarts() {
 #[test]
 fn an_upgrade_and_a_failed_upgrade_keep_a_verifier_alive() {
     // At full speed it would leave little of the lab's CPU for sending the images.
-    let mut verifier = Verifier::with_pauses("upgraded", VIRTIO, 2000);
+    let mut verifier = Verifier::start("upgraded", VIRTIO, 2000);
     let upgrade = |program: &str, version: &str| {
         let program = part(program).display().to_string();
         host().xoar(&["service", "upgrade", VIRTIO, &program, "--version", version])

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use system_harness::{Output, Xoar, noise, wait_until};
 
-use crate::{NVME, VIRTIO, create, export, guest, host, volume};
+use crate::{NVME, VIRTIO, create, export, host, volume};
 
 fn import(name: &str, content: &[u8], blkback: &str) {
     let file = host().file(name, content);
@@ -22,7 +22,6 @@ fn a_volume_keeps_its_exact_bytes_through_a_clone_and_a_resize() {
     import("original", &content, NVME);
     host().xoar(&["volume", "clone", "original", "copy"]).ok();
     assert!(export("copy", NVME) == content);
-    // The copy is in its way, so it moves.
     host().xoar(&["volume", "resize", "original", "3M"]).ok();
     content.resize(3 << 20, 0);
     assert!(export("original", NVME) == content);
@@ -61,14 +60,16 @@ fn a_body_that_is_not_what_its_checksum_says_leaves_no_volume() {
 fn a_path_finds_the_volume_of_its_folder_first() {
     create("disk.img", "1M", NVME);
     create("elm+disk.img", "1M", NVME);
-    let disks =
-        guest("elm").disk("file:/xen/elm/disk.img,xvda,w").disk("/xen/oak/disk.img,qcow2,xvdb");
+    let disks = host()
+        .tiny_guest("elm")
+        .disk("file:/xen/elm/disk.img,xvda,w")
+        .disk("/xen/oak/disk.img,qcow2,xvdb");
     disks.disk(",hdc:cdrom,r").create(&["-p"]).ok();
     let list = host().json(&["block-list", "elm"]);
     let volumes = Vec::from_iter(list.as_array().unwrap().iter().map(|disk| &disk["volume"]));
     assert_eq!(volumes, ["elm+disk.img", "disk.img"]);
     host().xoar(&["destroy", "elm"]).ok();
-    let refusal = guest("fir").disk("/xen/fir/swap.img,raw,xvda").create(&[]).fails();
+    let refusal = host().tiny_guest("fir").disk("/xen/fir/swap.img,raw,xvda").create(&[]).fails();
     assert!(refusal.contains("`swap.img` or `fir+swap.img` on blkback"), "{refusal}");
 }
 
@@ -77,21 +78,23 @@ fn a_new_volume_never_shows_earlier_bytes() {
     for blkback in [NVME, VIRTIO] {
         import("earlier", &noise(1 << 20, 2), blkback);
         host().xoar(&["volume", "delete", "earlier"]).ok();
-        // The same size gets the same place.
-        create("later", "1M", blkback);
-        assert!(export("later", blkback) == [0; 1 << 20], "{blkback}");
+        // Each gets the lowest free blocks.
+        import("later", &[&[1][..], &[0; (1 << 20) - 1]].concat(), blkback);
+        volume(&["create", "--reserved", "last", "1M"], blkback).ok();
+        assert!(export("later", blkback)[1..] == [0; (1 << 20) - 1], "{blkback}");
+        assert!(export("last", blkback) == [0; 1 << 20], "{blkback}");
     }
 }
 
 #[test]
 fn an_interrupted_import_is_of_no_use_and_can_be_made_again() {
-    let file = host().file("large", noise(256 << 20, 3));
+    let file = host().file("large", noise(128 << 20, 3));
     let mut command = host().command(&["volume", "import", "partial", &file]);
     let mut importer = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     let vbds = format!("/local/domain/{}/backend/vbd", host().service(NVME)["domid"]);
     let filling = || host().xoar(&["store", &vbds]).stdout.contains("partial");
     wait_until("the import to begin", filling);
-    let refusal = guest("early").disk("partial,raw,xvda,ro").create(&[]).fails();
+    let refusal = host().tiny_guest("early").disk("partial,raw,xvda,ro").create(&[]).fails();
     assert!(refusal.contains("has not finished"), "{refusal}");
     importer.kill().unwrap();
     importer.wait().unwrap();
@@ -106,7 +109,7 @@ fn an_interrupted_import_is_of_no_use_and_can_be_made_again() {
 #[test]
 fn a_volume_has_many_readers_or_one_writer() {
     let attach = |name: &str, mode: &str| {
-        guest(name).disk(&format!("contended,raw,xvda,{mode}")).create(&["-p"])
+        host().tiny_guest(name).disk(&format!("contended,raw,xvda,{mode}")).create(&["-p"])
     };
     let destroy = |name: &str| host().xoar(&["destroy", name]).ok();
     create("contended", "1M", NVME);
@@ -136,7 +139,7 @@ fn another_tenant_can_neither_see_nor_use_a_volume() {
         tenant.xoar(&["volume", "clone", "secret", "stolen"]),
         tenant.xoar(&["volume", "resize", "secret", "1M"]),
         tenant.xoar(&["volume", "delete", "secret"]),
-        tenant.guest("thief").disk("secret,raw,xvda,ro").create(&[]),
+        tenant.tiny_guest("thief").disk("secret,raw,xvda,ro").create(&[]),
     ] {
         let refusal = refusal.fails();
         assert!(refusal.contains("there is no volume"), "{refusal}");

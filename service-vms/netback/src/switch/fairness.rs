@@ -151,7 +151,7 @@ fn a_guests_broadcasts_reach_its_neighbours_at_a_bounded_rate_and_the_wire_in_fu
         }
         host.switch.now += 10 * MILLISECOND;
     }
-    assert_eq!((heard, on_wire(&host, 1)), (1100, 11 * 256));
+    assert_eq!((heard, on_wire(&host, 1)), (420, 11 * 256));
     assert_eq!(log, [(id(1), Violation::Storm)]);
 }
 

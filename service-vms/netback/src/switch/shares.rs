@@ -24,11 +24,11 @@ const TRICKLE: u64 = 64 << 10;
 const PATIENCE: Duration = Duration::from_millis(100);
 
 /// A guest's broadcasts and multicasts take the time of those that receive them, so they have a
-/// rate: 1,000 frames and 20,000 copies a second, of 1,514 bytes, and a second's worth at once.
-const GROUP_FRAME: Duration = Duration::from_millis(1);
+/// rate: 200 frames and 20,000 copies a second, of 1,514 bytes, and two seconds' worth at once.
+const GROUP_FRAME: Duration = Duration::from_millis(5);
 const GROUP_COPY: Duration = Duration::from_micros(50);
 const GROUP_BYTES: usize = 1514;
-const GROUP_BURST: Duration = Duration::from_secs(1);
+const GROUP_BURST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Account {

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use system_harness::{GATEWAY, Guest};
 
 use crate::HOST;
+use crate::restarts::guest_on;
 
 pub fn reaches(guest: &mut Guest, address: impl std::fmt::Display) {
     guest.run(&format!("ip neigh flush all; until ping -c 1 -W 3 {address}; do :; done")).ok();
@@ -22,14 +23,10 @@ pub fn pings(guest: &mut Guest) -> String {
 #[test]
 fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
     const HONEST: &str = "00:16:3e:00:00:0a";
-    const VICTIM: &str = "00:16:3e:00:00:0b";
     let address = Ipv4Addr::new(10, 0, 2, 90);
     let one = HOST.guest("one").vif(&format!("bridge=xenbr0,mac={HONEST},ip={address}"));
-    let two = HOST.guest("two").vif(&format!("bridge=xenbr0,mac={VICTIM}"));
-    let one = one.address(address);
-    one.create(&[]).ok();
-    two.create(&[]).ok();
-    let (mut one, mut two) = (one.attach(), two.attach());
+    let (mut one, mut two) = (one.address(address).start(), guest_on("xenbr0"));
+    let victim = two.run("cat $nic/address").ok();
     let target = two.address();
     reaches(&mut one, target);
     reaches(&mut two, address);
@@ -42,7 +39,7 @@ fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
 
     // The neighbour entry takes ARP out of the question: only NetBack can stop these pings.
     let before = pings(&mut two);
-    let ping = format!("arp -s {target} {VICTIM}; ping -c 2 -W 1");
+    let ping = format!("arp -s {target} {victim}; ping -c 2 -W 1");
     one.run("ip address add 10.0.2.91/24 dev eth0").ok();
     assert!(one.run(&format!("{ping} -I 10.0.2.91 {target}")).fails().contains("2 packets trans"));
     HOST.wait_for_serial("not in the vif's ip=");
@@ -58,7 +55,7 @@ fn two_guests_reach_each_other_and_cannot_pose_as_each_other() {
     the_example_unikernel_answers_pings(&mut two);
 
     let twin =
-        HOST.xoar(&["network-attach", "one", &format!("bridge=xenbr0,mac={VICTIM}")]).fails();
+        HOST.xoar(&["network-attach", "one", &format!("bridge=xenbr0,mac={victim}")]).fails();
     assert!(twin.contains("MAC address is in use on xenbr0"), "{twin}");
 }
 
@@ -85,6 +82,6 @@ fn the_example_unikernel_answers_pings(linux: &mut Guest) {
     let link_local = address_after(&mut hello, "I answer pings at ", ".\r");
     let leased = address_after(&mut hello, "DHCP has given me ", " as well");
     reaches(linux, leased);
-    linux.run("ip route add 169.254.0.0/16 dev eth0").ok();
+    linux.run("ip route add 169.254.0.0/16 dev $dev").ok();
     reaches(linux, link_local);
 }

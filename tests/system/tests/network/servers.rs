@@ -69,6 +69,7 @@ fn a_download_survives_the_loss_of_each_link_of_a_bond() {
     assert_eq!(checksum(&advertisement.payload), 0);
     spare.wait_for("its multicast groups", |it| is_ipv6(it) && it.payload[HEADER + 8] == 143);
     drop(spare);
+    wait_until("the failover to show", || bond() == ([false, true], 1));
 
     xoar("service restart netback").ok();
     download.advances();

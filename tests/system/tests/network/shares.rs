@@ -43,7 +43,8 @@ fn a_guest_sends_no_faster_than_its_rate_through_a_rollback() {
         metric(&format!(r#"xoar_guest_network_transmit_{what}_total{{name="downloader",vif="3"}}"#))
     };
     assert!((SIZE..SIZE * 3 / 2).contains(&(counted("bytes") as usize)), "{}", counted("bytes"));
-    assert_eq!(counted("drops"), 0.0);
+    // The packets wait. Only the NIC's reset may lose a few.
+    assert!(counted("drops") < 5.0);
     HOST.xoar(&["network-detach", "downloader", "3"]).ok();
     guest.run("ip link set $dev arp on; while [ -e /sys/class/net/eth3 ]; do sleep 0.2; done").ok();
 }

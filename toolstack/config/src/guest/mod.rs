@@ -165,7 +165,7 @@ impl Guest {
 
     /// Whether a host can run this, wherever it came from.
     pub fn runnable(&self) -> Result<(), Refusal> {
-        check_name(&self.name)?;
+        self.check_own_name()?;
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.check_limits()?;
         self.check_shares()?;
@@ -176,6 +176,17 @@ impl Guest {
         }
         self.vifs.iter().try_for_each(Vif::runnable)?;
         self.check_sharing()
+    }
+
+    /// Whether this kind of guest can have its name.
+    pub fn check_own_name(&self) -> Result<(), Refusal> {
+        let longest = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
+        check_name(&self.name)?;
+        if self.kind == GuestType::Hvm && self.name.len() > longest {
+            let help = format!("use {longest} bytes");
+            return Err(Refusal::new("the name is too long for an HVM guest", help));
+        }
+        Ok(())
     }
 
     /// Refuses what a host would, once it had two of the guest's own devices side by side.
@@ -207,11 +218,8 @@ impl Guest {
         let cmdline = self.cmdline.as_deref().unwrap_or_default();
         let hvm = self.kind == GuestType::Hvm;
         let longest = if self.kind == GuestType::Pv { MAX_PV_CMDLINE } else { MAX_COMMAND_LINE };
-        let longest_hvm_name = XOAR_NAME_SIZE as usize - 1 - QEMU_PREFIX.len();
         let (message, help) = if self.kernel.is_none() && !self.bootloader && !hvm {
             ("`kernel` is not set", "name a volume with a kernel, or set bootloader".into())
-        } else if hvm && self.name.len() > longest_hvm_name {
-            ("the name is too long for an HVM guest", format!("use {longest_hvm_name} bytes"))
         } else if self.bootloader && self.disks.iter().all(|disk| disk.format == Format::Empty) {
             ("GRUB has no disk to boot from", "add one to `disk`, or name a kernel".into())
         } else if self.bootloader && self.grub_script([]).len() > MAX_GRUB_SCRIPT {

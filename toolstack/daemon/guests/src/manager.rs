@@ -179,7 +179,7 @@ impl Guests {
             let mut after = before.clone();
             after.guest.config.nvram = before.guest.config.nvram();
             after.guest.config.name = name.into();
-            after.guest.config.runnable().map_err(Error::BadArgument)?;
+            after.guest.config.check_own_name().map_err(Error::BadArgument)?;
             stored.rename(before.name(), name)?;
             if let Err(error) = apply(&after) {
                 apply(&before)?;

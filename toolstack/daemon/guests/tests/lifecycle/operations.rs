@@ -181,3 +181,11 @@ fn a_full_quota_refuses_a_create_and_lets_guests_end() {
     );
     assert_eq!(sim.list().unwrap(), []);
 }
+
+#[test]
+fn a_guest_that_boots_from_its_own_disk_can_be_renamed() {
+    let sim = Sim::new();
+    sim.launch("larva", "kernel=''; bootloader='pygrub'; disk=['own,raw,xvda,rw']").unwrap();
+    sim.rename("larva", "moth").unwrap();
+    assert_eq!(sim.list().unwrap()[0].name, "moth");
+}

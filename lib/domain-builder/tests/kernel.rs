@@ -127,6 +127,20 @@ fn a_blueprint_has_1_to_128_vcpus() {
     assert_eq!(refusals, [Some(Error::Vcpus), None, None, Some(Error::Vcpus)]);
 }
 
+#[test]
+fn headroom_is_bounded_and_holds_no_content() {
+    let file = elf(8, &usual(), MIB);
+    let plan = |has, memory_mib, vcpus| {
+        let headroom = domain_builder::Headroom { memory_mib, vcpus };
+        let blueprint = Blueprint::with_headroom(&mut File(&file), Pvh, has, 2, headroom, b"");
+        blueprint.map(|blueprint| blueprint.layout.low_end / MIB)
+    };
+    assert_eq!(plan(8, 248, 1), Ok(256));
+    assert_eq!([249, u32::MAX].map(|mib| plan(8, mib, 0)), [Err(Error::TooMuchHeadroom); 2]);
+    assert_eq!(plan(8, 0, 2), Err(Error::Vcpus));
+    assert!(matches!(plan(1, 31, 0), Err(Error::TooLittleMemory(_))));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(2000))]
 

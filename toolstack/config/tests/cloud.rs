@@ -61,7 +61,6 @@ fn bad_settings_are_named_and_no_secret_is_quoted() {
         ("instance_id='../a'", "cannot be an instance id"),
         ("hostname='a'; gateway='10.0.0.1'", "needs `netmask`"),
         ("hostname='a'; netmask='255.0.255.0'", "no netmask"),
-        ("hostname='a'; netmask=24; vif=['']", "has no address"),
         (
             "hostname='a'; netmask=24; gateway='10.0.1.1'; vif=['ip=10.0.0.5']",
             "in the network of no",

@@ -153,6 +153,7 @@ fn odd_settings_are_warned_of() {
         ("cmdline='a'; extra='b'", "`cmdline` overrides this"),
         ("viridian=1", "`viridian` has no effect"),
         ("netmask=24", "it is for cloud-init"),
+        ("hostname='a'; netmask=24; vif=['']", "add ip=ADDRESS"),
         ("type='hvm'; kernel=''; bios='ovmf'; boot='dc'", "UEFI follows its boot entries"),
         ("maxmem=1024", "`maxmem` has no effect"),
         ("vnc=1", "`vnc = \"1\"` has no effect"),

@@ -93,13 +93,10 @@ impl Cloud {
 
     /// Refuses a network in which the guest could not be reached.
     pub(super) fn check_against(&self, vifs: &[Vif]) -> Result<(), Refusal> {
-        let Some(network) = self.static_ip.as_ref().filter(|_| !vifs.is_empty()) else {
+        let addresses = || vifs.iter().flat_map(|vif| &vif.ip);
+        let Some(network) = self.static_ip.as_ref().filter(|_| addresses().next().is_some()) else {
             return Ok(());
         };
-        let addresses = || vifs.iter().flat_map(|vif| &vif.ip);
-        if addresses().next().is_none() {
-            return Err(Refusal::new("`netmask` has no address", "add ip=ADDRESS to a vif"));
-        }
         let is_far = |gateway: &&IpAddr| !addresses().any(|own| network.reaches(*own, **gateway));
         network.gateways.iter().find(is_far).map_or(Ok(()), |gateway| {
             let message = format!("the gateway {gateway} is in the network of no vif's ip=");
@@ -237,6 +234,10 @@ impl Reader {
             };
             return gateways.iter().chain(&dns).next().map_or(Ok(None), error);
         };
+        let vifs = &self.guest.vifs;
+        if !vifs.is_empty() && vifs.iter().all(|vif| vif.ip.is_empty()) {
+            self.note(Verdict::passed_over("netmask", "add ip=ADDRESS to a vif"), &netmask.span);
+        }
         let refuse = || netmask.span.error("this is no netmask", "write \"255.255.255.0\" or 24");
         let [gateways, dns] = [gateways, dns].map(|all| all.iter().map(|it| it.value).collect());
         Ok(Some(StaticIp { prefix: prefix(netmask.trim()).ok_or_else(refuse)?, gateways, dns }))

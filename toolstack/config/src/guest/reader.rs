@@ -59,10 +59,10 @@ impl Guest {
         reader.pc()?;
         reader.uuid()?;
         reader.clock()?;
-        reader.cloud()?;
         reader.actions()?;
         reader.disks()?;
         reader.vifs()?;
+        reader.cloud()?;
         reader.unsupported();
         let Reader { mut guest, settings } = reader;
         let warnings = settings.finish()?;

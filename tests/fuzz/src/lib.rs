@@ -17,6 +17,7 @@ mod net;
 mod pool;
 mod recovery_box;
 mod rings;
+mod volume_stream;
 mod xenstore;
 
 use input::files;
@@ -49,6 +50,7 @@ pub const TARGETS: &[Target] = &[
     target("gpt", gpt::open, gpt::seeds),
     target("pool", pool::open, pool::seeds),
     target("qcow2", disk_image::clusters, disk_image::seeds),
+    target("volume-stream", volume_stream::extents, volume_stream::seeds),
     target("audit-record", audit::record, audit::record_seeds),
     target("audit-spool", audit::spool, audit::spool_seeds),
 ];

@@ -141,16 +141,17 @@ pub fn check_crashes(host: &Host, faults: &[Fault]) {
 fn fill_disk(host: &Host, time: Duration) {
     let mut fillers = Vec::new();
     wait_until("the disk to be full", || {
-        let refusal = host.xoar(&["volume", "create", "too-much", "1T"]).fails();
-        let largest = refusal.split_once("the largest free extent has ").map(|(_, rest)| rest);
-        let Some((largest, _)) = largest.and_then(|rest| rest.split_once(',')) else {
-            return false;
-        };
-        if largest != "0" {
+        let refusal = host.xoar(&["volume", "create", "too-much", "1T", "--reserved"]).fails();
+        let left = refusal.split_once("this Toolstack has ").and_then(|(_, it)| it.split_once(' '));
+        let Some(left) = left.and_then(|(left, _)| left.parse::<u64>().ok()) else { return false };
+        // A volume also takes some room for its map.
+        let is_full = left < 1 << 20;
+        if !is_full {
             fillers.push(format!("filler-{}", fillers.len()));
-            let _ = host.xoar(&["volume", "create", fillers.last().unwrap(), largest]);
+            let (name, size) = (fillers.last().unwrap(), (left / 8 * 7).to_string());
+            let _ = host.xoar(&["volume", "create", name, &size, "--reserved"]);
         }
-        largest == "0"
+        is_full
     });
     sleep(time);
     wait_until("the fillers to go", || {

@@ -11,6 +11,7 @@ mod faults;
 mod host;
 mod life;
 mod load;
+mod pool;
 mod verdict;
 
 use std::fs::read;

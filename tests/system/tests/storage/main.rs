@@ -1,6 +1,7 @@
 //! BlkBack and its volumes, under guests with Debian's kernel. Xen rolls the BlkBacks back all the
 //! while, and their disks lose unflushed writes at each reset and power cut.
 
+mod backups;
 mod disks;
 mod paths;
 mod pool;

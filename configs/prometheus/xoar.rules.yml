@@ -68,6 +68,29 @@ groups:
           summary: "{{ $labels.instance }} is overwriting its oldest audit records"
           description: It has no audit database, and its spool is full.
 
+  - name: xoar-storage
+    rules:
+      - alert: XoarPoolFilling
+        expr: xoar_pool_free_bytes / xoar_pool_size_bytes < 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The pool of {{ $labels.backend }} on {{ $labels.instance }} has {{ $value | humanizePercentage }} free"
+          description: Guests' writes wait once it is full. Delete volumes or snapshots, or add a disk.
+      - alert: XoarQuotaFilling
+        expr: xoar_pool_used_bytes / (xoar_pool_quota_bytes < xoar_pool_size_bytes) > 0.9
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its quota on {{ $labels.backend }}"
+          description: Its guests' writes wait once the quota is used up. See `xoar volume df`.
+      - alert: XoarGuestWaitsForSpace
+        expr: xoar_guest_disk_paused == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.name }} on {{ $labels.instance }} cannot write to {{ $labels.vdev }}"
+          description: The pool or the quota is full. The guest goes on by itself once there is room.
+
   - name: xoar-network
     rules:
       - alert: XoarLinkDown

@@ -35,6 +35,17 @@ tests:
       - { series: 'xoar_audit_dropped_records{instance="bad"}', values: 0+8x20 }
       - { series: 'xoar_audit_dropped_records{instance="good"}', values: 8x20 }
 
+      - { series: 'xoar_pool_size_bytes{instance="bad"}', values: 1000x20 }
+      - { series: 'xoar_pool_size_bytes{instance="good"}', values: 1000x20 }
+      - { series: 'xoar_pool_free_bytes{instance="bad"}', values: 50x20 }
+      - { series: 'xoar_pool_free_bytes{instance="good"}', values: 600x20 }
+      - { series: 'xoar_pool_quota_bytes{instance="bad"}', values: 400x20 }
+      - { series: 'xoar_pool_quota_bytes{instance="good"}', values: 500x20 }
+      - { series: 'xoar_pool_used_bytes{instance="bad"}', values: 390x20 }
+      - { series: 'xoar_pool_used_bytes{instance="good"}', values: 400x20 }
+      - { series: 'xoar_guest_disk_paused{instance="bad"}', values: 1x20 }
+      - { series: 'xoar_guest_disk_paused{instance="good"}', values: 0x20 }
+
       - { series: 'xoar_uplink_link_up{instance="bad",backend="n",port="0"}', values: 1x15 0x4 }
       - { series: 'xoar_uplink_link_up{instance="bad",backend="n",port="1"}', values: 1x15 0x4 }
       - { series: 'xoar_uplink_link_up{instance="good",backend="n",port="0"}', values: 1x20 }
@@ -65,3 +76,6 @@ tests:
           - { value: 1, labels: '{instance="bad",alertname="XoarBondFlapping"}' }
           - { value: 1, labels: '{instance="bad",alertname="XoarGuestPacketsRefused"}' }
           - { value: 1, labels: '{instance="bad",alertname="XoarGuestPacketsLost"}' }
+          - { value: 1, labels: '{instance="bad",alertname="XoarPoolFilling"}' }
+          - { value: 1, labels: '{instance="bad",alertname="XoarQuotaFilling"}' }
+          - { value: 1, labels: '{instance="bad",alertname="XoarGuestWaitsForSpace"}' }

@@ -117,7 +117,11 @@ fn counters_outlast_a_rollback_and_prometheus_scrapes_every_metric_that_the_rule
     let scraped = wait_for("a scrape", || {
         let names =
             serde_json::from_value::<BTreeSet<String>>(prometheus.ask("label/__name__/values")?);
-        names.ok().filter(|names| names.contains("xoar_guest_network_receive_bytes_total"))
+        names.ok().filter(|names| {
+            ["xoar_guest_network_receive_bytes_total", "xoar_guest_disk_paused"]
+                .iter()
+                .all(|it| names.contains(*it))
+        })
     });
     let rules = prometheus.ask("rules").unwrap()["groups"].take();
     let rules =

@@ -13,10 +13,15 @@ use crate::HOST;
 
 const BRIDGES: [&str; 3] = ["xenbr0", "intel", "probed"];
 
-/// The guest of every download, with a vif on each bridge.
+/// The guest of every download, with a vif on each bridge, and a disk for the metrics.
 static GUEST: LazyLock<Mutex<Guest>> = LazyLock::new(|| {
     let with_vif = |guest: GuestBuilder, bridge| guest.vif(&format!("bridge={bridge}"));
-    Mutex::new(BRIDGES.into_iter().fold(HOST.guest("downloader"), with_vif).start())
+    Mutex::new(
+        BRIDGES
+            .into_iter()
+            .fold(HOST.guest("downloader").disk("hello,raw,xvda,ro"), with_vif)
+            .start(),
+    )
 });
 
 /// That guest, with its address on `bridge`. Its shell has that interface's name in `$dev`.

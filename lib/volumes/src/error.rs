@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MAX_NAME, MAX_VOLUMES};
+use crate::{MAX_BYTES, MAX_NAME, MAX_TOGETHER, MAX_VOLUMES};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
@@ -19,16 +19,40 @@ pub enum Error {
     InUse(String),
     #[error("the import of volume {0:?} has not finished; import it again")]
     Incomplete(String),
+    #[error("volume {0:?} is a snapshot, which never changes; `xoar volume clone` copies it")]
+    ReadOnly(String),
+    #[error("volume {0:?} is a partition that the host boots from, and can only be deleted")]
+    Plain(String),
+    #[error("volume {0:?} is named twice in one request")]
+    Twice(String),
+    #[error("one request changes at most {MAX_TOGETHER} volumes")]
+    TooManyTogether,
+    #[error("a volume holds at most {} TiB", MAX_BYTES >> 40)]
+    TooLarge,
+    #[error(
+        "no room for {wanted} bytes: this Toolstack has {available} left of its share of the pool; \
+         delete a volume or a snapshot, or add a disk"
+    )]
+    Full { wanted: u64, available: u64 },
+    #[error(
+        "the controller lacks disk {0} of the pool, counting from 1 in the order in which they \
+         were added; put it back"
+    )]
+    MissingDisk(u64),
+    #[error("a pool has at most {0} disks")]
+    TooManyDisks(u64),
+    #[error("the request was cancelled")]
+    Cancelled,
     #[error("a volume holds at least one byte")]
     Empty,
     #[error("volume {name:?} holds {bytes} bytes, and a smaller size would cut off its end")]
     WouldShrink { name: String, bytes: u64 },
     #[error(
-        "no room for {wanted} bytes: the largest free extent has {largest}, of {free} free; \
-         delete a volume or use another disk"
+        "no room for a partition of {wanted} bytes: the largest free extent of the pool's first \
+         disk has {largest}, of {free} free; delete a volume"
     )]
     NoSpace { wanted: u64, largest: u64, free: u64 },
-    #[error("the disk has {MAX_VOLUMES} volumes, which is its limit; delete one")]
+    #[error("this Toolstack has {MAX_VOLUMES} volumes in the pool, which is the limit; delete one")]
     TooMany,
     #[error("the disk is blank; run `xoar volume init` to keep volumes on it")]
     Blank,
@@ -42,17 +66,17 @@ pub enum Error {
     #[error("the disk's table has format {0}, which is newer than this BlkBack; upgrade BlkBack")]
     Newer(u16),
     #[error(
-        "the disk's table is damaged: {0}; the volumes are left as they are, \
-         so repair the table with gdisk from a rescue system"
+        "the disk is damaged: {0}; the volumes are left as they are, and from a rescue system \
+         gdisk repairs a partition table and `xoar rescue` reads what is whole"
     )]
     Damaged(String),
-    #[error("several disks of the controller hold Xoar's volumes; take all but one out")]
+    #[error("the controller's disks belong to several pools; take out those of all but one")]
     TwoTables,
     #[error("the controller has several disks; choose one with `--disk SERIAL`")]
     WhichDisk,
     #[error("the controller has no disk with that serial number")]
     NoSuchDisk,
-    #[error("another disk of the controller holds Xoar's volumes, and a BlkBack serves only one")]
+    #[error("that disk belongs to another pool; `--erase` gives up its volumes")]
     OtherDisk,
     #[error("the disk has {0} bytes, which is too few for volumes")]
     TooSmall(u64),

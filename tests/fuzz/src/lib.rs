@@ -8,13 +8,16 @@ mod audit;
 mod build_request;
 mod config;
 mod dhcp;
+mod disk;
 mod disk_image;
 mod gpt;
 mod input;
 mod kernel;
 mod net;
+mod pool;
 mod recovery_box;
 mod rings;
+mod volume_stream;
 mod xenstore;
 
 use input::files;
@@ -45,7 +48,9 @@ pub const TARGETS: &[Target] = &[
     target("api-route", api::route, api::route_seeds),
     target("api-body", api::body, api::body_seeds),
     target("gpt", gpt::open, gpt::seeds),
+    target("pool", pool::open, pool::seeds),
     target("qcow2", disk_image::clusters, disk_image::seeds),
+    target("volume-stream", volume_stream::extents, volume_stream::seeds),
     target("audit-record", audit::record, audit::record_seeds),
     target("audit-spool", audit::spool, audit::spool_seeds),
 ];

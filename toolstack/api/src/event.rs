@@ -35,6 +35,16 @@ pub enum EventKind {
     /// The subject is a BlkBack or the volume `toolstack-state`, and the detail the part that was
     /// damaged and has been written anew from its copy.
     DiskRepaired,
+    /// The subject is a BlkBack, in whose pool this Toolstack has used 80, 90 or 95% of its room.
+    PoolFilling,
+    /// The subject is a BlkBack, in whose pool this Toolstack has no room left.
+    PoolFull,
+    /// The subject is a BlkBack, whose pool is no longer full, or is well below the first warning.
+    PoolHasRoom,
+    /// The subject is a guest, and the detail its disks whose writes wait for room in their pool.
+    GuestWaitsForSpace,
+    /// The subject is a guest whose writes go on again.
+    GuestHasSpace,
     /// The subject is a NetBack, and the detail the port whose link is gone.
     LinkDown,
     /// The subject is a NetBack, and the detail the port whose link is back.

@@ -4,6 +4,7 @@
 //! nobody and checks only syntax. `docs/api.md` is the manual.
 
 mod access;
+mod backup;
 pub mod body;
 mod console;
 mod device;
@@ -11,23 +12,28 @@ mod error;
 mod event;
 pub mod extents;
 mod guest;
+mod hexadecimal;
 mod host;
+mod job;
 mod limits;
 mod network;
 mod openapi;
 mod route;
 mod service;
 mod stored;
+pub mod stream;
 mod target;
 mod volume;
 
 pub use access::*;
+pub use backup::*;
 pub use console::*;
 pub use device::*;
 pub use error::*;
 pub use event::*;
 pub use guest::*;
 pub use host::*;
+pub use job::*;
 pub use limits::*;
 pub use network::*;
 pub use openapi::openapi;

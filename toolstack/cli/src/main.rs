@@ -6,6 +6,7 @@ mod output;
 
 mod args;
 mod audit;
+mod backups;
 mod bridges;
 mod check;
 mod console;
@@ -19,6 +20,7 @@ mod host;
 mod image;
 mod inspect;
 mod lab;
+mod rescue;
 mod screen;
 mod services;
 mod session;
@@ -80,12 +82,15 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Store(options) => inspect::store(session, options),
         Command::Host(command) => host::run(session, &command),
         Command::Volume(options) => volumes::run(session, options),
+        Command::Backup(options) => backups::take::run(session, options),
+        Command::Recover(options) => backups::recover::run(session, options),
         Command::Bridge(command) => bridges::run(session, command),
         Command::Uplinks => bridges::uplinks(session),
         Command::Service(command) => services::run(session, command),
         Command::Audit(options) => audit::run(session, *options),
         Command::Graph { format } => graph::show(session, format),
         Command::Check { file } => check::run(session, &file),
+        Command::Rescue(command) => rescue::run(session, command),
         Command::Image(options) => image::run(session, &options),
         Command::Lab(command) => lab::run(session, command),
         Command::Context(command) => contexts::run(session, command),

@@ -90,7 +90,8 @@ fn spec(device: &Device, backend: &str) -> String {
         pairs.push(format!("constraint_group={}", device.group));
     }
     match &device.kind {
-        Kind::Disk { vdev, volume, writable, cdrom } => {
+        Kind::Disk { vdev, volume, writable, cdrom, options } => {
+            pairs.extend(options.words());
             pairs.extend(cdrom.then(|| "devtype=cdrom".into()));
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
@@ -156,8 +157,15 @@ mod tests {
         let (mac, ip) = ("00:16:3e:00:00:01".parse().unwrap(), vec!["::1".parse().unwrap(); 2]);
         let (permit, model) = (vec![Permit::Ipv4, Permit::Router], NicModel::E1000);
         let (mtu, rate) = (Some(9000), "10Mb/s@20ms".parse().ok());
+        let options = xoar_config::DiskOptions { iops: 9.try_into().ok(), ..Default::default() };
         let devices = [
-            Kind::Disk { vdev: "hdc".into(), volume: "cd".into(), writable: false, cdrom: true },
+            Kind::Disk {
+                vdev: "hdc".into(),
+                volume: "cd".into(),
+                writable: false,
+                cdrom: true,
+                options,
+            },
             Kind::Vif {
                 mac,
                 bridge: "br".into(),
@@ -173,6 +181,7 @@ mod tests {
         let guest = read(&guest.to_config(|device| device.bus().to_string()));
         let (disk, vif) = (&guest.disks[0], &guest.vifs[0]);
         assert!(disk.cdrom && !disk.writable && disk.target == "cd" && disk.vdev == "hdc");
+        assert_eq!(disk.options, options);
         assert_eq!((vif.mac, &vif.ip, &vif.permit, vif.model), (Some(mac), &ip, &permit, model));
         assert_eq!((vif.mtu, vif.rate), (mtu, rate));
         let named = [&disk.backend, &vif.backend, &disk.constraint_group, &vif.constraint_group];

@@ -33,7 +33,7 @@ pub fn has_its_uuid_and_local_time(guest: &mut Guest) {
 
 /// This guest cannot mount FAT, so its seed is read here, from the same bytes.
 pub fn finds_its_seed(guest: &mut Guest) {
-    assert_eq!(guest.run("findfs LABEL=CIDATA; cat /sys/block/xvdz/ro").ok(), "/dev/xvdz\r\n1");
+    assert_eq!(guest.run("findfs LABEL=CIDATA; cat /sys/block/xvdz/ro").ok(), "/dev/xvdz\n1");
     let disks = HOST.json(&["block-list", "demo-hvm"]);
     let copy = HOST.home().join("seed.img").display().to_string();
     HOST.xoar(&["volume", "export", disks[1]["volume"].as_str().unwrap(), &copy]).ok();

@@ -39,8 +39,8 @@ pub fn finds_its_seed(guest: &mut Guest) {
     HOST.xoar(&["volume", "export", disks[1]["volume"].as_str().unwrap(), &copy]).ok();
     let start = sha256(&std::fs::read(&copy).unwrap()[..64 << 10]);
     assert_eq!(guest.run("head -c 65536 /dev/xvdz | sha256sum").ok(), format!("{start}  -"));
-    let mut mtype = Command::new("mtype");
-    let files = Output::of(mtype.args(["-i", &copy, "::meta-data", "::user-data"]), b"").ok();
+    let read = |file| Output::of(Command::new("mtype").args(["-i", &copy, file]), b"").ok();
+    let files = ["::meta-data", "::user-data"].map(read).concat();
     for text in ["xoar-demo-hvm-disk", "pc.example.org", "AAAAC3Nz me@desk", "#!/bin/true"] {
         assert!(files.contains(text), "{files}");
     }

@@ -117,7 +117,12 @@ fn a_pc_with_nothing_to_boot_has_failed_and_is_not_restarted() {
 #[test]
 fn the_end_of_a_qemuvm_is_the_end_of_its_guest_alone() {
     small_pc("doomed", &[]);
-    small_pc("bystander", &["vif=['']"]);
+    // This one boots from the last CD that it is given.
+    small_pc("bystander", &["-p", "vif=['']", "disk=[',,hdc,cdrom']"]);
+    for volume in ["sector", "cd"] {
+        HOST.xoar(&["cd-insert", "bystander", "hdc", volume]).ok();
+    }
+    HOST.xoar(&["unpause", "bystander"]).ok();
     HOST.tiny_guest("plain").set("hostname=plain").create(&[]).ok();
     let qemu = HOST.service("qemu/doomed");
     assert_eq!(qemu["class"], "qemu");

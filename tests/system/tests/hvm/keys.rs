@@ -33,14 +33,14 @@ pub fn has_its_uuid_and_local_time(guest: &mut Guest) {
 
 /// This guest cannot mount FAT, so its seed is read here, from the same bytes.
 pub fn finds_its_seed(guest: &mut Guest) {
-    assert_eq!(guest.run("findfs LABEL=CIDATA; cat /sys/block/xvdz/ro").ok(), "/dev/xvdz\r\n1");
+    assert_eq!(guest.run("findfs LABEL=CIDATA; cat /sys/block/xvdz/ro").ok(), "/dev/xvdz\n1");
     let disks = HOST.json(&["block-list", "demo-hvm"]);
     let copy = HOST.home().join("seed.img").display().to_string();
     HOST.xoar(&["volume", "export", disks[1]["volume"].as_str().unwrap(), &copy]).ok();
     let start = sha256(&std::fs::read(&copy).unwrap()[..64 << 10]);
     assert_eq!(guest.run("head -c 65536 /dev/xvdz | sha256sum").ok(), format!("{start}  -"));
-    let mut mtype = Command::new("mtype");
-    let files = Output::of(mtype.args(["-i", &copy, "::meta-data", "::user-data"]), b"").ok();
+    let read = |file| Output::of(Command::new("mtype").args(["-i", &copy, file]), b"").ok();
+    let files = ["::meta-data", "::user-data"].map(read).concat();
     for text in ["xoar-demo-hvm-disk", "pc.example.org", "AAAAC3Nz me@desk", "#!/bin/true"] {
         assert!(files.contains(text), "{files}");
     }

@@ -10,9 +10,9 @@
 use std::ops::Range;
 
 use super::free::{MAX_BLOCKS, PAGES_PER_BLOCK};
-use super::roots::{FAN_OUT, SPAN, Total};
+use super::roots::{FAN_OUT, SPAN};
 use super::{Pool, damaged};
-use crate::store::{PAGE, WORDS, Words};
+use crate::store::{WORDS, Words};
 use crate::{BLOCK, Error, MAX_BYTES};
 
 pub const MAX_HEIGHT: usize = 4;
@@ -151,16 +151,14 @@ impl Pool {
     fn new_node(&mut self, account: u64, words: &[u64]) -> Result<u64, Error> {
         self.restock()?;
         let page = self.take_page()?;
-        self.add_to_total(Total::MapPages, 1)?;
-        self.charge(account, PAGE as i64)?;
+        self.charge_map_pages(account, 1)?;
         self.store.set_many(page, 0, words).map(|()| page)
     }
 
     /// The node must have no children left.
     pub(super) fn free_node(&mut self, account: u64, page: u64) -> Result<(), Error> {
-        self.add_to_total(Total::MapPages, -1)?;
-        self.charge(account, -(PAGE as i64))?;
-        self.return_page(page)
+        self.return_page(page)?;
+        self.charge_map_pages(account, -1)
     }
 
     /// Returns a page with the children of `node` that may be changed. It takes the node's place.

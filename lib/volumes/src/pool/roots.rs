@@ -56,6 +56,8 @@ pub enum Array {
     Accounts,
     Records,
     Buckets,
+    /// This has for each account the pages that its maps have had and do not have now.
+    FormerMapPages,
     /// These have a level of the bitmap of free blocks, of which there are at most 8.
     Free(usize),
     /// These have a kind of thing that is shared, of which there are at most 8.
@@ -70,6 +72,7 @@ impl Array {
                 Self::Accounts => 0,
                 Self::Records => 1,
                 Self::Buckets => 2,
+                Self::FormerMapPages => 3,
                 Self::Free(level) => 8 + level,
                 Self::FewReferences(kind) => 16 + kind,
                 Self::ManyReferences(kind) => 24 + kind,

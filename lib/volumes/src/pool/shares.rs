@@ -38,6 +38,10 @@ pub struct Account {
 }
 
 impl Policy {
+    fn keeps_apart(&self, owner: Owner) -> bool {
+        !self.overcommit && self.quotas.iter().any(|it| it.0 == owner)
+    }
+
     /// An owner with a quota gets that, or its part of the pool if the quotas are too large for it.
     /// The others keep what their converted volumes have, and divide the rest evenly.
     fn share(&self, owner: Owner, size: u64, accounts: &[Account]) -> u64 {
@@ -124,20 +128,48 @@ impl Pool {
         self.add_to_total(Total::Used, bytes)
     }
 
+    pub(super) fn charge_map_pages(&mut self, index: u64, pages: i64) -> Result<(), Error> {
+        let former = number(self.read_one(Array::FormerMapPages, index)?)?;
+        if former > 0 || pages < 0 {
+            self.write(Array::FormerMapPages, index, &[former.saturating_add_signed(-pages)])?;
+        }
+        self.add_to_total(Total::MapPages, pages)?;
+        self.charge(index, pages * PAGE as i64)
+    }
+
+    /// Returns the pool's size, and how much it has lost to the pages of former maps.
+    ///
     /// A part of the disks is kept back for the pages that no account pays for. It is enough for
     /// a pool that is full of shared blocks, so that those pages take nothing from any share.
-    fn size(&mut self) -> Result<u64, Error> {
+    fn size(&mut self) -> Result<(u64, u64), Error> {
         let all = self.total(Total::Blocks)?.saturating_mul(BLOCK);
         let pages = self.total(Total::PageBlocks)?.saturating_mul(BLOCK);
         let unpaid = pages.saturating_sub(self.total(Total::MapPages)?.saturating_mul(PAGE as u64));
         let kept_back = (all / 1024).max((all / 8).min(8 << 20));
-        number(all.saturating_sub(kept_back.max(unpaid)) / BLOCK * BLOCK)
+        let without = |bytes| number(all.saturating_sub(bytes) / BLOCK * BLOCK);
+        let size = without(kept_back.max(unpaid))?;
+        Ok((size, without(kept_back)? - size))
+    }
+
+    /// What the pool has lost comes out of the shares of those whose maps had the pages.
+    fn share(&mut self, owner: Owner, accounts: &[Account]) -> Result<(u64, u64), Error> {
+        let ((size, lost), mut blamed, mut own) = (self.size()?, 0, 0);
+        for account in accounts.iter().filter(|_| lost > 0) {
+            if self.policy.keeps_apart(account.owner) && self.policy.keeps_apart(owner) {
+                let former = self.read_one(Array::FormerMapPages, account.index)?;
+                let part = former.saturating_mul(PAGE as u64).min(lost);
+                blamed += part;
+                own += if account.owner == owner { part } else { 0 };
+            }
+        }
+        let share = self.policy.share(owner, size + blamed.min(lost), accounts);
+        Ok((size, share.saturating_sub(own)))
     }
 
     pub fn space(&mut self, owner: Owner) -> Result<Space, Error> {
-        let (size, accounts) = (self.size()?, self.accounts()?);
+        let accounts = self.accounts()?;
+        let (size, share) = self.share(owner, &accounts)?;
         let free = size.saturating_sub(self.total(Total::Used)?);
-        let share = self.policy.share(owner, size, &accounts);
         let own = accounts.iter().find(|it| it.owner == owner);
         let [used, freeing, volumes] = own.map_or([0; 3], |it| [it.used, it.freeing, it.volumes]);
         let available = share.saturating_sub(used).min(free);

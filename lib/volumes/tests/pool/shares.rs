@@ -90,3 +90,21 @@ fn copying_maps_by_discards_cannot_take_more_than_a_share() {
     };
     assert!((0..1000).find(stops).is_some() && pool.used() <= 2 * MIB);
 }
+
+#[test]
+fn pages_that_one_owner_has_turned_into_maps_come_out_of_its_own_share() {
+    let mut pool = new_pool(&Disk { is_recording: false, ..Disk::blank(34) });
+    pool.policy = policy([None, None], false);
+    let share = pool.space(bob()).unwrap().share;
+    pool.put("base", 2 * BLOCK);
+    let stops = |number: &u32| {
+        pool.ask(&clone("base", &number.to_string())).unwrap();
+        pool.trim(&number.to_string(), 0..BLOCK) == FULL
+    };
+    (0..).find(stops).unwrap();
+    pool.empty();
+    assert!(pool.space(alice()).unwrap().share < share / 2);
+    assert_eq!(pool.space(bob()).unwrap().share, share);
+    fill(&mut pool, alice(), "greedy");
+    assert!(fill(&mut pool, bob(), "other") >= share - 2 * BLOCK);
+}

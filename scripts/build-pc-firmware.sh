@@ -3,7 +3,7 @@
 # Prints a folder with that firmware for HVM guests, compiled from the source in the Debian suite of
 # our Xen. Debian's own SeaBIOS reads IDE disks without DMA, and its OVMF does not start under Xen.
 # Beside `ovmf` lies `ovmf-vars`, its empty store of variables.
-# Only settings differ from Debian's source, and no code.
+# Only settings and constants differ from Debian's source.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=scripts/apt.sh
@@ -56,6 +56,10 @@ build_ovmf() {
     # Only TCP needs OpenSSL, which takes as long to compile as all the rest. PXE needs no TCP.
     replace OvmfPkg/OvmfXen.dsc '.*Hash2DxeCrypto.inf' ''
     replace OvmfPkg/OvmfXen.fdf '.*Hash2DxeCrypto.inf' ''
+    # The PC has one PCI bus, and each look at an empty slot of the other 255 is a trip to QEMU.
+    replace OvmfPkg/Library/PciHostBridgeLibScan/ScanForRootBridges.c 'PrimaryBus <= PCI_MAX_BUS' 'PrimaryBus == 0'
+    # A tick takes dozens of VM exits. At 100 a second, an emulated host does little else.
+    replace OvmfPkg/LocalApicTimerDxe/LocalApicTimerDxe.h '(DEFAULT_TIMER_TICK_DURATION +)100000' '\1500000'
 
     # The tools run for a few seconds, so optimising them takes longer than it saves.
     logged "$log" make --jobs "$JOBS" --directory BaseTools/Source/C EXTRA_OPTFLAGS=-O0

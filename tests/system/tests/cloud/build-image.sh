@@ -5,7 +5,7 @@
 # shellcheck source=tests/guest/lib.sh
 . "$(dirname "$0")/../../../guest/lib.sh"
 
-PACKAGES=systemd-sysv,udev,kmod,ifupdown,cloud-init,openssh-server,sudo,efibootmgr
+PACKAGES=systemd-sysv,udev,kmod,e2fsprogs,ifupdown,cloud-init,openssh-server,sudo,efibootmgr
 # The first two of cloud-init's four stages set up the network, the name, users, keys and files.
 # Each of these units would cost an emulated guest many seconds.
 MASKED=({cloud-config,cloud-final,getty@tty1,serial-getty@,systemd-journal-flush,systemd-pstore}.service

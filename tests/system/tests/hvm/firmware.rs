@@ -17,6 +17,7 @@ fn boot_grub(name: &str) {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_uefi_guest_boots_and_its_variables_reach_their_volume() {
     boot_grub("modern");
     let copy = HOST.home().join("modern.nvram");

@@ -108,7 +108,7 @@ impl Arguments {
                     sys::xen_xoar_audit_read { acknowledged, records, capacity: size, pad: 0 }
             }
             sys::XOAR_audit_note => {
-                let detail = [rng.i8(..2); _];
+                let detail = [rng.i8(0..2); _];
                 to.audit_note = sys::xen_xoar_audit_note { kind: rng.u32(..18), detail }
             }
             sys::XOAR_keep_image | sys::XOAR_read_image => {

@@ -100,7 +100,6 @@ fn an_interrupted_import_is_of_no_use_and_can_be_made_again() {
     importer.wait().unwrap();
     std::fs::remove_file(file).unwrap();
 
-    wait_until("the import to end", || !filling());
     assert!(!has(&host(), "partial"));
     import("partial", b"whole", NVME);
     assert_eq!(export("partial", NVME), b"whole");

@@ -4,6 +4,7 @@
 
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use linux_agent::log;
 use ring::rand::{SystemRandom, generate};
@@ -16,6 +17,9 @@ use xoar_guests::sync::Monitor;
 use super::catalog::{Catalog, Located, is_own};
 use crate::error::Result;
 use crate::own_devices::OwnDisk;
+
+/// A request whose client has gone may take this long to give up its volume.
+const GIVING_UP: Duration = Duration::from_secs(20);
 
 pub struct Unfinished {
     catalog: Arc<Catalog>,
@@ -55,6 +59,9 @@ impl Unfinished {
 
     /// Makes a volume of zeros. It replaces an unfinished one of that name that is not attached.
     pub fn create(self: &Arc<Self>, backend: &ServiceVm, name: &str, bytes: u64) -> Result<Draft> {
+        // Whoever tries again at once can be quicker than the end of the first try.
+        let is_free = |state: &State| state.held.iter().all(|held| held != name).then_some(());
+        self.state.wait_for(Instant::now() + GIVING_UP, is_free);
         let make = |client: &mut volumes::Client| {
             Ok(vec![client.make(name, bytes, false, is_own(name))?])
         };
@@ -205,10 +212,12 @@ impl Drop for Draft {
 
 impl Held {
     fn release(&mut self) {
-        let (names, own) = (&mut self.0.state.lock().held, std::mem::take(&mut self.1));
-        if let Some(index) = names.iter().position(|name| *name == own) {
-            names.swap_remove(index);
-        }
+        let own = std::mem::take(&mut self.1);
+        self.0.state.update(|State { held, .. }| {
+            if let Some(index) = held.iter().position(|name| *name == own) {
+                held.swap_remove(index);
+            }
+        });
     }
 }
 

@@ -12,7 +12,7 @@ impl Xoar {
     pub fn lab_context(&self, toolstack: &str) -> (String, String) {
         let file = std::fs::read(self.home().join("contexts.json")).expect("reading the contexts");
         let all: Value = serde_json::from_slice(&file).expect("JSON");
-        let context = &all["contexts"][format!("lab-{toolstack}")];
+        let context = &all["contexts"][self.context_of(toolstack)];
         let text = |key: &str| context[key].as_str().expect("such a Toolstack").to_owned();
         (text("address"), text("credentials"))
     }
@@ -25,7 +25,7 @@ impl Xoar {
             .xoar(&[&["credential", "issue", name, &folder], flags].concat())
             .ok();
         let (address, _) = self.lab_context(toolstack);
-        self.xoar(&["context", "add", &format!("lab-{name}"), &address, &folder]).ok();
+        self.xoar(&["context", "add", &self.context_of(name), &address, &folder]).ok();
         self.toolstack(name)
     }
 

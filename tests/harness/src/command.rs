@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use serde_json::Value;
+use xoar_lab::Lab;
 
 use crate::stream::Stream;
 use crate::{DEADLINE, part};
@@ -69,6 +70,8 @@ impl Output {
 pub struct Xoar {
     home: PathBuf,
     context: Option<String>,
+    /// Which host of a pair it is for.
+    pub(crate) number: Option<u8>,
     /// It waits for a silent Toolstack as long as a test waits for anything.
     pub(crate) patient: bool,
 }
@@ -76,12 +79,32 @@ pub struct Xoar {
 impl Xoar {
     /// The command with its state in `home`, talking to the current context there.
     pub fn new(home: &Path) -> Self {
-        Self { home: home.to_owned(), context: None, patient: false }
+        Self { home: home.to_owned(), context: None, number: None, patient: false }
     }
 
     /// The same host through the Toolstack `name`, with that Toolstack's credentials.
     pub fn toolstack(&self, name: &str) -> Self {
-        Self { context: Some(format!("lab-{name}")), ..self.clone() }
+        Self { context: Some(self.context_of(name)), ..self.clone() }
+    }
+
+    /// The command for one host of a pair.
+    pub(crate) fn member(&self, number: u8) -> Self {
+        Self { number: Some(number), ..self.clone() }.toolstack("toolstack")
+    }
+
+    /// The context of a Toolstack. In a pair, `toolstack` stands for the host's.
+    pub fn context_of(&self, toolstack: &str) -> String {
+        match (self.number, toolstack) {
+            (None, _) => format!("lab-{toolstack}"),
+            (Some(number), "toolstack") => format!("lab-{number}"),
+            (Some(number), _) => format!("lab-{number}-{toolstack}"),
+        }
+    }
+
+    /// The host's place in the lab, for QEMU's monitor and the cables.
+    pub fn lab(&self) -> Lab {
+        let [first, second] = Lab::new(&self.home).hosts();
+        if self.number == Some(2) { second } else { first }
     }
 
     /// `XOAR_HOME`: the lab's state, the logs, and room for a test's own files.

@@ -51,6 +51,17 @@ impl HostBuilder {
         Self { xoar, folder, options: vec![NO_AUDIT.into(), QUICK.into()] }
     }
 
+    /// Makes two hosts of it, on one network and with one audit database. Both have the options so
+    /// far, and each can be given more. [`Host::boot_both`] boots them.
+    pub fn pair(self) -> [Self; 2] {
+        let Self { xoar, folder, options } = self.with_audit();
+        [1, 2].map(|number| Self {
+            xoar: xoar.member(number),
+            folder: folder.clone(),
+            options: options.clone(),
+        })
+    }
+
     /// Puts a file on the host's disks as a volume, which is quicker than an import.
     pub fn volume(mut self, name: &str, file: impl AsRef<Path>) -> Self {
         self.options.push(format!("--volume={name}={}", file.as_ref().display()));
@@ -116,15 +127,35 @@ impl HostBuilder {
 
     /// Boots the host, or returns what `xoar lab up` said when it failed.
     pub fn try_boot(self) -> Result<Host, String> {
-        let progress = self.xoar.home().join("lab-up.log");
+        self.start().await_ready()
+    }
+
+    fn start(self) -> Booting {
+        let number = self.xoar.number.map(|number| format!("-{number}")).unwrap_or_default();
+        let progress = self.xoar.home().join(format!("lab-up{number}.log"));
         let mut command = self.xoar.command(&["lab", "up", "--attached", "--timeout"]);
         command.arg(BOOT_TIME.as_secs().to_string());
         command.arg(&self.folder).args(&self.options);
+        if let Some(number) = self.xoar.number {
+            command.args(["--hosts=2", &format!("--host={number}")]);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         command.stderr(File::create(&progress).expect("creating a log"));
         let mut lab = command.spawn().expect("starting xoar; run `make`");
-        let mut output = Stream::new(lab.stdout.take().expect("piped"), None);
-        let host = Host { xoar: self.xoar, folder: self.folder, lab };
+        let output = Stream::new(lab.stdout.take().expect("piped"), None);
+        Booting { host: Host { xoar: self.xoar, folder: self.folder, lab }, output, progress }
+    }
+}
+
+struct Booting {
+    host: Host,
+    output: Stream,
+    progress: PathBuf,
+}
+
+impl Booting {
+    fn await_ready(self) -> Result<Host, String> {
+        let Self { host, mut output, progress } = self;
         match output.until("is ready", Instant::now() + BOOT_TIME) {
             Ok(_) => Ok(host),
             Err(_) => {
@@ -148,6 +179,12 @@ impl Host {
         HostBuilder::new(Xoar::new(&Self::fresh_home()), repository(folder))
     }
 
+    /// Boots the hosts of a [pair](HostBuilder::pair) side by side, and waits until both are ready.
+    pub fn boot_both(pair: [HostBuilder; 2]) -> [Self; 2] {
+        let ready = pair.map(HostBuilder::start).map(Booting::await_ready);
+        ready.map(|host| host.unwrap_or_else(|message| panic!("a host did not boot:\n{message}")))
+    }
+
     /// An empty folder in `out/test-logs`, named after this test program.
     pub fn fresh_home() -> PathBuf {
         static COUNT: AtomicUsize = AtomicUsize::new(1);
@@ -164,7 +201,7 @@ impl Host {
     }
 
     pub fn serial_log(&self) -> SerialLog {
-        SerialLog(self.home().join("lab/serial.log"))
+        SerialLog(self.xoar.lab().serial_log())
     }
 
     /// Everything that the host has written to its serial line in this boot.
@@ -198,8 +235,10 @@ impl Host {
 
     #[track_caller]
     fn end(self, arguments: &[&str]) -> HostBuilder {
-        self.xoar(arguments).ok();
-        HostBuilder::new(self.xoar.clone(), self.folder.clone())
+        let only = format!("--host={}", self.xoar.lab().number());
+        self.xoar(&[arguments, &[&only]].concat()).ok();
+        let again = HostBuilder::new(self.xoar.clone(), self.folder.clone());
+        if self.xoar.number.is_some() { again.with_audit() } else { again }
     }
 }
 

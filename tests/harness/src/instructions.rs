@@ -1,8 +1,6 @@
 //! Measures a host's work in instructions, which repeat where times do not. The host must have been
 //! booted with [`crate::HostBuilder::counting_instructions`].
 
-use xoar_lab::Lab;
-
 use crate::Xoar;
 
 impl Xoar {
@@ -10,7 +8,7 @@ impl Xoar {
     /// asking costs the host none.
     #[track_caller]
     pub fn instructions(&self) -> u64 {
-        let count = Lab::new(self.home()).monitor().and_then(|mut qemu| qemu.instructions());
+        let count = self.lab().monitor().and_then(|mut qemu| qemu.instructions());
         count.expect("counting instructions")
     }
 

@@ -125,8 +125,7 @@ pub enum Command {
     /// Build a host's boot image
     Image(image::Options),
     /// Run a host in QEMU
-    #[command(subcommand)]
-    Lab(lab::Command),
+    Lab(lab::Arguments),
     /// Choose the host and Toolstack that commands go to
     #[command(subcommand)]
     Context(contexts::Command),

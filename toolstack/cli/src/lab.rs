@@ -1,4 +1,4 @@
-//! `xoar lab`: a host in QEMU.
+//! `xoar lab`: a host in QEMU, or two.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -8,11 +8,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use xoar_lab::cables::Cable;
 use xoar_lab::drive::Place;
-use xoar_lab::{Boot, Lab, Options, ReadyImage};
+use xoar_lab::{Boot, Lab, Options, ReadyImage, Running};
 
 use crate::output::{Failure, field};
 use crate::session::Session;
@@ -22,11 +23,21 @@ use crate::volumes::Source;
 
 const DEFAULT_HOST: &str = "configs/hosts/public-cloud";
 
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Only this one of two hosts [default: both, and for serial, link and capture the current one]
+    #[arg(long = "host", id = "number", global = true, value_name = "1|2")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=2))]
+    number: Option<u8>,
+}
+
 #[derive(clap::Subcommand)]
-pub enum Command {
+enum Command {
     /// Build a host's image, boot it, wait until it is ready, and make it the current host
     Up(Up),
-    /// Power the lab's host off in order; its disks stay
+    /// Power the lab's hosts off in order; their disks stay
     Down {
         /// Pull the plug instead
         #[arg(long)]
@@ -74,13 +85,16 @@ pub enum Command {
     /// QEMU runs this for each connection out of the lab.
     #[command(hide = true)]
     Relay { port: u16 },
+    /// The lab runs this for each network that two hosts share.
+    #[command(hide = true)]
+    Switch { qemu: PathBuf, netdev: String },
     /// The lab runs this for each disk that has a volatile cache.
     #[command(hide = true)]
     Drive { file: PathBuf, controller: String, port: String },
 }
 
 #[derive(clap::Args)]
-pub struct Port {
+struct Port {
     /// The NetBack that has the NIC
     #[arg(long, value_name = "NAME", default_value = "netback")]
     backend: String,
@@ -90,11 +104,15 @@ pub struct Port {
 }
 
 #[derive(clap::Args)]
-pub struct Up {
+struct Up {
     /// The default is configs/hosts/public-cloud
     #[arg(value_name = "HOSTDIR")]
     host: Option<PathBuf>,
-    /// Put a file on the host's disks, in place of any volume of that name
+    /// Boot this many hosts from HOSTDIR, on one network and with one audit database
+    #[arg(long, value_name = "1|2", default_value_t = 1, conflicts_with = "image")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=2))]
+    hosts: u8,
+    /// Put a file on the first host's disks, in place of any volume of that name
     #[arg(long = "volume", value_name = "NAME=FILE", value_parser = volume)]
     volumes: Vec<(String, PathBuf)>,
     /// Boot with UEFI (OVMF) instead of a BIOS
@@ -132,40 +150,93 @@ fn volume(text: &str) -> Result<(String, PathBuf), String> {
     Ok((name.into(), file.into()))
 }
 
-pub fn run(session: &Session, command: Command) -> Result<()> {
+#[derive(Clone, Serialize)]
+struct Status {
+    number: u8,
+    #[serde(flatten)]
+    running: Running,
+    serial_log: PathBuf,
+}
+
+/// The first host that runs, and all of them.
+#[derive(Serialize)]
+struct Statuses {
+    #[serde(flatten)]
+    first: Status,
+    hosts: Vec<Status>,
+}
+
+fn statuses(places: &[Lab]) -> Result<Statuses> {
+    let mut hosts = Vec::new();
+    for lab in places {
+        let (number, serial_log) = (lab.number(), lab.serial_log());
+        hosts.extend(lab.alive()?.map(|running| Status { number, running, serial_log }));
+    }
+    let first = hosts.first().cloned().with_context(|| match places {
+        [only] => {
+            let number = only.number();
+            format!("host {number} is off; start it with `xoar lab up --hosts 2 --host {number}`")
+        }
+        _ => "no lab runs; start one with `xoar lab up`".into(),
+    })?;
+    Ok(Statuses { first, hosts })
+}
+
+/// Of the `places` whose hosts run, the one of the chosen context, or else the first.
+fn current<'a>(session: &Session, places: &'a [Lab]) -> Result<&'a Lab> {
+    let Statuses { first, hosts } = statuses(places)?;
+    let is_chosen = |host: &&Status| session.is_among(&host.running.contexts);
+    let number = hosts.iter().find(is_chosen).unwrap_or(&first).number;
+    places.iter().find(|lab| lab.number() == number).context("the host has gone")
+}
+
+pub fn run(session: &Session, Arguments { command, number }: Arguments) -> Result<()> {
     let lab = Lab::new(&session.home()?);
-    let alive = || {
-        let running = lab.running()?.filter(|running| running.qemu.is_alive());
-        running.context("no lab runs; start one with `xoar lab up`")
-    };
+    let mut places = lab.hosts().to_vec();
+    places.retain(|lab| number.is_none_or(|number| lab.number() == number));
+    let alive = || current(session, &places);
     match command {
-        Command::Up(options) => return up(session, &lab, options),
-        Command::Down { cut_power: true, .. } => lab.cut_power()?,
-        Command::Down { grace, .. } => lab.down(grace, session.patience)?,
+        Command::Up(options) => return up(session, places, options),
+        Command::Down { cut_power, grace } => {
+            let (patience, mut outcome) = (session.patience, Ok(()));
+            // The database stops with the last, and one host's failure must not spare the other.
+            for lab in places.iter().rev() {
+                outcome = outcome.and(if cut_power {
+                    lab.cut_power()
+                } else {
+                    lab.down(grace, patience)
+                });
+            }
+            outcome?
+        }
         Command::Status => {
-            return session.show(&alive()?, |running| {
-                field("host", &running.host);
-                field("qemu_pid", running.qemu.pid);
-                field("contexts", running.contexts.join(" "));
-                field("serial_log", lab.serial_log().display());
+            return session.show(&statuses(&places)?, |all| {
+                for Status { running, serial_log, .. } in &all.hosts {
+                    field("host", &running.host);
+                    field("qemu_pid", running.qemu.pid);
+                    field("contexts", running.contexts.join(" "));
+                    field("serial_log", serial_log.display());
+                }
             });
         }
-        Command::Serial => return alive().and_then(|_| serial(&lab)),
+        Command::Serial => return serial(alive()?),
         Command::Forward { port, local_port } => {
             alive()?;
             lab.forward(port, local_port)?;
         }
         Command::Expose { target, backend } => {
-            let local = alive().and_then(|_| lab.expose(&backend, target))?;
+            let local = alive()?.expose(&backend, target)?;
             return session.show(&local, |local| crate::output::text(&format!("{local}\n")));
         }
         Command::Link { state, place: Port { backend, port } } => {
-            alive().and_then(|_| lab.set_link(&Cable { backend: &backend, port }, state == "up"))?
+            alive()?.set_link(&Cable { backend: &backend, port }, state == "up")?
         }
-        Command::Capture { file, place: Port { backend, port }, .. } => alive()
-            .and_then(|_| lab.capture(&Cable { backend: &backend, port }, file.as_deref()))?,
+        Command::Capture { file, place: Port { backend, port }, .. } => {
+            alive()?.capture(&Cable { backend: &backend, port }, file.as_deref())?
+        }
         Command::Database { action } if action == "stop" => lab.stop_database()?,
-        Command::Database { .. } => alive().and_then(|_| lab.start_database())?,
+        Command::Database { .. } => alive()?.start_database()?,
+        Command::Switch { qemu, netdev } => return xoar_lab::switch::run(&qemu, &netdev),
         Command::Drive { file, controller, port } => {
             return xoar_lab::drive::run(&file, &Place { controller, port });
         }
@@ -200,9 +271,10 @@ fn serial(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
+fn up(session: &Session, mut places: Vec<Lab>, up: Up) -> Result<()> {
     let Up {
         host,
+        hosts,
         mut volumes,
         uefi,
         cd,
@@ -214,6 +286,8 @@ fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
         no_audit,
         timeout,
     } = up;
+    places.retain(|lab| lab.number() <= hosts);
+    ensure!(!places.is_empty(), "--host 2 needs --hosts 2");
     let host_folder = &host.unwrap_or_else(default_host);
     let host = crate::image::read_host(host_folder)?;
     let credentials = crate::image::credentials(session, &host, credentials)?;
@@ -241,6 +315,7 @@ fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
         host_folder,
         boot: Boot { uefi, cd, quick, icount },
         image: image.map(|iso| ReadyImage { iso, credentials }),
+        paired: hosts == 2,
         volumes: &volumes,
         attached,
         audit: !no_audit,
@@ -248,16 +323,27 @@ fn up(session: &Session, lab: &Lab, up: Up) -> Result<()> {
         progress: &|step| note!("[{:5.1} s] {step}", start.elapsed().as_secs_f32()),
         cancelled: &cancelled,
     };
-    let running = lab.up(&host, &options)?;
+    let started = Lab::up(&places, &host, &options)?;
     drop(converted);
-    session.show(&running, |running| say!("{} is ready, and is the current host", running.host))?;
+    session.show(&statuses(&places)?, |_| {
+        for Running { host, contexts, paired, .. } in &started {
+            let context = contexts.first().map_or("", String::as_str);
+            match (paired, session.is_among(contexts)) {
+                (false, _) => say!("{host} is ready, and is the current host"),
+                (true, true) => say!("{host} is ready as {context}, and is the current host"),
+                (true, false) => say!("{host} is ready as {context}"),
+            }
+        }
+    })?;
     if attached {
         while !cancelled() {
             thread::sleep(Duration::from_millis(100));
         }
-        // By now the folder may be another lab's.
-        if lab.running()? == Some(running) {
-            lab.cut_power()?;
+        for (lab, running) in places.iter().zip(started) {
+            // By now the folder may be another lab's.
+            if lab.running()? == Some(running) {
+                lab.cut_power()?;
+            }
         }
     }
     Ok(())

@@ -95,7 +95,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Check { file } => check::run(session, &file),
         Command::Rescue(command) => rescue::run(session, command),
         Command::Image(options) => image::run(session, &options),
-        Command::Lab(command) => lab::run(session, command),
+        Command::Lab(arguments) => lab::run(session, arguments),
         Command::Context(command) => contexts::run(session, command),
         Command::Credential(command) => credentials::run(session, command),
         Command::Openapi => Ok(output::json(&xoar_api::openapi())?),

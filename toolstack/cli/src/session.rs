@@ -35,6 +35,15 @@ impl Session {
         Ok(Contexts::load(&self.home()?)?.get(name)?.clone())
     }
 
+    /// Whether the chosen context leads to the same Toolstack as one of `names`.
+    pub fn is_among(&self, names: &[String]) -> bool {
+        let contexts = self.home().and_then(|home| Ok(Contexts::load(&home)?));
+        let (Ok(chosen), Ok(contexts)) = (self.context(), contexts) else { return false };
+        names
+            .iter()
+            .any(|name| contexts.get(Some(name)).is_ok_and(|it| it.address == chosen.address))
+    }
+
     pub fn client(&self) -> Result<Client> {
         self.client_with(self.patience)
     }

@@ -34,7 +34,8 @@ impl Options {
         Ok(Self { lab, credentials: credentials.into(), audit })
     }
 
-    pub(crate) fn remember(&self) -> Result<(), Error> {
+    /// Makes these the ones that [`Self::of_medium`] returns.
+    pub fn remember(&self) -> Result<(), Error> {
         let file = self.credentials.join(LAB_FILE);
         if self.lab || self.audit.is_some() {
             return save(&file, &serde_json::json!([self.lab, self.audit]).to_string());

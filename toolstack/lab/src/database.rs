@@ -1,4 +1,4 @@
-//! The lab's private PostgreSQL, which takes the host's audit log. Its data outlives the host.
+//! The lab's private PostgreSQL, which takes the hosts' audit logs. Its data outlives them.
 
 use anyhow::{Context, Result};
 use lab_postgres::{Cluster, DATABASE, SERVER_NAME};
@@ -10,7 +10,7 @@ use crate::network::{self, DATABASE_PORT};
 
 impl Lab {
     pub fn database(&self) -> Cluster {
-        Cluster::new(&self.folder.join("audit"))
+        Cluster::new(&self.shared.join("audit"))
     }
 
     /// Starts the database unless it runs, and lets the host reach it.
@@ -22,7 +22,7 @@ impl Lab {
 
     /// Whether the running host was given a way to this database, even if that is stopped.
     pub fn host_has_database(&self) -> bool {
-        let forward = self.folder.join(network::FORWARDS).join(format!("{DATABASE_PORT}.json"));
+        let forward = self.shared.join(network::FORWARDS).join(format!("{DATABASE_PORT}.json"));
         forward.exists() && self.database().exists()
     }
 

@@ -9,11 +9,13 @@ use volumes::{BLOCK, Controller, Error, Image, Overlay, Owner, Pool};
 use crate::machine::Disk;
 
 /// Gives each of the disk's Toolstacks the example guest's volumes and the `extra` ones.
-/// The kernel and the initrd follow the build; what a guest wrote to its disk stays.
+/// The kernel and the initrd follow the build; what a guest wrote to its disk stays. The guest's
+/// disks are only made `with_disks`.
 pub fn prepare(
     folder: &Path,
     disk: &Disk,
     guest: &Path,
+    with_disks: bool,
     extra: &[(String, PathBuf)],
     progress: &dyn Fn(&str),
 ) -> Result<()> {
@@ -50,7 +52,10 @@ pub fn prepare(
         // An installed Xoar has no example guest.
         if guest.exists() {
             for name in ["vmlinuz", "initrd", "demo-disk", "demo-hvm-disk"] {
-                put(name, &guest.join(name), !name.ends_with("-disk"))?;
+                let is_disk = name.ends_with("-disk");
+                if with_disks || !is_disk {
+                    put(name, &guest.join(name), !is_disk)?;
+                }
             }
         }
         for (name, source) in extra {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use xoar_api::{Power, PowerAction, Route};
 use xoar_client::{Client, Contexts};
 
-use crate::{Lab, RUNNING, Running, drive, machine, network, qemu, serial};
+use crate::{Lab, RUNNING, Running, drive, machine, network, qemu, serial, switch};
 
 /// What a power-off may take beyond the guests' grace.
 const POWER_OFF_TIME: Duration = Duration::from_secs(120);
@@ -45,14 +45,25 @@ impl Lab {
         serial::check_end(self, logged)
     }
 
-    /// Ends QEMU at once, as a power failure would, and then the database.
+    /// Ends QEMU at once, as a power failure would. The last host takes the database with it.
     pub fn cut_power(&self) -> Result<()> {
+        if !self.shared.exists() {
+            return Ok(());
+        }
+        let _lock = self.lock_shared_parts()?;
         if let Some(running) = self.running()? {
             running.qemu.kill()?;
             drive::await_end(&self.folder)?;
         }
-        self.stop_database()?;
+        if self.is_deserted()? {
+            self.stop_database()?;
+        }
         self.forget()
+    }
+
+    fn is_deserted(&self) -> Result<bool> {
+        let [first, second] = self.hosts();
+        Ok(first.alive()?.or(second.alive()?).is_none())
     }
 
     /// Removes what belongs to one boot. The disks, the credentials and the logs stay.
@@ -66,8 +77,13 @@ impl Lab {
         for name in [machine::IMAGE, qemu::MONITOR, qemu::SERIAL, network::RELAY, RUNNING] {
             let _ = fs::remove_file(self.folder.join(name));
         }
-        for name in [machine::MULTIBOOT, network::FORWARDS] {
-            let _ = fs::remove_dir_all(self.folder.join(name));
+        let _ = fs::remove_dir_all(self.folder.join(machine::MULTIBOOT));
+        if self.is_deserted()? {
+            let networks = fs::read_dir(self.shared.join(network::NETWORKS)).into_iter().flatten();
+            networks.flatten().try_for_each(|network| switch::stop(&network.path()))?;
+            for name in [network::NETWORKS, network::FORWARDS] {
+                let _ = fs::remove_dir_all(self.shared.join(name));
+            }
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! The lab: a host's image booted in QEMU, with disks that outlive it.
 //!
-//! One lab runs for each state folder, and keeps its files in `lab/` there. It trusts those
-//! files. It gives the host in it no way out but the ports in [`network`].
+//! One lab of one or two hosts runs for each state folder, and keeps its files in `lab/` there. It
+//! trusts those files. It gives a host no way out but the ports in [`network`].
 
 mod backlog;
 pub mod cables;
@@ -14,16 +14,19 @@ pub mod icount;
 mod machine;
 pub mod network;
 mod outside;
+mod pair;
 mod process;
 mod qemu;
 mod serial;
+pub mod switch;
 mod up;
 
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use xoar_client::state;
 
@@ -33,9 +36,16 @@ pub use qemu::Monitor;
 /// Holds [`Running`].
 const RUNNING: &str = "running.json";
 
+/// One host's place in a lab.
+#[derive(Clone)]
 pub struct Lab {
     home: PathBuf,
+    /// Has what the hosts share: the database, the credentials, the forwards and the networks.
+    shared: PathBuf,
+    /// Has this host's own files. The first host's is the shared one.
     folder: PathBuf,
+    /// 1 or 2.
+    number: u8,
 }
 
 /// How the machine starts. The default is a BIOS and a USB stick.
@@ -50,17 +60,21 @@ pub struct Boot {
 }
 
 /// What `xoar image` has made of the host.
+#[derive(Clone)]
 pub struct ReadyImage {
     pub iso: PathBuf,
     pub credentials: PathBuf,
 }
 
+#[derive(Clone)]
 pub struct Options<'a> {
     pub host_folder: &'a Path,
     pub boot: Boot,
     /// Boots this as a real machine would: new disks are blank, and there is no database.
     pub image: Option<ReadyImage>,
-    /// Files to put on the disks, in place of any volumes of those names.
+    /// The hosts are on networks that they can share with another.
+    pub paired: bool,
+    /// Files to put on the first host's disks, in place of any volumes of those names.
     pub volumes: &'a [(String, PathBuf)],
     /// QEMU ends when the calling thread does.
     pub attached: bool,
@@ -79,11 +93,32 @@ pub struct Running {
     pub qemu: Process,
     /// One for each Toolstack, the host's first.
     pub contexts: Vec<String>,
+    /// Whether it was started as one of two hosts.
+    #[serde(default)]
+    pub paired: bool,
 }
 
 impl Lab {
+    /// The lab's first host, or its only one.
     pub fn new(home: &Path) -> Self {
-        Self { home: home.into(), folder: home.join("lab") }
+        Self { home: home.into(), shared: home.join("lab"), folder: home.join("lab"), number: 1 }
+    }
+
+    /// The places of the first and the second host, whether or not they run.
+    pub fn hosts(&self) -> [Self; 2] {
+        let second = Self { folder: self.shared.join("2"), number: 2, ..self.clone() };
+        [Self::new(&self.home), second]
+    }
+
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// Keeps other processes from starting or ending what the hosts share while the result lives.
+    fn lock_shared_parts(&self) -> Result<File> {
+        let path = self.shared.join("lock");
+        let lock = File::create(&path).and_then(|file| file.lock().map(|()| file));
+        lock.with_context(|| format!("cannot lock {}", path.display()))
     }
 
     pub fn serial_log(&self) -> PathBuf {
@@ -95,7 +130,12 @@ impl Lab {
         qemu::connect(&self.folder, qemu::SERIAL)
     }
 
-    /// The lab that was started and not taken down. Its QEMU may have ended.
+    /// The host, if its QEMU runs.
+    pub fn alive(&self) -> Result<Option<Running>> {
+        Ok(self.running()?.filter(|running| running.qemu.is_alive()))
+    }
+
+    /// The host that was started and not taken down. Its QEMU may have ended.
     pub fn running(&self) -> Result<Option<Running>> {
         Ok(state::read(&self.folder.join(RUNNING))?)
     }

@@ -1,4 +1,5 @@
 //! The lab's networks: one of QEMU's user-mode networks for each NetBack's NIC, or bond of NICs.
+//! Two hosts share theirs, through a [`crate::switch`].
 //!
 //! They are restricted, so QEMU itself passes nothing on, not even to loopback. The way in is a
 //! loopback port for each Toolstack's API, and those of [`Lab::expose`]. The way out is [`PORTS`]
@@ -7,14 +8,15 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddrV4, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use xoar_client::state;
 
-use crate::{Lab, cables};
+use crate::{Lab, Monitor, cables};
 
 pub(crate) const DATABASE_PORT: u16 = 5432;
 /// The TCP ports that the host and its guests can connect to.
@@ -22,7 +24,11 @@ pub const PORTS: [u16; 10] = [80, DATABASE_PORT, 8000, 8001, 8002, 8003, 8004, 8
 /// A link to the `xoar` program.
 pub(crate) const RELAY: &str = "xoar";
 pub(crate) const FORWARDS: &str = "forwards";
-const FIRST_LEASE: u8 = 100;
+/// Has a folder for each network that two hosts share.
+pub(crate) const NETWORKS: &str = "networks";
+pub(crate) const FIRST_LEASE: u8 = 100;
+/// How the MACs of QEMU's own addresses start.
+pub(crate) const GATEWAY_MACS: [u8; 2] = [0x52, 0x55];
 
 pub struct Nic {
     pub id: String,
@@ -31,6 +37,10 @@ pub struct Nic {
     pub apis: Vec<Api>,
     /// How many functions its card has.
     pub ports: usize,
+    /// Leads to a network that is shared, in place of one of its own.
+    pub cable: Option<UnixStream>,
+    /// Its MAC without the last byte, if that is not QEMU's default.
+    pub mac: Option<String>,
 }
 
 pub struct Api {
@@ -55,27 +65,38 @@ impl Lab {
     pub fn expose(&self, backend: &str, target: SocketAddrV4) -> Result<SocketAddrV4> {
         let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         ensure!(!backend.is_empty() && backend.chars().all(plain), "{backend:?} is no NetBack");
-        let find = || find_forward(&self.monitor()?.command_line("info usernet")?, backend, target);
-        find().or_else(|_| {
-            let rule = format!("tcp:{}:0-{target}", Ipv4Addr::LOCALHOST);
-            let complaint =
-                self.monitor()?.command_line(&format!("hostfwd_add {backend} {rule}"))?;
-            ensure!(
-                complaint.is_empty(),
-                "cannot reach {target} through {backend}: {}",
-                complaint.trim()
-            );
-            if let Some(running) = self.running()? {
-                // The port works without this, and only drops connections that come in a burst.
-                let usernet = self.monitor()?.command_line("info usernet")?;
-                let _ = crate::backlog::raise(running.qemu.pid, &usernet);
-            }
-            find()
-        })
+        let mut gateway = self.gateway(backend)?;
+        if let Ok(port) = find_forward(&gateway.command_line("info usernet")?, backend, target) {
+            return Ok(port);
+        }
+        let rule = format!("tcp:{}:0-{target}", Ipv4Addr::LOCALHOST);
+        let complaint = gateway.command_line(&format!("hostfwd_add {backend} {rule}"))?;
+        ensure!(
+            complaint.is_empty(),
+            "cannot reach {target} through {backend}: {}",
+            complaint.trim()
+        );
+        let usernet = gateway.command_line("info usernet")?;
+        // The port works without this, and only drops connections that come in a burst.
+        let _ = gateway.pid().map(|pid| crate::backlog::raise(pid, &usernet));
+        find_forward(&usernet, backend, target)
+    }
+
+    /// The monitor of the QEMU that has the network of the NetBack `backend`.
+    pub(crate) fn gateway(&self, backend: &str) -> Result<Monitor> {
+        if !self.running()?.is_some_and(|running| running.paired) {
+            return self.monitor();
+        }
+        Monitor::connect(&self.shared_network(backend))
+            .with_context(|| format!("the lab has no network of a NetBack {backend:?}"))
+    }
+
+    pub(crate) fn shared_network(&self, backend: &str) -> PathBuf {
+        self.shared.join(NETWORKS).join(backend)
     }
 
     fn forward_file(&self, port: u16) -> PathBuf {
-        self.folder.join(FORWARDS).join(format!("{port}.json"))
+        self.shared.join(FORWARDS).join(format!("{port}.json"))
     }
 }
 
@@ -109,7 +130,10 @@ pub(crate) fn way_out(member: Ipv4Addr) -> Ipv4Addr {
 
 /// The values of `-netdev` for a NIC's network, and for the hub of a card with several ports.
 pub(crate) fn netdevs(nic: &Nic, hub: usize) -> Vec<String> {
-    let mut netdevs = vec![user_network(nic)];
+    let mut netdevs = vec![match &nic.cable {
+        Some(cable) => format!("socket,id={},fd={}", nic.id, cable.as_raw_fd()),
+        None => user_network(nic, &nic.apis),
+    }];
     if nic.ports > 1 {
         netdevs.push(format!("hubport,id={0}.hub,hubid={hub},netdev={0}", nic.id));
         let ends = (0..nic.ports).map(|port| cables::hub_port(&nic.id, port));
@@ -122,6 +146,8 @@ pub(crate) fn netdevs(nic: &Nic, hub: usize) -> Vec<String> {
 pub(crate) fn functions(nic: &Nic, model: &str, place: &str) -> Vec<String> {
     let function = |port| {
         let (id, device) = (&nic.id, cables::nic(&nic.id, port));
+        let mac = nic.mac.as_ref().map(|start| format!(",mac={start}:{port:02x}"));
+        let model = format!("{model}{}", mac.unwrap_or_default());
         if nic.ports == 1 {
             return format!("{model},id={device},netdev={id},{place}");
         }
@@ -133,7 +159,8 @@ pub(crate) fn functions(nic: &Nic, model: &str, place: &str) -> Vec<String> {
     (0..nic.ports).map(function).collect()
 }
 
-fn user_network(nic: &Nic) -> String {
+/// The value of `-netdev` for a NIC's network, with a way in to each of `apis`.
+pub(crate) fn user_network(nic: &Nic, apis: &[Api]) -> String {
     let [a, b, c, _] = nic.network.octets();
     let at = |last| Ipv4Addr::new(a, b, c, last);
     let mut netdev = format!(
@@ -144,7 +171,7 @@ fn user_network(nic: &Nic) -> String {
         at(3),
         at(FIRST_LEASE)
     );
-    for api in &nic.apis {
+    for api in apis {
         // Port 0 leaves the choice to the kernel, so two labs cannot race for one.
         netdev += &format!(",hostfwd=tcp:{}:0-{}", Ipv4Addr::LOCALHOST, api.address);
     }

@@ -33,7 +33,8 @@ impl Lab {
         symlink(image, self.folder.join(machine::IMAGE))?;
         symlink(xoar, self.folder.join(network::RELAY))?;
         let qemu = qemu::start(&self.home, &self.folder, &machine, true)?;
-        let running = Running { host: machine.name, qemu: Process::of(&qemu)?, contexts: vec![] };
+        let (host, contexts) = (machine.name, vec![]);
+        let running = Running { host, qemu: Process::of(&qemu)?, contexts, paired: false };
         state::write(&self.folder.join(RUNNING), &running)?;
         Ok(qemu)
     }

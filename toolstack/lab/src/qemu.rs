@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -21,7 +21,7 @@ pub const MONITOR: &str = "monitor";
 pub const SERIAL: &str = "serial";
 pub const LOG: &str = "qemu.log";
 
-fn program() -> Result<OsString> {
+pub fn program() -> Result<OsString> {
     match std::env::var_os("XOAR_QEMU") {
         Some(path) if Path::new(&path).components().count() > 1 => {
             Ok(std::path::absolute(path)?.into())
@@ -74,6 +74,7 @@ pub fn start(home: &Path, folder: &Path, machine: &Machine, attached: bool) -> R
             .arg("-drive")
             .arg(format!("if=none,id={},format=raw,file.driver=nbd,{server}", disk.id));
     }
+    machine.cables().try_for_each(|cable| fcntl_setfd(cable, FdFlags::empty()))?;
     if !drives.is_empty() {
         command.arg("-trace").arg(format!("enable={},file={}", drive::TRACED_EVENT, drive::TRACE));
     }
@@ -94,10 +95,18 @@ pub fn start(home: &Path, folder: &Path, machine: &Machine, attached: bool) -> R
 
 /// Connects to one of QEMU's sockets.
 pub fn connect(folder: &Path, socket: &str) -> Result<UnixStream> {
-    // A socket's path is limited to about 100 bytes, and the folder's is not.
-    let folder = File::open(folder)?;
-    UnixStream::connect(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd()))
+    at_socket(folder, socket, UnixStream::connect)
         .with_context(|| format!("cannot reach QEMU's {socket} socket"))
+}
+
+/// A socket's path is limited to about 100 bytes, and the folder's is not.
+pub fn at_socket<T>(
+    folder: &Path,
+    socket: &str,
+    open: impl FnOnce(String) -> io::Result<T>,
+) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    open(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd()))
 }
 
 /// A QMP connection.
@@ -110,6 +119,12 @@ impl Monitor {
         let mut monitor = Self(BufReader::new(stream));
         monitor.execute("qmp_capabilities", json!({}))?;
         Ok(monitor)
+    }
+
+    /// The process at the other end.
+    pub(crate) fn pid(&self) -> Result<u32> {
+        let peer = rustix::net::sockopt::socket_peercred(self.0.get_ref())?;
+        Ok(peer.pid.as_raw_nonzero().get().unsigned_abs())
     }
 
     /// Chooses whether a reset boots the machine again, or ends QEMU.

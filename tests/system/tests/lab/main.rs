@@ -1,6 +1,7 @@
 //! Starting and ending the lab.
 
 mod emulator;
+mod pair;
 
 use system_harness::{GATEWAY, Host, Xoar, noise, processes_in, soak};
 

@@ -11,7 +11,7 @@ use audit_db::{Database, Login, Route};
 use lab_postgres::{ANALYST, Cluster, DATABASE, SERVER_NAME, SUPERUSER, Temporary};
 use vm_settings::Tls;
 use xoar_api::{AuditStatus, HostInfo};
-use xoar_client::{Contexts, state};
+use xoar_client::state;
 use xoar_lab::Lab;
 
 use super::copy;
@@ -173,22 +173,19 @@ fn with_private<T>(
 /// Whether no host is chosen, or the chosen one is the lab's and sends to the lab's database. That
 /// host is not asked, since it may be held or off.
 fn is_the_labs(session: &Session, lab: &Lab) -> Result<bool> {
-    let chosen = match session.context() {
-        Ok(chosen) => chosen,
-        Err(error) => {
-            return match error.downcast_ref() {
-                Some(state::Error::NoCurrentContext) => Ok(true),
-                // The lab's contexts go when it ends, and its database stays.
-                Some(state::Error::NoSuchContext(name)) if name.starts_with("lab-") => Ok(true),
-                _ => Err(error),
-            };
-        }
-    };
-    let (contexts, running) = (Contexts::load(&session.home()?)?, lab.running()?);
-    let names = running.map(|running| running.contexts).unwrap_or_default();
-    let is_chosen =
-        |name: &String| contexts.get(Some(name)).is_ok_and(|it| it.address == chosen.address);
-    Ok(lab.host_has_database() && names.iter().any(is_chosen))
+    if let Err(error) = session.context() {
+        return match error.downcast_ref() {
+            Some(state::Error::NoCurrentContext) => Ok(true),
+            // The lab's contexts go when it ends, and its database stays.
+            Some(state::Error::NoSuchContext(name)) if name.starts_with("lab-") => Ok(true),
+            _ => Err(error),
+        };
+    }
+    let mut names = Vec::new();
+    for host in lab.hosts() {
+        names.extend(host.running()?.into_iter().flat_map(|running| running.contexts));
+    }
+    Ok(lab.host_has_database() && session.is_among(&names))
 }
 
 fn with_lab<T>(lab: &Lab, work: impl FnOnce(&Cluster) -> Result<T>) -> Result<T> {

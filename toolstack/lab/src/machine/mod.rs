@@ -4,6 +4,7 @@ mod arguments;
 mod lab_file;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -29,7 +30,7 @@ pub struct Machine {
     pub boot: Boot,
     /// In a quick boot, this is set once the files are written.
     pub multiboot: Option<Multiboot>,
-    nics: Vec<Nic>,
+    pub nics: Vec<Nic>,
     root_bus: Vec<String>,
     switch: Vec<String>,
     iommu: Option<IommuVendor>,
@@ -160,7 +161,7 @@ impl Machine {
         } else if model.driver() == Some(Class::NetBack) || !apis.is_empty() {
             let network = apis.first().map_or(Ipv4Addr::new(10, 0, 2, 0), |api| *api.address.ip());
             let ports = vm.map_or(1, |vm| vm.devices.len());
-            self.nics.push(Nic { id: id.clone(), network, apis, ports });
+            self.nics.push(Nic { id: id.clone(), network, apis, ports, cable: None, mac: None });
         }
         self.slots.push((model, id));
     }
@@ -176,6 +177,11 @@ impl Machine {
     /// The disks that a [`crate::drive`] serves, which [`Self::arguments`] leaves to its caller.
     pub fn volatile_disks(&self) -> impl Iterator<Item = (&Disk, &Place)> {
         self.disks.iter().filter(|disk| disk.options.volatile_cache).map(|disk| (disk, &disk.place))
+    }
+
+    /// The connections to shared networks, which QEMU must inherit.
+    pub fn cables(&self) -> impl Iterator<Item = &UnixStream> {
+        self.nics.iter().flat_map(|nic| &nic.cable)
     }
 
     /// Every Toolstack's API, the host's first.

@@ -95,6 +95,18 @@ impl Database {
         self.query(statement, parameters)?.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
+    /// Each row of a query, by way of JSON.
+    pub(crate) fn rows<T: serde::de::DeserializeOwned>(
+        &self,
+        query: &str,
+        parameters: &[Option<&str>],
+    ) -> Result<Vec<T>, Error> {
+        let query = format!("select to_json(answer)::text from ({query}) answer");
+        let read =
+            |row: &String| serde_json::from_str(row).map_err(|it| Error::Lost(it.to_string()));
+        self.texts(&query, parameters)?.iter().map(read).collect()
+    }
+
     /// Runs statements that have no parameters.
     pub fn execute(&self, script: &str) -> Result<(), Error> {
         self.wait(self.client.batch_execute(script))

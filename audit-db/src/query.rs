@@ -3,10 +3,8 @@
 //! What the analyst types reaches the server only as parameters. A name that the log has never
 //! seen is an error, so that a typing mistake cannot read as "nobody was exposed".
 
-use serde_json::{Map, Value};
-
-use crate::report::Report;
-use crate::{Database, Error, Kind, schema};
+use crate::report::{Layout, Report};
+use crate::{Database, Error, Kind, schema, timeline};
 
 const EXPOSURE: &str = "select host, boot, guest, serial, domid, owner, service, via,
     lower(period) as since, upper(period) as until, ended_by,
@@ -23,6 +21,14 @@ pub enum Window<'a> {
 
 impl Window<'_> {
     pub const ALWAYS: Self = Self::Between(None, None);
+}
+
+/// A [`Window`] as it was understood.
+struct When {
+    /// In ISO 8601.
+    from: Option<String>,
+    to: Option<String>,
+    words: String,
 }
 
 pub struct Analyst<'a> {
@@ -55,10 +61,12 @@ impl<'a> Analyst<'a> {
         window: Window,
         via_toolstacks: bool,
     ) -> Result<Report, Error> {
-        let (from, to, when) = self.resolve(window)?;
+        let when = self.resolve(window)?;
+        let When { from, to, words } = &when;
         self.report(
-            format!("Guests that depended on {service} {when}"),
-            [from.as_deref(), to.as_deref()],
+            format!("Guests that depended on {service} {words}"),
+            &when,
+            Layout::Exposure,
             &["host", "guest", "serial", "domid", "owner", "via", "since", "until", "ended_by"],
             &format!(
                 "{EXPOSURE} from audit.exposed($1, tstzrange($2::timestamptz, $3::timestamptz, '[]'), $4, $5::bool)
@@ -80,7 +88,8 @@ impl<'a> Analyst<'a> {
                 "Guests that depended on {} while it ran {wanted}",
                 service.unwrap_or("a service VM")
             ),
-            [None, None],
+            &self.resolve(Window::ALWAYS)?,
+            Layout::Exposure,
             &[
                 "host", "guest", "serial", "domid", "owner", "service", "via", "version", "since",
                 "until", "ended_by",
@@ -95,15 +104,16 @@ impl<'a> Analyst<'a> {
 
     /// Every VM that existed at a moment, with its state, image and links.
     pub fn at(&self, moment: &str) -> Result<Report, Error> {
-        let moment = self.moment(moment, false)?;
+        let when = self.resolve(Window::At(moment))?;
         self.report(
-            format!("The configuration at {moment}"),
-            [Some(&moment); 2],
+            format!("The configuration {}", when.words),
+            &when,
+            Layout::Records,
             &["host", "name", "class", "serial", "domid", "owner", "state", "version", "linked_to"],
             "select host, boot, name, class, serial, domid, owner, state, version,
                  encode(image_hash, 'hex') as image_hash, linked_to
              from audit.configuration($1::timestamptz, $2) order by host, serial",
-            &[Some(&moment), self.host],
+            &[when.from.as_deref(), self.host],
         )
     }
 
@@ -121,10 +131,12 @@ impl<'a> Analyst<'a> {
                 "{unknown:?} is no kind of record; there are {kinds}"
             )));
         }
-        let (from, to, when) = self.resolve(window)?;
+        let when = self.resolve(window)?;
+        let When { from, to, words } = &when;
         let mut report = self.report(
-            format!("Records {when}"),
-            [from.as_deref(), to.as_deref()],
+            format!("Records {words}"),
+            &when,
+            Layout::Records,
             &["host", "position", "time", "kind", "actor", "subject", "serial", "object", "detail", "count"],
             "select host, position, boot, sequence, time, host_time, received, kind, count,
                  actor_name as actor, actor_serial, subject_name as subject, subject_serial as serial,
@@ -169,6 +181,11 @@ impl<'a> Analyst<'a> {
         Ok(report)
     }
 
+    /// One of its answers as a page, with a timeline on which the log's other events are marked.
+    pub fn html(&self, report: &Report) -> Result<String, Error> {
+        timeline::page(self.database, report)
+    }
+
     /// A typed time in ISO 8601. With `last`, a date alone is the end of that day.
     pub fn moment(&self, typed: &str, last: bool) -> Result<String, Error> {
         let parameters = [Some(typed), Some(if last { "true" } else { "false" })];
@@ -178,8 +195,7 @@ impl<'a> Analyst<'a> {
             .concat())
     }
 
-    /// Both ends in ISO 8601, and the period in words.
-    fn resolve(&self, window: Window) -> Result<(Option<String>, Option<String>, String), Error> {
+    fn resolve(&self, window: Window) -> Result<When, Error> {
         // One transaction has one `now`.
         let (from, to) = self.database.transaction("", || {
             let end =
@@ -202,28 +218,31 @@ impl<'a> Analyst<'a> {
                 format!("from {from} to {to}")
             }
         };
-        Ok((from, to, words))
+        Ok(When { from, to, words })
     }
 
-    /// `from` and `to` bound the time that the question is about.
     fn report(
         &self,
         title: String,
-        [from, to]: [Option<&str>; 2],
+        When { from, to, words }: &When,
+        layout: Layout,
         columns: &'static [&'static str],
         query: &str,
         parameters: &[Option<&str>],
     ) -> Result<Report, Error> {
-        let rows = self
-            .database
-            .texts(&format!("select to_json(answer)::text from ({query}) answer"), parameters)?;
-        let rows =
-            rows.iter().map(|row| serde_json::from_str::<Map<String, Value>>(row).map(Into::into));
-        let rows =
-            rows.collect::<Result<_, _>>().map_err(|error| Error::Lost(error.to_string()))?;
+        let rows = self.database.rows(query, parameters)?;
         const GAPS: &str =
             "select audit.gaps_in(tstzrange($1::timestamptz, $2::timestamptz, '[]'), $3)";
-        let gaps = self.database.texts(GAPS, &[from, to, self.host])?;
-        Ok(Report { title, zone: self.zone.clone(), columns, rows, gaps })
+        Ok(Report {
+            title,
+            zone: self.zone.clone(),
+            columns,
+            rows,
+            gaps: self.database.texts(GAPS, &[from.as_deref(), to.as_deref(), self.host])?,
+            window: [from.clone(), to.clone()],
+            when: words.clone(),
+            host: self.host.map(String::from),
+            layout,
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! An answer as rows of named values, and as CSV. Tenants chose the guests' names in it.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub struct Report {
@@ -12,6 +12,21 @@ pub struct Report {
     pub rows: Vec<Row>,
     /// A sentence for each gap in the log that could change the answer.
     pub gaps: Vec<String>,
+    /// The time that was asked about: its ends in ISO 8601, and in words.
+    pub(crate) window: [Option<String>; 2],
+    pub(crate) when: String,
+    /// The one host that was asked about.
+    pub(crate) host: Option<String>,
+    pub(crate) layout: Layout,
+}
+
+/// What the rows are to a timeline.
+#[derive(Clone, Copy)]
+pub(crate) enum Layout {
+    /// Periods in which guests depended on service VMs.
+    Exposure,
+    /// Moments, or rows that have no time.
+    Records,
 }
 
 #[derive(Serialize)]
@@ -27,6 +42,12 @@ impl From<Map<String, Value>> for Row {
     fn from(mut fields: Map<String, Value>) -> Self {
         let [since, until] = ["_since", "_until"].map(|key| fields.remove(key)?.as_f64());
         Self { fields, span: since.map(|since| (since, until)) }
+    }
+}
+
+impl<'de> Deserialize<'de> for Row {
+    fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        Map::deserialize(source).map(Self::from)
     }
 }
 

@@ -74,7 +74,7 @@ fn a_full_spool_gives_up_its_oldest_and_every_answer_shows_the_gap() {
     let log = analyst.log(Window::ALWAYS, None, None, 1);
     for report in [exposed(), analyst.at("2025-02-01"), log].map(Result::unwrap) {
         assert!(report.gaps.concat().starts_with("alpha lacks records 1 to 36 of boot 0101"));
-        assert!(report.html().contains("lacks records 1 to 36"));
+        assert!(analyst.html(&report).unwrap().contains("lacks records 1 to 36"));
     }
 }
 

@@ -8,6 +8,7 @@ mod keeping;
 mod queries;
 mod shipping;
 mod spool;
+mod timeline;
 mod times;
 
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -210,7 +210,7 @@ fn a_guests_name_stays_text() {
     for name in names {
         assert_eq!(analyst.log(Window::ALWAYS, Some(name), None, 10).unwrap().rows.len(), 4);
     }
-    let (html, csv) = (report.html(), report.csv());
+    let (html, csv) = (analyst.html(&report).unwrap(), report.csv());
     assert!(
         html.contains("<td>&lt;script&gt;alert(&#39;x&#39;)&lt;/script&gt;&amp;<")
             && !html.contains("<script")

@@ -147,10 +147,15 @@ enum Format {
 pub fn run(session: &Session, Options { command, server }: Options) -> Result<()> {
     let ask = |view: &View, question: &dyn Fn(&Analyst) -> Result<Report, audit_db::Error>| {
         let zone = view.zone.clone().unwrap_or_else(zone::local);
-        let report = server.with_database(session, Purpose::Ask, |database| {
-            Ok(question(&Analyst::new(database, &zone, view.host.as_deref())?)?)
+        let format = if session.json { Format::Json } else { view.format };
+        // Nothing is printed until a database that was started for this has been stopped again.
+        let (report, page) = server.with_database(session, Purpose::Ask, |database| {
+            let analyst = Analyst::new(database, &zone, view.host.as_deref())?;
+            let report = question(&analyst)?;
+            let page = matches!(format, Format::Html).then(|| analyst.html(&report)).transpose()?;
+            Ok((report, page.unwrap_or_default()))
         })?;
-        print(&report, if session.json { Format::Json } else { view.format })
+        print(&report, &page, format)
     };
     match &command {
         Command::Exposed { service, period, reach, view } => {
@@ -194,7 +199,7 @@ fn init(
 }
 
 /// The question and the zone go to the standard error, so that the rest can be cut and piped.
-fn print(report: &Report, format: Format) -> Result<()> {
+fn print(report: &Report, page: &str, format: Format) -> Result<()> {
     note!("{} (times in {}): {} rows", report.title, report.zone, report.rows.len());
     report.gaps.iter().for_each(|gap| note!("warning: {gap}"));
     match format {
@@ -208,7 +213,7 @@ fn print(report: &Report, format: Format) -> Result<()> {
         }
         Format::Json => output::json(&report.rows)?,
         Format::Csv => output::write(report.csv().as_bytes()),
-        Format::Html => output::write(report.html().as_bytes()),
+        Format::Html => output::write(page.as_bytes()),
     }
     Ok(())
 }

@@ -1,0 +1,96 @@
+//! What happened to a VM at one moment, as a timeline marks it.
+
+use serde::Deserialize;
+
+use super::axis::Axis;
+use crate::{Database, Error};
+
+/// Marks of one shape that are closer than this part of the axis become one.
+pub const SLOTS: f64 = 200.0;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shape {
+    Restart,
+    Start,
+    Upgrade,
+    Record,
+}
+
+impl Shape {
+    /// The shape of a record of that kind.
+    pub fn of_record(kind: &str) -> Self {
+        match kind {
+            "restarts" => Self::Restart,
+            "boot" | "create" => Self::Start,
+            "upgrade" => Self::Upgrade,
+            _ => Self::Record,
+        }
+    }
+
+    /// Its sign, and its words in the legend.
+    pub fn look(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Restart => ("", "restarts, at the time of their record"),
+            Self::Start => ("●", "start"),
+            Self::Upgrade => ("▲", "upgrade"),
+            Self::Record => ("•", "another record"),
+        }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Mark {
+    pub shape: Shape,
+    pub at: f64,
+    /// In ISO 8601.
+    pub time: String,
+    pub text: String,
+    pub count: u64,
+}
+
+/// A guest is known by its serial number, and a service VM by its name.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize, serde::Serialize)]
+pub struct Vm {
+    pub boot: String,
+    pub serial: Option<u64>,
+    pub name: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Event {
+    pub host: String,
+    pub subject: String,
+    #[serde(flatten)]
+    pub vm: Vm,
+    #[serde(flatten)]
+    pub mark: Mark,
+}
+
+const OF_SERVICES: &str = "
+    select host, boot, null::bigint as serial, subject_name as name, subject_name as subject,
+        case kind when 'restarts' then 'restart' when 'create' then 'start' else kind end as shape,
+        min(time) as time, sum(count) as count,
+        case kind when 'restarts' then 'restarted' when 'create' then rtrim('started ' || detail)
+                  else 'now runs ' || detail end as text
+    from (
+        select r.*, audit.plus(r.host_time, s.shift) as time
+        from audit.stretches s join audit.log r on r.boot = s.boot and r.sequence between s.first and s.last
+        where s.boot in (select boot from wanted) and r.kind in ('restarts', 'create', 'upgrade')
+            and r.subject_class <> 'guest' and (r.boot, r.subject_name) in (select boot, name from wanted)
+    ) r
+    where time between to_timestamp($2::float8) and to_timestamp($3::float8)
+    group by host, boot, subject_name, kind, detail, case kind
+        when 'restarts' then width_bucket(date_part('epoch', time), $2::float8, $3::float8, $4::integer) else sequence end";
+
+/// What happened to `vms` within the axis, oldest first.
+pub fn events(database: &Database, vms: &[&Vm], axis: Axis) -> Result<Vec<Event>, Error> {
+    let vms = serde_json::json!(vms).to_string();
+    database.rows(
+        &format!(
+            "with wanted as (select * from json_to_recordset($1::json) vm (boot uuid, serial bigint, name text))
+             select *, extract(epoch from time) as at from ({OF_SERVICES}) event order by time, host, subject"
+        ),
+        &[&*vms, &axis.start.to_string(), &axis.end.to_string(), &SLOTS.to_string()].map(Some),
+    )
+}

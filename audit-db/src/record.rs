@@ -10,7 +10,7 @@ use xen_abi::{sys, text};
 pub struct Kind(pub u32);
 
 impl Kind {
-    const NAMES: [(u32, &str); 17] = [
+    const NAMES: [(u32, &str); 21] = [
         (sys::XOAR_AUDIT_boot, "boot"),
         (sys::XOAR_AUDIT_shutdown, "shutdown"),
         (sys::XOAR_AUDIT_create, "create"),
@@ -28,6 +28,10 @@ impl Kind {
         (sys::XOAR_AUDIT_rename, "rename"),
         (sys::XOAR_AUDIT_update, "update"),
         (sys::XOAR_AUDIT_confirm, "confirm"),
+        (sys::XOAR_AUDIT_move_out, "move_out"),
+        (sys::XOAR_AUDIT_move_in, "move_in"),
+        (sys::XOAR_AUDIT_move_end, "move_end"),
+        (sys::XOAR_AUDIT_resume, "resume"),
     ];
 
     pub fn names() -> impl Iterator<Item = &'static str> {

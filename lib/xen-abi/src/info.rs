@@ -57,6 +57,8 @@ named! {
         Toolstack = XOAR_CLASS_toolstack, "toolstack";
         Qemu = XOAR_CLASS_qemu, "qemu";
         Custom = XOAR_CLASS_custom, "custom";
+        MoverOut = XOAR_CLASS_mover_out, "mover-out";
+        MoverIn = XOAR_CLASS_mover_in, "mover-in";
     }
 }
 

@@ -250,6 +250,8 @@ pub const XOAR_CLASS_blkback: u32 = 8;
 pub const XOAR_CLASS_toolstack: u32 = 9;
 pub const XOAR_CLASS_qemu: u32 = 10;
 pub const XOAR_CLASS_custom: u32 = 11;
+pub const XOAR_CLASS_mover_out: u32 = 12;
+pub const XOAR_CLASS_mover_in: u32 = 13;
 pub const XOAR_POLICY_none: u32 = 0;
 pub const XOAR_POLICY_timer: u32 = 1;
 pub const XOAR_POLICY_event: u32 = 2;
@@ -288,8 +290,10 @@ pub const XOAR_STATE_grouped: u32 = 2048;
 pub const XOAR_STATE_upgrading: u32 = 4096;
 pub const XOAR_STATE_other_group: u32 = 8192;
 pub const XOAR_STATE_store_clear: u32 = 16384;
+pub const XOAR_STATE_handed_over: u32 = 32768;
 pub const XOAR_denials: u32 = 8;
 pub const XOAR_host: u32 = 9;
+pub const XOAR_FEATURE_WORDS: u32 = 32;
 pub const XOAR_pci_list: u32 = 10;
 pub const XOAR_pci_assign: u32 = 11;
 pub const XOAR_PCI_reserved_memory: u32 = 1;
@@ -324,6 +328,10 @@ pub const XOAR_AUDIT_clock: u32 = 13;
 pub const XOAR_AUDIT_rename: u32 = 14;
 pub const XOAR_AUDIT_update: u32 = 15;
 pub const XOAR_AUDIT_confirm: u32 = 16;
+pub const XOAR_AUDIT_move_out: u32 = 17;
+pub const XOAR_AUDIT_move_in: u32 = 18;
+pub const XOAR_AUDIT_move_end: u32 = 19;
+pub const XOAR_AUDIT_resume: u32 = 20;
 pub const XOAR_audit_read: u32 = 22;
 pub const XOAR_AUDIT_BATCH: u32 = 64;
 pub const XOAR_audit_note: u32 = 23;
@@ -339,6 +347,35 @@ pub const XOAR_resize: u32 = 29;
 pub const XOAR_get_schedule: u32 = 30;
 pub const XOAR_set_schedule: u32 = 31;
 pub const XOAR_MAX_CPUS: u32 = 256;
+pub const XOAR_IMAGE_mover: u32 = 15;
+pub const XOAR_MOVER_ADDRESS: u32 = 1048576;
+pub const XOAR_keep_keys: u32 = 32;
+pub const XOAR_read_keys: u32 = 33;
+pub const XOAR_KEYS_MAX: u32 = 4096;
+pub const XOAR_load_mover: u32 = 34;
+pub const XOAR_MOVER_MAX_PAGES: u32 = 786432;
+pub const XOAR_attach: u32 = 35;
+pub const XOAR_hand_over: u32 = 36;
+pub const XOAR_note_move: u32 = 37;
+pub const XOAR_MOVE_begin: u32 = 0;
+pub const XOAR_MOVE_release: u32 = 1;
+pub const XOAR_MOVE_done: u32 = 2;
+pub const XOAR_PURPOSE_capture: u32 = 0;
+pub const XOAR_PURPOSE_save: u32 = 1;
+pub const XOAR_PURPOSE_migrate: u32 = 2;
+pub const XOAR_PURPOSE_restore: u32 = 3;
+pub const XOAR_find_memory: u32 = 38;
+pub const XOAR_copy_out: u32 = 39;
+pub const XOAR_FRAMES_MAX: u32 = 512;
+pub const XOAR_dirty_log: u32 = 40;
+pub const XOAR_get_state: u32 = 41;
+pub const XOAR_set_state: u32 = 42;
+pub const XOAR_RECORD_tsc: u32 = 8;
+pub const XOAR_RECORD_context: u32 = 9;
+pub const XOAR_RECORD_params: u32 = 10;
+pub const XOAR_RECORD_cpuid: u32 = 17;
+pub const XOAR_RECORD_msrs: u32 = 18;
+pub const XOAR_resume: u32 = 43;
 pub const XEN_DMOP_create_ioreq_server: u32 = 1;
 pub const XEN_DMOP_map_io_range_to_ioreq_server: u32 = 3;
 pub const XEN_DMOP_IO_RANGE_MEMORY: u32 = 1;
@@ -3937,6 +3974,7 @@ pub struct xen_xoar_host {
     pub image_pages: u64,
     pub cpus: u32,
     pub retired: u32,
+    pub cpu_features: [u32; 32usize],
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -4105,6 +4143,70 @@ pub struct xen_xoar_schedule {
     pub cap: u16,
     pub hard: [u64; 4usize],
     pub soft: [u64; 4usize],
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_mover_image {
+    pub version: [core::ffi::c_char; 32usize],
+    pub image_hash: [u8; 32usize],
+    pub entry: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_keys {
+    pub toolstack: domid_t,
+    pub pad: u16,
+    pub size: u32,
+    pub buffer: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_pair {
+    pub domid: domid_t,
+    pub mover: domid_t,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_note_move {
+    pub domid: domid_t,
+    pub step: u8,
+    pub purpose: u8,
+    pub id: [u8; 16usize],
+    pub hash: [u8; 32usize],
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_run {
+    pub domid: domid_t,
+    pub pad: [u16; 3usize],
+    pub first: u64,
+    pub count: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_copy_out {
+    pub domid: domid_t,
+    pub pad: u16,
+    pub count: u32,
+    pub frames: u64,
+    pub buffer: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_dirty_log {
+    pub domid: domid_t,
+    pub pad: [u16; 3usize],
+    pub frames: u64,
+    pub bitmap: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_xoar_state {
+    pub domid: domid_t,
+    pub record: u16,
+    pub size: u32,
+    pub buffer: u64,
+    pub lacking: [core::ffi::c_char; 32usize],
 }
 pub type ioservid_t = u16;
 #[repr(C)]

@@ -136,8 +136,9 @@ begin
     if found then return; end if;
     perform audit.unknown('service VM', service, on_host, array(
         select subject_name from audit.log
-        where kind = 'create' and subject_class <> 'guest' and (on_host is null or host = on_host)
-        union select name from audit.undescribed where on_host is null or host = on_host));
+        where kind = 'create' and subject_class <> 'guest' and subject_class not like 'mover-%'
+            and (on_host is null or host = on_host)
+        union select name from audit.undescribed where class not like 'mover-%' and (on_host is null or host = on_host)));
 end $$;
 
 create or replace function audit.dependants(image audit.images, during tstzrange, via_toolstacks boolean)
@@ -158,6 +159,8 @@ returns setof audit.exposure language sql stable as $$
         ) p
         where s.class <> 'guest' and (s.class <> 'toolstack' or via_toolstacks) and p.subject <> all (s.path)
             and p.records && s.records
+            -- What a Mover depends on gets only ciphertext from it.
+            and p.subject_class not like 'mover-%'
     ), merged as (
         select serial, name, domid, via, unnest(range_agg(period)) as period,
             array_agg(upper(period)) as untils, array_agg(ended_by) as reasons
@@ -204,7 +207,8 @@ begin
         using wanted, decode(rpad(digits, 64, '0'), 'hex'), decode(rpad(digits, 64, 'f'), 'hex'), service, on_host;
     if not found then
         perform audit.unknown('version or image', wanted, on_host, array(
-            select distinct format('%s of %s', detail, subject_name) from audit.log
+            select distinct format('%s of %s', detail, case when subject_class like 'mover-%' then 'a Mover' else subject_name end)
+            from audit.log
             where kind in ('create', 'upgrade') and subject_class <> 'guest'
                 and (service is null or subject_name = service) and (on_host is null or host = on_host)));
     end if;

@@ -11,6 +11,13 @@ const EXPOSURE: &str = "select host, boot, guest, serial, domid, owner, service,
     extract(epoch from lower(period)) as _since, extract(epoch from upper(period)) as _until";
 const EXPOSURE_ORDER: &str = "order by since, host, serial, service, via nulls first";
 
+const SPAN: &str = "lower(period) as since, upper(period) as until,
+    extract(epoch from lower(period)) as _since, extract(epoch from upper(period)) as _until";
+const MOVE: &str =
+    "select id, purpose, guest, class, owner, source_host, source_boot, source_serial,
+    target_host, target_boot, target_serial, target_guest, outcome,
+    encode(recipients_hash, 'hex') as recipients_hash, encode(core_hash, 'hex') as core_hash";
+
 /// Times as they were typed.
 #[derive(Clone, Copy)]
 pub enum Window<'a> {
@@ -21,6 +28,14 @@ pub enum Window<'a> {
 
 impl Window<'_> {
     pub const ALWAYS: Self = Self::Between(None, None);
+}
+
+/// A guest, whose history goes through its moves to every host.
+#[derive(Clone, Copy)]
+pub struct Guest<'a> {
+    pub name: &'a str,
+    /// Its Toolstack, if others have guests of that name.
+    pub owner: Option<&'a str>,
 }
 
 /// A [`Window`] as it was understood.
@@ -39,7 +54,7 @@ pub struct Analyst<'a> {
 
 impl<'a> Analyst<'a> {
     /// Times are read and shown in `zone`: a name such as `Europe/Paris`, or an offset from UTC.
-    /// With `host`, every question is about that host alone.
+    /// With `host`, every question is about that host alone, or about a [`Guest`] that was there.
     pub fn new(database: &'a Database, zone: &str, host: Option<&'a str>) -> Result<Self, Error> {
         schema::check(database)?;
         const SET_ZONE: &str =
@@ -125,6 +140,18 @@ impl<'a> Analyst<'a> {
         kind: Option<&str>,
         limit: u32,
     ) -> Result<Report, Error> {
+        self.records("Records".into(), window, [vm, None], kind, limit)
+    }
+
+    /// `serials` is a JSON array of the only subjects that are wanted, by `boot` and `serial`.
+    fn records(
+        &self,
+        title: String,
+        window: Window,
+        [vm, serials]: [Option<&str>; 2],
+        kind: Option<&str>,
+        limit: u32,
+    ) -> Result<Report, Error> {
         if let Some(unknown) = kind.filter(|kind| Kind::from_name(kind).is_none()) {
             let kinds = Kind::names().collect::<Vec<_>>().join(", ");
             return Err(Error::Question(format!(
@@ -134,7 +161,7 @@ impl<'a> Analyst<'a> {
         let when = self.resolve(window)?;
         let When { from, to, words } = &when;
         let mut report = self.report(
-            format!("Records {words}"),
+            format!("{title} {words}"),
             &when,
             Layout::Records,
             &["host", "position", "time", "kind", "actor", "subject", "serial", "object", "detail", "count"],
@@ -154,31 +181,154 @@ impl<'a> Analyst<'a> {
                                              and audit.plus(coalesce($2, 'infinity')::timestamptz, -s.shift)
                          and ($4::text is null or kind = $4)
                          and ($5::text is null or $5 in (actor_name, subject_name, object_name))
+                         and ($7::json is null or r.subject_serial = any (array(
+                             select serial from json_to_recordset($7::json) vm (boot uuid, serial bigint) where vm.boot = s.boot)))
                      order by r.sequence desc limit $6::bigint + 1
                  ) r
                  where ($3::text is null or u.host = $3)
+                     and ($7::json is null or u.boot = any (array(select boot from json_to_recordset($7::json) vm (boot uuid))))
                      and u.period && tstzrange($1::timestamptz, $2::timestamptz, '[]')
                  order by time desc, host desc, position desc limit $6::bigint + 1
              ) r
              order by time desc, host desc, position desc",
-            &[from.as_deref(), to.as_deref(), self.host, kind, vm, Some(&limit.to_string())],
+            &[from.as_deref(), to.as_deref(), self.host, kind, vm, Some(&limit.to_string()), serials],
         )?;
-        if let Some(vm) = vm.filter(|_| report.rows.is_empty()) {
-            const REQUIRE_VM: &str = "
-                select audit.unknown('VM', $1, $2, array(
-                    select subject_name from audit.log
-                    where kind = 'create' and ($2::text is null or host = $2)
-                    order by host_time desc limit 1000))::text
-                where not exists (select from audit.log
-                    where $1 in (actor_name, subject_name, object_name) and ($2::text is null or host = $2))";
-            self.database.query(REQUIRE_VM, &[Some(vm), self.host])?;
-        }
+        self.require_vm(vm.filter(|_| report.rows.is_empty()))?;
         if report.rows.len() > limit as usize {
             report.rows.pop();
             report.title += &format!(", only the newest {limit}");
         }
         report.rows.reverse();
         Ok(report)
+    }
+
+    /// The VMs that a guest has been at some time in `window`.
+    pub fn lineage(&self, guest: Guest, window: Window) -> Result<Report, Error> {
+        let when = self.resolve(window)?;
+        self.everywhere().report(
+            format!("The VMs of {} {}", self.describe(guest), when.words),
+            &when,
+            Layout::Lives,
+            &["host", "guest", "serial", "domid", "owner", "came_by", "came_from", "since", "until", "ended_by"],
+            &format!(
+                "select host, boot, guest, serial, domid, owner, relation, came_by, came_from, ended_by, {SPAN}
+                 from audit.lineage($1, $2, $3) where period && tstzrange($4::timestamptz, $5::timestamptz, '[]')
+                 order by since, host, serial"
+            ),
+            &[Some(guest.name), self.host, guest.owner, when.from.as_deref(), when.to.as_deref()],
+        )
+    }
+
+    /// The service VMs that those VMs depended on at some time in `window`.
+    pub fn exposure_of(
+        &self,
+        guest: Guest,
+        window: Window,
+        via_toolstacks: bool,
+    ) -> Result<Report, Error> {
+        let when = self.resolve(window)?;
+        let (from, to) = (when.from.as_deref(), when.to.as_deref());
+        self.everywhere().report(
+            format!("Service VMs that {} depended on {}", self.describe(guest), when.words),
+            &when,
+            Layout::Services,
+            &["host", "guest", "serial", "service", "via", "version", "since", "until", "ended_by"],
+            &format!(
+                "{EXPOSURE}, version, encode(image_hash, 'hex') as image_hash,
+                     (select subject_class from audit.log r
+                      where r.subject_name = e.service and r.host = e.host and r.boot = e.boot
+                          and kind = 'create' and subject_class <> 'guest' limit 1) as service_class
+                 from audit.exposure_of($1, tstzrange($2::timestamptz, $3::timestamptz, '[]'), $4, $5, $6::bool) e
+                 {EXPOSURE_ORDER}"
+            ),
+            &[Some(guest.name), from, to, self.host, guest.owner, Some(&via_toolstacks.to_string())],
+        )
+    }
+
+    /// The newest `limit` records about those VMs, oldest first.
+    pub fn records_of(&self, guest: Guest, window: Window, limit: u32) -> Result<Report, Error> {
+        const VMS: &str = "select json_agg(vm)::text from (select boot, serial from audit.lineage($1, $2, $3)) vm";
+        let vms = self.database.texts(VMS, &[Some(guest.name), self.host, guest.owner])?.concat();
+        let title = format!("Records of {}", self.describe(guest));
+        self.everywhere().records(title, window, [None, Some(&vms)], None, limit)
+    }
+
+    /// The captures, saves, migrations and restores that touch `window`, of every VM or of one name.
+    pub fn moves(&self, window: Window, vm: Option<&str>) -> Result<Report, Error> {
+        let when = self.resolve(window)?;
+        // The other end of a move may be in any host's gap.
+        let mut report = self.everywhere().report(
+            format!("Moves {}{}", vm.map(|vm| format!("of {vm} ")).unwrap_or_default(), when.words),
+            &when,
+            Layout::Moves,
+            &[
+                "purpose",
+                "guest",
+                "source_host",
+                "target_host",
+                "target_guest",
+                "since",
+                "until",
+                "outcome",
+                "id",
+            ],
+            &format!(
+                "{MOVE}, {SPAN} from audit.moves
+                 where period && tstzrange($1::timestamptz, $2::timestamptz, '[]')
+                     and ($3::text is null or $3 in (source_host, target_host))
+                     and ($4::text is null or $4 in (guest, target_guest))
+                 order by since, id, target_host nulls first, target_serial"
+            ),
+            &[when.from.as_deref(), when.to.as_deref(), self.host, vm],
+        )?;
+        self.require_vm(vm.filter(|_| report.rows.is_empty()))?;
+        report.host = self.host.map(String::from);
+        Ok(report)
+    }
+
+    /// The capture that made the core with that SHA-256. It is an error if there is none.
+    pub fn capture(&self, sha256: &str) -> Result<Report, Error> {
+        let mut report = self.report(
+            format!("The capture whose core has the SHA-256 {sha256}"),
+            &self.resolve(Window::ALWAYS)?,
+            Layout::Moves,
+            &["source_host", "guest", "source_serial", "owner", "since", "until", "id"],
+            &format!(
+                "{MOVE}, {SPAN} from audit.capture_of($1)
+                 where $2::text is null or source_host = $2 order by since"
+            ),
+            &[Some(sha256), self.host],
+        )?;
+        if let Some(host) = self.host.filter(|_| report.rows.is_empty()) {
+            return Err(Error::Question(format!("that core was not captured on {host}")));
+        }
+        // No record that is missing could change this answer.
+        report.gaps.clear();
+        Ok(report)
+    }
+
+    fn everywhere(&self) -> Self {
+        Self { database: self.database, zone: self.zone.clone(), host: None }
+    }
+
+    fn describe(&self, Guest { name, owner }: Guest) -> String {
+        let owner = owner.map(|owner| format!(" of {owner}")).unwrap_or_default();
+        let host = self.host.map(|host| format!(", which was on {host},")).unwrap_or_default();
+        format!("{name}{owner}{host}")
+    }
+
+    fn require_vm(&self, vm: Option<&str>) -> Result<(), Error> {
+        const REQUIRE_VM: &str = "
+            select audit.unknown('VM', $1, $2, array(
+                select subject_name from audit.log
+                where kind = 'create' and subject_class not like 'mover-%' and ($2::text is null or host = $2)
+                order by host_time desc limit 1000))::text
+            where not exists (select from audit.log
+                where $1 in (actor_name, subject_name, object_name) and ($2::text is null or host = $2))";
+        match vm {
+            Some(_) => self.database.query(REQUIRE_VM, &[vm, self.host]).map(drop),
+            None => Ok(()),
+        }
     }
 
     /// One of its answers as a page, with a timeline on which the log's other events are marked.

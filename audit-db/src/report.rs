@@ -25,6 +25,11 @@ pub struct Report {
 pub(crate) enum Layout {
     /// Periods in which guests depended on service VMs.
     Exposure,
+    /// The same, for the VMs of one guest.
+    Services,
+    /// Guests' lives.
+    Lives,
+    Moves,
     /// Moments, or rows that have no time.
     Records,
 }

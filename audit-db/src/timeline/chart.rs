@@ -128,13 +128,62 @@ fn guests(rows: &[Row]) -> Group {
     group
 }
 
+/// The lives of the guests that the rows name.
+fn guest_lives(database: &Database, rows: &[Row]) -> Result<Group, Error> {
+    const LIVES: &str = "
+        select host, boot, serial, name as guest, lower(period) as since, upper(period) as until,
+            extract(epoch from lower(period)) as _since, extract(epoch from upper(period)) as _until
+        from (select distinct * from json_to_recordset($1::json) vm (boot uuid, serial bigint)) wanted
+        join audit.vms using (boot, serial) order by period, host";
+    let wanted = json!(Vec::from_iter(rows.iter().map(guest))).to_string();
+    let mut group = Group::new("Guests");
+    for row in database.rows::<Row>(LIVES, &[Some(&wanted)])? {
+        let lane = group.lane(row.text("guest"), note(&row, &[("on", "host")]));
+        lane.add(&row, Style::Life, Some(guest(&row)));
+    }
+    Ok(group)
+}
+
+fn services(rows: &[Row]) -> Group {
+    let mut group = Group::new("Service VMs");
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_by_cached_key(|row| row.text("host"));
+    for row in rows {
+        // Each move has a Mover with a name of its own.
+        let is_mover = row.text("service_class").starts_with("mover-");
+        let name = if is_mover { "Movers".into() } else { row.text("service") };
+        let lane = group.lane(name, note(row, &[("on", "host"), ("via", "via")]));
+        lane.add(row, style(row), Some(service(row)));
+    }
+    group
+}
+
+fn moves(rows: &[Row]) -> Group {
+    let mut group = Group::new("Moves");
+    for row in rows {
+        for (end, name) in [("source", "guest"), ("target", "target_guest")] {
+            let [host, boot, serial] =
+                ["host", "boot", "serial"].map(|field| row.text(&format!("{end}_{field}")));
+            if host.is_empty() || end == "source" && row.text("purpose") == "restore" {
+                continue;
+            }
+            let vm = match &*row.text("class") {
+                "guest" => Vm { boot, serial: serial.parse().ok(), name: None },
+                _ => Vm { boot, serial: None, name: Some(row.text(name)) },
+            };
+            group.lane(row.text(name), format!("on {host}")).add(row, Style::Answer, Some(vm));
+        }
+    }
+    group
+}
+
 fn records(rows: &[Row], axis: Axis) -> Group {
     let mut group = Group::new("Records, by their subject");
     for row in rows {
         let Some((at, _)) = row.span else { continue };
         let [kind, object, detail] = ["kind", "object", "detail"].map(|field| row.text(field));
         let mark = Mark {
-            shape: Shape::of_record(&kind),
+            shape: Shape::of_record(&kind, &detail),
             at,
             time: row.text("time"),
             text: format!("{kind} {object} {detail}").trim_end().into(),
@@ -189,6 +238,9 @@ impl Chart {
         let rows = &report.rows[..];
         let mut groups = match report.layout {
             Layout::Exposure => vec![service_lives(database, rows)?, guests(rows)],
+            Layout::Services => vec![guest_lives(database, rows)?, services(rows)],
+            Layout::Lives => vec![guests(rows)],
+            Layout::Moves => vec![moves(rows)],
             Layout::Records => vec![records(rows, axis)],
         };
         let mut lanes = Vec::from_iter(groups.iter_mut().flat_map(|group| &mut group.lanes));

@@ -45,6 +45,7 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/monitoring.md", "rule_files:", Network),
     ("docs/audit.md", "$ sudo -u postgres createdb", Database),
     ("docs/audit.md", "$ xoar audit exposed", Database),
+    ("docs/audit.md", "$ xoar audit guest", Database),
     ("docs/installing.md", "mkdir rack4", Operator),
     ("docs/installing.md", "xoar image", Operator),
     ("docs/installing.md", "xoar context add", Operator),

@@ -7,11 +7,14 @@ use std::process::Command;
 use audit_db::{Database, Kind, Login, Party, Record};
 use lab_postgres::{Cluster, DATABASE, SUPERUSER, Temporary};
 use manual::Runner;
+use sha2::{Digest, Sha256};
 
 const XOAR: &str = env!("CARGO_BIN_EXE_xoar");
 const HOSTILE: &str = "\x1b]0;web\x07\nweb";
 
-/// Two backends, and a guest that is linked to both.
+const CORE: &str = "the memory of a guest";
+
+/// Two backends, and a guest that is linked to both and is captured.
 fn history(guest: &str) -> Vec<Record> {
     let vm = |serial, class, name: &str| Some(Party { serial, domid: 1, class, name: name.into() });
     let (netback, guest, blkback) = (vm(1, 7, "netback"), vm(2, 0, guest), vm(3, 8, "blkback"));
@@ -21,6 +24,8 @@ fn history(guest: &str) -> Vec<Record> {
         ("link", &guest, &netback),
         ("create", &blkback, &None),
         ("link", &guest, &blkback),
+        ("move_out", &guest, &None),
+        ("move_end", &guest, &None),
     ];
     let record = |(sequence, (kind, subject, object)): (u64, (_, &Option<_>, &Option<_>))| Record {
         boot: [1; 16],
@@ -28,11 +33,15 @@ fn history(guest: &str) -> Vec<Record> {
         time_ns: 1_740_787_200_000_000_000,
         kind: Kind::from_name(kind).unwrap(),
         count: 1,
-        actor: None,
+        actor: kind.starts_with("move").then(|| vm(4, 12, "mover")).flatten(),
         subject: subject.clone(),
         object: object.clone(),
-        image_hash: [0; 32],
-        detail: "0.1.0".into(),
+        image_hash: if kind == "move_end" { Sha256::digest(CORE).into() } else { [0; 32] },
+        detail: match kind {
+            "move_out" => format!("capture {:032x}", 1),
+            "move_end" => format!("capture {:032x} done", 1),
+            _ => "0.1.0".into(),
+        },
     };
     (1..).zip(events).map(record).collect()
 }
@@ -61,7 +70,7 @@ fn the_manuals_examples_set_a_database_up_and_ask_it() {
         assert!(succeeded, "{line}: {said}");
         said
     };
-    let [set_up, questions] = &Runner::Database.examples()[..] else { panic!("two examples") };
+    let [set_up, questions @ ..] = &Runner::Database.examples()[..] else { panic!("no example") };
 
     // This server has no socket, and knows its superuser by a certificate.
     run(SUPERUSER, "dropdb --force audit");
@@ -75,13 +84,14 @@ fn the_manuals_examples_set_a_database_up_and_ask_it() {
     }
     cluster.0.connect("host-cloud1").unwrap().append("cloud1", &history("web"), false).unwrap();
 
-    for line in questions.commands() {
+    fs::write(folder.path().join("web.core"), CORE).unwrap();
+    for line in questions.iter().flat_map(|example| example.commands()) {
         let said = run("alice", &line);
         let answer = match line.split_once('>') {
             Some((_, file)) => fs::read_to_string(folder.path().join(file.trim())).unwrap(),
             None => said,
         };
-        let expected = if line.contains(" verify") { "5 records is intact" } else { "web" };
+        let expected = if line.contains(" verify") { "7 records is intact" } else { "web" };
         assert!(answer.contains(expected) && answer.contains("cloud1"), "{line}: {answer}");
     }
 }
@@ -126,6 +136,10 @@ fn an_operator_sets_up_asks_and_verifies_their_own_database() {
         assert!(said.contains(shown), "{line}: {said}");
     }
     expect("alice", "init --host rogue", false, "permission denied");
+    fs::write(folder.path().join("cut.core"), &CORE[1..]).unwrap();
+    expect("alice", "core cut.core", false, "The file was changed or cut short");
+    expect("alice", "core absent.core", false, "cannot read absent.core");
+    expect("alice", "guest wbe --services", false, "has no guest \"wbe\"");
 
     expect("alice", "verify --against heads.json", false, "there is no file heads.json");
     expect("alice", "verify --save heads.json", true, "is incomplete");

@@ -10,6 +10,16 @@ pub fn time(hour: u64) -> String {
     format!("2025-03-{:02}T{:02}:00:00+00:00", 1 + hour / 24, hour % 24)
 }
 
+/// The hash of the keys to which every move is encrypted.
+const RECIPIENTS: [u8; 32] = [0xee; 32];
+
+/// A move that has begun on one host.
+pub struct Move {
+    mover: Party,
+    vm: Party,
+    detail: String,
+}
+
 pub struct Boot {
     pub records: Vec<Record>,
     /// The true hour of each record.
@@ -100,17 +110,53 @@ impl Boot {
         })
     }
 
-    /// Builds a guest and starts it, with no network.
-    pub fn guest(&mut self, name: &str, domid: u16) -> Party {
+    /// Creates a VM of the Toolstack's, which does not run yet.
+    pub fn create(&mut self, name: &str, domid: u16, class: Class) -> Party {
         self.serials += 1;
-        let guest =
-            Party { serial: self.serials, domid, class: Class::Guest as u8, name: name.into() };
+        let vm = Party { serial: self.serials, domid, class: class as u8, name: name.into() };
         let (builder, state, toolstack) =
             (self.builder.clone(), self.state.clone(), self.toolstack.clone());
-        self.add("create", Some(&guest), Some(&toolstack)).actor = Some(builder);
-        self.add("link", Some(&guest), Some(&state));
-        self.add("unpause", Some(&guest), None).actor = Some(toolstack);
+        let record = self.add("create", Some(&vm), Some(&toolstack));
+        record.actor = Some(builder);
+        if class != Class::Guest {
+            (record.detail, record.image_hash) = ("1.0".into(), [vm.class; 32]);
+        }
+        self.add("link", Some(&vm), Some(&state));
+        vm
+    }
+
+    pub fn unpause(&mut self, vm: &Party) {
+        self.add("unpause", Some(vm), None).actor = Some(self.toolstack.clone());
+    }
+
+    /// Builds a guest and starts it, with no network.
+    pub fn guest(&mut self, name: &str, domid: u16) -> Party {
+        let guest = self.create(name, domid, Class::Guest);
+        self.unpause(&guest);
         guest
+    }
+
+    /// Starts a Mover of `class` for `vm`. Each byte of the move's id is `id`.
+    pub fn begin_move(&mut self, class: Class, vm: &Party, purpose: &str, id: u8) -> Move {
+        let mover = self.create(&format!("mover-{}", self.serials + 1), 99, class);
+        self.add("link", Some(vm), Some(&mover));
+        self.unpause(&mover);
+        let detail = format!("{purpose} {}", format!("{id:02x}").repeat(16));
+        let kind = if class == Class::MoverIn { "move_in" } else { "move_out" };
+        let record = self.add(kind, Some(vm), Some(&self.toolstack.clone()));
+        (record.actor, record.detail) = (Some(mover.clone()), detail.clone());
+        record.image_hash = RECIPIENTS;
+        Move { mover, vm: vm.clone(), detail }
+    }
+
+    /// Each byte of the hash at its end is `hash`.
+    pub fn end_move(&mut self, Move { mover, vm, detail }: Move, outcome: &str, hash: u8) {
+        let toolstack = self.toolstack.clone();
+        let record = self.add("move_end", Some(&vm), Some(&toolstack));
+        (record.actor, record.detail) = (Some(mover.clone()), format!("{detail} {outcome}"));
+        record.image_hash = [hash; 32];
+        self.add("unlink", Some(&vm), Some(&mover));
+        self.add("destroy", Some(&mover), Some(&toolstack));
     }
 
     pub fn online_guest(&mut self, name: &str, domid: u16) -> Party {

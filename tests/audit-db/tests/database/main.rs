@@ -5,6 +5,7 @@ mod formats;
 mod history;
 mod integrity;
 mod keeping;
+mod moves;
 mod queries;
 mod shipping;
 mod spool;

@@ -7,15 +7,22 @@ mod credentials;
 mod verify;
 mod zone;
 
-use anyhow::Result;
-use audit_db::query::{Analyst, Window};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use audit_db::query::{Analyst, Guest, Window};
 use audit_db::report::{Report, visible};
 use audit_db::schema;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use crate::output;
 use crate::session::Session;
 use connection::Purpose;
+
+const MAX_RECORDS: u32 = 1_000_000;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -50,6 +57,43 @@ enum Command {
         #[command(flatten)]
         view: View,
     },
+    /// Follow a guest across hosts, through its migrations, saves, restores and reboots
+    #[command(mut_arg("host", |host| host.help("Only the guest of that name that has been on this host")))]
+    Guest {
+        name: String,
+        /// Only the guest of that name of this Toolstack
+        #[arg(long, value_name = "TOOLSTACK")]
+        owner: Option<String>,
+        /// List the service VMs and versions that it depended on
+        #[arg(long)]
+        services: bool,
+        /// Also those that its Toolstacks depended on
+        #[arg(long, requires = "services")]
+        via_toolstacks: bool,
+        /// Print its records
+        #[arg(long, conflicts_with = "services")]
+        records: bool,
+        #[command(flatten)]
+        period: Period,
+        #[command(flatten)]
+        view: View,
+    },
+    /// List captures, saves, restores and migrations
+    Moves {
+        /// Only those of a VM with this name
+        #[arg(long, value_name = "NAME")]
+        vm: Option<String>,
+        #[command(flatten)]
+        period: Period,
+        #[command(flatten)]
+        view: View,
+    },
+    /// Find the capture that made a core file; the status is 1 if the log has no such hash
+    Core {
+        file: PathBuf,
+        #[command(flatten)]
+        view: View,
+    },
     /// Show the VMs, images and links at a moment
     At {
         #[arg(required = true)]
@@ -68,7 +112,7 @@ enum Command {
         #[arg(long)]
         kind: Option<String>,
         /// Only this many of the newest
-        #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+        #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RECORDS)))]
         limit: u32,
         #[command(flatten)]
         view: View,
@@ -164,6 +208,21 @@ pub fn run(session: &Session, Options { command, server }: Options) -> Result<()
         Command::Version { wanted, service, reach, view } => {
             ask(view, &|analyst| analyst.version(wanted, service.as_deref(), reach.via_toolstacks))
         }
+        Command::Guest { name, owner, services, via_toolstacks, records, period, view } => {
+            let (guest, window) = (Guest { name, owner: owner.as_deref() }, period.window());
+            ask(view, &|analyst| match (services, records) {
+                (true, _) => analyst.exposure_of(guest, window, *via_toolstacks),
+                (_, true) => analyst.records_of(guest, window, MAX_RECORDS),
+                _ => analyst.lineage(guest, window),
+            })
+        }
+        Command::Moves { vm, period, view } => {
+            ask(view, &|analyst| analyst.moves(period.window(), vm.as_deref()))
+        }
+        Command::Core { file, view } => {
+            let hash = sha256(file).with_context(|| format!("cannot read {}", file.display()))?;
+            ask(view, &|analyst| analyst.capture(&hash))
+        }
         Command::At { time, view } => ask(view, &|analyst| analyst.at(&time.join(" "))),
         Command::Log { period, vm, kind, limit, view } => ask(view, &|analyst| {
             analyst.log(period.window(), vm.as_deref(), kind.as_deref(), *limit)
@@ -173,6 +232,17 @@ pub fn run(session: &Session, Options { command, server }: Options) -> Result<()
         Command::Credentials(options) => credentials::run(session, options),
         Command::Psql { arguments } => server.psql(session, arguments),
     }
+}
+
+fn sha256(file: &Path) -> io::Result<String> {
+    let (mut file, mut hash) =
+        (BufReader::with_capacity(1 << 20, File::open(file)?), Sha256::new());
+    while let chunk @ [_, ..] = file.fill_buf()? {
+        hash.update(chunk);
+        let length = chunk.len();
+        file.consume(length);
+    }
+    Ok(hex::encode(hash.finalize()))
 }
 
 fn init(
@@ -200,7 +270,7 @@ fn init(
 
 /// The question and the zone go to the standard error, so that the rest can be cut and piped.
 fn print(report: &Report, page: &str, format: Format) -> Result<()> {
-    note!("{} (times in {}): {} rows", report.title, report.zone, report.rows.len());
+    note!("{} (times in {}): {} rows", visible(&report.title), report.zone, report.rows.len());
     report.gaps.iter().for_each(|gap| note!("warning: {gap}"));
     match format {
         Format::Table => {

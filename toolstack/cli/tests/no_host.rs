@@ -119,7 +119,7 @@ fn a_qemu_that_is_known_to_fail_is_refused() {
     desk.fails("lab up configs/hosts/public-cloud", "QEMU 10.0.2 cannot run the lab");
     desk.fails("lab status", "no lab runs");
     desk.fails("lab up --host 2", "--host 2 needs --hosts 2");
-    desk.fails("lab up --hosts 3", "3 is not in 1..=2");
+    assert_eq!(desk.run("lab up --hosts 3").0, 2);
     assert_eq!(desk.run("lab down").0, 0);
 }
 

@@ -229,7 +229,7 @@ impl<'a> Analyst<'a> {
         let when = self.resolve(window)?;
         let (from, to) = (when.from.as_deref(), when.to.as_deref());
         self.everywhere().report(
-            format!("Service VMs that {} depended on {}", self.describe(guest), when.words),
+            format!("The service VMs of {} {}", self.describe(guest), when.words),
             &when,
             Layout::Services,
             &["host", "guest", "serial", "service", "via", "version", "since", "until", "ended_by"],

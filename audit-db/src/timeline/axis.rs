@@ -23,6 +23,9 @@ const SCALES: [Scale; 6] = [
     ("year", 365 * DAY, &[1, 2, 5, 10, 100, 1000], "decade", ["YYYY", ""]),
 ];
 
+/// The ends of the time that was asked about. A missing one is open.
+pub type Window = [Option<f64>; 2];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Axis {
     pub start: f64,
@@ -40,7 +43,7 @@ pub struct Tick {
 impl Axis {
     /// Shows what of `first..last` is in the window. An end of the window that is outside those
     /// times is shown too, unless it is so far off that it would squeeze them.
-    pub fn new((first, last): (f64, f64), [from, to]: [Option<f64>; 2]) -> Self {
+    pub fn new((first, last): (f64, f64), [from, to]: Window) -> Self {
         let (mut start, mut end) = (first.max(from.unwrap_or(first)), last.min(to.unwrap_or(last)));
         if from == to {
             (start, end) = (first, last);
@@ -91,7 +94,7 @@ impl Axis {
 mod tests {
     use super::*;
 
-    fn shown(events: (f64, f64), window: [Option<f64>; 2]) -> (f64, f64) {
+    fn shown(events: (f64, f64), window: Window) -> (f64, f64) {
         let Axis { start, end } = Axis::new(events, window);
         (start.round(), end.round())
     }

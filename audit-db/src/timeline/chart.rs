@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::axis::{Axis, Tick};
+use super::axis::{Axis, Tick, Window};
 use super::marks::{self, Event, Mark, SLOTS, Shape, Vm};
 use crate::report::{Layout, Report, Row};
 use crate::{Database, Error};
@@ -13,7 +13,7 @@ use crate::{Database, Error};
 pub struct Chart {
     pub axis: Axis,
     pub ticks: Vec<Tick>,
-    pub window: [Option<f64>; 2],
+    pub window: Window,
     pub groups: Vec<Group>,
     /// The marks that are no rows of the answer.
     pub events: Vec<Event>,
@@ -147,7 +147,7 @@ fn guest_lives(database: &Database, rows: &[Row]) -> Result<Group, Error> {
 fn services(rows: &[Row]) -> Group {
     let mut group = Group::new("Service VMs");
     let mut rows = Vec::from_iter(rows);
-    rows.sort_by_cached_key(|row| row.text("host"));
+    rows.sort_by_cached_key(|row| ["host", "via", "service"].map(|field| row.text(field)));
     for row in rows {
         // Each move has a Mover with a name of its own.
         let is_mover = row.text("service_class").starts_with("mover-");
@@ -199,10 +199,10 @@ fn records(rows: &[Row], axis: Axis) -> Group {
 }
 
 /// The axis for the rows, and the window in seconds. There is none if no row has a time.
-fn frame(database: &Database, report: &Report) -> Result<Option<(Axis, [Option<f64>; 2])>, Error> {
+fn frame(database: &Database, report: &Report) -> Result<Option<(Axis, Window)>, Error> {
     #[derive(Deserialize)]
     struct Times {
-        window: [Option<f64>; 2],
+        window: Window,
         heard: Option<f64>,
         now: f64,
     }

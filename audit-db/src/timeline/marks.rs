@@ -12,7 +12,6 @@ pub const SLOTS: f64 = 200.0;
 #[serde(rename_all = "snake_case")]
 pub enum Shape {
     Restart,
-    Start,
     Upgrade,
     Departure,
     Arrival,
@@ -20,6 +19,8 @@ pub enum Shape {
     Capture,
     /// A move that failed, or was cut off.
     Failure,
+    /// From here on, a shape gives way to those before it.
+    Start,
     Record,
 }
 

@@ -115,7 +115,7 @@ fn timeline(chart: &Chart) -> String {
                 escape(note)
             );
             html.extend(bars.iter().map(|it| bar(chart, it)));
-            html.extend(marks.values().map(|it| mark(chart, it)));
+            html.extend(stack(marks).map(|(it, level)| mark(chart, it, level)));
             html += "\n";
         }
     }
@@ -167,10 +167,25 @@ fn sign(shape: Shape, attributes: &str) -> String {
     format!("<i class=\"{class}\"{attributes}>{}</i>", shape.look().0)
 }
 
-fn mark(chart: &Chart, Mark { shape, at, time, text, count }: &Mark) -> String {
+/// Gives signs of different shapes that would cover each other different levels. A lesser one that
+/// is in another's way is left out.
+fn stack(marks: &BTreeMap<(Shape, u32), Mark>) -> impl Iterator<Item = (&Mark, usize)> {
+    let near = |slot: u32| {
+        let signs =
+            marks.keys().filter(move |it| it.0 != Shape::Restart && it.1.abs_diff(slot) <= 2);
+        BTreeSet::from_iter(signs.map(|it| it.0))
+    };
+    marks.iter().filter_map(move |(&(shape, slot), mark)| {
+        let level = near(slot).range(..shape).count();
+        (level == 0 || shape < Shape::Start).then_some((mark, level))
+    })
+}
+
+fn mark(chart: &Chart, Mark { shape, at, time, text, count }: &Mark, level: usize) -> String {
+    let shift = ["", ";margin-top:-.65rem", ";margin-top:.65rem"][level % 3];
     let more = if *count > 1 { format!(", {count} in all here") } else { String::new() };
     let (left, text) = (chart.axis.percent(*at), escape(&format!("{time} {text}{more}")));
-    sign(*shape, &format!(" style=\"left:{left:.2}%\" title=\"{text}\""))
+    sign(*shape, &format!(" style=\"left:{left:.2}%{shift}\" title=\"{text}\""))
 }
 
 /// Explains what this chart has, and no more.
@@ -184,7 +199,12 @@ fn legend(chart: &Chart) -> String {
     };
     let is_cut = |bar: &Bar| bar.span.0 < axis.start || bar.span.1.is_some_and(|it| it > axis.end);
     let swatches = [
-        ("window", window_words, *window != [None; 2]),
+        ("window", window_words, window[0] != window[1]),
+        (
+            "window instant",
+            "the moment that was asked about",
+            window[0].is_some() && window[0] == window[1],
+        ),
         ("bar", "a row of the answer", any(&|bar| bar.style == Style::Answer)),
         ("bar via", "through another VM", any(&|bar| bar.style == Style::Via)),
         ("life", "the VM existed", any(&|bar| bar.style == Style::Life)),

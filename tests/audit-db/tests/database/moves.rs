@@ -50,9 +50,9 @@ fn restore(boot: &mut Boot, name: &str, id: u8) -> Party {
 }
 
 /// `web` is captured and saved on alpha, and migrates to beta, whose NetBack is newer and whose
-/// clock was set back. There it reboots. Its file is restored on both hosts.
+/// clock started behind. There it reboots. Its file is restored on both hosts.
 fn travels() -> Log {
-    let (mut alpha, mut beta) = (Boot::new(1, 0), Boot::with_clock(2, 0, 1800));
+    let (mut alpha, mut beta) = (Boot::new(1, 0), Boot::with_clock(2, 0, -1800));
     beta.set_clock(0).upgrade_netback("2.0", 0xab);
     let web = alpha.at(1).online_guest("web", 7);
     alpha.online_guest("bystander", 8);

@@ -215,7 +215,7 @@ fn a_guests_name_stays_text() {
         html.contains("<td>&lt;script&gt;alert(&#39;x&#39;)&lt;/script&gt;&amp;<")
             && !html.contains("<script")
     );
-    assert_eq!(html.matches("class=\"bar open\"").count(), names.len());
+    assert_eq!(html.matches("<div class=\"bar open\"").count(), names.len());
     assert!(
         csv.contains("alpha,\"'=cmd|\"\"a,b\"\"\",8,")
             && csv.contains(r"alpha,\u{1b}[2Ja\r\nb\u{202e}\,9,"),

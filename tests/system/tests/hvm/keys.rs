@@ -51,6 +51,9 @@ pub fn reads_each_cd_that_it_is_given(guest: &mut Guest) {
     let has_none =
         |guest: &mut Guest| guest.run("head -c 1 /dev/sr0").fails().contains("No medium");
     let reads = |guest: &mut Guest, cd: &[u8]| {
+        // QEMU reports a change twice, and Linux refuses to read until an open has seen the second
+        // report. So this is the open that udev would make, and the next one reads.
+        guest.run("true </dev/sr0").ok();
         let read = guest.run(&format!("head -c {CD_BYTES} /dev/sr0 | sha256sum")).ok();
         assert_eq!(read, format!("{}  -", sha256(&cd[..CD_BYTES])));
     };

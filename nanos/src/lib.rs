@@ -14,6 +14,7 @@ pub mod grant;
 mod hypercall;
 pub mod log;
 pub mod memory;
+pub mod random;
 pub mod ring;
 mod shared;
 mod snapshot;

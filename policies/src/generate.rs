@@ -29,7 +29,8 @@ fn rule(out: &mut String, verb: &str, source: &str, targets: &str, what: &str) -
 
 /// Everything that follows Xen's own definitions. With `trace`, Xen logs each use of a privilege.
 pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
-    let implied = [Vm::new("guest", Class::Guest), Vm::new("bootstrapper", Class::Bootstrapper)];
+    let implied = [Class::Guest, Class::Bootstrapper, Class::MoverOut, Class::MoverIn];
+    let implied = implied.map(|class| Vm::new(class.name(), class));
     let vms: Vec<&Vm> = implied.iter().chain(plan).collect();
     let mut text = String::new();
     let out = &mut text;
@@ -39,7 +40,7 @@ pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
     };
 
     let classes = Class::ALL.iter().map(|class| class.name());
-    for kind in classes.chain(["host", "restarted", "driver"]) {
+    for kind in classes.chain(["mover", "host", "restarted", "driver"]) {
         writeln!(out, "attribute {};", identifier(kind))?;
     }
     out.write_str(include_str!("../base.te"))?;

@@ -24,9 +24,24 @@ pub const PROMISES: &[Promise] = &[
         text: "after boot only the Builder makes and fills domains",
     },
     Promise {
+        key: "fill",
+        except: &["bootstrapper", "builder", "mover_in"],
+        text: "after boot only the Builder makes and fills domains, or a Mover a guest that arrives",
+    },
+    Promise {
         key: "populate",
-        except: &["bootstrapper", "builder", "qemu"],
-        text: "after boot only the Builder gives a guest memory, and its QemuVM video memory",
+        except: &["bootstrapper", "builder", "qemu", "mover_in"],
+        text: "after boot only the Builder or a Mover gives a guest memory, and its QemuVM video memory",
+    },
+    Promise {
+        key: "move",
+        except: &["mover"],
+        text: "only a Mover gets the keys of moves, and records one",
+    },
+    Promise {
+        key: "read",
+        except: &["mover_out"],
+        text: "a VM's memory leaves the host only through a Mover",
     },
     Promise {
         key: "emulate",

@@ -68,10 +68,12 @@ impl Vm {
     /// Its sections of `rights.txt`, which are also its attributes.
     pub(crate) fn kinds(&self) -> Vec<String> {
         let passing = [Class::Guest, Class::Qemu, Class::Bootstrapper, Class::PciBack];
-        let stays = !passing.contains(&self.class);
+        let is_mover = matches!(self.class, Class::MoverOut | Class::MoverIn);
+        let stays = !passing.contains(&self.class) && !is_mover;
         let kinds = [
             (self.class.name(), true),
             ("service", stays),
+            ("mover", is_mover),
             ("host", self.host),
             ("restarted", self.restarted),
             ("driver", self.driver),

@@ -8,12 +8,10 @@ use crate::elf::Kernel;
 use crate::error::Error;
 use crate::images::{Images, Part};
 use crate::layout::Layout;
-use crate::machine::{host_memory, pool_pages};
+use crate::machine::{host_memory, pool_pages, populate};
 use crate::platform::{Headroom, MAX_GROWTH, MAX_VCPUS, PAGE, Platform};
 use crate::{acpi, hvm};
 
-/// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
-const LARGE_ORDER: u32 = 9;
 /// Xen does not clear the memory that it hands out.
 static ZEROES: [u8; 0x1_0000] = [0; _];
 
@@ -70,7 +68,7 @@ impl Blueprint {
         Ok(Self { start_info, kernel, layout, vcpus, headroom })
     }
 
-    /// Gives a new domain its memory and empty rings: in large pages while the host has them.
+    /// Gives a new domain its memory and empty rings.
     pub fn populate(&self, xen: &Xen<impl Hypercall>, domid: DomId) -> Result<(), Error> {
         let free = xen.host().map_err(Error::Load)?.free_pages;
         let mut flags = 0;
@@ -81,26 +79,7 @@ impl Blueprint {
             flags = sys::XENMEMF_populate_on_demand;
         }
         for ram in self.layout.memory() {
-            let (mut next, end) = (ram.start / PAGE, ram.end / PAGE);
-            for order in [LARGE_ORDER, 0] {
-                loop {
-                    let mut frames: [u64; 512] =
-                        core::array::from_fn(|i| next + ((i as u64) << order));
-                    let frames = &mut frames[..((end - next) >> order).min(512) as usize];
-                    if frames.is_empty() {
-                        break;
-                    }
-                    let done =
-                        xen.populate_with(domid, frames, order, flags).map_err(Error::Load)?;
-                    next += (done as u64) << order;
-                    if done < frames.len() {
-                        break;
-                    }
-                }
-            }
-            if next < end {
-                return Err(host_memory(free));
-            }
+            populate(xen, domid, ram.start / PAGE..ram.end / PAGE, flags, free)?;
         }
         zero(xen, domid, self.layout.store..self.layout.console + PAGE)
     }

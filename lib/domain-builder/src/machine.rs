@@ -1,9 +1,15 @@
-//! Creates an empty domain. Trusts its caller with the label and the identity, which Xen checks.
+//! Creates an empty domain, and gives it memory. Trusts its caller with the label and the identity,
+//! which Xen checks.
+
+use core::ops::Range;
 
 use xen_abi::{Class, DomId, DomainConfig, Errno, Hypercall, Identity, Xen, sys};
 
 use crate::error::Error;
 use crate::platform::{MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform};
+
+/// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
+const LARGE_ORDER: u32 = 9;
 
 /// What a domain is created as.
 pub struct Machine {
@@ -32,7 +38,7 @@ pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Err
     if free < u64::from(identity.memory_pages) + pool {
         return Err(host_memory(free));
     }
-    let guest = is(Class::Guest) || is(Class::Qemu);
+    let guest = identity.owner != xen_abi::DOMID_INVALID;
     let if_devices = |flag| if devices { flag } else { 0 };
     let emulation_flags = match platform {
         Platform::Hvm => sys::XEN_X86_EMU_ALL & !sys::XEN_X86_EMU_VPCI,
@@ -66,6 +72,32 @@ pub fn create(xen: &Xen<impl Hypercall>, machine: &Machine) -> Result<DomId, Err
         .inspect_err(|_| _ = xen.destroy(domid))
         .map_err(refusal)?;
     Ok(domid)
+}
+
+/// Puts memory at `frames`, in large pages while the host has them. `flags` are `XENMEMF_*`, and
+/// a refusal says that the host had `free` pages.
+pub fn populate(
+    xen: &Xen<impl Hypercall>,
+    domid: DomId,
+    Range { start: mut next, end }: Range<u64>,
+    flags: u32,
+    free: u64,
+) -> Result<(), Error> {
+    for order in [LARGE_ORDER, 0] {
+        loop {
+            let mut frames: [u64; 512] = core::array::from_fn(|i| next + ((i as u64) << order));
+            let frames = &mut frames[..((end - next) >> order).min(512) as usize];
+            if frames.is_empty() {
+                break;
+            }
+            let done = xen.populate_with(domid, frames, order, flags).map_err(Error::Load)?;
+            next += (done as u64) << order;
+            if done < frames.len() {
+                break;
+            }
+        }
+    }
+    if next < end { Err(host_memory(free)) } else { Ok(()) }
 }
 
 /// Enough to map every page singly, twice over, and the grants in its holes. A QemuVM also maps

@@ -108,6 +108,22 @@ impl<H: Hypercall> Xen<H> {
         unsafe { self.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_populate_physmap, &mut request) }
     }
 
+    /// Takes a page from a domain that is being built.
+    pub fn release_frame(&self, domid: DomId, mut frame: u64) -> Result<()> {
+        let extent_start = sys::__guest_handle_xen_pfn_t { p: &raw mut frame };
+        let mut request = sys::xen_memory_reservation {
+            extent_start,
+            nr_extents: 1,
+            domid,
+            ..Default::default()
+        };
+        // SAFETY: the one address is that of `frame`.
+        unsafe {
+            self.op(sys::__HYPERVISOR_memory_op, sys::XENMEM_decrease_reservation, &mut request)
+        }
+        .map(drop)
+    }
+
     /// The number by which FLASK knows a security context such as `system_u:system_r:guest_t`.
     pub fn context_to_sid(&self, context: &str) -> Result<u32> {
         let mut op = sys::xen_flask_op {

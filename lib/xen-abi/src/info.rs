@@ -99,6 +99,8 @@ pub enum KeptImage {
     /// A QemuVM's image hash, its version in `XOAR_TAG_SIZE` bytes, and its command line.
     QemuDescription,
     Ovmf,
+    /// Only Xen reads this one.
+    Mover = sys::XOAR_IMAGE_mover as isize,
 }
 
 impl Info {

@@ -8,6 +8,7 @@
 mod control;
 mod errno;
 mod info;
+mod moves;
 #[allow(warnings, clippy::undocumented_unsafe_blocks)]
 pub mod sys;
 pub mod text;

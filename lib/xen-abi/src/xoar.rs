@@ -1,4 +1,4 @@
-//! The operations of `xoar.h`, one method each.
+//! The operations of `xoar.h`, one method each. Those of moves are in `moves.rs`.
 
 use crate::sys::{self, xen_xoar_pci_device};
 use crate::{
@@ -10,22 +10,22 @@ pub type Schedule = sys::xen_xoar_schedule;
 pub type Seal = sys::xen_xoar_seal;
 
 impl<H: Hypercall> Xen<H> {
-    /// Private, because each caller must pair `command` with its own structure.
-    fn xoar<T>(&self, command: u32, argument: &mut T) -> Result<usize> {
-        // SAFETY: the methods below pass the type that xoar.h gives for the command, and the
+    /// Not public, because each caller must pair `command` with its own structure.
+    pub(crate) fn xoar<T>(&self, command: u32, argument: &mut T) -> Result<usize> {
+        // SAFETY: its callers pass the type that xoar.h gives for the command, and the
         // addresses in it are those of buffers that they borrow.
         unsafe { self.op(sys::__HYPERVISOR_xoar_op, command, argument) }
     }
 
-    fn tell<T>(&self, command: u32, mut argument: T) -> Result<()> {
+    pub(crate) fn tell<T>(&self, command: u32, mut argument: T) -> Result<()> {
         self.xoar(command, &mut argument).map(drop)
     }
 
-    fn ask<T>(&self, command: u32, mut argument: T) -> Result<T> {
+    pub(crate) fn ask<T>(&self, command: u32, mut argument: T) -> Result<T> {
         self.xoar(command, &mut argument).map(|_| argument)
     }
 
-    fn act_on(&self, command: u32, domid: DomId) -> Result<()> {
+    pub(crate) fn act_on(&self, command: u32, domid: DomId) -> Result<()> {
         self.tell(command, sys::xen_xoar_target { domid, pad: 0 })
     }
 

@@ -60,6 +60,10 @@ pub enum Request<'a> {
     Create(Guest<'a>, Content<'a>),
     /// Load a service VM that `XOAR_upgrade` has handed to the Builder. It starts at once.
     Refill(DomId, Content<'a>),
+    /// Build a Mover that the Toolstack owns. Xen loads it, and it is left paused.
+    Mover { name: &'a str, memory_mib: u32, is_incoming: bool },
+    /// Make a PVH or PV guest with no memory, and hand it over to that incoming Mover.
+    HandOver(Guest<'a>, DomId),
     /// The window holds what the Builder asked for.
     Data,
 }
@@ -71,6 +75,30 @@ pub enum Answer {
     Refused(Error),
 }
 
+fn text<'a>(fields: &mut Reader<'a>) -> Option<&'a str> {
+    let size = fields.u32()?;
+    str::from_utf8(fields.bytes(size as usize)?).ok()
+}
+
+impl<'a> Guest<'a> {
+    fn write(self, fields: &mut Writer) {
+        let Self { name, memory_mib, vcpus, kind, headroom, traits } = self;
+        fields.u32(name.len() as u32).bytes(name.as_bytes());
+        fields.u32(memory_mib).u32(vcpus).u32(kind as u32);
+        fields.u32(headroom.memory_mib).u32(headroom.vcpus);
+        fields.bytes(&traits.uuid).u32(traits.viridian).u32(traits.time_offset as u32);
+    }
+
+    fn read(fields: &mut Reader<'a>) -> Option<Self> {
+        let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
+        let kind = *Kind::ALL.get(fields.u32()? as usize)?;
+        let headroom = Headroom { memory_mib: fields.u32()?, vcpus: fields.u32()? };
+        let (uuid, viridian) = (fields.bytes(16)?.try_into().ok()?, fields.u32()?);
+        let traits = Traits { uuid, viridian, time_offset: fields.u32()? as i32 };
+        Some(Self { name, memory_mib, vcpus, kind, headroom, traits })
+    }
+}
+
 impl<'a> Request<'a> {
     fn checked(self) -> Result<Self, Error> {
         let bad_name = |name: &str| {
@@ -78,7 +106,13 @@ impl<'a> Request<'a> {
                 || name.contains(char::is_control)
         };
         match self {
-            Self::Create(guest, _) if bad_name(guest.name) => Err(Error::Name),
+            Self::Create(Guest { name, .. }, _)
+            | Self::HandOver(Guest { name, .. }, _)
+            | Self::Mover { name, .. }
+                if bad_name(name) =>
+            {
+                Err(Error::Name)
+            }
             Self::Create(_, content) | Self::Refill(_, content)
                 if content.command_line.len() > MAX_COMMAND_LINE =>
             {
@@ -92,12 +126,19 @@ impl<'a> Request<'a> {
     pub fn encode(self, to: &mut [u8; REQUEST_SIZE]) -> Result<&[u8], Error> {
         let mut fields = Writer(to);
         let content = match self.checked()? {
-            Self::Create(Guest { name, memory_mib, vcpus, kind, headroom, traits }, content) => {
-                fields.u32(1).u32(name.len() as u32).bytes(name.as_bytes());
-                fields.u32(memory_mib).u32(vcpus).u32(kind as u32);
-                fields.u32(headroom.memory_mib).u32(headroom.vcpus);
-                fields.bytes(&traits.uuid).u32(traits.viridian).u32(traits.time_offset as u32);
+            Self::Create(guest, content) => {
+                guest.write(fields.u32(1));
                 Some(content)
+            }
+            Self::Mover { name, memory_mib, is_incoming } => {
+                fields.u32(4).u32(name.len() as u32).bytes(name.as_bytes());
+                fields.u32(memory_mib).u32(is_incoming.into());
+                None
+            }
+            Self::HandOver(guest, mover) => {
+                guest.write(fields.u32(5));
+                fields.u32(mover.into());
+                None
             }
             Self::Refill(domid, content) => {
                 fields.u32(2).u32(domid.into());
@@ -121,28 +162,20 @@ impl<'a> Request<'a> {
     }
 
     fn parse(fields: &mut Reader<'a>) -> Option<Self> {
-        let text = |fields: &mut Reader<'a>| {
-            let size = fields.u32()?;
-            str::from_utf8(fields.bytes(size as usize)?).ok()
-        };
         let content = |fields: &mut Reader<'a>| {
             let (kernel_size, module_size) = (fields.number(8)?, fields.number(8)?);
             Some(Content { kernel_size, module_size, command_line: text(fields)? })
         };
         match fields.u32()? {
-            1 => {
-                let (name, memory_mib, vcpus) = (text(fields)?, fields.u32()?, fields.u32()?);
-                let kind = *Kind::ALL.get(fields.u32()? as usize)?;
-                let headroom = Headroom { memory_mib: fields.u32()?, vcpus: fields.u32()? };
-                let (uuid, viridian) = (fields.bytes(16)?.try_into().ok()?, fields.u32()?);
-                let traits = Traits { uuid, viridian, time_offset: fields.u32()? as i32 };
-                Some(Self::Create(
-                    Guest { name, memory_mib, vcpus, kind, headroom, traits },
-                    content(fields)?,
-                ))
-            }
+            1 => Some(Self::Create(Guest::read(fields)?, content(fields)?)),
             2 => Some(Self::Refill(fields.u32()?.try_into().ok()?, content(fields)?)),
             3 => Some(Self::Data),
+            4 => Some(Self::Mover {
+                name: text(fields)?,
+                memory_mib: fields.u32()?,
+                is_incoming: fields.u32()? != 0,
+            }),
+            5 => Some(Self::HandOver(Guest::read(fields)?, fields.u32()?.try_into().ok()?)),
             _ => None,
         }
     }

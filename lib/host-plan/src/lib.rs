@@ -12,5 +12,5 @@ mod plan;
 
 pub use archive::{Archive, ArchiveError, ArchiveWriter, KEY_OPTION, Key};
 pub use devices::{DeviceId, DeviceMatch, DevicePlan, DeviceRequest, Driver, REPORT};
-pub use plan::{Blob, Firmware, Link, Plan, Qemu, Vm};
+pub use plan::{Blob, Firmware, Link, Movers, Plan, Qemu, Vm};
 pub use xen_abi::{Class, DomId, Policy};

@@ -24,6 +24,7 @@ pub struct Plan {
     pub firmware: Firmware,
     /// Without it the host runs no HVM guest.
     pub qemu: Option<Qemu>,
+    pub movers: Movers,
 }
 
 /// What runs inside guests before their own kernels.
@@ -35,6 +36,17 @@ pub struct Firmware {
     pub hvmloader: Blob,
     pub seabios: Blob,
     pub ovmf: Blob,
+}
+
+/// What each Mover is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Movers {
+    /// The FLASK contexts of outgoing and of incoming ones.
+    pub contexts: [String; 2],
+    /// It is laid out as `xoar.h` says.
+    pub image: Blob,
+    /// Each Toolstack has keys of its own for its Movers.
+    pub keys: Vec<(DomId, Vec<u8>)>,
 }
 
 /// What each QemuVM is.

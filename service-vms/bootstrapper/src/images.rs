@@ -1,6 +1,6 @@
-//! Leaves in Xen what the Builder needs of the boot archive once this domain has retired.
+//! Leaves in Xen what the Builder and the Movers need of the boot archive once this domain has retired.
 
-use host_plan::Archive;
+use host_plan::{Archive, Plan};
 use nanos::XEN;
 use xen_abi::{KeptImage, sys, text};
 
@@ -14,6 +14,7 @@ pub fn keep(archive: &Archive) -> Result<(), Error> {
     keep(KeptImage::GrubPvh, archive.image(firmware.grub_pvh)?)?;
     keep(KeptImage::Hvmloader, archive.image(firmware.hvmloader)?)?;
     keep(KeptImage::SeaBios, archive.image(firmware.seabios)?)?;
+    keep(KeptImage::Mover, archive.image(archive.plan.movers.image)?)?;
     let Some(qemu) = &archive.plan.qemu else { return Ok(()) };
     keep(KeptImage::Ovmf, archive.image(firmware.ovmf)?)?;
     keep(KeptImage::QemuKernel, archive.image(qemu.kernel)?)?;
@@ -24,4 +25,10 @@ pub fn keep(archive: &Archive) -> Result<(), Error> {
         [&qemu.image_hash[..], &version.map(i8::cast_unsigned), qemu.command_line.as_bytes()];
     XEN.keep_image(KeptImage::QemuDescription, &description.concat())
         .map_err(cannot("describe", "the QemuVM"))
+}
+
+/// The Toolstacks exist by now.
+pub fn keep_keys(plan: &Plan) -> Result<(), Error> {
+    let kept = plan.movers.keys.iter().try_for_each(|(owner, keys)| XEN.keep_keys(*owner, keys));
+    kept.map_err(cannot("keep", "the Movers' keys"))
 }

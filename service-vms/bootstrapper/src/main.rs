@@ -76,6 +76,7 @@ fn start_host(boot: &Boot) -> Result<(), Error> {
         let time = time + timed(|| vm::fill(&archive, domid, vm))?;
         log!("xoar: built {} in {} us, as domain {domid}", vm.name, time.as_micros());
     }
+    images::keep_keys(plan)?;
     wire(plan)?;
     for (domid, vm) in plan.domains().filter(|(_, vm)| vm.class == Class::PciBack) {
         run_pciback(domid, &vm.name)?;

@@ -47,7 +47,9 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
             let (guest, console) = (sid(&plan.guest_context)?, u8::from(has(Class::Console)));
             let qemu = plan.qemu.as_ref().map(|qemu| sid(&qemu.context)).transpose()?;
             let qemu = qemu.map(|sid| format!(" qemu_sid={sid}")).unwrap_or_default();
-            format!("{} guest_sid={guest}{qemu} console={console}", vm.command_line)
+            let [outgoing, incoming] = plan.movers.contexts.each_ref().map(|context| sid(context));
+            let movers = format!("mover_out_sid={} mover_in_sid={}", outgoing?, incoming?);
+            format!("{} guest_sid={guest}{qemu} {movers} console={console}", vm.command_line)
         }
         _ => vm.command_line.clone(),
     };

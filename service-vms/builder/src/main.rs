@@ -5,6 +5,7 @@
 #![cfg_attr(nanos, no_std, no_main)]
 
 mod channel;
+mod moves;
 mod sources;
 
 use builder_protocol::{Answer, Content, Guest, Kind, MAX_CHANNELS, Request, Traits};
@@ -19,14 +20,18 @@ nanos::entry!(run);
 struct Builder {
     guest_sid: u32,
     qemu_sid: Option<u32>,
+    /// Those of outgoing and of incoming Movers.
+    mover_sids: [u32; 2],
     has_console: bool,
 }
 
 fn run(boot: Boot) -> Result<(), Errno> {
     let sid = |name| boot.option(name).and_then(|sid| sid.parse().ok());
+    let required = |name| sid(name).ok_or(Errno::EINVAL);
     let builder = Builder {
-        guest_sid: sid("guest_sid").ok_or(Errno::EINVAL)?,
+        guest_sid: required("guest_sid")?,
         qemu_sid: sid("qemu_sid"),
+        mover_sids: [required("mover_out_sid")?, required("mover_in_sid")?],
         has_console: boot.option("console") == Some("1"),
     };
     let own = XEN.info(DOMID_SELF)?;
@@ -66,9 +71,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
 /// Destroys what an earlier run left half built. Xen announces those at each rollback.
 fn destroy_abandoned() {
     for domain in XEN.take_changed().flatten().flat_map(|domid| XEN.info(domid)) {
-        if domain.is(sys::XOAR_STATE_abandoned)
-            && matches!(domain.class(), Class::Guest | Class::Qemu)
-        {
+        if domain.is(sys::XOAR_STATE_abandoned) && domain.owner().is_some() {
             match XEN.destroy(domain.domid) {
                 Ok(()) => log!("destroyed the half-built domain {}", domain.domid),
                 Err(error) => {
@@ -84,6 +87,15 @@ impl Builder {
         match request {
             Request::Create(guest, content) => self.create(channel, guest, content),
             Request::Refill(domid, content) => refill(channel, domid, content).map(|()| domid),
+            Request::Mover { name, memory_mib, is_incoming } => {
+                let class = if is_incoming { Class::MoverIn } else { Class::MoverOut };
+                let identity = identity(channel, name, memory_mib, class)?;
+                moves::build_mover(self.mover_sids[usize::from(is_incoming)], identity)
+            }
+            Request::HandOver(guest, mover) => {
+                let identity = identity(channel, guest.name, guest.memory_mib, Class::Guest)?;
+                moves::hand_over(self.guest_sid, identity, guest, mover)
+            }
             // The build that it belongs to ended with an earlier run.
             Request::Data => Err(Error::Interrupted),
         }
@@ -93,13 +105,7 @@ impl Builder {
         let Guest { name, memory_mib, vcpus, kind, headroom, traits } = guest;
         let mut images = Sources::new(channel, kind, content)?;
         let platform = images.platform;
-        let mut identity = Identity {
-            name: text::field(name).map_err(|_| Error::Name)?,
-            memory_pages: memory_mib.saturating_mul(PAGES_PER_MIB),
-            owner: channel.toolstack,
-            vm_class: Class::Guest as u8,
-            ..Default::default()
-        };
+        let mut identity = identity(channel, name, memory_mib, Class::Guest)?;
         let mut buffer = [0; nanos::PAGE_SIZE];
         let (sid, command_line) = match kind {
             Kind::QemuVm => (
@@ -131,6 +137,21 @@ impl Builder {
             .inspect_err(|_| _ = XEN.destroy(domid))?;
         Ok(domid)
     }
+}
+
+fn identity(
+    channel: &Channel,
+    name: &str,
+    memory_mib: u32,
+    class: Class,
+) -> Result<Identity, Error> {
+    Ok(Identity {
+        name: text::field(name).map_err(|_| Error::Name)?,
+        memory_pages: memory_mib.saturating_mul(PAGES_PER_MIB),
+        owner: channel.toolstack,
+        vm_class: class as u8,
+        ..Default::default()
+    })
 }
 
 /// Xen checks the values, and refuses both calls for a QemuVM.

@@ -25,6 +25,8 @@ pub struct Host {
     pub audit: Option<Located<Audit>>,
     /// Added to Xen's command line.
     pub xen_extra: String,
+    /// New guests see only the features of the CPU that are set here, in Xen's order.
+    pub cpu_baseline: Option<Vec<u32>>,
     /// Xen logs each use of a privilege, and not only the denials.
     pub trace_privileges: bool,
     /// The host's Toolstack takes commands from the serial line.
@@ -110,6 +112,7 @@ impl Host {
         let (trace, serial_admin) = (switch("trace_privileges")?, switch("serial_admin")?);
         let debug_keys = switch("debug_keys")?;
         let shared_groups = read_shared_groups(file.list("shared_groups")?)?;
+        let cpu_baseline = crate::baseline::read(&file.list("cpu_baseline")?)?;
         let mut addresses =
             |key| file.list(key)?.iter().map(read_address).collect::<Result<_, _>>();
         let allow_reserved_memory = addresses("allow_reserved_memory")?;
@@ -143,6 +146,7 @@ impl Host {
             qemu,
             audit: audit.as_ref().map(read_audit).transpose()?,
             xen_extra: xen_extra.as_ref().map(check_xen_extra).transpose()?.unwrap_or_default(),
+            cpu_baseline,
             trace_privileges: trace.is_some_and(|trace| trace.value),
             serial_admin: serial_admin.is_none_or(|admin| admin.value),
             debug_keys: debug_keys.is_some_and(|keys| keys.value),

@@ -3,6 +3,7 @@
 //! Files come from the user who runs `xoar`. A guest's file also travels over the API, and the
 //! Toolstack reads it again and relies on no earlier check.
 
+mod baseline;
 mod block;
 mod bridge;
 mod check;
@@ -38,7 +39,7 @@ pub use guest::{Affinity, CpuSet, Schedule};
 pub use guest::{Clock, Cloud, Secrets, StaticIp};
 pub use host::{Audit, HOST_FILE, Host};
 pub use local::with_local_files;
-pub use overrides::{add_override, hide_secrets, quoted, quoted_list};
+pub use overrides::{add_override, hide_secrets, override_as_line, quoted, quoted_list};
 pub use service::Service;
 pub use size::{parse_size, show_size};
 pub use source::{Located, Source, Span};

@@ -44,6 +44,11 @@ fn read(text: &str) -> Source {
     Source::new("command line", &requoted)
 }
 
+/// Writes an override as a line of a config file.
+pub fn override_as_line(text: &str) -> String {
+    read(text).text().into()
+}
+
 /// Returns the assignment of an override that has exactly one.
 pub(crate) fn sole_assignment(text: &str) -> Option<Assignment> {
     let [assignment] = syntax::parse(&read(text)).ok()?.0.try_into().ok()?;

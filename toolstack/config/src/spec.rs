@@ -79,9 +79,10 @@ pub fn check_bridge(name: &str) -> Result<(), Refusal> {
 pub fn check_service_name(name: &str) -> Result<(), Refusal> {
     let plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
     let longest = XOAR_NAME_SIZE as usize / 2;
+    let built_in = [Class::Bootstrapper, Class::PciBack, Class::MoverOut, Class::MoverIn];
     let help = if !plain || !name.starts_with(char::is_alphabetic) || name.len() > longest {
         format!("use up to {longest} lower-case letters, digits and hyphens, a letter first")
-    } else if [Class::Bootstrapper, Class::PciBack].map(Class::name).contains(&name) {
+    } else if built_in.map(Class::name).contains(&name) {
         "every host has that VM already; choose another name".into()
     } else {
         return Ok(());

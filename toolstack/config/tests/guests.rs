@@ -158,7 +158,7 @@ fn odd_settings_are_warned_of() {
         ("cpus='nodes:1'", "knows no NUMA nodes"),
         ("vnc=1", "`vnc = \"1\"` has no effect"),
         ("type='hvm'; kernel=''; boot='cdn'; vncpasswd='x'", "`vncpasswd` has no effect"),
-        ("on_crash='coredump-restart'", "writes no dump"),
+        ("on_crash='soft-reset'", "is a full restart"),
         ("disk=['a,vhd,xvda']", "qemu-img convert"),
         ("disk=['a,qcow2,xvda,backendtype=qdisk']", "`backendtype` has no effect"),
         ("disk=[',hdc:cdrom,r']", "it is left out"),
@@ -212,8 +212,7 @@ fn a_sample_runs_unedited_unless_it_needs_a_script_or_hardware() {
 
 #[test]
 fn what_is_passed_over_leaves_the_nearest_thing() {
-    let guest =
-        read("on_crash='coredump-restart'; disk=['a,,xvda', ',hdc:cdrom,r']").unwrap().value;
+    let guest = read("on_crash='soft-reset'; disk=['a,,xvda', ',hdc:cdrom,r']").unwrap().value;
     assert_eq!((guest.on_crash, guest.disks.len()), (Action::Restart, 1));
     assert!(",hdc:cdrom,r".parse::<Disk>().is_err());
 }

@@ -211,3 +211,12 @@ fn a_toolstack_has_a_disk_quota_and_a_blkback_may_overcommit() {
     refused(with("blkback.cfg", "disk_quota = '2G'"), "blkback.cfg:1", "only a Toolstack");
     assert!(with("blkback.cfg", "overcommit = 1").unwrap().services.iter().any(|vm| vm.overcommit));
 }
+
+#[test]
+fn a_cpu_baseline_is_what_its_entries_have_in_common() {
+    let [a, b] =
+        ["0000000f-000000ff-00000001-00000003-00000007", " 00000003-000000F0-00000001-00000002"];
+    let host = with("host.cfg", &format!("cpu_baseline = ['{a}', '{b}']")).unwrap();
+    assert_eq!(host.cpu_baseline, Some(vec![3, 0xf0, 1, 2]));
+    refused(with("host.cfg", "cpu_baseline = ['avx']"), "host.cfg:1", "from `xoar info`");
+}

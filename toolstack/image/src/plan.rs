@@ -6,7 +6,7 @@ use xoar_config::{Host, Service};
 
 use crate::edition::Edition;
 use crate::settings::Context;
-use crate::{Error, Image, Options, Parts, devices, keys, program};
+use crate::{Error, Image, Options, Parts, devices, keys, movers, program};
 
 const PCIBACK_MIB: u32 = 4;
 
@@ -52,7 +52,9 @@ pub fn archive(
     let guest_context = flask_policy::GUEST_CONTEXT.into();
     let firmware = firmware(parts, &mut writer)?;
     let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
-    let plan = Plan { vms, links: links(host), guest_context, firmware, qemu };
+    let toolstacks = domains(host).filter(|(_, vm)| vm.class == Class::Toolstack);
+    let movers = movers::plan(&host.name, toolstacks, parts, options, &mut writer)?;
+    let plan = Plan { vms, links: links(host), guest_context, firmware, qemu, movers };
     Ok(writer.finish(&plan, &edition.key, keys::random()?))
 }
 

@@ -91,11 +91,15 @@ impl Start<'_> {
 
     /// The options for Xen that follow from the host's folder, and the image's name.
     fn settings(&self) -> String {
-        let Host { debug_keys, shared_groups, .. } = self.host;
+        let Host { debug_keys, shared_groups, cpu_baseline, .. } = self.host;
         let records = AUDIT_RECORDS * self.host.of_class(Class::Toolstack).count();
         let name = &self.edition.image.name;
         let mut options = vec![format!("xoar-image={name} xoar-audit-records={records}")];
         options.extend(debug_keys.then(|| "xoar-debug-keys".into()));
+        if let Some(words) = cpu_baseline {
+            let words = Vec::from_iter(words.iter().map(|word| format!("{word:x}")));
+            options.push(format!("xoar-cpu-baseline={}", words.join("-")));
+        }
         if !shared_groups.is_empty() {
             options.push(format!("xoar-shared-groups={}", shared_groups.join(",")));
         }

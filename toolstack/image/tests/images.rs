@@ -164,7 +164,8 @@ fn a_folder_of_the_first_release_gains_its_keys_for_updates_with_its_next_medium
     let changes = diff.args(["-r", &sample]).arg(&options.credentials).output().unwrap().stdout;
     let changes = String::from_utf8(changes).unwrap();
     let added = Vec::from_iter(changes.lines().map(|line| line.rsplit(": ").next().unwrap()));
-    assert_eq!(added, ["lab.json", "image.secret", "update.key"]);
+    let keys = ["analyst.key", "analysts.txt", "image.secret", "moves.secret", "update.key"];
+    assert_eq!(added, [&["lab.json"][..], &keys].concat());
 }
 
 #[test]

@@ -50,6 +50,9 @@ pub enum Action {
     Destroy,
     Restart,
     Preserve,
+    /// These two first keep a capture of the guest.
+    CoredumpDestroy,
+    CoredumpRestart,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -19,8 +19,8 @@ const ACTIONS: [(&str, (Action, Option<&str>)); 7] = [
     ("restart", (Action::Restart, None)),
     ("preserve", (Action::Preserve, None)),
     ("rename-restart", (Action::Restart, Some("rename-restart keeps no old domain"))),
-    ("coredump-destroy", (Action::Destroy, Some("coredump-destroy writes no dump"))),
-    ("coredump-restart", (Action::Restart, Some("coredump-restart writes no dump"))),
+    ("coredump-destroy", (Action::CoredumpDestroy, None)),
+    ("coredump-restart", (Action::CoredumpRestart, None)),
     ("soft-reset", (Action::Restart, Some("soft-reset is a full restart"))),
 ];
 

@@ -28,6 +28,9 @@ pub struct HostInfo {
     pub wallclock_ns: u64,
     pub nr_cpus: u32,
     pub virt_caps: Vec<String>,
+    /// What a new guest's CPU has, as a `cpu_baseline` lists it.
+    #[serde(default)]
+    pub cpu_features: String,
     /// The Bootstrapper has given up its memory and rights.
     pub boot_retired: bool,
     pub memory: HostMemory,

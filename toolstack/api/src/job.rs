@@ -1,4 +1,4 @@
-//! What the API says about long work on volumes.
+//! What the API says about long work on volumes and guests.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -28,4 +28,8 @@ pub enum JobKind {
     Create,
     Resize,
     Delete,
+    Capture,
+    Save,
+    Restore,
+    Migrate,
 }

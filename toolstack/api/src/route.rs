@@ -17,6 +17,7 @@ use crate::event::*;
 use crate::guest::*;
 use crate::host::*;
 use crate::job::*;
+use crate::moves::*;
 use crate::network::*;
 use crate::service::*;
 use crate::shares::*;
@@ -293,6 +294,36 @@ routes! {
     DetachVif(guest: String, vif: String) = delete "/v1/guests/{guest}/vifs/{vif}", Admin,
         detach_vif() -> ();
 
+    /// Capture a guest's memory as an ELF core, which is encrypted to the analysts
+    DumpCore(guest: String) = post "/v1/guests/{guest}/core", Admin,
+        dump_core() -> Download as "application/octet-stream";
+    /// Read the capture that was kept when a guest of that name crashed
+    KeptCore(name: String) = get "/v1/cores/{name}", Admin,
+        kept_core() -> Download as "application/octet-stream";
+    /// Delete that capture, so that the next crash is captured
+    DeleteCore(name: String) = delete "/v1/cores/{name}", Admin, delete_core() -> ();
+    /// Suspend a guest, and begin to save it
+    Save(guest: String) = post "/v1/guests/{guest}/save", Admin, save() -> Move;
+    /// Make a guest from a saved one, wholly or not at all
+    Restore(?query: RestoreQuery) = post "/v1/restore", Admin,
+        restore(Upload as "application/octet-stream") -> Created;
+    /// Describe a guest for the host that is to take it
+    Migrant(guest: String) = get "/v1/guests/{guest}/migration", Admin, migrant() -> Migrant;
+    /// Check that such a guest can run here, and set aside what it needs
+    Invite = post "/v1/moves", Admin, invite(Migrant) -> Invitation;
+    /// Begin to send a guest to the host that has invited it
+    Migrate(guest: String) = post "/v1/guests/{guest}/migration", Admin, migrate(Migrate) -> Move;
+    /// Read a saved guest, or a migration's next round
+    SendRound(id: String, ?query: RoundQuery) = post "/v1/moves/{id}/round", Admin,
+        send_round() -> Download as "application/octet-stream";
+    /// Write a migration's next round
+    ReceiveRound(id: String) = put "/v1/moves/{id}/round", Admin,
+        receive_round(Upload as "application/octet-stream") -> ();
+    /// Take a step toward the end of a save or a migration
+    MoveStep(id: String, step: MoveStep) = post "/v1/moves/{id}/{step}", Admin, move_step() -> MoveState;
+    /// List the saves and migrations that are not over
+    Moves = get "/v1/moves", ReadOnly, moves() -> Vec<Move>;
+
     /// List the stored guests
     StoredGuests = get "/v1/stored", ReadOnly, stored_guests() -> Vec<StoredGuest>;
     /// Store a guest's config on the host's disk
@@ -383,6 +414,9 @@ routes! {
     /// Replace a driver VM's image under running guests
     UpgradeService(service: String) = post "/v1/services/{service}/upgrade", Admin,
         upgrade_service(Upgrade) -> Service;
+    /// Capture a service VM's memory as an ELF core, which is encrypted to the analysts
+    DumpServiceCore(service: String) = post "/v1/services/{service}/core", Admin,
+        dump_service_core() -> Download as "application/octet-stream";
     /// Read a service VM's log, and what Xen has refused it
     ServiceLogs(service: String) = get "/v1/services/{service}/logs", ReadOnly,
         service_logs() -> ServiceLogs;

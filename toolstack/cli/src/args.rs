@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand};
 use crate::session::Session;
 use crate::{
     audit, backups, console, contexts, credentials, devices, events, graph, guests, host, image,
-    inspect, lab, screen, services, shares, stored, top, volumes,
+    inspect, lab, moves, screen, services, shares, stored, top, volumes,
 };
 
 /// Builds and manages Xen hosts that have no dom0.
@@ -81,6 +81,17 @@ pub enum Command {
     Device(devices::Command),
     #[command(flatten)]
     Stored(stored::Command),
+    /// Capture a guest's memory as an ELF core, and decrypt it on this machine
+    DumpCore(moves::capture::GuestOptions),
+    /// Save a guest's memory to an encrypted file, and take snapshots of its disks
+    Save(moves::save::Options),
+    /// Let a saved guest go on, also one that stock xl has saved
+    Restore(moves::restore::Options),
+    /// Move a guest and its disks to another host, while it runs
+    Migrate(moves::migrate::Options),
+    /// List the saves and migrations that are not over, and end one by hand
+    #[command(subcommand)]
+    Move(moves::Command),
     /// Print what happens on the host, until interrupted
     Events(events::Options),
     /// Print the Prometheus metrics
@@ -91,7 +102,7 @@ pub enum Command {
     Dmesg,
     /// Print XenStore's nodes or counters
     Store(inspect::Store),
-    /// Power the host off, reboot it, update it, wait for it, or set its clock
+    /// Power the host off, reboot it, drain it, update it, wait for it, or set its clock
     #[command(subcommand)]
     Host(host::Command),
     /// Manage the disks and kernels on the host

@@ -1,4 +1,4 @@
-//! `xoar host`: the host's power and its clock.
+//! `xoar host`: the host's power, its clock, and draining it.
 
 use std::time::{Duration, SystemTime};
 
@@ -30,6 +30,11 @@ pub enum Command {
         #[arg(value_parser = Clock::parse)]
         time: Option<Clock>,
     },
+    /// Migrate every running guest away, each to the first of the hosts that takes it
+    Drain {
+        #[arg(value_name = "CONTEXT", required = true)]
+        targets: Vec<String>,
+    },
     /// Wait until the Toolstack answers
     Wait {
         #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "600")]
@@ -53,6 +58,7 @@ pub fn run(session: &Session, command: &Command) -> Result<()> {
     let power = |action, ending| power(&session.client()?, action, ending);
     match *command {
         Command::Image(ref command) => return crate::update::run(session, command),
+        Command::Drain { ref targets } => return crate::moves::migrate::drain(session, targets),
         Command::PowerOff(ending) => power(PowerAction::Poweroff, ending)?,
         Command::Reboot { ending, wait } => {
             let before: HostInfo = session.client()?.call(&Route::Host)?;

@@ -1,11 +1,12 @@
 //! `xoar image`: makes a boot image of a host's folder.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
-use xoar_config::Host;
-use xoar_image::Parts;
+use xoar_config::{Class, Host};
+use xoar_image::{Authority, MoveKeys, Parts};
 
 use crate::session::Session;
 
@@ -33,6 +34,19 @@ pub fn credentials(session: &Session, host: &Host, chosen: Option<PathBuf>) -> R
     chosen.map_or_else(|| Ok(session.home()?.join("credentials").join(&host.name)), Ok)
 }
 
+/// Makes each Toolstack a peer of its namesakes on the other hosts whose credentials are beside
+/// this one's, unless it has a secret for moves already.
+pub fn join_peers(host: &Host, credentials: &Path) -> Result<()> {
+    let listed = credentials.parent().and_then(|all| all.read_dir().ok()).into_iter().flatten();
+    let hosts = BTreeSet::from_iter(listed.flatten().map(|entry| entry.path()));
+    for toolstack in host.of_class(Class::Toolstack) {
+        let name = toolstack.name.as_str();
+        Authority::create(credentials, &host.name, name)?;
+        MoveKeys::at(&credentials.join(name)).join(hosts.iter().map(|other| other.join(name)))?;
+    }
+    Ok(())
+}
+
 pub fn warn_of_missing(parts: &Parts) {
     if !parts.has_server_drivers() {
         note!("warning: the image has only the lab's drivers; `make drivers` builds the others");
@@ -46,6 +60,9 @@ pub fn run(session: &Session, options: &Options) -> Result<()> {
     let (host, parts) = (read_host(&options.host)?, Parts::find()?);
     xoar_image::try_audit(&host)?.iter().for_each(|warning| note!("{warning}"));
     let credentials = credentials(session, &host, options.credentials.clone())?;
+    if options.credentials.is_none() {
+        join_peers(&host, &credentials)?;
+    }
     let settings = xoar_image::Options { lab: false, credentials, audit: None };
     xoar_image::build(&host, &parts, &settings, &options.output)?;
     warn_of_missing(&parts);

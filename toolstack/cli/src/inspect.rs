@@ -27,6 +27,7 @@ pub fn info(session: &Session) -> Result<()> {
         ("machine", json!("x86_64")),
         ("nr_cpus", json!(host.nr_cpus)),
         ("virt_caps", json!(host.virt_caps.join(" "))),
+        ("cpu_features", json!(host.cpu_features)),
         ("total_memory", mib(host.memory.total_kib)),
         ("free_memory", mib(host.memory.free_kib)),
         ("service_memory", mib(host.memory.service_kib)),

@@ -20,6 +20,7 @@ mod host;
 mod image;
 mod inspect;
 mod lab;
+mod moves;
 mod rescue;
 mod screen;
 mod services;
@@ -78,6 +79,11 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::VcpuList { guests } => vcpus::list(session, &guests),
         Command::Share(command) => shares::run(session, command),
         Command::Top(options) => top::run(session, &options),
+        Command::DumpCore(options) => moves::capture::of_guest(session, options),
+        Command::Save(options) => moves::save::run(session, options),
+        Command::Restore(options) => moves::restore::run(session, options),
+        Command::Migrate(options) => moves::migrate::run(session, &options),
+        Command::Move(command) => moves::run(session, command),
         Command::Events(options) => events::follow(session, &options),
         Command::Metrics => inspect::metrics(session),
         Command::Info => inspect::info(session),

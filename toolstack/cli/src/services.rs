@@ -21,6 +21,12 @@ pub enum Command {
     Hold { name: String },
     /// Let a held service VM go on
     Release { name: String },
+    /// Capture a service VM's memory as an ELF core, and decrypt it on this machine
+    DumpCore {
+        name: String,
+        #[command(flatten)]
+        output: crate::moves::capture::Output,
+    },
     /// Replace a driver VM's image under running guests; the old one returns if the new one fails
     Upgrade(upgrade::Options),
     /// Print a service VM's log, and what Xen has refused it
@@ -37,6 +43,9 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
         Command::Status { name: Some(name) } => return status(session, &client, name),
         Command::Logs { name } => return logs(session, &client, name),
         Command::Privileges { name } => return privileges(session, &client, name),
+        Command::DumpCore { name, output } => {
+            return crate::moves::capture::of_service(session, name, &output);
+        }
         Command::Restart { name } => restart(session, &client, name)?,
         Command::Hold { name } => act(name, ServiceAction::Hold)?,
         Command::Release { name } => act(name, ServiceAction::Release)?,

@@ -52,6 +52,12 @@ impl Session {
         Ok(Client::new(&self.context()?, patience)?.with_warnings(warn_once))
     }
 
+    /// Returns a client for another Toolstack than the one that commands go to.
+    pub fn client_of(&self, context: &str) -> Result<Client> {
+        let contexts = Contexts::load(&self.home()?)?;
+        Ok(Client::new(contexts.get(Some(context))?, self.patience)?.with_warnings(warn_once))
+    }
+
     /// Prints `value` as JSON if that was asked for, and otherwise through `text`.
     pub fn show<T: Serialize>(&self, value: &T, text: impl FnOnce(&T)) -> Result<()> {
         if self.json {

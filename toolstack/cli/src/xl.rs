@@ -13,14 +13,11 @@ use crate::args::{Arguments, Command};
 const SHARED: &str = "create list console vncviewer shutdown reboot destroy pause unpause domid \
     domname rename vcpu-list top block-attach block-detach block-list network-attach \
     network-detach network-list info dmesg help config-update cd-insert cd-eject \
-    mem-set mem-max vcpu-set vcpu-pin sched-credit2";
+    mem-set mem-max vcpu-set vcpu-pin sched-credit2 save restore migrate dump-core";
 
 /// `xl`'s other commands, and what there is instead.
 const UNSUPPORTED: &[(&str, &str)] = &[
-    (
-        "save restore migrate migrate-receive remus dump-core",
-        "no service VM can read a guest's memory",
-    ),
+    ("migrate-receive remus", "use `xoar migrate`, or `xoar save -c` for a checkpoint"),
     ("suspend resume", "use `xoar pause` and `xoar unpause`"),
     (
         "pci-attach pci-detach pci-list pci-assignable-add pci-assignable-remove pci-assignable-list",

@@ -50,9 +50,9 @@ impl Desk {
 #[test]
 fn a_word_that_is_no_command_is_explained() {
     let desk = Desk::new();
-    desk.fails("migrate web other", "does not support xl's 'migrate'");
+    desk.fails("remus web other", "does not support xl's 'remus'");
     desk.fails("cpupool-l", "does not support xl's 'cpupool-list'");
-    desk.fails("d web", "ambiguous: destroy, domid, domname, define, dmesg");
+    desk.fails("d web", "ambiguous: destroy, domid, domname, define, dump-core, dmesg");
     desk.fails("frobnicate", "there is no command 'frobnicate'");
     for prefix in
         ["li", "shu web", "dest -f web", "cons web", "un web", "-vvv i", "ren a b", "vcpu-l", "to"]

@@ -58,6 +58,10 @@ impl host::Builder for Builder {
     fn build(&self, domain: Guest, payload: Payload) -> xoar_guests::Result<DomId> {
         Ok(self.take_turn()?.build(Request::Create(domain, content(&payload)), payload)?)
     }
+
+    fn build_for_move(&self, request: Request) -> xoar_guests::Result<DomId> {
+        Ok(self.take_turn()?.build(request, Payload::default())?)
+    }
 }
 
 impl Turn<'_> {

@@ -83,6 +83,8 @@ pub enum Error {
     Audit(audit_db::shipper::Error),
     #[error(transparent)]
     Update(#[from] crate::updates::error::Error),
+    #[error(transparent)]
+    Move(#[from] crate::moves::error::Error),
     #[error("{0:?} is not a XenStore path")]
     BadStorePath(String),
     #[error("there is no node {0:?} that this Toolstack may read")]
@@ -363,6 +365,7 @@ impl Fault for Error {
             Bridge(error) => error.kind(),
             Builder(error) => builder_kind(error),
             Update(error) => error.kind(),
+            Move(error) => error.kind(),
             Volume(error) => volume_kind(error),
             Guests(error) => error.kind(),
             Shared(error) => error.kind(),

@@ -32,6 +32,7 @@ pub fn info(vm: &Vm, audit: Option<AuditStatus>) -> Result<HostInfo> {
         nr_cpus: host.cpus,
         // No host boots without these.
         virt_caps: ["hvm", "hvm_directio", "hap"].map(String::from).into(),
+        cpu_features: cpu_features(&host.cpu_features),
         boot_retired: host.retired != 0,
         memory: HostMemory {
             total_kib: kib(host.total_pages),
@@ -46,6 +47,12 @@ pub fn info(vm: &Vm, audit: Option<AuditStatus>) -> Result<HostInfo> {
         audit,
         image: None,
     })
+}
+
+/// Leaves out the words at the end that have no feature.
+fn cpu_features(words: &[u32]) -> String {
+    let used = words.iter().rposition(|word| *word != 0).map_or(0, |last| last + 1);
+    Vec::from_iter(words[..used].iter().map(|word| format!("{word:08x}"))).join("-")
 }
 
 pub fn set_clock(vm: &Vm, Clock { wallclock_ns }: Clock) -> Result<()> {

@@ -1,8 +1,8 @@
 //! The `/init` of a Toolstack VM. It serves the API, and runs the guests that it has had built.
 //!
 //! The guests' lifecycle is the library `xoar-guests`, and the HTTPS server is `api-server`. This
-//! program gives them a real host, and adds the other parts: volumes, stored guests, service VMs,
-//! access, the audit log and power. Each part keeps its state to itself, and is handed the parts
+//! program gives them a real host, and adds the other parts: volumes, stored guests, moves,
+//! service VMs, access, the audit log and power. Each part keeps its state to itself, and is handed the parts
 //! that it needs when [`serve`] makes it.
 //!
 //! It trusts Xen, XenStore, the Builder and its settings. It trusts backends and the Console only
@@ -21,6 +21,7 @@ mod host;
 mod kernel;
 mod management;
 mod metrics;
+mod moves;
 mod network;
 mod observer;
 mod own_devices;
@@ -51,13 +52,14 @@ use console::{reader::Console, screen::Screens};
 use events::Events;
 use kernel::cache::ImageCache;
 use management::Management;
+use moves::{cores::KeptCores, ledger::Ledger, parts::Moves};
 use network::bridges::Bridges;
 use own_devices::OwnDevices;
 use power::Power;
 use services::upgrade::Upgrader;
 use state::volume::StateVolume;
-use storage::provisioner::Provisioner;
 use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
+use storage::{jobs::Jobs, provisioner::Provisioner};
 use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
 use stored::{configs::StoredConfigs, starter::Starter};
 use updates::images::Images;
@@ -95,6 +97,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let needs = Arc::new(Needs::new(&catalog, &configs));
     let images = Arc::new(ImageCache::new(&catalog));
     let provisioner = Arc::new(Provisioner::new(&catalog, &unfinished));
+    let jobs = Arc::new(Jobs::default());
+    let cores = Arc::new(KeptCores::new(&vm, &catalog, &unfinished, &jobs));
     let host = Host {
         xen: vm.hypervisor(),
         xenstore: vm.xenstore(),
@@ -103,6 +107,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         provisioner: provisioner.clone(),
         console: console.clone(),
         stored: configs.clone(),
+        ledger: Arc::new(Ledger::new(&state, &catalog)),
+        cores: cores.clone(),
         observer: Arc::new(observer::Observer::new(&events, &screens)),
         clock: Arc::new(SystemClock),
     };
@@ -112,7 +118,9 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let waiting = Arc::new(Waiting::new(&counters, &events));
     let pools = Arc::new(Pools::new(&vm, &catalog, &waiting, &events));
     let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
-    let storage = Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests)?;
+    let storage =
+        Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests, jobs)?;
+    let moves = Arc::new(Moves::new(&vm, &guests, &configs, &storage));
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
@@ -130,6 +138,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     spawn(&images, |images| images.settle())?;
     let for_trial = power.clone();
     spawn(&images, move |images| images.enforce_trial(&for_trial))?;
+    spawn(&moves, |moves| moves.tend())?;
     spawn(&disks, |disks| disks.tend())?;
     spawn(&guests, move |guests| provisioner.tend(&guests))?;
     spawn(&console, |console| console.wake_followers())?;
@@ -162,6 +171,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         console,
         screens,
         storage,
+        moves,
+        cores,
         pools,
         waiting,
         disks,

@@ -13,6 +13,7 @@ use crate::console::{reader::Console, screen::Screens};
 use crate::counters::DeviceCounters;
 use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::moves::{cores::KeptCores, parts::Moves};
 use crate::network::{bridges::Bridges, uplinks};
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
 use crate::storage::{disks::Disks, parts::Storage, pools::Pools, waiting::Waiting};
@@ -32,6 +33,8 @@ pub struct Routes {
     pub console: Arc<Console>,
     pub screens: Arc<Screens>,
     pub storage: Storage,
+    pub moves: Arc<Moves>,
+    pub cores: Arc<KeptCores>,
     pub pools: Arc<Pools>,
     pub waiting: Arc<Waiting>,
     pub disks: Arc<Disks>,
@@ -290,6 +293,54 @@ impl Handlers for Routes {
         Ok(self.guests.detach_vif(&guest, &vif)?)
     }
 
+    fn dump_core(&self, _: &mut Call, guest: String) -> Result<Download> {
+        self.moves.capture_guest(&guest)
+    }
+
+    fn kept_core(&self, _: &mut Call, name: String) -> Result<Download> {
+        self.cores.read(&name)
+    }
+
+    fn delete_core(&self, _: &mut Call, name: String) -> Result<()> {
+        self.cores.delete(&name)
+    }
+
+    fn save(&self, _: &mut Call, guest: String) -> Result<Move> {
+        self.moves.save(&guest)
+    }
+
+    fn restore(&self, _: &mut Call, query: RestoreQuery, saved: Upload) -> Result<Created> {
+        self.moves.restore(&query, saved.0.bytes)
+    }
+
+    fn migrant(&self, _: &mut Call, guest: String) -> Result<Migrant> {
+        self.moves.describe(&guest)
+    }
+
+    fn invite(&self, _: &mut Call, migrant: Migrant) -> Result<Invitation> {
+        self.moves.invite(migrant)
+    }
+
+    fn migrate(&self, _: &mut Call, guest: String, request: Migrate) -> Result<Move> {
+        self.moves.depart(&guest, request)
+    }
+
+    fn send_round(&self, _: &mut Call, id: String, query: RoundQuery) -> Result<Download> {
+        self.moves.send_round(&id, query.last)
+    }
+
+    fn receive_round(&self, _: &mut Call, id: String, round: Upload) -> Result<()> {
+        self.moves.receive_round(&id, round.0.bytes)
+    }
+
+    fn move_step(&self, _: &mut Call, id: String, step: MoveStep) -> Result<MoveState> {
+        self.moves.step(&id, step)
+    }
+
+    fn moves(&self, _: &mut Call) -> Result<Vec<Move>> {
+        Ok(self.guests.moves()?)
+    }
+
     fn stored_guests(&self, call: &mut Call) -> Result<Vec<StoredGuest>> {
         Ok(self.starter.list()?.into_iter().map(|it| shown_to(call.caller.role, it)).collect())
     }
@@ -485,6 +536,10 @@ impl Handlers for Routes {
 
     fn upgrade_service(&self, _: &mut Call, name: String, request: Upgrade) -> Result<Service> {
         self.upgrader.upgrade(&name, &request)
+    }
+
+    fn dump_service_core(&self, _: &mut Call, name: String) -> Result<Download> {
+        self.moves.capture_service(&status::find(&self.vm, &name)?)
     }
 
     fn service_logs(&self, call: &mut Call, name: String) -> Result<ServiceLogs> {

@@ -16,6 +16,7 @@ use crate::{Boot, Lab, RUNNING, Running, network, qemu};
 impl Lab {
     /// Starts the machine of the host in `folder` from `image`, in a state folder with no lab.
     /// The file `disk` is moved in as its first disk, and `xoar` is the program of that name.
+    /// With `paired` it shares its network with the other host of the lab.
     /// QEMU ends when the calling thread does.
     pub fn start_other(
         &self,
@@ -23,7 +24,7 @@ impl Lab {
         image: &Path,
         disk: &Path,
         xoar: &Path,
-        boot: Boot,
+        (boot, paired): (Boot, bool),
     ) -> Result<Child> {
         let mut machine = Machine::for_host(&Host::read(folder)?.value, folder)?;
         machine.boot = boot;
@@ -32,9 +33,10 @@ impl Lab {
         fs::rename(disk, first)?;
         symlink(image, self.folder.join(machine::IMAGE))?;
         symlink(xoar, self.folder.join(network::RELAY))?;
+        self.plug_in(xoar, &mut machine, paired)?;
         let qemu = qemu::start(&self.home, &self.folder, &machine, true)?;
         let (host, contexts) = (machine.name, vec![]);
-        let running = Running { host, qemu: Process::of(&qemu)?, contexts, paired: false };
+        let running = Running { host, qemu: Process::of(&qemu)?, contexts, paired };
         state::write(&self.folder.join(RUNNING), &running)?;
         Ok(qemu)
     }

@@ -36,17 +36,17 @@ const MAX_STATIONS: usize = 1 << 16;
 /// Each frame comes after its length, as a big-endian number.
 const PREFIX: usize = 4;
 
-/// Returns a new cable to the switch in `folder`, which is started if it does not run.
-pub(crate) fn plug(home: &Path, folder: &Path, nic: &Nic) -> Result<UnixStream> {
+/// Returns a new cable to the switch in `folder`, which the program `xoar` starts if it does not run.
+pub(crate) fn plug(xoar: &Path, home: &Path, folder: &Path, nic: &Nic) -> Result<UnixStream> {
     if let Ok(cable) = qemu::connect(folder, SOCKET) {
         return Ok(cable);
     }
     stop(folder)?;
     fs::create_dir_all(folder)?;
-    symlink(std::env::current_exe()?, folder.join(RELAY))?;
+    symlink(xoar, folder.join(RELAY))?;
     let listener = qemu::at_socket(folder, SOCKET, UnixListener::bind)?;
     let cable = qemu::connect(folder, SOCKET)?;
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = Command::new(xoar);
     command.args(["lab", "switch"]).arg(qemu::program()?).arg(network::user_network(nic, &[]));
     command.current_dir(folder).env("XOAR_HOME", home).process_group(0);
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null());

@@ -136,7 +136,7 @@ impl Lab {
         };
         let contexts = machine.toolstacks().iter().map(|(_, api)| name(api)).collect();
         let qemu = self
-            .plug_in(machine, paired)
+            .plug_in(&std::env::current_exe()?, machine, paired)
             .and_then(|()| qemu::start(&self.home, &self.folder, machine, attached));
         // The switch must see QEMU's end as the end of these.
         machine.nics.iter_mut().for_each(|nic| nic.cable = None);
@@ -148,9 +148,9 @@ impl Lab {
     }
 
     /// Joins the NICs of a host of a pair to the shared networks.
-    fn plug_in(&self, machine: &mut Machine, paired: bool) -> Result<()> {
+    pub(crate) fn plug_in(&self, xoar: &Path, machine: &mut Machine, paired: bool) -> Result<()> {
         for (index, nic) in machine.nics.iter_mut().enumerate().filter(|_| paired) {
-            nic.cable = Some(switch::plug(&self.home, &self.shared_network(&nic.id), nic)?);
+            nic.cable = Some(switch::plug(xoar, &self.home, &self.shared_network(&nic.id), nic)?);
             nic.mac = Some(format!("52:54:00:{:02x}:{index:02x}", self.number));
         }
         Ok(())

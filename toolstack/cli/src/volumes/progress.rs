@@ -25,6 +25,12 @@ pub fn bar(doing: String, bytes: u64) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// The same for a transfer whose length is not known.
+pub fn counter(doing: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {binary_bytes}, {binary_bytes_per_sec}");
+    bar(doing.into(), 0).with_style(style.expect("the template is well-formed"))
+}
+
 /// The host's job for a transfer. A connection that ends in mid-transfer carries no reason, so the
 /// host keeps that with the job.
 pub struct Transfer<'a> {

@@ -65,9 +65,9 @@ impl Changes {
             }
             self.due.insert(guest);
         }
-        // Until a domain is sealed, it is the Builder's to destroy.
-        let is_ours =
-            |it: &&Info| it.owner() == Some(self.toolstack) && it.is(sys::XOAR_STATE_sealed);
+        // Until a domain is sealed or handed over, it is the Builder's to destroy.
+        let is_built = |it: &Info| it.is(sys::XOAR_STATE_sealed | sys::XOAR_STATE_handed_over);
+        let is_ours = |it: &&Info| it.owner() == Some(self.toolstack) && is_built(it);
         if let Some(info) = info.filter(is_ours) {
             let guest = info.name().strip_prefix(QEMU_PREFIX).unwrap_or(info.name()).to_owned();
             self.by_guest.entry(guest.clone()).or_default().insert(id);

@@ -1,5 +1,6 @@
 //! What every step works with: the host, the records, and the domains that the Toolstack owns.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -39,6 +40,8 @@ pub struct Context {
     /// while a guest or a backend is waited for, so a slow guest delays no other.
     pub locks: NameLocks,
     pub changes: Monitor<Changes>,
+    /// The names of the Movers that are in use. Any other Mover is an orphan.
+    pub movers: Monitor<BTreeSet<String>>,
     pub is_shutting_down: AtomicBool,
 }
 
@@ -48,8 +51,19 @@ impl Context {
         let registry = Registry::load(store.clone(), host.observer.clone())?;
         let mut changes = Changes::start(&*host.xen, services.toolstack().domid)?;
         registry.table().names().iter().for_each(|name| changes.look_now(name));
-        let (changes, (locks, is_shutting_down)) = (Monitor::new(changes), Default::default());
-        Ok(Self { host, settings, services, store, registry, locks, changes, is_shutting_down })
+        let (changes, (locks, movers, is_shutting_down)) =
+            (Monitor::new(changes), Default::default());
+        Ok(Self {
+            host,
+            settings,
+            services,
+            store,
+            registry,
+            locks,
+            changes,
+            movers,
+            is_shutting_down,
+        })
     }
 
     pub fn toolstack(&self) -> DomId {
@@ -104,6 +118,9 @@ impl Context {
     /// Returns the domains of that name that no record has. They are left by a launch that failed
     /// or was cut short. The caller holds the lock on the name, so no launch is at work on them.
     pub fn orphans(&self, name: &str) -> Result<Vec<Domain>> {
+        if self.movers.lock().contains(name) {
+            return Ok(Vec::new());
+        }
         let mut changes = self.changes.lock();
         changes.refresh(&*self.host.xen)?;
         let mut domains = changes.domains_of(name);

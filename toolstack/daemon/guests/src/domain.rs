@@ -40,6 +40,10 @@ pub fn is_live(info: &Info) -> bool {
     !info.is(sys::XOAR_STATE_shutdown | sys::XOAR_STATE_dying)
 }
 
+pub fn is_suspended(info: &Info) -> bool {
+    info.is(sys::XOAR_STATE_shutdown) && info.shutdown_reason == sys::SHUTDOWN_suspend
+}
+
 pub fn is_paused(info: &Info) -> bool {
     info.is(sys::XOAR_STATE_paused)
 }

@@ -40,6 +40,8 @@ pub enum Error {
         kib = vm_settings::qemu::NVRAM_BYTES >> 10
     )]
     NotNvram(String),
+    #[error("{0} is an HVM guest, and only PVH and PV guests can be saved or migrated")]
+    HvmStays(String),
 
     // The request names something that does not exist.
     #[error("there is no guest `{0}`; `xoar list` shows those that exist")]
@@ -56,6 +58,8 @@ pub enum Error {
     NoSuchBackend { class: Class, name: String, toolstack: String, known: String },
     #[error("no {class} is delegated to {toolstack}; add allow_delegation(\"{toolstack}\") to one")]
     NoBackends { class: Class, toolstack: String },
+    #[error("the move is over; its guest has ended, or it has been cancelled")]
+    MoveOver,
     #[error("the guest has ended")]
     GuestEnded,
 
@@ -64,6 +68,19 @@ pub enum Error {
     HostShuttingDown,
     #[error("a guest called `{0}` exists; choose another name")]
     NameTaken(String),
+    #[error("{0} is being saved or migrated; see `xoar move list`")]
+    Moving(String),
+    #[error(
+        "{0} has been given to another host, which may run it; finish that with `xoar migrate`, or \
+         see `xoar move --help`"
+    )]
+    GivenAway(String),
+    #[error(
+        "{0} has yet to give memory back, so no host would have room for it; wait, or use mem-set"
+    )]
+    StillShrinking(String),
+    #[error("the move is not at that step")]
+    OutOfStep,
     #[error("{0} has shut down")]
     ShutDown(String),
     #[error("{0} is paused; unpause it, or destroy it")]
@@ -132,6 +149,8 @@ pub enum Error {
          use another Toolstack"
     )]
     RecordsFull,
+    #[error("too many migrations are unfinished here; see `xoar move list`")]
+    LedgerFull,
     #[error("a guest has at most {MAX_DEVICES} of each device")]
     TooManyDevices,
     #[error(
@@ -154,6 +173,8 @@ pub enum Error {
     Stuck { verb: &'static str, patience: Duration, frontend: &'static str, backend: &'static str },
     #[error("the guest does not answer a request to sync")]
     SyncUnanswered,
+    #[error("{0} does not suspend; that takes a kernel with Xen's PV drivers, which has booted")]
+    NoSuspend(String),
     #[error("the guest keeps using it; unmount it there")]
     DiskBusy,
     #[error("domain {0} still maps the guest; restart it")]
@@ -212,7 +233,9 @@ impl Fault for Error {
         match self {
             Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_) => ErrorKind::Invalid,
             CannotShrink { .. } | NoSuchCpu(_) => ErrorKind::Invalid,
-            Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) => ErrorKind::Unsupported,
+            Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) | HvmStays(_) => {
+                ErrorKind::Unsupported
+            }
             Xen(Errno::EPERM | Errno::EACCES) => ErrorKind::Forbidden,
             NoSuchGuest(_)
             | NoPreviousRun(_)
@@ -222,9 +245,14 @@ impl Fault for Error {
             | NoSuchBackend { .. }
             | NoBackends { .. }
             | GuestEnded
+            | MoveOver
             | Xen(Errno::ESRCH) => ErrorKind::NotFound,
             HostShuttingDown
             | NameTaken(_)
+            | Moving(_)
+            | GivenAway(_)
+            | OutOfStep
+            | StillShrinking(_)
             | ShutDown(_)
             | Paused(_)
             | PausedAtAttach(_)
@@ -245,6 +273,7 @@ impl Fault for Error {
             | NoMemoryToGrow { .. }
             | StoreFull
             | RecordsFull
+            | LedgerFull
             | TooManyDevices
             | TooManyLinks
             | Xen(Errno::ENOBUFS) => ErrorKind::Exhausted,
@@ -252,6 +281,7 @@ impl Fault for Error {
             | NotRegrouped(_)
             | Stuck { .. }
             | SyncUnanswered
+            | NoSuspend(_)
             | DiskBusy
             | StillMapped(_)
             | Zombie(_) => ErrorKind::Timeout,

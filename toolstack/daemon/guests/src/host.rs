@@ -11,6 +11,7 @@ use crate::device::Device;
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::Config;
+use crate::handover::{Entry, NotedVolume};
 
 /// How long another domain gets for one step. It only bounds a failure, so it is generous.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -25,6 +26,8 @@ pub struct Host {
     pub provisioner: Arc<dyn Provisioner>,
     pub console: Arc<dyn Console>,
     pub stored: Arc<dyn StoredGuests>,
+    pub ledger: Arc<dyn Ledger>,
+    pub cores: Arc<dyn Cores>,
     pub observer: Arc<dyn Observer>,
     pub clock: Arc<dyn Clock>,
 }
@@ -43,6 +46,7 @@ pub trait Hypervisor: Send + Sync {
     fn unlink(&self, client: DomId, service: DomId) -> xen_abi::Result<()>;
     fn pause(&self, id: DomId) -> xen_abi::Result<()>;
     fn unpause(&self, id: DomId) -> xen_abi::Result<()>;
+    fn resume(&self, id: DomId) -> xen_abi::Result<()>;
     fn press_power_button(&self, id: DomId) -> xen_abi::Result<()>;
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()>;
     fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()>;
@@ -78,6 +82,9 @@ pub trait Builder: Send + Sync {
     /// Builds a paused domain. The Builder serves one call at a time, and is free again when the
     /// call returns. After an error a complete domain may be left, which the caller destroys.
     fn build(&self, domain: builder_protocol::Guest, payload: Payload) -> Result<DomId>;
+
+    /// The same for a Mover, or for a guest that is handed over to one.
+    fn build_for_move(&self, request: builder_protocol::Request) -> Result<DomId>;
 }
 
 /// What goes into a new domain. One without a kernel starts in firmware from the host's image.
@@ -178,6 +185,25 @@ pub trait StoredGuests: Send + Sync {
     fn rename(&self, old: &str, new: &str) -> Result<()>;
 }
 
+/// The migrations that are noted on the host's disk. A change is there when its call returns.
+pub trait Ledger: Send + Sync {
+    fn entries(&self) -> Result<Vec<Entry>>;
+    /// Adds or replaces an entry. One that has `Arrived` stores its guest in the same write.
+    fn put(&self, entry: &Entry) -> Result<()>;
+    fn remove(&self, id: &str) -> Result<()>;
+    /// Removes the stored guest too, in the same write.
+    fn remove_with_guest(&self, entry: &Entry) -> Result<()>;
+    /// Deletes a volume, unless it is gone.
+    fn delete_volume(&self, volume: &NotedVolume) -> Result<()>;
+}
+
+/// The captures of guests that have crashed.
+pub trait Cores: Send + Sync {
+    fn has(&self, guest: &str) -> Result<bool>;
+    /// Has a new outgoing Mover capture a domain, and keeps that under the guest's name.
+    fn keep(&self, guest: &str, domain: Domain, mover: Domain) -> Result<()>;
+}
+
 /// Is told what happens. No call may block.
 pub trait Observer: Send + Sync {
     fn event(&self, kind: EventKind, subject: &str, detail: &str);
@@ -250,6 +276,10 @@ impl<H: Hypercall + Send + Sync> Hypervisor for Xen<H> {
 
     fn unpause(&self, id: DomId) -> xen_abi::Result<()> {
         Xen::unpause(self, id)
+    }
+
+    fn resume(&self, id: DomId) -> xen_abi::Result<()> {
+        Xen::resume(self, id)
     }
 
     fn press_power_button(&self, id: DomId) -> xen_abi::Result<()> {

@@ -37,6 +37,7 @@ pub fn attach(cx: &Context, record: &mut Record, wanted: &Wanted, request: &Atta
     if record.devices().filter(|(old, _)| counts(old)).count() >= MAX_DEVICES {
         return Err(Error::TooManyDevices);
     }
+    crate::handover::require_here(cx, &guest, device.volume().into_iter())?;
     let backend = link::place(cx, &guest, wanted)?;
     if is_paused(&info) && !request.no_wait {
         return Err(Error::PausedAtAttach(guest));

@@ -1,23 +1,25 @@
 //! Starts a run of a guest, wholly or not at all. All that can be checked is checked before a
 //! domain is made. `lifecycle.rs` lists the steps.
 
-use builder_protocol::{Headroom, Kind, Traits};
+use builder_protocol::{Headroom, Kind, Request, Traits};
 use xen_abi::DomId;
+use xoar_api::MoveState;
 use xoar_config::{Format, GuestType};
 
+use crate::arrival::Arrival;
 use crate::context::Context;
-use crate::device::{Usage, random_uuid};
+use crate::device::{Bus, Device, Usage, random_uuid};
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::{Config, Guest};
 use crate::host::{BootFiles, PATIENCE, Payload};
-use crate::lifecycle::{Phase, Record, Run};
+use crate::lifecycle::{Moving, Phase, Record, Run};
 use crate::provision::Provision;
 use crate::resolve::{self, Wanted};
 use crate::room::Room;
 use crate::shim::DomainSize;
 use crate::xenbus::Readiness;
-use crate::{cd, link, qemu, shares, shim};
+use crate::{cd, handover, link, qemu, shares, shim};
 
 /// A run that is to be started. The caller holds the lock on the guest's name.
 pub struct Launch<'a> {
@@ -58,8 +60,19 @@ impl<'a> Launch<'a> {
         Self { cx, config, devices, provision, paused: false, replaces }.run()
     }
 
-    fn run(mut self) -> Result<Record> {
-        let launched = self.take_steps();
+    /// Makes the record and the empty domain of a guest that a Mover is to fill.
+    pub fn arrive(cx: &'a Context, config: Config, arrival: &Arrival) -> Result<Record> {
+        let provision = Provision::new(cx);
+        Self { cx, config, devices: Vec::new(), provision, paused: true, replaces: None }
+            .run_with(|launch| launch.prepare_for(arrival))
+    }
+
+    fn run(self) -> Result<Record> {
+        self.run_with(Self::take_steps)
+    }
+
+    fn run_with(mut self, steps: impl FnOnce(&mut Self) -> Result<Record>) -> Result<Record> {
+        let launched = steps(&mut self);
         if launched.is_err()
             && let Err(error) = self.undo()
         {
@@ -74,11 +87,7 @@ impl<'a> Launch<'a> {
         let qemu_mib = qemu::memory_mib(cx, &self.config)?;
         self.reserve_memory(self.config.memory(), qemu_mib)?;
         self.resolve_devices()?;
-        let name = &self.config.name;
-        let placed = self.devices.iter().map(|wanted| link::place(cx, name, wanted));
-        let mut backends = placed.collect::<Result<Vec<_>>>()?;
-        self.provision.complete(&mut self.config, &mut self.devices, &mut backends)?;
-        self.config.uuid = Some(self.config.uuid.map_or_else(random_uuid, Ok)?);
+        let backends = self.place_devices()?;
         let name = &self.config.name;
 
         let has_writer = |backend, volume: &str| {
@@ -97,15 +106,10 @@ impl<'a> Launch<'a> {
         cx.destroy(&cx.orphans(name)?, PATIENCE)?;
         let qemu = qemu_mib.map(|mib| qemu::build(cx, &self.config, mib)).transpose()?;
         let domain = self.build(size, files)?;
-        shares::start(cx, domain.id, &self.config)?;
-
         let mut record = self.new_record(domain, total_mib(domain_mib, qemu_mib), shim_mib)?;
-        for (wanted, backend) in self.devices.iter().zip(backends) {
-            let backend = link::link_device(cx, name, domain, wanted, backend)?;
-            record.add_device(&wanted.device, backend);
-        }
+        self.equip(&mut record, backends)?;
         record.run.qemu = qemu.map(|qemu| qemu::link(cx, &record, qemu)).transpose()?;
-        self.plug(&record)?;
+        plug(cx, &record, |_| true)?;
         qemu::start(cx, &record)?;
 
         if !self.paused {
@@ -114,6 +118,53 @@ impl<'a> Launch<'a> {
         }
         record.run.phase = Phase::Running;
         cx.registry.save(&record).map(|()| record)
+    }
+
+    fn prepare_for(&mut self, arrival: &Arrival) -> Result<Record> {
+        let (cx, layout) = (self.cx, arrival.layout);
+        let memory_mib = self.config.memory().saturating_add(layout.extra_mib);
+        self.reserve_memory(memory_mib, None)?;
+        for disk in self.config.disks.extract_if(.., |_| arrival.awaits_disks) {
+            self.devices.push(resolve::coming_disk(&cx.services, &disk)?);
+        }
+        self.resolve_devices()?;
+        let vifs = self.devices.iter_mut().filter(|wanted| wanted.device.bus() == Bus::Vif);
+        vifs.zip(&layout.vifs).for_each(|(wanted, devid)| wanted.device.devid = *devid);
+        let backends = self.place_devices()?;
+
+        cx.destroy(&cx.orphans(&self.config.name)?, PATIENCE)?;
+        let seen_mib = layout.seen_mib.max(self.config.memory());
+        let size = DomainSize { memory_mib, headroom_mib: seen_mib - self.config.memory() };
+        let request = Request::HandOver(self.domain(size, Kind::Pvh)?, arrival.mover);
+        let domain = Domain::from(&cx.host.xen.info(cx.host.builder.build_for_move(request)?)?);
+        let mut record = self.new_record(domain, memory_mib.into(), layout.extra_mib)?;
+        let moving = Some(Moving { id: arrival.id.into(), state: MoveState::Receiving });
+        let (phase, is_outdated) = (Phase::Arriving, arrival.is_outdated);
+        record.run = Run { phase, seen_mib, moving, is_outdated, ..record.run };
+        self.equip(&mut record, backends)?;
+        cx.registry.save(&record).map(|()| record)
+    }
+
+    /// Returns the backend of each device, also of those that it adds.
+    fn place_devices(&mut self) -> Result<Vec<DomId>> {
+        let (cx, name) = (self.cx, &self.config.name);
+        handover::require_here(cx, name, self.devices.iter().filter_map(|it| it.device.volume()))?;
+        let placed = self.devices.iter().map(|wanted| link::place(cx, name, wanted));
+        let mut backends = placed.collect::<Result<Vec<_>>>()?;
+        self.provision.complete(&mut self.config, &mut self.devices, &mut backends)?;
+        self.config.uuid = Some(self.config.uuid.map_or_else(random_uuid, Ok)?);
+        Ok(backends)
+    }
+
+    /// Gives a new domain its schedule and its links.
+    fn equip(&self, record: &mut Record, backends: Vec<DomId>) -> Result<()> {
+        let (cx, domain) = (self.cx, record.run.domain);
+        shares::start(cx, domain.id, &self.config)?;
+        for (wanted, backend) in self.devices.iter().zip(backends) {
+            let backend = link::link_device(cx, &self.config.name, domain, wanted, backend)?;
+            record.add_device(&wanted.device, backend);
+        }
+        Ok(())
     }
 
     fn reserve_memory(&self, domain_mib: u32, qemu_mib: Option<u32>) -> Result<()> {
@@ -155,17 +206,7 @@ impl<'a> Launch<'a> {
             (GuestType::Pv, Some(_)) => Kind::Pv,
             (GuestType::Pv, None) => Kind::PvGrub,
         };
-        let (name, memory_mib, vcpus) = (&config.name, size.memory_mib, config.max_vcpu_count());
-        let headroom =
-            Headroom { memory_mib: size.headroom_mib, vcpus: vcpus - config.vcpu_count() };
-        let domain = builder_protocol::Guest {
-            name,
-            memory_mib,
-            vcpus,
-            kind,
-            headroom,
-            traits: self.traits()?,
-        };
+        let domain = self.domain(size, kind)?;
         let id: DomId = match files {
             Some(BootFiles { kernel_name, mut kernel, mut ramdisk, .. }) => {
                 let payload = Payload {
@@ -188,6 +229,21 @@ impl<'a> Launch<'a> {
             }
         };
         Ok(Domain::from(&self.cx.host.xen.info(id)?))
+    }
+
+    fn domain(&self, size: DomainSize, kind: Kind) -> Result<builder_protocol::Guest<'_>> {
+        let config = &self.config;
+        let (name, memory_mib, vcpus) = (&config.name, size.memory_mib, config.max_vcpu_count());
+        let headroom =
+            Headroom { memory_mib: size.headroom_mib, vcpus: vcpus - config.vcpu_count() };
+        Ok(builder_protocol::Guest {
+            name,
+            memory_mib,
+            vcpus,
+            kind,
+            headroom,
+            traits: self.traits()?,
+        })
     }
 
     fn traits(&self) -> Result<Traits> {
@@ -217,29 +273,10 @@ impl<'a> Launch<'a> {
             short_runs: self.replaces.map_or(0, |old| old.short_runs),
             reboot_asked_at: None,
             is_outdated: false,
+            moving: None,
+            may_suspend: false,
         };
         Ok(Record { guest: Guest { config: self.config.clone(), devices: Vec::new() }, run })
-    }
-
-    /// Fills the guest's home in XenStore, and waits until every backend has accepted its device.
-    fn plug(&self, record: &Record) -> Result<()> {
-        let (cx, domain) = (self.cx, record.run.domain);
-        let firmware = self.config.pc.iter().flat_map(qemu::firmware_nodes);
-        let nodes =
-            shares::nodes(record).chain(firmware.map(|(node, value)| (node.into(), value.into())));
-        cx.introduce(domain, &Vec::from_iter(nodes.map(|(node, value)| (node, value.into()))))?;
-        let devices = || record.devices().filter(|it| qemu::guest_has_frontend(record, it.0));
-        for (device, backend) in devices() {
-            let plugged =
-                cx.ends(domain, device, backend).plug(&qemu::guests_frontend(record, device));
-            plugged.map_err(|error| error.about(device))?;
-        }
-        for (device, backend) in devices() {
-            let accepted =
-                cx.ends(domain, device, backend).wait_until(Readiness::Accepted, PATIENCE);
-            accepted.map_err(|error| error.about(device))?;
-        }
-        Ok(())
     }
 
     /// Erases the new run's record if it has one, which makes orphans of its domains. XenStore
@@ -252,6 +289,27 @@ impl<'a> Launch<'a> {
         }
         cx.destroy(&cx.orphans(name)?, PATIENCE)
     }
+}
+
+/// Fills the guest's home in XenStore, and waits until the backends have accepted the devices
+/// that are `wanted`.
+pub fn plug(cx: &Context, record: &Record, wanted: impl Fn(&Device) -> bool) -> Result<()> {
+    let domain = record.run.domain;
+    let firmware = record.guest.config.pc.iter().flat_map(qemu::firmware_nodes);
+    let nodes =
+        shares::nodes(record).chain(firmware.map(|(node, value)| (node.into(), value.into())));
+    cx.introduce(domain, &Vec::from_iter(nodes.map(|(node, value)| (node, value.into()))))?;
+    let devices =
+        || record.devices().filter(|it| wanted(it.0) && qemu::guest_has_frontend(record, it.0));
+    for (device, backend) in devices() {
+        let plugged = cx.ends(domain, device, backend).plug(&qemu::guests_frontend(record, device));
+        plugged.map_err(|error| error.about(device))?;
+    }
+    for (device, backend) in devices() {
+        let accepted = cx.ends(domain, device, backend).wait_until(Readiness::Accepted, PATIENCE);
+        accepted.map_err(|error| error.about(device))?;
+    }
+    Ok(())
 }
 
 fn total_mib(domain_mib: u32, qemu_mib: Option<u32>) -> u64 {

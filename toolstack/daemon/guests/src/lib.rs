@@ -13,20 +13,24 @@
 //! | `lifecycle.rs` | A guest's run on this host: its states, and the step that each calls for |
 //! | `launch.rs`, `steps.rs`, `hotplug.rs`, `shares.rs` | The code that carries those steps out |
 //! | `manager.rs` | The operations that users ask for |
+//! | `departure.rs`, `arrival.rs`, `handover.rs` | A guest that is saved, restored or migrated |
 //!
 //! The library trusts Xen, XenStore and the Builder. It trusts backends and the Console only with
 //! their own jobs, and guests with nothing. Its own checks exist to give good messages, because
 //! Xen decides what a Toolstack may do.
 
+mod arrival;
 mod cd;
 mod changes;
 mod context;
+mod departure;
 pub mod device;
 pub mod domain;
 mod error;
 mod exits;
 mod frontends;
 pub mod guest;
+pub mod handover;
 pub mod host;
 mod hotplug;
 mod launch;
@@ -34,6 +38,7 @@ mod lifecycle;
 mod link;
 mod manager;
 mod monitor;
+mod movers;
 mod placement;
 mod provision;
 mod qemu;
@@ -54,10 +59,13 @@ mod view;
 mod writeback;
 pub mod xenbus;
 
+pub use arrival::Arrival;
 pub use context::Settings;
+pub use departure::Description;
 pub use error::{Error, Result};
 pub use frontends::Frontends;
 pub use host::PATIENCE;
 pub use manager::Guests;
+pub use movers::MoverVm;
 pub use resolve::{bridges_of, find_bridge};
 pub use view::RunConsole;

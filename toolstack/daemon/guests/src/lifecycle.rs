@@ -21,7 +21,10 @@
 //! Before the last step there is no record, and a domain without one is destroyed. That is how a
 //! launch is undone, both after an error and after a restart of the Toolstack.
 //!
-//! From then on [`Record::next_step`] says what is to be done. It looks only at the record and at
+//! A guest that is restored or migrates here has `Arriving`, `Ready` and `Arrived` before
+//! `Starting`, and `arrival.rs` takes it through them.
+//!
+//! Once there is a record, [`Record::next_step`] says what is to be done. It looks only at that and at
 //! what Xen reports, and never at what happened before. A record is saved before the step that it
 //! calls for, and each step can be repeated. So a restarted Toolstack needs no recovery code: it
 //! asks for the next step, as it always does.
@@ -30,11 +33,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use xen_abi::{DomId, Info, sys};
-use xoar_api::{Exit, ExitReason};
+use xoar_api::{Exit, ExitReason, MoveState};
 use xoar_config::{Action, QEMU_PREFIX};
 
 use crate::device::{Device, Slot, is_default};
-use crate::domain::{Domain, is_live};
+use crate::domain::{Domain, is_live, is_suspended};
 use crate::guest::Guest;
 use crate::shares::Shares;
 
@@ -85,6 +88,19 @@ pub struct Run {
     /// Whether its next run takes the config of the stored guest, which has been edited.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_outdated: bool,
+    /// While a guest is being moved, nothing else changes it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub moving: Option<Moving>,
+    /// Whether it has been asked to suspend, and not been resumed since. Any other suspend is a crash.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub may_suspend: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moving {
+    pub id: String,
+    /// It is `Saving`, `Sending` or `Receiving`. The later states are on the disk.
+    pub state: MoveState,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +113,12 @@ pub struct QemuVm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
+    /// A Mover is filling its domain.
+    Arriving,
+    /// Its domain is whole and has its disks. It waits to be taken or discarded.
+    Ready,
+    /// It has been taken, and has yet to get its vifs.
+    Arrived { paused: bool },
     /// The guest is complete, and has yet to be unpaused.
     Starting,
     /// The guest runs, unless a user has paused it.
@@ -126,6 +148,10 @@ pub enum Hotplug {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
+    /// Plugs the vifs of a guest that has arrived, and enters `Starting` unless it stays paused.
+    PlugVifs { paused: bool },
+    /// Lets a guest go on that has suspended for a move that is over.
+    Resume,
     /// Lets the guest run, and enters `Running`.
     Unpause,
     /// Enters the phase that [`Record::stop`] chooses.
@@ -172,6 +198,11 @@ impl Record {
             }
             Phase::Ending { reason, .. } => hotplug.or(Some(Step::Forget(reason))),
             _ if guest.is_none() => Some(Step::Stop(ExitReason::Destroyed)),
+            Phase::Arriving | Phase::Ready => None,
+            Phase::Arrived { paused } => Some(Step::PlugVifs { paused }),
+            Phase::Running if self.run.may_suspend && guest.as_ref().is_some_and(is_suspended) => {
+                self.run.moving.is_none().then_some(Step::Resume)
+            }
             Phase::Starting | Phase::Running if stopped.is_some() => stopped.map(Step::Stop),
             Phase::Starting => Some(Step::Unpause),
             Phase::BackingOff { reason, until_ns } if seen.uptime_ns >= until_ns => {
@@ -190,30 +221,36 @@ impl Record {
         shutdown_reason(seen.guest.as_ref()?).or(has_lost_qemu.then_some(ExitReason::Crash))
     }
 
-    /// Applies `on_poweroff`, `on_reboot`, `on_watchdog` or `on_crash` to a run that has stopped.
+    /// Returns the setting of `on_poweroff`, `on_reboot`, `on_watchdog` or `on_crash` that applies.
+    pub fn action(&self, reason: ExitReason) -> Action {
+        let config = &self.guest.config;
+        match reason {
+            ExitReason::Destroyed => Action::Destroy,
+            ExitReason::Poweroff => config.on_poweroff,
+            ExitReason::Reboot => config.on_reboot,
+            ExitReason::Watchdog => config.on_watchdog,
+            ExitReason::Crash => config.on_crash,
+        }
+    }
+
+    /// Applies that setting to a run that has stopped.
     pub fn stop(&mut self, reason: ExitReason, cannot_boot: bool, uptime_ns: u64) {
-        let (config, run) = (&self.guest.config, &mut self.run);
-        let (reason, action) = match reason {
-            ExitReason::Destroyed => (reason, Action::Destroy),
-            // Another try would fail in the same way.
-            _ if cannot_boot && config.on_crash == Action::Restart => {
-                (ExitReason::Crash, Action::Destroy)
-            }
-            _ if cannot_boot => (ExitReason::Crash, config.on_crash),
-            ExitReason::Poweroff => (reason, config.on_poweroff),
-            ExitReason::Reboot => (reason, config.on_reboot),
-            ExitReason::Watchdog => (reason, config.on_watchdog),
-            ExitReason::Crash => (reason, config.on_crash),
-        };
+        let cannot_boot = cannot_boot && reason != ExitReason::Destroyed;
+        let reason = if cannot_boot { ExitReason::Crash } else { reason };
+        let (action, run) = (self.action(reason), &mut self.run);
         // Reboots count as crashes do, since Linux reports a panic in a PVH guest as a reboot.
         let lasted = Duration::from_nanos(uptime_ns.saturating_sub(run.started_ns));
         let is_short = lasted < LONG_RUN && run.reboot_asked_at.is_none();
         run.short_runs = if is_short { run.short_runs.saturating_add(1) } else { 0 };
         run.phase = match (action, backoff(run.short_runs).as_nanos() as u64) {
             (Action::Preserve, _) => Phase::Preserved,
-            (Action::Destroy, _) => Phase::Ending { reason, restart: false },
-            (Action::Restart, 0) => Phase::Ending { reason, restart: true },
-            (Action::Restart, wait) => Phase::BackingOff { reason, until_ns: uptime_ns + wait },
+            (Action::Destroy | Action::CoredumpDestroy, _) => {
+                Phase::Ending { reason, restart: false }
+            }
+            // Another try would fail in the same way.
+            _ if cannot_boot => Phase::Ending { reason, restart: false },
+            (_, 0) => Phase::Ending { reason, restart: true },
+            (_, wait) => Phase::BackingOff { reason, until_ns: uptime_ns + wait },
         };
     }
 
@@ -280,9 +317,9 @@ impl Record {
 }
 
 impl Phase {
-    /// Whether the guest has started, and is not known to have stopped.
+    /// Whether the guest is not known to have stopped.
     pub fn runs(self) -> bool {
-        matches!(self, Self::Starting | Self::Running)
+        !matches!(self, Self::Preserved | Self::BackingOff { .. } | Self::Ending { .. })
     }
 }
 
@@ -291,7 +328,7 @@ pub fn shutdown_reason(info: &Info) -> Option<ExitReason> {
         sys::SHUTDOWN_poweroff => ExitReason::Poweroff,
         sys::SHUTDOWN_reboot => ExitReason::Reboot,
         sys::SHUTDOWN_watchdog => ExitReason::Watchdog,
-        // Nothing would resume a guest that suspends itself or asks for a soft reset.
+        // Nothing would resume a guest that suspends unasked or asks for a soft reset.
         _ => ExitReason::Crash,
     })
 }
@@ -327,6 +364,8 @@ pub mod tests {
             short_runs: 0,
             reboot_asked_at: None,
             is_outdated: false,
+            moving: None,
+            may_suspend: false,
         };
         let config = Config { name: name.into(), ..Config::default() };
         Record { guest: Guest { config, devices: Vec::new() }, run }

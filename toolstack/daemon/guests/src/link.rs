@@ -68,7 +68,7 @@ pub fn unlink(cx: &Context, client: Domain, backend: DomId) -> Result<()> {
     }
 }
 
-fn retry_while(
+pub fn retry_while(
     cx: &Context,
     errno: Errno,
     call: impl Fn() -> xen_abi::Result<()>,

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use xen_abi::{Class, DomId, Info};
 use xenstore_client::path::home;
 use xoar_api::{
-    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, ExitReason, GuestAction, Pin,
-    Schedule, SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
+    Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, GuestAction, Pin, Schedule,
+    SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
 };
 use xoar_config::Source;
 
@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::guest::{Config, Guest};
 use crate::host::{Host, PATIENCE};
 use crate::launch::Launch;
-use crate::lifecycle::{Phase, Record, shutdown_reason};
+use crate::lifecycle::{Phase, Record};
 use crate::provision::{self, Provision};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
@@ -28,14 +28,14 @@ use crate::{cd, hotplug, monitor, resolve, shares, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
-pub struct Guests(Context);
+pub struct Guests(pub(crate) Arc<Context>);
 
 /// Starting and stopping.
 impl Guests {
     /// Reads what an earlier Toolstack of this boot has saved. [`Self::monitor`] then finishes
     /// whatever that one left undone.
     pub fn open(host: Host, services: Arc<ServiceVms>, settings: Settings) -> Result<Self> {
-        Context::open(host, services, settings).map(Self)
+        Context::open(host, services, settings).map(Arc::new).map(Self)
     }
 
     /// Looks after the guests until `wait` returns false. `wait` is to return when Xen reports a
@@ -114,13 +114,7 @@ impl Guests {
         if let Some(qemu) = qemu {
             return Ok(cx.host.xen.destroy(qemu.id)?);
         }
-        self.change(guest, |mut record| {
-            let stopped = cx.host.xen.find(record.run.domain)?.as_ref().and_then(shutdown_reason);
-            let reason = stopped.unwrap_or(ExitReason::Destroyed);
-            record.run.phase = Phase::Ending { reason, restart: false };
-            cx.registry.save(&record)?;
-            steps::settle(cx, record.run.domain.serial, PATIENCE)
-        })
+        self.with_record(guest, &[], |record| steps::destroy(cx, record))
     }
 
     /// Pauses or unpauses a guest, or asks it to shut down or reboot and does not wait.
@@ -312,12 +306,35 @@ impl Guests {
         })
     }
 
-    fn change<R>(&self, guest: &str, work: impl FnOnce(Record) -> Result<R>) -> Result<R> {
+    pub(crate) fn change<R>(
+        &self,
+        guest: &str,
+        work: impl FnOnce(Record) -> Result<R>,
+    ) -> Result<R> {
         self.change_with(guest, &[], work)
     }
 
-    /// Locks a guest's name and `other_names`, and calls `work` with the guest's newest run.
     fn change_with<R>(
+        &self,
+        guest: &str,
+        other_names: &[&str],
+        work: impl FnOnce(Record) -> Result<R>,
+    ) -> Result<R> {
+        self.with_record(guest, other_names, |record| {
+            self.require_still(guest).and_then(|()| work(record))
+        })
+    }
+
+    /// Fails while a guest of that name is being moved.
+    pub fn require_still(&self, guest: &str) -> Result<()> {
+        match self.0.registry.table().find(guest).filter(|record| record.run.moving.is_some()) {
+            Some(record) => Err(Error::Moving(record.name().into())),
+            None => Ok(()),
+        }
+    }
+
+    /// Locks a guest's name and `other_names`, and calls `work` with the guest's newest run.
+    pub(crate) fn with_record<R>(
         &self,
         guest: &str,
         other_names: &[&str],
@@ -341,12 +358,12 @@ impl Guests {
     }
 
     /// After an error, this frees what was reserved in vain and leaves the rest to the monitor.
-    fn tidy(&self, name: &str) {
+    pub(crate) fn tidy(&self, name: &str) {
         self.0.registry.table().reset_reservations(name);
         self.0.changes.lock().look_now(name);
     }
 
-    fn require_unused(&self, name: &str) -> Result<()> {
+    pub(crate) fn require_unused(&self, name: &str) -> Result<()> {
         self.0.registry.table().find(name).map_or(Ok(()), |_| Err(Error::NameTaken(name.into())))
     }
 }

@@ -21,13 +21,21 @@ pub struct Wanted {
 }
 
 pub fn disk(volumes: &dyn Volumes, disk: &xoar_config::Disk) -> Result<Wanted> {
-    let xoar_config::Disk { vdev, writable, cdrom, target, constraint_group, .. } = disk.clone();
     let found = volumes.find_disk(disk);
-    let (volume, candidates) = found.map_err(|error| error.about(format_args!("disk {vdev}")))?;
+    let (volume, candidates) = found.map_err(|it| it.about(format_args!("disk {}", disk.vdev)))?;
+    Ok(Wanted { device: device(disk, volume)?, candidates, path: Some(disk.target.clone()) })
+}
+
+/// Resolves a disk whose volume is still being copied, to its BlkBack or else to the only one.
+pub fn coming_disk(services: &ServiceVms, disk: &xoar_config::Disk) -> Result<Wanted> {
+    let candidates = vec![services.backends(Class::BlkBack, disk.backend.as_deref())?[0].domain.id];
+    Ok(Wanted { device: device(disk, disk.target.clone())?, candidates, path: None })
+}
+
+fn device(disk: &xoar_config::Disk, volume: String) -> Result<Device> {
+    let xoar_config::Disk { vdev, writable, cdrom, constraint_group, .. } = disk.clone();
     let kind = Kind::Disk { vdev, volume, writable, cdrom, options: disk.options };
-    let device =
-        Device { kind, devid: disk.number()?, group: constraint_group.unwrap_or_default() };
-    Ok(Wanted { device, candidates, path: Some(target) })
+    Ok(Device { kind, devid: disk.number()?, group: constraint_group.unwrap_or_default() })
 }
 
 pub fn vif(

@@ -43,7 +43,7 @@ impl ServiceVms {
             class: info.class(),
             is_delegated: info.delegates().contains(&toolstack.domid),
         };
-        let is_service = |info: &&Info| !matches!(info.class(), Class::Guest | Class::Qemu);
+        let is_service = |info: &&Info| info.owner().is_none();
         let all = xen.list()?.iter().filter(is_service).map(describe).collect();
         Ok(Self { toolstack, all })
     }

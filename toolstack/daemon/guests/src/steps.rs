@@ -3,15 +3,19 @@
 
 use std::time::Duration;
 
+use xen_abi::Errno;
 use xoar_api::{Exit, ExitReason};
+use xoar_config::Action;
 
 use crate::context::Context;
-use crate::domain::{is_live, is_paused};
+use crate::device::Bus;
+use crate::domain::{is_live, is_paused, is_suspended};
 use crate::error::Result;
+use crate::host::PATIENCE;
 use crate::launch::Launch;
-use crate::lifecycle::{Observed, Phase, Record, Step};
+use crate::lifecycle::{Observed, Phase, Record, Step, shutdown_reason};
 use crate::unbootable::boot_error;
-use crate::{hotplug, provision, shares};
+use crate::{hotplug, link, movers, provision, shares};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -27,6 +31,16 @@ pub fn settle(cx: &Context, serial: u64, patience: Duration) -> Result<()> {
     }
 }
 
+/// Ends a run for good, and returns once its domains are gone.
+pub fn destroy(cx: &Context, mut record: Record) -> Result<()> {
+    let info = cx.host.xen.find(record.run.domain)?;
+    let info = info.filter(|info| !(record.run.may_suspend && is_suspended(info)));
+    let reason = info.as_ref().and_then(shutdown_reason).unwrap_or(ExitReason::Destroyed);
+    record.run.phase = Phase::Ending { reason, restart: false };
+    cx.registry.save(&record)?;
+    settle(cx, record.run.domain.serial, PATIENCE)
+}
+
 fn take(
     cx: &Context,
     step: Step,
@@ -35,6 +49,19 @@ fn take(
     patience: Duration,
 ) -> Result<()> {
     match step {
+        Step::PlugVifs { paused } => {
+            for (vif, backend) in record.devices().filter(|(device, _)| device.bus() == Bus::Vif) {
+                cx.ends(record.run.domain, vif, backend).plug(vif)?;
+            }
+            record.run.phase = if paused { Phase::Running } else { Phase::Starting };
+            cx.registry.save(&record)
+        }
+        Step::Resume => {
+            // Xen waits for the end of the Mover, which a restarted Toolstack destroys meanwhile.
+            link::retry_while(cx, Errno::EBUSY, || cx.host.xen.resume(record.run.domain.id))?;
+            record.run.may_suspend = false;
+            cx.registry.save(&record)
+        }
         Step::Unpause => {
             seen.guest.filter(is_paused).map_or(Ok(()), |info| cx.host.xen.unpause(info.domid))?;
             record.run.phase = Phase::Running;
@@ -60,6 +87,11 @@ fn take(
 
 fn stop(cx: &Context, mut record: Record, reason: ExitReason, seen: &Observed) -> Result<()> {
     let exit = with_boot_error(cx, &record, record.exit(reason));
+    if matches!(record.action(exit.reason), Action::CoredumpDestroy | Action::CoredumpRestart)
+        && let Err(error) = movers::keep_core(cx, &record)
+    {
+        cx.host.observer.log(format_args!("cannot capture {}: {error}", record.name()));
+    }
     record.stop(reason, exit.boot_error.is_some(), seen.uptime_ns);
     // A guest that has lost its QemuVM would otherwise run on.
     if !matches!(record.run.phase, Phase::Ending { .. })

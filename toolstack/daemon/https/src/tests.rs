@@ -90,6 +90,7 @@ impl Service for Fake {
 
 fn host_info() -> HostInfo {
     HostInfo {
+        cpu_features: String::new(),
         host: String::new(),
         toolstack: String::new(),
         toolstack_restarts: 0,

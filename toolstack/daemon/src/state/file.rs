@@ -39,6 +39,9 @@ pub struct State {
     /// The bridges that were added through the API, each as `host.cfg` would declare it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bridges: Vec<String>,
+    /// The migrations that are not over, with the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub migrations: Vec<xoar_guests::handover::Entry>,
 }
 
 /// What the disk holds of a list of revocations beside its keys. [`xoar_api::RevocationList`]

@@ -12,15 +12,20 @@ pub struct BackupNames {
     series: String,
 }
 
+/// Returns what stands for a guest in the name of a volume.
+pub fn tag(guest: &str) -> String {
+    let is_plain = |c: &char| c.is_ascii_alphanumeric() || "._-".contains(*c);
+    let mut tag = String::from_iter(guest.chars().filter(is_plain));
+    if tag != guest || tag.len() > GUEST_CHARS {
+        tag.truncate(GUEST_CHARS - 8);
+        tag += &hex::encode(&digest(&SHA256, guest.as_bytes()).as_ref()[..4]);
+    }
+    tag
+}
+
 impl BackupNames {
     pub fn new(guest: &str, series: u16) -> Self {
-        let is_plain = |c: &char| c.is_ascii_alphanumeric() || "._-".contains(*c);
-        let mut tag = String::from_iter(guest.chars().filter(is_plain));
-        if tag != guest || tag.len() > GUEST_CHARS {
-            tag.truncate(GUEST_CHARS - 8);
-            tag += &hex::encode(&digest(&SHA256, guest.as_bytes()).as_ref()[..4]);
-        }
-        Self { prefix: format!("backup+{tag}+"), series: format!("{series:04x}") }
+        Self { prefix: format!("backup+{}+", tag(guest)), series: format!("{series:04x}") }
     }
 
     pub fn name(&self, token: [u8; 4]) -> String {

@@ -36,10 +36,10 @@ pub struct Backups {
 }
 
 /// A volume that a guest needs.
-struct Needed {
-    located: Located,
-    uses: Vec<String>,
-    writable: bool,
+pub struct Needed {
+    pub located: Located,
+    pub uses: Vec<String>,
+    pub writable: bool,
 }
 
 /// What a volume's stream is made of.
@@ -140,13 +140,8 @@ impl Backups {
                 overrides: vec![],
             });
             let needed = self.needed(&live, Some(&mut warnings))?;
-            let is_same = |stored: &Definition| {
-                let key = |it: &Needed| (it.located.volume.id, it.uses.clone(), it.writable);
-                let others = self.needed(stored, None);
-                others.is_ok_and(|others| others.iter().map(key).eq(needed.iter().map(key)))
-            };
             let definition = match stored {
-                Ok(stored) if is_same(&stored) => stored,
+                Ok(stored) if self.needs_just(&stored, &needed) => stored,
                 Ok(Definition { autostart, order, .. }) => Definition { autostart, order, ..live },
                 Err(_) => live,
             };
@@ -172,8 +167,15 @@ impl Backups {
         Ok((backup, needed))
     }
 
+    /// Whether a config has exactly those volumes, in those places.
+    pub fn needs_just(&self, definition: &Definition, needed: &[Needed]) -> bool {
+        let key = |it: &Needed| (it.located.volume.id, it.uses.clone(), it.writable);
+        let own = self.needed(definition, None);
+        own.is_ok_and(|own| own.iter().map(key).eq(needed.iter().map(key)))
+    }
+
     /// With `warnings`, a kernel or ramdisk may be gone, as it can be under a guest that runs.
-    fn needed(
+    pub fn needed(
         &self,
         definition: &Definition,
         mut warnings: Option<&mut Vec<String>>,
@@ -210,7 +212,7 @@ impl Backups {
     }
 }
 
-fn id_of(snapshot: &Located) -> Option<SnapshotId> {
+pub fn id_of(snapshot: &Located) -> Option<SnapshotId> {
     snapshot.volume.stamp.map(|stamp| SnapshotId(stamp.to_string()))
 }
 

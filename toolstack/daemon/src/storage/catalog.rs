@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use volumes::Volume;
 use xen_abi::{Class, DomId};
@@ -19,6 +20,8 @@ use crate::vm::Vm;
 
 /// A spool for another key has a dot and a hash after this name.
 pub const SPOOL_VOLUME: &str = "audit-spool";
+/// BlkBack lets go of a volume soon after its guest's end, and is asked this often meanwhile.
+const RELEASE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(50));
 
 /// Says whether the Toolstack keeps such a volume for itself. Those have all their room set aside
 /// and share no block, so that they can be written in a full pool.
@@ -170,6 +173,19 @@ impl Catalog {
             names: Vec::from_iter(names.iter().rev().map(String::as_str)).join("` or `"),
             backends: Vec::from_iter(backends.iter().map(|it| it.name.as_str())).join(" or "),
         })
+    }
+
+    /// Deletes a volume that a guest has had until just now.
+    pub fn delete_once_free(&self, backend: DomId, volume: &Volume) -> Result<()> {
+        let deadline = Instant::now() + RELEASE.0;
+        loop {
+            match self.change(backend)?.delete(volume) {
+                Err(volumes::Error::InUse(_)) if Instant::now() < deadline => {
+                    std::thread::sleep(RELEASE.1)
+                }
+                deleted => return Ok(deleted?),
+            }
+        }
     }
 
     pub fn attach(&self, backend: &ServiceVm, name: &str, writable: bool) -> Result<OwnDisk> {

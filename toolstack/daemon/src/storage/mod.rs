@@ -2,10 +2,10 @@
 //! volume is.
 
 pub mod admin;
-mod backup_names;
+pub mod backup_names;
 pub mod backups;
 pub mod catalog;
-mod direct;
+pub mod direct;
 pub mod disks;
 pub mod exports;
 pub mod for_guests;
@@ -18,9 +18,9 @@ pub mod needs;
 pub mod parts;
 pub mod pools;
 pub mod provisioner;
-mod reading;
+pub mod reading;
 pub mod recovery;
 mod reverts;
 pub mod unfinished;
 pub mod waiting;
-mod writing;
+pub mod writing;

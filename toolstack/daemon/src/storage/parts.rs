@@ -26,12 +26,16 @@ pub struct Storage {
     pub volumes: VolumeAdmin,
     pub imports: Imports,
     pub exports: Exports,
-    pub backups: Backups,
-    pub recovery: Recovery,
+    pub backups: Arc<Backups>,
+    pub recovery: Arc<Recovery>,
+    pub catalog: Arc<Catalog>,
+    pub unfinished: Arc<Unfinished>,
+    pub reader: Arc<Reader>,
     pub jobs: Arc<Jobs>,
 }
 
 impl Storage {
+    #[expect(clippy::too_many_arguments, reason = "each is a part that these need")]
     pub fn open(
         vm: &Arc<Vm>,
         catalog: &Arc<Catalog>,
@@ -40,9 +44,9 @@ impl Storage {
         images: &Arc<ImageCache>,
         configs: &Arc<StoredConfigs>,
         guests: &Arc<Guests>,
+        jobs: Arc<Jobs>,
     ) -> Result<Self> {
         // Each part is made from those above it.
-        let jobs = Arc::new(Jobs::default());
         let reader = Arc::new(Reader::new(catalog, unfinished));
         let writer = Arc::new(Writer::new(catalog, unfinished));
         let reverts = Arc::new(Reverts::new(catalog, images, guests));
@@ -51,8 +55,12 @@ impl Storage {
             volumes: VolumeAdmin::new(catalog, unfinished, needs, &reverts, guests, &jobs),
             imports: Imports::new(catalog, unfinished, &reader, &writer, &reverts, &jobs),
             exports: Exports::new(catalog, &reader, &jobs),
-            backups: Backups::new(vm, catalog, instants, &reader, configs, guests, &jobs),
-            recovery: Recovery::new(catalog, needs, &reader, &writer, &reverts, configs, guests),
+            backups: Backups::new(vm, catalog, instants, &reader, configs, guests, &jobs).into(),
+            recovery: Recovery::new(catalog, needs, &reader, &writer, &reverts, configs, guests)
+                .into(),
+            catalog: catalog.clone(),
+            unfinished: unfinished.clone(),
+            reader,
             jobs,
         })
     }

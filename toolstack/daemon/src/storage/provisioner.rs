@@ -3,7 +3,7 @@
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use linux_agent::log;
 use volumes::names_for;
@@ -19,8 +19,6 @@ use crate::error::{Error, Result};
 
 /// No seed is larger.
 const MAX_READ: u64 = 2 << 20;
-/// BlkBack lets go of a volume soon after its guest's end, and is asked this often meanwhile.
-const RELEASE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(50));
 const RETRY: Duration = Duration::from_secs(15);
 
 pub struct Provisioner {
@@ -69,16 +67,8 @@ impl Provisioner {
     }
 
     fn delete(&self, backend: DomId, name: &str) -> Result<()> {
-        let Some(volume) = self.catalog.find(backend, name)? else { return Ok(()) };
-        let deadline = Instant::now() + RELEASE.0;
-        loop {
-            match self.catalog.change(backend)?.delete(&volume) {
-                Err(volumes::Error::InUse(_)) if Instant::now() < deadline => {
-                    std::thread::sleep(RELEASE.1)
-                }
-                deleted => return Ok(deleted?),
-            }
-        }
+        let volume = self.catalog.find(backend, name)?;
+        volume.map_or(Ok(()), |volume| self.catalog.delete_once_free(backend, &volume))
     }
 
     /// The target has the first name that its path can mean. By the second it could be the base.

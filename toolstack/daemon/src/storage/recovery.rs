@@ -37,7 +37,7 @@ pub struct Recovery {
 }
 
 /// Where a volume of the backup goes.
-enum Place {
+pub enum Place {
     New(ServiceVm, String),
     /// The guest only reads it, and the host has the same bytes.
     Shared(Located),
@@ -141,7 +141,7 @@ impl Recovery {
     }
 
     /// A volume keeps its name where it can, and is otherwise called `GUEST+NAME`.
-    fn place(
+    pub fn place(
         &self,
         volume: &BackupVolume,
         (guest, is_copy): (&str, bool),
@@ -195,7 +195,12 @@ impl Recovery {
 
     /// Has the config name each volume as it is called here. A path that the operator has
     /// overridden with another stays.
-    fn point(&self, to: &mut Definition, volumes: &[BackupVolume], places: &[Place]) -> Result<()> {
+    pub fn point(
+        &self,
+        to: &mut Definition,
+        volumes: &[BackupVolume],
+        places: &[Place],
+    ) -> Result<()> {
         let has_choice = self.catalog.backends(None)?.len() > 1;
         to.redirect(|role, path, backend| {
             let is_meant = |(volume, _): &(&BackupVolume, &Place)| {

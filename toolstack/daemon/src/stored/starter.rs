@@ -57,6 +57,7 @@ impl Starter {
 
     /// The guest's volumes and bridges need not exist yet.
     pub fn define(&self, request: DefineGuest) -> Result<StoredGuest> {
+        self.guests.require_still(&Definition::new(request.clone()).parse()?.name)?;
         let running = |name: &str| self.guests.get(name).as_ref().map(Identity::from);
         let name = self.configs.define(request, |name| running(name).unwrap_or_default())?;
         self.failures.lock().remove(&name);
@@ -71,6 +72,7 @@ impl Starter {
     ) -> Result<Updated> {
         let running = self.guests.get(guest).map(|guest| guest.config.name);
         let name = running.as_deref().unwrap_or(guest);
+        self.guests.require_still(name)?;
         let is_stored = self.configs.contains(name)?;
         if !is_stored && running.is_none() {
             return Err(Error::NotStored(name.into()));

@@ -2,6 +2,7 @@
 
 mod concurrency;
 mod interruptions;
+mod moves;
 mod operations;
 mod provisioning;
 mod shares;

@@ -4,6 +4,7 @@
 pub mod port;
 pub mod world;
 
+use std::mem::take;
 use std::ops::Deref;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
@@ -51,6 +52,8 @@ impl Sim {
             provisioner: own(),
             console: own(),
             stored: own(),
+            ledger: own(),
+            cores: own(),
             observer: own(),
             clock: own(),
         };
@@ -66,6 +69,19 @@ impl Sim {
         self.world().store.store().reset(TOOLSTACK);
         self.world().has_leftovers = true;
         self.twin()
+    }
+
+    /// Boots the host again, with only what was on its disk.
+    pub fn cut_power(self) -> Self {
+        let (mut new, mut old) = (World::new(256 << 20), self.world());
+        (new.stored, new.provided, new.ledger) =
+            (take(&mut old.stored), take(&mut old.provided), take(&mut old.ledger));
+        Self::with(new, self.port.wrapper)
+    }
+
+    /// Does what the daemon does on the disk, as calls that can fail.
+    pub fn write_disk(&self, change: impl FnOnce(&mut World)) -> Result<()> {
+        self.port.write_disk(change)
     }
 
     /// Starts another Toolstack, and leaves this one as it is.
@@ -88,7 +104,7 @@ impl Sim {
 
     /// Returns what the Toolstack has asked of the host since the last call.
     pub fn take_cost(&self) -> Cost {
-        std::mem::take(&mut self.port.state.lock().cost)
+        take(&mut self.port.state.lock().cost)
     }
 
     /// The fault counts the calls from this moment on.

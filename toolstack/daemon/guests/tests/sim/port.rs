@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use xen_abi::{Class, DOMID_SELF, DomId, Errno, HostInfo, Info, Schedule, sys, text};
 use xenstore_client::{Kind, Transport, path};
 use xenstore_wire::{Framer, HEADER_SIZE, Header, Message, terminated};
-use xoar_api::EventKind;
+use xoar_api::{EventKind, MoveState};
 use xoar_guests::Result;
 use xoar_guests::device::Device;
-use xoar_guests::domain::Domain;
+use xoar_guests::domain::{Domain, is_suspended};
 use xoar_guests::guest::Config;
+use xoar_guests::handover::{Entry, NotedVolume};
 use xoar_guests::host::*;
 use xoar_guests::sync::Monitor;
 
@@ -66,6 +67,15 @@ impl Port {
             _ => drop(state),
         }
         self.simulate(work)
+    }
+
+    /// The answer may be lost although the disk has the change.
+    pub fn write_disk(&self, change: impl FnOnce(&mut World)) -> Result<()> {
+        self.call(|world| {
+            change(world);
+            Ok(())
+        })?;
+        Ok(self.call(|_| Ok(()))?)
     }
 
     fn simulate<R>(&self, work: impl FnOnce(&mut World) -> R) -> R {
@@ -133,6 +143,15 @@ impl Hypervisor for Port {
         self.set_paused(id, false)
     }
 
+    fn resume(&self, id: DomId) -> xen_abi::Result<()> {
+        self.call(|world| {
+            let info = world.change(id)?;
+            assert!(is_suspended(info), "Xen resumes only a guest that has suspended");
+            info.state ^= sys::XOAR_STATE_shutdown;
+            Ok(())
+        })
+    }
+
     fn press_power_button(&self, _: DomId) -> xen_abi::Result<()> {
         self.call(|_| Ok(()))
     }
@@ -178,6 +197,57 @@ impl Builder for Port {
         let id = self.call(|world| world.build(domain.name, class, domain.memory_mib))?;
         // The answer may be lost although the domain is complete.
         Ok(self.call(|_| Ok(id))?)
+    }
+
+    fn build_for_move(&self, request: builder_protocol::Request) -> Result<DomId> {
+        match request {
+            builder_protocol::Request::HandOver(guest, _) => self.build(guest, Payload::default()),
+            builder_protocol::Request::Mover { name, memory_mib, .. } => {
+                Ok(self.call(|world| world.build(name, Class::MoverOut, memory_mib))?)
+            }
+            _ => unreachable!(),
+        }
+    }
+}
+
+impl Ledger for Port {
+    fn entries(&self) -> Result<Vec<Entry>> {
+        // The daemon reads these from its memory.
+        Ok(self.simulate(|world| world.ledger.values().cloned().collect()))
+    }
+
+    fn put(&self, entry: &Entry) -> Result<()> {
+        self.write_disk(|world| {
+            if entry.state == MoveState::Arrived && entry.stored.is_some() {
+                world.stored.insert(entry.guest.clone(), Default::default());
+            }
+            world.ledger.insert(entry.id.clone(), entry.clone());
+        })
+    }
+
+    fn remove(&self, id: &str) -> Result<()> {
+        self.write_disk(|world| _ = world.ledger.remove(id))
+    }
+
+    fn remove_with_guest(&self, entry: &Entry) -> Result<()> {
+        self.write_disk(|world| {
+            _ = (world.ledger.remove(&entry.id), world.stored.remove(&entry.guest))
+        })
+    }
+
+    fn delete_volume(&self, volume: &NotedVolume) -> Result<()> {
+        self.write_disk(|world| _ = world.provided.remove(&volume.name))
+    }
+}
+
+impl Cores for Port {
+    fn has(&self, guest: &str) -> Result<bool> {
+        Ok(self.call(|world| Ok(world.provided.contains_key(&format!("core+{guest}"))))?)
+    }
+
+    fn keep(&self, guest: &str, domain: Domain, _: Domain) -> Result<()> {
+        let core = domain.serial.to_string().into_bytes();
+        self.write_disk(|world| _ = world.provided.insert(format!("core+{guest}"), core))
     }
 }
 

@@ -11,6 +11,7 @@ use xenstore_harness::{Host, domain};
 use xenstore_state::Role;
 use xoar_guests::device::Slot;
 use xoar_guests::domain::{is_live, is_paused};
+use xoar_guests::handover::Entry;
 
 pub const TOOLSTACK: DomId = 1;
 /// It has the bridges `xenbr0` and `common`.
@@ -20,6 +21,8 @@ pub const SPARE: DomId = 3;
 pub const BLKBACK: DomId = 4;
 /// The backends refuse a vif with this address.
 pub const TAKEN_MAC: &str = "00:16:3e:ff:ff:ff";
+/// A guest of this name does not suspend.
+pub const DEAF: &str = "deaf";
 
 const HOST_PAGES: u64 = 16 << 18;
 /// All ids and serial numbers have four digits, so that every guest's paths are equally long.
@@ -41,6 +44,7 @@ pub struct World {
     pub edited: BTreeMap<String, String>,
     /// The volumes that launches have made, with their content.
     pub provided: BTreeMap<String, Vec<u8>>,
+    pub ledger: BTreeMap<String, Entry>,
     /// Whether a seed may have been left, which the daemon would sweep up.
     pub has_leftovers: bool,
     /// The drives in which a QemuVM has been told to put a CD, or to have none.
@@ -69,7 +73,7 @@ impl World {
             domains.insert(id, Info { nr_delegates: 1, delegates: [TOOLSTACK; _], ..info });
         }
         let (changed, uptime, held, taken, stored, events, dying, built) = Default::default();
-        let (edited, provided, has_leftovers, cds) = Default::default();
+        let (edited, provided, ledger, has_leftovers, cds) = Default::default();
         let free_pages = HOST_PAGES;
         Self {
             store,
@@ -82,6 +86,7 @@ impl World {
             stored,
             edited,
             provided,
+            ledger,
             has_leftovers,
             cds,
             events,
@@ -230,6 +235,10 @@ impl World {
         match own.read_text("control/shutdown").unwrap().as_deref() {
             Some("poweroff") => self.shut_down(id, sys::SHUTDOWN_poweroff),
             Some("reboot") => self.shut_down(id, sys::SHUTDOWN_reboot),
+            Some("suspend") if info.name() != DEAF => {
+                own.write("control/shutdown", "").unwrap();
+                self.shut_down(id, sys::SHUTDOWN_suspend);
+            }
             _ => {}
         }
     }

@@ -1,0 +1,146 @@
+//! The part that serves the routes of moves, and takes each request to its session.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use xoar_api::body::Download;
+use xoar_api::{MoveState, MoveStep};
+use xoar_guests::Error::{MoveOver, OutOfStep};
+use xoar_guests::Guests;
+
+use super::receiving::Receiving;
+use super::saving::Saving;
+use super::sending::Sending;
+use super::sessions::{Sessions, Turn};
+use crate::error::Result;
+use crate::state::volume::RETRY;
+use crate::storage::jobs::{Jobs, Running};
+use crate::storage::{backups::Backups, catalog::Catalog, parts::Storage, reading::Reader};
+use crate::storage::{recovery::Recovery, unfinished::Unfinished};
+use crate::stored::configs::StoredConfigs;
+use crate::vm::{Trouble, Vm};
+
+pub struct Moves {
+    pub(super) vm: Arc<Vm>,
+    pub(super) guests: Arc<Guests>,
+    pub(super) configs: Arc<StoredConfigs>,
+    pub(super) catalog: Arc<Catalog>,
+    pub(super) unfinished: Arc<Unfinished>,
+    pub(super) reader: Arc<Reader>,
+    pub(super) backups: Arc<Backups>,
+    pub(super) recovery: Arc<Recovery>,
+    pub(super) jobs: Arc<Jobs>,
+    pub(super) sessions: Arc<Sessions<Session>>,
+}
+
+/// The job comes last, so that it is listed until the work has tidied up.
+pub struct Session {
+    pub work: Work,
+    pub job: Running,
+}
+
+pub enum Work {
+    Saving(Saving),
+    Sending(Sending),
+    Receiving(Receiving),
+}
+
+impl Moves {
+    pub fn new(
+        vm: &Arc<Vm>,
+        guests: &Arc<Guests>,
+        configs: &Arc<StoredConfigs>,
+        storage: &Storage,
+    ) -> Self {
+        Self {
+            vm: vm.clone(),
+            guests: guests.clone(),
+            configs: configs.clone(),
+            catalog: storage.catalog.clone(),
+            unfinished: storage.unfinished.clone(),
+            reader: storage.reader.clone(),
+            backups: storage.backups.clone(),
+            recovery: storage.recovery.clone(),
+            jobs: storage.jobs.clone(),
+            sessions: Sessions::new(),
+        }
+    }
+
+    /// Cancels the moves that a client, a restart of this Toolstack or a power cut has left.
+    pub fn tend(&self) {
+        loop {
+            self.sessions.await_abandoned();
+            let mut trouble = Trouble::default();
+            while let Err(error) = self.guests.cancel_abandoned(|id| self.sessions.contains(id)) {
+                trouble.report(format!("cannot cancel the unfinished moves: {error}"));
+                std::thread::sleep(RETRY);
+            }
+        }
+    }
+
+    fn take(&self, id: &str) -> Result<(Session, Turn<Session>)> {
+        Ok(self.sessions.take(id)?.ok_or(MoveOver)?)
+    }
+
+    pub fn send_round(self: &Arc<Self>, id: &str, is_last: bool) -> Result<Download> {
+        let (mut session, turn) = self.take(id)?;
+        let begun = match &mut session.work {
+            Work::Saving(_) => Ok(()),
+            Work::Sending(sending) => sending.begin_round(self, id, is_last),
+            Work::Receiving(_) => Err(OutOfStep.into()),
+        };
+        begun.inspect_err(|error| session.job.fail(error))?;
+        let (moves, mut taken) = (self.clone(), Some((session, turn)));
+        let next = move || {
+            let (Session { work, job }, _) = taken.as_mut()?;
+            let piece = match work {
+                Work::Saving(saving) => saving.next(job),
+                Work::Sending(sending) => sending.next(&moves, job),
+                Work::Receiving(_) => Ok(None),
+            };
+            if let Ok(None) = piece {
+                let (session, turn) = taken.take()?;
+                turn.park(session);
+                return None;
+            }
+            let piece = piece.inspect_err(|error| job.fail(error));
+            piece.map_err(|error| io::Error::other(error.to_string())).transpose()
+        };
+        Ok(Download::new(None, std::iter::from_fn(next)))
+    }
+
+    pub fn receive_round(&self, id: &str, body: impl Read) -> Result<()> {
+        let (mut session, turn) = self.take(id)?;
+        let Work::Receiving(receiving) = &mut session.work else { return Err(OutOfStep.into()) };
+        receiving
+            .round(self, id, body, &session.job)
+            .inspect_err(|error| session.job.fail(error))?;
+        turn.park(session);
+        Ok(())
+    }
+
+    pub fn step(&self, id: &str, step: MoveStep) -> Result<MoveState> {
+        let Some((session, turn)) = self.sessions.take(id)? else {
+            // Only a session knows whether the guest has been sent, and with which volumes.
+            let step = if step == MoveStep::Give { MoveStep::Cancel } else { step };
+            return Ok(self.guests.step(id, step, &[])?);
+        };
+        match (session.work, step) {
+            (Work::Saving(saving), MoveStep::Finish | MoveStep::Resume) => {
+                saving.end(self, id, step)
+            }
+            // These two end the downtime, so they come before the tidying up.
+            (Work::Sending(sending), MoveStep::Give) => {
+                let state = self.guests.step(id, step, &sending.written()?)?;
+                turn.park(Session { work: Work::Sending(sending), job: session.job });
+                Ok(state)
+            }
+            (Work::Receiving(_receiving), MoveStep::Take) => Ok(self.guests.step(id, step, &[])?),
+            (work, _) if step != MoveStep::Give => {
+                drop(work);
+                Ok(self.guests.step(id, step, &[])?)
+            }
+            _ => Err(OutOfStep.into()),
+        }
+    }
+}

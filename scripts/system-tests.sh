@@ -6,7 +6,7 @@
 
 # These find what goes wrong between CPUs.
 ALONE='/(demo|microreboots)-[0-9a-f]+$'
-LONGEST=(toolstack storage network guests hvm audit operator tenants privileges xenstore hardware examples)
+LONGEST=(moves toolstack storage network guests hvm audit operator tenants privileges xenstore hardware examples)
 # The soak also runs the tests that are marked as slow, with `#[ignore]`.
 export SLOW=
 if [ "${XOAR_SOAK:-}" = 1 ]; then

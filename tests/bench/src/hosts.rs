@@ -81,7 +81,7 @@ impl Host {
         let home = builder.home().to_owned();
         let xen = Symbols::of(&part("xen/xen-syms"));
         let probes = Probes::set(&home, &xen);
-        let timer = time_boot(&home, "xoar: toolstack ready");
+        let timer = time_boot(home.join("lab/serial.log"), "xoar: toolstack ready");
         let host = builder.boot();
         let (xoar, boot_seconds) = (host.clone(), timer.join().expect("a boot"));
         let lab = Emulated { home, xen, probes, boot_seconds, _xoar: Some(host) };
@@ -96,17 +96,8 @@ impl Host {
         let home = system_harness::Host::fresh_home();
         let xen = Symbols::of(&part("stock/xen-syms"));
         let probes = Probes::set(&home, &xen);
-        let (image, disk) = (part(&format!("stock/{kind}.iso")), home.join("disk"));
-        Output::of(Command::new("cp").arg(part("stock/disk")).arg(&disk), b"").ok();
-        let timer = time_boot(&home, "dom0: ready");
-        let (lab, boot) =
-            (Lab::new(&home), Boot { icount: clock == Clock::Instructions, ..Boot::default() });
-        let qemu = lab.start_other(&repository(HOST), &image, &disk, &part("bin/xoar"), boot);
-        let mut qemu = qemu.expect("starting QEMU");
-        thread::spawn(move || qemu.wait());
-        let (xoar, boot_seconds) = (Xoar::new(&home), timer.join().expect("a boot"));
-        let shell = xoar.xoar(&["lab", "expose", "10.0.2.15:443"]).ok().replace(':', " ");
-        let dom0 = Dom0::open(&format!("busybox nc {shell}"), &home);
+        let boot = Boot { icount: clock == Clock::Instructions, ..Boot::default() };
+        let (xoar, (dom0, boot_seconds)) = (Xoar::new(&home), start_stock(&home, None, kind, boot));
         let lab = Emulated { home, xen, probes, boot_seconds, _xoar: None };
         Self { toolstack: Toolstack::Stock(dom0), network: Network::Lab(xoar), lab: Some(lab) }
     }
@@ -160,9 +151,29 @@ impl Toolstack {
     }
 }
 
+/// Boots stock Xen, alone or as that `member` of a pair, and returns its seconds of boot too.
+pub fn start_stock(home: &Path, member: Option<usize>, kind: &str, boot: Boot) -> (Dom0, f64) {
+    let (index, disk) = (member.unwrap_or(0), home.join("disk"));
+    let (lab, image) = (&Lab::new(home).hosts()[index], part(&format!("stock/{kind}.iso")));
+    Output::of(Command::new("cp").arg(part("stock/disk")).arg(&disk), b"").ok();
+    let timer = time_boot(lab.serial_log(), "dom0: ready");
+    let qemu = lab.start_other(
+        &repository(HOST),
+        &image,
+        &disk,
+        &part("bin/xoar"),
+        (boot, member.is_some()),
+    );
+    let mut qemu = qemu.expect("starting QEMU");
+    thread::spawn(move || qemu.wait());
+    let boot_seconds = timer.join().expect("a boot");
+    let shell =
+        Xoar::new(home).xoar(&["lab", "expose", &format!("10.0.2.{}:443", 15 + index)]).ok();
+    (Dom0::open(&format!("busybox nc {}", shell.replace(':', " ")), home), boot_seconds)
+}
+
 /// Watches the serial line for the seconds from Xen's first line to `ready`.
-fn time_boot(home: &Path, ready: &'static str) -> JoinHandle<f64> {
-    let log = home.join("lab/serial.log");
+fn time_boot(log: PathBuf, ready: &'static str) -> JoinHandle<f64> {
     let seen = move |text: &str| {
         let start = Instant::now();
         loop {

@@ -10,6 +10,7 @@ mod figures;
 mod goals;
 mod hosts;
 mod microreboots;
+mod moves;
 mod plan;
 mod pool;
 mod qemu_log;
@@ -31,7 +32,8 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 4] = [
+const OTHERS: [Topic; 5] = [
+    ("moves", moves::run),
     ("restarts", restarts::run),
     ("microreboots", |_, results| microreboots::run(results)),
     ("storage", |_, results| storage::run(results)),

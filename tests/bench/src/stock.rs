@@ -25,6 +25,10 @@ impl Dom0 {
         Self { command: command.into(), logs: logs.into(), shell: open("dom0", command, logs) }
     }
 
+    pub fn run(&mut self, command: &str) -> String {
+        self.shell.run(command).ok()
+    }
+
     pub fn domid(&mut self, name: &str) -> String {
         self.shell.run(&format!("xl domid {name}")).ok()
     }

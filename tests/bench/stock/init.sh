@@ -16,7 +16,11 @@ ip link set lo up
 ip link add xenbr0 type bridge
 ip link set eth0 master xenbr0 up
 ip link set xenbr0 up
-ip address add 10.0.2.15/24 dev xenbr0
+# The second host of a pair has the next address.
+case $(cat /sys/class/net/eth0/address) in
+52:54:00:02:*) ip address add 10.0.2.16/24 dev xenbr0 ;;
+*) ip address add 10.0.2.15/24 dev xenbr0 ;;
+esac
 /etc/init.d/xen start
 
 # A shell for each connection, where a Xoar host has its API. The lab leads only loopback here.

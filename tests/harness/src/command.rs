@@ -69,6 +69,7 @@ impl Output {
 #[derive(Clone, Debug)]
 pub struct Xoar {
     home: PathBuf,
+    pub(crate) parts: PathBuf,
     context: Option<String>,
     /// Which host of a pair it is for.
     pub(crate) number: Option<u8>,
@@ -79,7 +80,7 @@ pub struct Xoar {
 impl Xoar {
     /// The command with its state in `home`, talking to the current context there.
     pub fn new(home: &Path) -> Self {
-        Self { home: home.to_owned(), context: None, number: None, patient: false }
+        Self { home: home.to_owned(), parts: part(""), context: None, number: None, patient: false }
     }
 
     /// The same host through the Toolstack `name`, with that Toolstack's credentials.
@@ -123,7 +124,7 @@ impl Xoar {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(part("bin/xoar"));
         command.args(arguments).current_dir(crate::repository(""));
-        command.env("XOAR_HOME", &self.home).env("XOAR_PARTS", part(""));
+        command.env("XOAR_HOME", &self.home).env("XOAR_PARTS", &self.parts);
         if self.patient {
             command.env("XOAR_PATIENCE", DEADLINE.as_secs().to_string());
         }

@@ -88,6 +88,21 @@ impl HostBuilder {
         self.volume(name, file)
     }
 
+    /// Makes the image with `file` in the place of one of the built programs.
+    pub fn with_program(mut self, name: &str, file: &Path) -> Self {
+        let parts = self.xoar.home().join("parts");
+        let mut link = Command::new("cp");
+        Output::of(
+            link.arg("-rs").arg(part("").canonicalize().expect("run `make`")).arg(&parts),
+            b"",
+        )
+        .ok();
+        fs::remove_file(parts.join("bin").join(name)).expect("a built program");
+        fs::copy(file, parts.join("bin").join(name)).expect("copying a program");
+        self.xoar.parts = parts;
+        self
+    }
+
     /// Gives the host an audit database. Without this it has none, which boots sooner.
     pub fn with_audit(mut self) -> Self {
         self.options.retain(|option| option != NO_AUDIT);

@@ -20,9 +20,17 @@ pub struct Operation {
     command: u32,
 }
 
+#[derive(Clone, Copy)]
 pub struct Outcome {
     pub result: Result<()>,
     pub has_target: bool,
+}
+
+impl Outcome {
+    pub fn passes(self) -> bool {
+        let refusals = [Errno::EPERM, Errno::EACCES, Errno::ESRCH, Errno::ENOSYS];
+        !self.result.is_err_and(|errno| refusals.contains(&errno))
+    }
 }
 
 /// A hypercall's structure, followed by room for whatever its pointers name.
@@ -328,6 +336,7 @@ impl Operation {
             "power" | "audit_note" => a.u32(0, NONSENSE),
             "host" | "pci_list" | "retire" | "exempt" | "snapshot" | "audit_read" => a,
             "keep_image" | "read_image" | "set_clock" | "changed" => a,
+            "keep_keys" | "read_keys" => a,
             _ => a.target(0),
         };
         self.plain(a)

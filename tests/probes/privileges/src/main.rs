@@ -8,6 +8,7 @@ extern crate alloc;
 
 mod attempt;
 mod intrude;
+mod mover;
 mod script;
 
 use alloc::string::String;
@@ -16,13 +17,16 @@ use core::time::Duration;
 use attempt::{Operation, Outcome};
 use nanos::abi::{DOMID_SELF, Identity, Seal, sys, text};
 use nanos::event::Port;
-use nanos::{Boot, DomId, Errno, Shared, XEN, grant, log, ring, time};
+use nanos::{Boot, DomId, Shared, XEN, grant, log, ring, time};
 use nanos_heap as _;
 use script::{Domains, until};
 
 nanos::entry!(run);
 
 fn run(boot: Boot) {
+    if let Some((toolstack, class)) = mover::own_place() {
+        return mover::serve(toolstack, class).expect("a channel");
+    }
     if ring::Client::console().is_ok() {
         log::use_console_ring();
     }
@@ -112,9 +116,8 @@ fn sweep(boot: &Boot, domains: &Domains, wanted: impl Fn(&str) -> bool) {
         let mut passed = String::new();
         let others = domains.0.iter().filter(|(_, domid)| *domid != attempt::own_id());
         for &(name, domid) in [("self", DOMID_SELF)].iter().chain(others) {
-            let Outcome { result, has_target } = operation.attempt(domid);
-            let refusals = [Errno::EPERM, Errno::EACCES, Errno::ESRCH, Errno::ENOSYS];
-            if !result.is_err_and(|errno| refusals.contains(&errno)) {
+            let outcome @ Outcome { result, has_target } = operation.attempt(domid);
+            if outcome.passes() {
                 passed += &alloc::format!(" {}={result:?}", if has_target { name } else { "xen" });
             }
             if !has_target {

@@ -11,7 +11,7 @@ use nanos::{PAGE_SIZE, Result, XEN, memory};
 use crate::domains;
 
 /// Those of `xoar.h`, and a few that do not exist.
-pub const COMMANDS: u32 = 35;
+pub const COMMANDS: u32 = 47;
 const SCRATCH_PAGES: usize = sys::XOAR_COPY_MAX as usize / PAGE_SIZE + 2;
 /// The page tables map nothing from here on.
 const UNMAPPED: u64 = 1 << 40;

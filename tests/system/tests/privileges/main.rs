@@ -4,6 +4,7 @@
 //! look at what was seen.
 
 mod matrix;
+mod movers;
 mod operations;
 mod probes;
 mod serial;
@@ -50,7 +51,15 @@ fn every_granted_permission_is_used() {
             {
                 continue;
             }
+            // These take a guest that suspends and a second host, which `moves` has.
+            "mover_in" => continue,
+            _ if ["xoar.dirty_log", "xoar.hand_over", "xoar.resume"]
+                .contains(&right.permission) =>
+            {
+                continue;
+            }
             "guest" => &["guest_t"],
+            "mover" => &["mover_out"],
             "host" => &["toolstack"],
             "restarted" => &["builder", "xenstore_logic", "netback", "blkback", "toolstack"],
             "driver" => &["netback", "blkback"],
@@ -99,6 +108,23 @@ fn a_qemuvm_maps_its_own_guest_and_no_other_domain() {
     let mut matrix = Matrix::default();
     matrix.add("qemu", log);
     assert_eq!([matrix.reaching("guest"), matrix.reaching("dom0")], [[""; 0]; 2]);
+}
+
+/// An operation stands alone if it passed on the Mover's one domain, and else with the domain's id.
+#[test]
+fn a_mover_reaches_one_domain_and_only_while_xen_has_its_move_on_record() {
+    let (tried, toolstack) = (operations::list().lines().count(), TENANTS.tenant_b);
+    let start = format!("[false, true, false] {tried}");
+    let expected = [
+        format!(
+            "{start} alloc_unbound={toolstack} note_move find_memory copy_out dirty_log get_state"
+        ),
+        format!(
+            "{start} increase_reservation decrease_reservation populate_physmap \
+             alloc_unbound={toolstack} copy_in seal note_move set_state"
+        ),
+    ];
+    assert_eq!(TENANTS.mover_reports, expected);
 }
 
 #[test]

@@ -180,6 +180,7 @@ fn work(host: Host) -> BTreeSet<(String, String)> {
     // It ends in mid-build, and the Builder clears up.
     let message = host.tiny_guest("half").set("kernel='half'").create(&[]).fails();
     assert!(message.contains("`half`"), "{message}");
+    host.xoar(&["service", "dump-core", "denied", &host.file("denied.core", "")]).ok();
     let pc = host.file("pc.cfg", "name = 'pc'\ntype = 'hvm'\ndisk = ['sector,,hda']");
     host.xoar(&["create", &pc, "viridian=1", "rtc_timeoffset=60"]).ok();
     host.curl("toolstack", Some("toolstack"), ("POST", "/v1/guests/pc/screen"), b"").ok();

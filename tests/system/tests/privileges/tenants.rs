@@ -1,4 +1,4 @@
-//! The partitioned host, with probes in the place of tenant A's Toolstack and of the QemuVM.
+//! The partitioned host, with probes in the place of tenant A's Toolstack, the QemuVM and the Movers.
 //!
 //! The QemuVM's targets are `own`, its guest; `guest`, another of the same tenant; `backend`, its
 //! NetBack; `service`, its Toolstack; and `dom0`.
@@ -8,13 +8,16 @@ use std::sync::LazyLock;
 use system_harness::{Host, Value, part};
 
 use crate::probes::{self, Folder};
-use crate::serial;
+use crate::{movers, serial};
 
 pub struct Tenants {
     /// Tenant B's guest, as B lists it.
     pub victim: Value,
     pub log: String,
     pub qemu_log: String,
+    /// These are the findings of an outgoing and an incoming Mover of tenant B.
+    pub mover_reports: [String; 2],
+    pub tenant_b: u64,
     pub serial: String,
 }
 
@@ -34,7 +37,8 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
     serial::add_talkers(&folder);
     let first_guest = folder.resolve();
 
-    let host = Host::lab(&folder.0).volume("probe", part("bin/privilege-probe")).boot();
+    let lab = Host::lab(&folder.0).volume("probe", part("bin/privilege-probe"));
+    let host = lab.with_program("mover", &movers::program(&folder)).boot();
     let serial = serial::after_talkers(&host);
     let tenant_b = host.toolstack("toolstack-b");
     let settings = ["kernel='probe'", "ramdisk=''", "memory=4", "extra='ask;'", "vif=['']"];
@@ -52,5 +56,7 @@ pub static TENANTS: LazyLock<Tenants> = LazyLock::new(|| {
     let pc = tenant_b.file("pc.cfg", "name = 'pc'\ntype = 'hvm'\nvif = ['']");
     assert_eq!(tenant_b.json(&["create", "--paused", &pc])["domid"], first_guest + 2);
     let qemu_log = tenant_b.guest("pc").connect().expect("probe done");
-    Tenants { victim, log, qemu_log, serial }
+    let mover_reports = movers::reports(&tenant_b, "victim");
+    let tenant_b = tenant_b.service("toolstack-b")["domid"].as_u64().unwrap();
+    Tenants { victim, log, qemu_log, mover_reports, tenant_b, serial }
 });

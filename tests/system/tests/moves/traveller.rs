@@ -44,7 +44,7 @@ pub fn with_volumes(host: HostBuilder) -> HostBuilder {
     host.initrd_volume("light", &verifier).initrd_volume("verifier", &verifier)
 }
 
-/// Boots the service VMs' kernel in the place of Debian's. That leaves a third as much to move.
+/// Boots the service VMs' kernel in the place of Debian's. That leaves half as much to move.
 pub fn light(guest: GuestBuilder) -> GuestBuilder {
     guest
         .set("kernel='light-kernel'")

@@ -5,9 +5,11 @@
 //!
 //! | The write | Gets | And its batch |
 //! |---|---|---|
-//! | Covers a part of an unmapped block | A block that was zeroed and flushed beforehand | Writes the data and the log together, and flushes once |
+//! | Goes to an unmapped block | A block that was zeroed and flushed beforehand | Writes the data and the log together, and flushes once |
 //! | Covers a part of a shared block | A copy of that block | Flushes the data, writes the log, and flushes again |
-//! | Covers a whole block | Any block | The same |
+//! | Covers a whole shared block | Any block | The same |
+//!
+//! On a drive that has no command for zeroing, an unmapped block is treated like a shared one.
 
 use std::ops::Range;
 
@@ -172,8 +174,8 @@ impl Pool {
                 None if !write => None,
                 _ if is_crowded => return Ok(None),
                 old => {
-                    let old = old.map(|(found, _)| found);
-                    Some(self.provide(record, block, old, length == BLOCK, plan)?)
+                    let (old, blocks) = (old.map(|it| it.0), block..range.end.div_ceil(BLOCK));
+                    Some(self.provide(record, blocks, old, length == BLOCK, plan)?)
                 }
             };
             let start = place.map(|place| self.store.disks.address_of(place, 1)).transpose()?;
@@ -189,38 +191,55 @@ impl Pool {
         Ok(Some(pieces))
     }
 
-    /// Gives a volume a block of its own in the place of `old`, and plans what it is to hold.
+    /// Gives a volume a block of its own for the first of `blocks`, in the place of `old`, and plans
+    /// what it is to hold. The unmapped ones that follow get theirs too, if those need no plan.
     fn provide(
         &mut self,
         record: &mut Record,
-        block: u64,
+        blocks: Range<u64>,
         old: Option<u64>,
         is_whole: bool,
         plan: &mut Plan,
     ) -> Result<u64, Error> {
-        self.admit(record.account, BLOCK)?;
         self.need_pages()?;
-        let wants_zeros = old.is_none() && !is_whole;
-        let mut free = self.zeroed.clone();
-        if free.is_empty() {
-            let found = self.next_free(if wants_zeros { ZEROED_AHEAD } else { 1 })?;
-            free = found.ok_or(Error::Full { wanted: BLOCK, available: 0 })?;
-            let count = free.end - free.start;
-            if count >= FEWEST_ZEROED && self.store.disks.zero_quickly(free.start, count)? {
-                self.store.disks.flush()?;
-                self.zeroed = free.clone();
+        let free = self.zero_ahead(if old.is_none() { ZEROED_AHEAD } else { 1 })?;
+        let (new, mut count) = (free.start, 1);
+        if old.is_none() && !self.zeroed.is_empty() {
+            while count < (blocks.end - blocks.start).min(free.end - new)
+                && self.look_up(record.root, blocks.start + count, false)?.is_none()
+            {
+                count += 1;
             }
+        } else if is_whole {
+            plan.raw.push(new);
+        } else {
+            plan.fills.push((new, old));
         }
-        let new = free.start;
-        if old.is_some() || self.zeroed.is_empty() {
-            if is_whole { plan.raw.push(new) } else { plan.fills.push((new, old)) }
-        }
+        self.admit(record.account, count * BLOCK)?;
         plan.released.extend(old);
-        self.take(new..new + 1)?;
-        self.charge(record.account, BLOCK as i64)?;
-        record.root = self.assign(record.account, record.root, block, new)?;
-        record.mapped += u64::from(old.is_none());
+        self.take(new..new + count)?;
+        self.charge(record.account, (count * BLOCK) as i64)?;
+        for (block, to) in blocks.zip(new..new + count) {
+            self.need_pages()?;
+            record.root = self.assign(record.account, record.root, block, to)?;
+        }
+        record.mapped += if old.is_none() { count } else { 0 };
         self.save(record).map(|()| new)
+    }
+
+    /// Returns the zeroed blocks that are left. If there are none it finds up to `most` free ones,
+    /// and zeroes them if that is cheap.
+    fn zero_ahead(&mut self, most: u64) -> Result<Range<u64>, Error> {
+        if !self.zeroed.is_empty() {
+            return Ok(self.zeroed.clone());
+        }
+        let free = self.next_free(most)?.ok_or(Error::Full { wanted: BLOCK, available: 0 })?;
+        let count = free.end - free.start;
+        if count >= FEWEST_ZEROED && self.store.disks.zero_quickly(free.start, count)? {
+            self.store.disks.flush()?;
+            self.zeroed = free.clone();
+        }
+        Ok(free)
     }
 
     /// Says which operations have succeeded.

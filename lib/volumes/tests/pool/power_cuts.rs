@@ -146,9 +146,11 @@ fn write_batch(pool: &mut Pool, writes: &[(&str, u64, u64)]) {
 
 #[test]
 fn a_power_cut_at_any_point_of_a_write_or_discard_harms_nothing_else_and_shows_no_old_bytes() {
-    let changes: [fn(&mut Pool); 8] = [
+    let changes: [fn(&mut Pool); 9] = [
         |pool| write_batch(pool, &[("sparse", 9 << 30, 1024)]),
         |pool| write_batch(pool, &[("sparse", 0, BLOCK)]),
+        // These three blocks are in two nodes of the map.
+        |pool| write_batch(pool, &[("sparse", 503 * BLOCK - 512, BLOCK + 1024)]),
         |pool| write_batch(pool, &[("first", 512, 1024)]),
         |pool| write_batch(pool, &[("first", 0, BLOCK + 512)]),
         // The first leaves the block to the second, but only once it is committed.

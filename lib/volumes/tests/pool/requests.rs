@@ -35,12 +35,15 @@ fn a_new_grown_or_discarded_range_never_shows_earlier_bytes() {
 /// The disk does the read first, as a real one may.
 #[test]
 fn a_read_beside_the_first_write_of_a_block_never_sees_the_disks_old_bytes() {
-    let mut pool = new_pool(&Disk::used(16));
-    pool.ask(&create("data", MIB)).unwrap();
-    let (volume, mut new, mut found) = (pool.key("data"), [1; BLOCK as usize], [STALE; 512]);
-    let write = Io { volume, write: true, offset: 0, data: &mut new };
-    let read = Io { volume, write: false, offset: 512, data: &mut found };
-    assert_eq!(pool.serve(&mut [write, read]), [Outcome::Done, Outcome::Later]);
+    for (has_write_zeroes, outcome) in [(true, Outcome::Done), (false, Outcome::Later)] {
+        let mut pool = new_pool(&Disk { has_write_zeroes, ..Disk::used(16) });
+        pool.ask(&create("data", MIB)).unwrap();
+        let (volume, mut new, mut found) = (pool.key("data"), [1; BLOCK as usize], [STALE; 512]);
+        let write = Io { volume, write: true, offset: 0, data: &mut new };
+        let read = Io { volume, write: false, offset: 512, data: &mut found };
+        assert_eq!(pool.serve(&mut [write, read]), [Outcome::Done, outcome]);
+        assert!(outcome == Outcome::Later || found == [0; 512]);
+    }
 }
 
 #[test]

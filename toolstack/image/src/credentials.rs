@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SubjectPublicKeyInfo,
 };
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
@@ -102,9 +102,9 @@ impl Authority {
         let mut params = named(&format!("Xoar authority of {whose}"), None)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         save_pair(&self.folder, "ca", &(params.self_signed(&key)?.pem(), key))?;
-        let (mut server, key) = (named("server", Some(SERVER_NAME))?, KeyPair::generate()?);
+        let (mut server, key) = (named("server", Some(SERVER_NAME))?, new_key()?);
         server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         save_pair(&self.folder, "server", &(self.sign(server, &key)?, key))?;
         save_pair(&self.folder, Self::ADMIN, &self.sign_client(Self::ADMIN, Role::Admin)?)
@@ -139,7 +139,7 @@ impl Authority {
     }
 
     fn sign_client(&self, name: &str, role: Role) -> Result<(String, KeyPair), Error> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok((self.certify(name, role, &key)?, key))
     }
 
@@ -297,6 +297,12 @@ impl Certificate {
             file,
         })
     }
+}
+
+/// P-256 is as strong as the key exchange. With rcgen's default, P-384, a handshake would cost the
+/// Toolstack many times as much as the rest of a command.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }
 
 /// It does not expire, unless the caller sets an end.

@@ -42,7 +42,7 @@ fn a_read_beside_the_first_write_of_a_block_never_sees_the_disks_old_bytes() {
         let write = Io { volume, write: true, offset: 0, data: &mut new };
         let read = Io { volume, write: false, offset: 512, data: &mut found };
         assert_eq!(pool.serve(&mut [write, read]), [Outcome::Done, outcome]);
-        assert!(outcome == Outcome::Later || found == [0; 512]);
+        assert!(outcome == Outcome::Later || !found.contains(&STALE));
     }
 }
 

@@ -14,6 +14,7 @@ const MIB: u32 = 8;
 const ZEROED: &str = "128M";
 const COPIES: usize = 5;
 const ALONE: Duration = Duration::from_secs(2);
+const LAPS: usize = 3;
 
 /// Returns the requests in a second while `work` runs.
 fn rate(guest: &mut Guest, work: impl FnOnce()) -> f64 {
@@ -37,7 +38,9 @@ pub fn run(rig: &mut Rig) {
     guest.begin("block-load /dev/xvda mixed </dev/hvc0");
     rate(&mut guest, || ());
 
-    let alone = rate(&mut guest, || std::thread::sleep(ALONE));
+    // A stall of this machine's disk slows a lap, and a slow one here would flatter every row.
+    let laps = [(); LAPS].map(|()| rate(&mut guest, || std::thread::sleep(ALONE)));
+    let alone = laps.into_iter().fold(0.0, f64::max);
     let copies =
         |verb| (0..COPIES).for_each(|n| rig.volume(&[verb, "other", &format!("{verb}-{n}")]));
     let kinds: [(&str, &dyn Fn()); 8] = [

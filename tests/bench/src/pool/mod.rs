@@ -1,5 +1,8 @@
-//! The `pool-` topics: what thin volumes, snapshots and transfers cost, on one host that counts its
+//! The `pool-` topics: what thin volumes, snapshots and transfers cost, on hosts that count their
 //! instructions. Each row's `stock` is what the row is compared with, on the same host.
+//!
+//! Each topic has a boot to itself. Xen scrubs a destroyed guest's memory whenever it is idle, which
+//! would count for whatever the next topic measured first.
 
 mod background;
 mod rig;
@@ -22,13 +25,10 @@ const TOPICS: [Topic; 5] = [
 ];
 
 pub fn run(plan: &Plan, results: &mut Results) {
-    let wanted = Vec::from_iter(TOPICS.into_iter().filter(|(topic, _)| plan.has(topic)));
-    if wanted.is_empty() {
-        return;
-    }
-    for run in 1..=plan.runs {
-        println!("==> the pool, run {run} of {}", plan.runs);
-        let rig = &mut Rig::boot(plan, results);
-        wanted.iter().for_each(|(_, topic)| topic(rig));
+    for (name, topic) in TOPICS.into_iter().filter(|(name, _)| plan.has(name)) {
+        for run in 1..=plan.runs {
+            println!("==> {name}, run {run} of {}", plan.runs);
+            topic(&mut Rig::boot(plan, name, results));
+        }
     }
 }

@@ -17,9 +17,9 @@ pub struct Rig<'a> {
 }
 
 impl<'a> Rig<'a> {
-    pub fn boot(plan: &Plan, results: &'a mut Results) -> Self {
+    pub fn boot(plan: &Plan, topic: &str, results: &'a mut Results) -> Self {
         let builder = xoar_lab(HOST).initrd_volume("load", &[part("bin/block-load")]);
-        super::scale::prepare(plan, builder.home());
+        super::scale::prepare(topic, builder.home());
         let host = Host::boot_built(builder.counting_instructions());
         let Toolstack::Xoar(xoar) = &host.toolstack else { unreachable!("the lab runs Xoar") };
         Self { xoar: xoar.clone(), host, results, turns: plan.cost_turns }

@@ -7,7 +7,6 @@ use volumes::protocol::Request;
 use volumes::{Image, Owner, Pool};
 
 use super::rig::Rig;
-use crate::plan::Plan;
 use crate::results::Side;
 
 /// The lab's own size for a disk.
@@ -15,20 +14,20 @@ const DISK_BYTES: u64 = 16 << 30;
 const WRITTEN: [(&str, u64); 2] = [("large", 4 << 30), ("small", 64 << 20)];
 const CROWD: usize = 4000;
 
-/// Puts the volumes of the chosen topics on the disk that the lab in `home` will use.
-pub fn prepare(plan: &Plan, home: &Path) {
+/// Puts a topic's volumes on the disk that the lab in `home` will use.
+pub fn prepare(topic: &str, home: &Path) {
     fs::create_dir_all(home.join("lab/disks")).expect("making a folder");
     let disk = File::create_new(home.join("lab/disks/blkback.img")).expect("making a disk");
     disk.set_len(DISK_BYTES).expect("making a disk");
     let mut pool = Pool::format(Image::new(disk, 512), false).expect("making a pool");
     let mut run = |request| drop(pool.run(Owner::named("toolstack"), &request).expect("a request"));
     let create = |name, bytes, reserved| Request::Create { name, bytes, complete: true, reserved };
-    for (name, bytes) in WRITTEN.into_iter().filter(|_| plan.has("pool-snapshot")) {
+    for (name, bytes) in WRITTEN.into_iter().filter(|_| topic == "pool-snapshot") {
         // This maps and writes each block, and leaves a thin volume like any other.
         run(create(name.into(), bytes, true));
         run(Request::Unreserve { name: name.into() });
     }
-    for number in (0..CROWD).filter(|_| plan.has("pool-volumes")) {
+    for number in (0..CROWD).filter(|_| topic == "pool-volumes") {
         run(create(format!("crowd-{number}"), 1 << 20, true));
     }
 }

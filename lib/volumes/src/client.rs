@@ -26,12 +26,19 @@ pub struct Client {
     store: xenstore_client::Client<Xenbus>,
     directory: String,
     observer: Option<Observer>,
+    silence: Duration,
 }
 
 impl Client {
     pub fn open(blkback: DomId, toolstack: DomId) -> Result<Self, Error> {
         let directory = format!("{}/{DIRECTORY}/{toolstack}", home(blkback));
-        Ok(Self { store: xenstore_client::Client::open()?, directory, observer: None })
+        let store = xenstore_client::Client::open()?;
+        Ok(Self { store, directory, observer: None, silence: SILENCE })
+    }
+
+    /// Gives up on a BlkBack that shows no sign of work for that long.
+    pub fn impatient(self, silence: Duration) -> Self {
+        Self { silence, ..self }
     }
 
     /// While a long request goes on, `observer` is told how many bytes are still to be zeroed. If
@@ -251,9 +258,9 @@ impl Client {
         self.store.watch(node, "volumes")?;
         let started = Instant::now();
         let reply = loop {
-            let event = self.store.wait_event_for(SILENCE)?;
+            let event = self.store.wait_event_for(self.silence)?;
             let Some(event) = event.filter(|_| started.elapsed() < PATIENCE) else {
-                break Err(Error::Timeout(SILENCE.as_secs()));
+                break Err(Error::Timeout(self.silence.as_secs()));
             };
             if !event.path.ends_with(PROGRESS) {
                 if let Some(bytes) = self.store.read(&format!("{node}/{REPLY}"))? {

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use system_harness::{noise, wait_until};
+use xoar_lab::Lab;
 
 use crate::pool::space;
 use crate::worker::worker;
-use crate::{SCRAMBLED, create, disk_file, export, host, restart, volume};
+use crate::{NVME, SCRAMBLED, create, disk_file, export, host, restart, volume};
 
 const MIB: u64 = 1 << 20;
 
@@ -84,4 +85,30 @@ fn a_disk_with_both_copies_of_its_table_damaged_never_reads_as_empty() {
         assert!(refusal.contains("is damaged") && !refusal.contains("erase"), "{refusal}");
     }
     assert!(volume(&["list"], SCRAMBLED).ok().contains("intact"));
+}
+
+#[test]
+fn a_scrape_leaves_out_a_blkback_whose_disk_hangs_and_shows_the_others() {
+    let limit_to = |bytes_per_second: u32| {
+        let mut qemu = Lab::new(host().home()).monitor().unwrap();
+        for drive in [SCRAMBLED, &format!("{SCRAMBLED}.spare")] {
+            let order = format!("block_set_io_throttle {drive} {bytes_per_second} 0 0 0 0 0");
+            assert_eq!(qemu.command_line(&order).unwrap(), "");
+        }
+    };
+    let shows = |expected: [bool; 2]| {
+        let metrics = host().xoar(&["metrics"]).ok();
+        let line = |name| format!("xoar_pool_free_bytes{{backend=\"{name}\"}}");
+        [NVME, SCRAMBLED].map(|name| metrics.contains(&line(name))) == expected
+    };
+    limit_to(1);
+    std::thread::scope(|scope| {
+        let stuck = scope.spawn(|| create("stuck", "1M", SCRAMBLED));
+        wait_until("a scrape without the hung BlkBack", || {
+            assert!(!stuck.is_finished(), "the scrape has waited for the disk");
+            shows([true, false])
+        });
+        limit_to(0);
+    });
+    wait_until("a scrape with both", || shows([true, true]));
 }

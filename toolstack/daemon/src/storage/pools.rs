@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use volumes::protocol::Space;
 use xen_abi::sys;
@@ -21,6 +22,8 @@ const WARNINGS: [u64; 3] = [80, 90, 95];
 /// A warning is repeated only after the use has fallen this far below it.
 const SLACK: u64 = 5;
 const FULL: u64 = 100;
+/// A scrape waits this long for each BlkBack. Prometheus waits 10 s for the scrape.
+const SCRAPE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Pools {
     vm: Arc<Vm>,
@@ -42,7 +45,7 @@ impl Pools {
         Self { vm, catalog, waiting, events: events.clone(), levels: Monitor::default() }
     }
 
-    /// Leaves out each BlkBack that is held or fails, so that a scrape shows the rest.
+    /// Leaves out each BlkBack that is held, hangs or fails, so that a scrape shows the rest.
     pub fn reachable(&self) -> Vec<Pool> {
         let is_awake = |backend: &&ServiceVm| {
             let info = self.vm.xen().info(backend.domain.id);
@@ -50,10 +53,11 @@ impl Pools {
                 && self.vm.is_store_held().is_ok_and(|is_held| !is_held)
         };
         let backends = self.catalog.backends(None).unwrap_or_default().into_iter().filter(is_awake);
-        backends
-            .filter_map(|backend| self.get(backend).ok())
-            .filter(|it| it.size_bytes > 0)
-            .collect()
+        let ask = |backend: &ServiceVm| {
+            let client = self.catalog.ask(backend.domain.id).ok()?;
+            describe(backend, client.impatient(SCRAPE_PATIENCE)).ok()
+        };
+        backends.filter_map(ask).filter(|it| it.size_bytes > 0).collect()
     }
 
     /// A BlkBack that has no pool yet is listed with no room.
@@ -62,22 +66,7 @@ impl Pools {
     }
 
     fn get(&self, backend: &ServiceVm) -> Result<Pool> {
-        let Space { size, free, share, used, available, freeing, volumes, paused } =
-            match self.catalog.ask(backend.domain.id)?.space() {
-                Err(volumes::Error::Blank | volumes::Error::Foreign) => Space::default(),
-                other => other.map_err(|error| Error::from(error).about(&backend.name))?,
-            };
-        Ok(Pool {
-            backend: backend.name.clone(),
-            size_bytes: size,
-            free_bytes: free,
-            quota_bytes: share,
-            used_bytes: used,
-            available_bytes: available,
-            freeing_bytes: freeing,
-            volumes,
-            paused_disks: paused,
-        })
+        describe(backend, self.catalog.ask(backend.domain.id)?)
     }
 
     /// Is called when a BlkBack says that its room has changed.
@@ -94,6 +83,25 @@ impl Pools {
         }
         self.waiting.review(pool.paused_disks > 0)
     }
+}
+
+fn describe(backend: &ServiceVm, mut client: volumes::Client) -> Result<Pool> {
+    let Space { size, free, share, used, available, freeing, volumes, paused } =
+        match client.space() {
+            Err(volumes::Error::Blank | volumes::Error::Foreign) => Space::default(),
+            other => other.map_err(|error| Error::from(error).about(&backend.name))?,
+        };
+    Ok(Pool {
+        backend: backend.name.clone(),
+        size_bytes: size,
+        free_bytes: free,
+        quota_bytes: share,
+        used_bytes: used,
+        available_bytes: available,
+        freeing_bytes: freeing,
+        volumes,
+        paused_disks: paused,
+    })
 }
 
 fn next_event(level: &mut u64, pool: &Pool) -> Option<EventKind> {

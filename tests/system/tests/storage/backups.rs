@@ -66,6 +66,7 @@ fn back_up_under_rollbacks(guest: &str, folder: &str) -> Value {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_verifier_on_ext4_is_backed_up_in_full_and_then_in_part_while_blkback_is_rolled_back() {
     run("/sbin/mke2fs", &["-Fq", "-t", "ext4", "-b", "4096", &path("live.img"), "16M"]).ok();
     volume(&["import", "live", &path("live.img")], NVME).ok();
@@ -151,10 +152,14 @@ fn a_stored_guest_is_recovered_elsewhere_and_nothing_is_overwritten_unasked() {
     host().xoar(&["recover", &folder, "--replace"]).ok();
     assert!(export("shop+root", NVME) == first);
     // A new folder each night leaves the snapshots of the last two.
-    for night in ["monday", "tuesday"] {
-        host().xoar(&["backup", "shop", &path(night)]).ok();
+    host().xoar(&["start", "-p", "shop"]).ok();
+    for (night, is_incremental) in [("monday", false), ("tuesday", false), ("tuesday", true)] {
+        let report = host().json(&["backup", "shop", &path(night)]);
+        assert_eq!(report["incremental"], is_incremental);
+        assert_eq!(report["bytes"].as_u64().unwrap() < 200_000, is_incremental, "{report}");
     }
     assert_eq!(kept_snapshots("shop").len(), 2);
+    host().xoar(&["destroy", "shop"]).ok();
     host().xoar(&["forget", "shop"]).ok();
 }
 

@@ -14,7 +14,10 @@ pub fn config(folder: &Path, own: &str) -> Result<TlsConfig, Error> {
     let certificate = read_pem(folder, &certificate_file, |pem| Certificate::from_pem(pem))?;
     let key = read_pem(folder, &key_file, |pem| PrivateKey::from_pem(pem))?;
     #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut provider = rustls::crypto::ring::default_provider();
+    // A Toolstack takes P-384 if it is offered, which costs it more than most commands do.
+    provider.kx_groups.retain(|group| group.name() == rustls::NamedGroup::X25519);
+    let provider = Arc::new(provider);
     // ureq panics on a key that does not go with its certificate.
     rustls::pki_types::PrivateKeyDer::try_from(key.der().to_vec())
         .map_err(|why| rustls::Error::General(why.into()))

@@ -57,8 +57,10 @@ fn three_servers_start_from_one_image_and_stay_who_they_are() {
     // The lab has the image already, and another network. Each server is another type of guest.
     let (_import, config) = config.text.split_once('\n').unwrap();
     let lab = format!("{config}\necho \"user_data = 'data'; memory = 256\" >>server.cfg");
-    shell(&host, &lab.replace("\"192.0.2.1\"", "\"10.0.2.2\"")).ok();
+    shell(&host, &lab.replace("192.0.2.53", "10.0.2.2").replace("192.0.2.1", "10.0.2.2")).ok();
     let types = [
+        // Under UEFI, GRUB finds no room for Debian's kernel in 256 MiB.
+        ("HVM", "type=hvm bootloader= firmware=uefi serial=none vga=none memory=384".to_owned()),
         ("PVH", "".to_owned()),
         (
             "PV",
@@ -68,7 +70,6 @@ fn three_servers_start_from_one_image_and_stay_who_they_are() {
                 "root=/dev/xvda1 rw rdinit=/etc/switch-root.sh"
             ),
         ),
-        ("HVM", "type=hvm bootloader= firmware=uefi serial=none vga=none".to_owned()),
     ];
     assert!(login.text.starts_with("ssh debian@192.0.2.21 hostname"));
     for (n, (kind, settings)) in (1..).zip(types) {
@@ -81,25 +82,24 @@ fn three_servers_start_from_one_image_and_stay_who_they_are() {
             let entry = r"-c -d /dev/xvda -p 15 -L Mine -l /EFI/debian/grubx64.efi";
             let load =
                 "sudo modprobe efivarfs; sudo mount -t efivarfs none /sys/firmware/efi/efivars";
-            ssh(&host, server, &format!("{load}; sudo efibootmgr {entry} && sync"));
-        } else {
-            // The lab has one CPU.
-            ssh(&host, server, "sync");
-            host.xoar(&["pause", server.0]).ok();
+            ssh(&host, server, &format!("{load}; sudo efibootmgr {entry}"));
         }
+        ssh(&host, server, "sync");
+        // The lab has one CPU.
+        host.xoar(&["pause", server.0]).ok();
     }
     let known = std::fs::read_to_string(host.home().join("known")).unwrap();
     let keys = BTreeSet::from_iter(known.lines().map(|line| line.rsplit(' ').next()));
     assert_eq!(keys.len(), 3, "{known}");
 
     // It comes back with another address and another MAC, as the same instance.
-    host.xoar(&["config-update", "web3", "vif=['ip=10.0.2.33,permit=ipv6,mac=00:16:3e:00:00:33']"])
+    host.xoar(&["config-update", "web1", "vif=['ip=10.0.2.33,permit=ipv6,mac=00:16:3e:00:00:33']"])
         .ok();
-    host.xoar(&["autostart", "web3"]).ok();
+    host.xoar(&["autostart", "web1"]).ok();
     let host = host.cut_power().boot();
-    wait_until("autostart", || host.xoar(&["domid", "web3"]).status == 0);
-    let report = ssh(&host, ("web3", 33), &format!("{IDENTITY}; efibootmgr"));
-    assert!(report.starts_with("web3\nHVM\nfirst: 'é' #1\nBootCurrent: "), "{report}");
+    wait_until("autostart", || host.xoar(&["domid", "web1"]).status == 0);
+    let report = ssh(&host, ("web1", 33), &format!("{IDENTITY}; efibootmgr"));
+    assert!(report.starts_with("web1\nHVM\nfirst: 'é' #1\nBootCurrent: "), "{report}");
     let current = &report.split_once("BootCurrent: ").unwrap().1[..4];
     assert!(report.contains(&format!("Boot{current}* Mine")), "{report}");
     let seeds = host.xoar(&["volume", "list"]).ok().matches("cloud-seed").count();

@@ -155,6 +155,7 @@ fn odd_settings_are_warned_of() {
         ("netmask=24", "it is for cloud-init"),
         ("hostname='a'; netmask=24; vif=['']", "add ip=ADDRESS"),
         ("type='hvm'; kernel=''; bios='ovmf'; boot='dc'", "UEFI follows its boot entries"),
+        ("type='hvm'; kernel=''; bios='ovmf'; boot='nc'", "UEFI cannot boot from the network"),
         ("cpus='nodes:1'", "knows no NUMA nodes"),
         ("vnc=1", "`vnc = \"1\"` has no effect"),
         ("type='hvm'; kernel=''; boot='cdn'; vncpasswd='x'", "`vncpasswd` has no effect"),

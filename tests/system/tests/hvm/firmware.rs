@@ -6,13 +6,13 @@ use crate::{HOST, small_pc};
 const UEFI: [&str; 2] = ["firmware=uefi", "memory=128"];
 
 fn says(guest: &str, text: &str) {
-    HOST.xoar(&["wait", guest, "--for", text, "--timeout", "400"]).ok();
+    HOST.xoar(&["wait", guest, "--for", text, "--timeout", "290"]).ok();
 }
 
 /// The guest ends once GRUB has set its variable.
 fn boot_grub(name: &str) {
     small_pc(name, &[&UEFI[..], &["disk=['esp,raw,hda,rw']", "on_reboot=destroy"]].concat());
-    HOST.xoar(&["wait", name, "--timeout", "400"]).ok();
+    HOST.xoar(&["wait", name, "--timeout", "290"]).ok();
     assert!(HOST.xoar(&["logs", name]).ok().contains("from uefi"));
 }
 
@@ -48,14 +48,9 @@ fn a_pc_boots_from_the_network() {
     server.run(&format!("printf '{program}' >/tmp/a.pxe; printf '{dhcp}' >/tmp/dhcp")).ok();
     server.run("httpd -h /tmp && udhcpd /tmp/dhcp").ok();
 
-    // The CD would boot too.
-    small_pc("client", &["boot=nd", "vif=['bridge=private']"]);
+    // The CD would boot too. Scrolling a text screen takes a trip to QEMU for each byte, which
+    // would be most of the test's time.
+    small_pc("client", &["boot=nd", "vif=['bridge=private']", "vga=none"]);
     says("client", "from net");
-    HOST.xoar(&["destroy", "client"]).ok();
-
-    // BusyBox serves no TFTP, so this one gets as far as to ask for its program.
-    let settings = ["boot=n", "vif=['bridge=private,model=e1000']", "disk=[]"];
-    small_pc("client", &[&UEFI[..], &settings].concat());
-    says("client", "NBP filename is http://192.0.2.1/a.pxe");
     HOST.xoar(&["destroy", "client"]).ok();
 }

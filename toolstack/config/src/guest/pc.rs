@@ -19,8 +19,7 @@ pub fn settings(pc: &Pc) -> Vec<(&'static str, String)> {
         Vga::Stdvga => "stdvga",
         Vga::None => "none",
     };
-    let has_order = !pc.uefi || pc.boot.contains(&BootDevice::Network);
-    let mut settings = Vec::from_iter(has_order.then(|| ("boot", quoted(&pc.boot_letters()))));
+    let mut settings = Vec::from_iter((!pc.uefi).then(|| ("boot", quoted(&pc.boot_letters()))));
     settings.extend([
         ("vga", quoted(vga)),
         ("vnc", u8::from(pc.vnc).to_string()),
@@ -42,8 +41,11 @@ impl Reader {
         for key in KEYS {
             let Some(Located { value: word, span }) = self.one_word(key)? else { continue };
             let help = match self.guest.kind {
-                GuestType::Hvm if key == "boot" && pc.uefi && !word.contains('n') => {
-                    let help = "UEFI follows its boot entries, and tries every drive; remove it";
+                GuestType::Hvm if key == "boot" && pc.uefi => {
+                    let help = match word.contains('n') {
+                        true => "UEFI cannot boot from the network; use bios = \"seabios\"",
+                        false => "UEFI follows its boot entries, and tries every drive; remove it",
+                    };
                     self.note(Verdict::passed_over(key, help), &span);
                     None
                 }

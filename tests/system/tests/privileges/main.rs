@@ -113,15 +113,17 @@ fn a_qemuvm_maps_its_own_guest_and_no_other_domain() {
 /// An operation stands alone if it passed on the Mover's one domain, and else with the domain's id.
 #[test]
 fn a_mover_reaches_one_domain_and_only_while_xen_has_its_move_on_record() {
-    let (tried, toolstack) = (operations::list().lines().count(), TENANTS.tenant_b);
-    let start = format!("[false, true, false] {tried}");
+    let (tried, owner) = (operations::list().lines().count(), TENANTS.tenant_b);
+    let looks = format!("info={owner} info next={owner} next denials note_move");
     let expected = [
         format!(
-            "{start} alloc_unbound={toolstack} note_move find_memory copy_out dirty_log get_state"
+            "[false, true, false] {tried} {looks} find_memory copy_out dirty_log get_state \
+             alloc_unbound={owner}"
         ),
+        // It can write from the hand-over on, which Xen has recorded as a link.
         format!(
-            "{start} increase_reservation decrease_reservation populate_physmap \
-             alloc_unbound={toolstack} copy_in seal note_move set_state"
+            "[true, true, false] {tried} copy_in {looks} set_state increase_reservation \
+             decrease_reservation populate_physmap alloc_unbound={owner} seal"
         ),
     ];
     assert_eq!(TENANTS.mover_reports, expected);

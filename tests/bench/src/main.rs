@@ -50,6 +50,9 @@ fn main() -> ExitCode {
         }
     };
     if only_check {
+        if plan.boots_stock() {
+            println!("stock");
+        }
         return ExitCode::SUCCESS;
     }
     let mut results = Results::open();

@@ -101,6 +101,12 @@ impl Plan {
         self.topics.iter().any(|wanted| wanted == topic)
     }
 
+    pub fn boots_stock(&self) -> bool {
+        self.real.is_none()
+            && self.sides.iter().any(|side| *side != Side::Xoar)
+            && COSTS.iter().chain(&COMPARED).any(|topic| self.has(topic))
+    }
+
     pub fn sizes(&self) -> &'static Sizes {
         if self.paper { &Sizes::PAPER } else { &Sizes::DEFAULT }
     }
@@ -175,6 +181,13 @@ mod tests {
         let costs = plan(&["cost"], &[]).unwrap();
         assert!(COSTS.iter().all(|topic| costs.has(topic)) && !costs.has("wget"));
         assert!(plan(&[], &[]).unwrap().has("cost-kernel-build"));
+    }
+
+    #[test]
+    fn stock_xen_is_built_only_for_topics_that_boot_it() {
+        let boots = |topics, settings| plan(topics, settings).unwrap().boots_stock();
+        assert!(boots(&[], &[]) && boots(&["cost-ab"], &[]) && boots(&["shares", "wget"], &[]));
+        assert!(!boots(&["shares", "pool"], &[]) && !boots(&[], &[("SIDES", "xoar")]));
     }
 
     #[test]

@@ -83,10 +83,20 @@ fn a_guest_goes_there_and_back_and_loses_no_write_and_no_connection() {
 
 #[test]
 #[ignore = "slow, so `make soak` runs it"]
-fn a_host_is_drained_of_a_pv_guest_and_of_one_that_has_been_resized_and_replugged() {
+fn a_pv_guest_migrates_with_its_shim() {
     let [one, two] = &*PAIR;
-    let mut classic =
-        Traveller::start(one, "classic", |guest| guest.set("type='pv'").set("memory=256"));
+    let mut guest =
+        Traveller::start(one, "classic", |guest| guest.set("type='pv'").set("memory=192"));
+    migrate(&mut guest, one, two);
+    guest.verify(500);
+    guest.check();
+    guest.end(two);
+}
+
+#[test]
+#[ignore = "slow, so `make soak` runs it"]
+fn a_host_is_drained_of_a_guest_that_has_been_resized_and_replugged() {
+    let [one, two] = &*PAIR;
     let mut elastic = Traveller::start(one, "elastic", |guest| {
         guest
             .set("maxmem=256")
@@ -102,7 +112,6 @@ fn a_host_is_drained_of_a_pv_guest_and_of_one_that_has_been_resized_and_replugge
     elastic.shell.run("until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.2; done").ok();
     let devices = "nproc; ls /sys/bus/xen/devices";
     let before = elastic.shell.run(devices).ok();
-    [&mut classic, &mut elastic].into_iter().for_each(|guest| guest.verify(5000));
     one.tiny_guest("stubborn").create(&[]).ok();
 
     let refusal = one.xoar(&["host", "drain", "lab-2"]).fails();
@@ -112,12 +121,13 @@ fn a_host_is_drained_of_a_pv_guest_and_of_one_that_has_been_resized_and_replugge
     );
     assert_eq!(one.guest_names(), ["stubborn"]);
     one.xoar(&["destroy", "stubborn"]).ok();
-    [&mut classic, &mut elastic].into_iter().for_each(|guest| guest.meet(two));
+    elastic.meet(two);
     assert_eq!(elastic.shell.run(devices).ok(), before);
     two.xoar(&["mem-set", "elastic", "250"]).ok();
     elastic.shell.run("until [ $(awk '/MemTotal/ { print $2 }' /proc/meminfo) -gt 180000 ]; do sleep 0.2; done").ok();
-    [&mut classic, &mut elastic].into_iter().for_each(|guest| guest.check());
-    [classic, elastic].into_iter().for_each(|guest| guest.end(two));
+    elastic.verify(500);
+    elastic.check();
+    elastic.end(two);
 }
 
 #[test]

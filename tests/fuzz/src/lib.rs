@@ -17,6 +17,7 @@ mod net;
 mod pool;
 mod recovery_box;
 mod rings;
+mod saved_guest;
 mod volume_stream;
 mod xenstore;
 
@@ -51,6 +52,8 @@ pub const TARGETS: &[Target] = &[
     target("pool", pool::open, pool::seeds),
     target("qcow2", disk_image::clusters, disk_image::seeds),
     target("volume-stream", volume_stream::extents, volume_stream::seeds),
+    target("age", saved_guest::encrypted, saved_guest::encrypted_seeds),
+    target("saved-guest", saved_guest::records, saved_guest::record_seeds),
     target("audit-record", audit::record, audit::record_seeds),
     target("audit-spool", audit::spool, audit::spool_seeds),
 ];

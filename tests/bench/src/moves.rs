@@ -48,10 +48,9 @@ pub fn run(plan: &Plan, results: &mut Results) {
     let start = Instant::now();
     first.xoar(&["restore", &stocks_file.display().to_string()]).ok();
     let mut guest = first.console(GUEST);
-    let check = format!(
-        "dd if=/dev/xvda of=/dev/null count=1 iflag=direct && ping -c 1 -w 60 10.0.2.15 && wc -c </tmp/filling"
-    );
-    assert!(guest.run(&check).ok().ends_with(&(FILLED_MIB << 20).to_string()));
+    let check = "dd if=/dev/xvda of=/dev/null count=1 iflag=direct && ping -c 1 -w 60 10.0.2.15 && \
+                 wc -c </tmp/filling";
+    assert!(guest.run(check).ok().ends_with(&(FILLED_MIB << 20).to_string()));
     results.record("restore-stock-file", "s", Better::Lower, &[start.elapsed().as_secs_f64()], &[]);
     let _ = [Path::new(&file), &stocks_file].map(std::fs::remove_file);
 }

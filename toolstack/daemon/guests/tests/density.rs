@@ -49,7 +49,7 @@ fn probe(sim: &Sim) -> [[usize; 3]; 2] {
 fn the_thousandth_guest_costs_what_the_first_did_and_all_can_be_destroyed_at_once() {
     let sim = Sim::with(World::new(256 << 20), simulate);
     // The list of the latest exits is saved at each destroy, and grows until it has 24.
-    let first = (0..30).map(|_| probe(&sim)).last().unwrap();
+    let [.., first] = [(); 30].map(|()| probe(&sim));
     let nodes = |sim: &Sim| Vec::from_iter(sim.world().nodes().into_keys());
     let empty = (nodes(&sim), sim.world().free_pages);
 

@@ -41,7 +41,7 @@ pub struct Session {
 
 pub enum Work {
     Saving(Saving),
-    Sending(Sending),
+    Sending(Box<Sending>),
     Receiving(Receiving),
 }
 

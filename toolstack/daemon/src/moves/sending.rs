@@ -131,7 +131,7 @@ impl Moves {
             stage: Stage::Done,
             is_last,
         };
-        turn.park(Session { work: Work::Sending(sending), job });
+        turn.park(Session { work: Work::Sending(Box::new(sending)), job });
         Ok(Move { id, guest: name, state })
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use system_harness::Guest;
 use workloads::{Figure, number_after};
+use xoar_lab::icount::NANOSECONDS_PER_INSTRUCTION;
 
 use super::rig::Rig;
 use crate::results::Side;
@@ -13,19 +14,32 @@ const MIB: u32 = 8;
 /// Zeroing is much quicker than a transfer, so it gets more to do.
 const ZEROED: &str = "128M";
 const COPIES: usize = 5;
-const ALONE: Duration = Duration::from_secs(2);
-const LAPS: usize = 3;
+const ALONE: Duration = Duration::from_secs(10);
+
+/// Returns the requests and the seconds since the last lap.
+fn lap(guest: &mut Guest) -> [f64; 2] {
+    guest.type_line("lap");
+    let report = guest.expect("@end");
+    ["@requests", "@seconds"].map(|label| number_after(&report, label))
+}
 
 /// Returns the requests in a second while `work` runs.
 fn rate(guest: &mut Guest, work: impl FnOnce()) -> f64 {
-    let mut lap = || {
-        guest.type_line("lap");
-        guest.expect("@end")
-    };
-    lap();
+    lap(guest);
     work();
-    let report = lap();
-    number_after(&report, "@requests") / number_after(&report, "@seconds")
+    let [requests, seconds] = lap(guest);
+    requests / seconds
+}
+
+/// An idle host's clock follows real time, so waits for a slow emulator would flatter every row.
+/// This counts only the time of the CPU.
+fn rate_alone(rig: &Rig, guest: &mut Guest) -> f64 {
+    lap(guest);
+    let before = rig.xoar.instructions();
+    std::thread::sleep(ALONE);
+    let [requests, _] = lap(guest);
+    let nanoseconds = (rig.xoar.instructions() - before) * NANOSECONDS_PER_INSTRUCTION;
+    requests / (nanoseconds as f64 / 1e9)
 }
 
 pub fn run(rig: &mut Rig) {
@@ -38,9 +52,7 @@ pub fn run(rig: &mut Rig) {
     guest.begin("block-load /dev/xvda mixed </dev/hvc0");
     rate(&mut guest, || ());
 
-    // A stall of this machine's disk slows a lap, and a slow one here would flatter every row.
-    let laps = [(); LAPS].map(|()| rate(&mut guest, || std::thread::sleep(ALONE)));
-    let alone = laps.into_iter().fold(0.0, f64::max);
+    let alone = rate_alone(rig, &mut guest);
     let copies =
         |verb| (0..COPIES).for_each(|n| rig.volume(&[verb, "other", &format!("{verb}-{n}")]));
     let kinds: [(&str, &dyn Fn()); 8] = [

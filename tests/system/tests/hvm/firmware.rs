@@ -3,15 +3,15 @@
 use crate::media::boot_sector;
 use crate::{HOST, small_pc};
 
-const UEFI: [&str; 2] = ["firmware=uefi", "memory=128"];
+const UEFI: [&str; 3] = ["firmware=uefi", "memory=128", "disk=['esp,raw,hda,rw']"];
 
 fn says(guest: &str, text: &str) {
     HOST.xoar(&["wait", guest, "--for", text, "--timeout", "290"]).ok();
 }
 
 /// The guest ends once GRUB has set its variable.
-fn boot_grub(name: &str) {
-    small_pc(name, &[&UEFI[..], &["disk=['esp,raw,hda,rw']", "on_reboot=destroy"]].concat());
+fn boot_grub(name: &str, screen: &str) {
+    small_pc(name, &[&UEFI[..], &[screen, "on_reboot=destroy"]].concat());
     HOST.xoar(&["wait", name, "--timeout", "290"]).ok();
     assert!(HOST.xoar(&["logs", name]).ok().contains("from uefi"));
 }
@@ -19,7 +19,7 @@ fn boot_grub(name: &str) {
 #[test]
 #[ignore = "slow, so `make soak` runs it"]
 fn a_uefi_guest_boots_and_its_variables_reach_their_volume() {
-    boot_grub("modern");
+    boot_grub("modern", "vga=cirrus");
     let copy = HOST.home().join("modern.nvram");
     HOST.xoar(&["volume", "export", "modern.nvram", copy.to_str().unwrap()]).ok();
     let name = Vec::from_iter("OsIndications\0".encode_utf16().flat_map(u16::to_le_bytes));
@@ -29,8 +29,8 @@ fn a_uefi_guest_boots_and_its_variables_reach_their_volume() {
 #[test]
 #[ignore = "slow, so `make soak` runs it"]
 fn uefi_variables_outlast_their_guest() {
-    boot_grub("first");
-    small_pc("second", &[&UEFI[..], &["disk=['esp,raw,hda,rw']", "nvram=first.nvram"]].concat());
+    boot_grub("first", "vga=none");
+    small_pc("second", &[&UEFI[..], &["vga=none", "nvram=first.nvram"]].concat());
     says("second", "Boot Maintenance Manager");
     assert!(!HOST.xoar(&["logs", "second"]).ok().contains("from uefi"));
     HOST.xoar(&["destroy", "second"]).ok();

@@ -156,9 +156,9 @@ fn a_volume_comes_back_as_it_went_in() {
     assert!(xoar("volume import piped Makefile").fails().contains("exists"));
     xoar("volume clone piped copy").ok();
     xoar("volume resize copy 1M").ok();
-    assert!(
-        xoar("volume list").ok().lines().any(|row| words(row) == ["copy", "1M", "blkback", "-"])
-    );
+    let listing = xoar("volume list").ok();
+    let is_copy = |row| matches!(words(row)[..], ["copy", "1M", "blkback", "thin", _, "-"]);
+    assert!(listing.lines().any(is_copy), "{listing}");
 
     let file = HOST.file("exported", "");
     HOST.xoar(&["volume", "export", "copy", &file]).ok();

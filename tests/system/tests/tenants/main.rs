@@ -2,11 +2,11 @@
 
 mod bridges;
 mod certificates;
+mod fair_shares;
 mod groups;
 mod isolation;
 mod neighbours;
 mod power;
-mod shares;
 
 use system_harness::{Host, Output, Shared, Xoar, part};
 

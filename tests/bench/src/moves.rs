@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Instant;
 
-use system_harness::{COMMAND_LINE, DEADLINE, GATEWAY, Host, Shell, Xoar};
+use system_harness::{COMMAND_LINE, DEADLINE, Host, Shell, Xoar};
 use workloads::Better;
 use workloads::control::Control;
 use xoar_lab::{Boot, Lab};
@@ -24,6 +24,8 @@ const MEMORY_MIB: u32 = 512;
 /// It fills this much of its memory, since zeros cost Xoar nothing to move.
 const FILLED_MIB: u32 = 200;
 const TICK_MS: u32 = 50;
+/// The lab forwards connections to this address to this machine.
+const OUTSIDE: &str = "10.0.2.2";
 
 pub fn run(plan: &Plan, results: &mut Results) {
     let (stock, stocks_file) = stock(plan.runs);
@@ -71,7 +73,7 @@ fn stock(runs: usize) -> (Vec<f64>, PathBuf) {
     let mut to = std::fs::File::create(&file).expect("creating a file");
     let copy = std::thread::spawn(move || io::copy(&mut connection(), &mut to));
     hosts[0].run(&format!(
-        "mount -o remount,size=600M /run; xl save {GUEST} saved && busybox nc {GATEWAY} 80 <saved"
+        "mount -o remount,size=600M /run; xl save {GUEST} saved && busybox nc {OUTSIDE} 80 <saved"
     ));
     copy.join().expect("a copy").expect("a file");
     Lab::new(&home).hosts().iter().for_each(|lab| drop(lab.cut_power()));
@@ -110,7 +112,7 @@ fn start_guest(host: &mut dyn Control, lab: &Xoar) -> (Shell, Ticks) {
     });
     let write = "dd if=/dev/urandom of=/dev/xvda bs=4096 count=1 oflag=direct 2>/dev/null";
     shell.run(&format!("( (while {write}; do usleep 500000; done) & )")).ok();
-    shell.run(&format!("( (while echo; do usleep {TICK_MS}000; done | nc {GATEWAY} 80) & )")).ok();
+    shell.run(&format!("( (while echo; do usleep {TICK_MS}000; done | nc {OUTSIDE} 80) & )")).ok();
     (shell, Ticks(ticks))
 }
 

@@ -29,7 +29,7 @@ const OUTSIDE: &str = "10.0.2.2";
 
 pub fn run(plan: &Plan, results: &mut Results) {
     let (stock, stocks_file) = stock(plan.runs);
-    let hosts = Host::boot_both(Host::lab(HOST).pair());
+    let hosts = Host::boot_both(Host::lab(HOST).through_grub().pair());
     let mut first = (*hosts[0]).clone();
     first.xoar(&["volume", "create", "bench-disk", "64M"]).ok();
     let (_console, ticks) = start_guest(&mut first.clone(), &first);

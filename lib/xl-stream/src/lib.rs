@@ -7,7 +7,7 @@ extern crate alloc;
 mod read;
 pub mod write;
 
-pub use read::{Item, Parser};
+pub use read::{Item, MAX_RECORD, Parser};
 
 /// Every stream starts with this.
 pub const MAGIC: &[u8; 32] = b"Xen saved domain, xl format\n \0 \r";

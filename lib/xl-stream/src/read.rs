@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use crate::*;
 
 /// libxc puts at most 1,024 pages in a record.
-const MAX_RECORD: usize = 8 + 1024 * (8 + PAGE);
+pub const MAX_RECORD: usize = 8 + 1024 * (8 + PAGE);
 /// A reader may pass over a record whose type has this bit.
 const OPTIONAL: u32 = 1 << 31;
 const VERIFY: u32 = 0xd;

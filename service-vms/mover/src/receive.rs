@@ -42,7 +42,9 @@ struct Guest<H: Hypervisor> {
 
 impl<H: Hypervisor> Receiver<H> {
     pub fn new(identity: Identity, migration: Option<MoveId>) -> Self {
-        let (key, (parser, plain, config)) = (identity.recipient(), Default::default());
+        let (key, (parser, config)) = (identity.recipient(), Default::default());
+        // The heap has no room to double this for one of stock Xen's records.
+        let plain = Vec::with_capacity(xl_stream::MAX_RECORD + 2 * mover_protocol::WINDOW_SIZE);
         Self {
             key,
             migration,

@@ -10,7 +10,7 @@ use xen_abi::{sys, text};
 pub struct Kind(pub u32);
 
 impl Kind {
-    const NAMES: [(u32, &str); 21] = [
+    const NAMES: [(u32, &str); 23] = [
         (sys::XOAR_AUDIT_boot, "boot"),
         (sys::XOAR_AUDIT_shutdown, "shutdown"),
         (sys::XOAR_AUDIT_create, "create"),
@@ -32,6 +32,8 @@ impl Kind {
         (sys::XOAR_AUDIT_move_in, "move_in"),
         (sys::XOAR_AUDIT_move_end, "move_end"),
         (sys::XOAR_AUDIT_resume, "resume"),
+        (sys::XOAR_AUDIT_manifest, "manifest"),
+        (sys::XOAR_AUDIT_verdict, "verdict"),
     ];
 
     pub fn names() -> impl Iterator<Item = &'static str> {

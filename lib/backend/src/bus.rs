@@ -110,6 +110,15 @@ impl<D: Driver> Bus<D> {
         self.tasks.push(Task::Visit(id));
     }
 
+    /// Follows a change that the Toolstack has made to an open device's nodes, so that the recovery
+    /// box agrees with XenStore.
+    pub fn revise(&mut self, id: DeviceId, change: impl FnOnce(&mut D::Spec)) {
+        if let Some(device) = self.devices.get_mut(&id) {
+            change(&mut device.spec);
+            self.save(id);
+        }
+    }
+
     /// Does a few XenStore requests' worth of work, so that the rings can be served in between.
     /// Fails only if XenStore is out of reach.
     pub fn step(&mut self, store: &mut Client<impl Transport>, driver: &mut D) -> Result<()> {

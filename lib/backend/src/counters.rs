@@ -121,6 +121,11 @@ impl<const N: usize> Counters<N> {
         }
     }
 
+    /// One number of one device, which may be closed.
+    pub fn get(&self, id: DeviceId, index: usize) -> u64 {
+        self.devices.get(&id).map_or(0, |entry| entry.meter.get(index))
+    }
+
     /// The numbers of one Toolstack's devices.
     pub fn of(&self, toolstack: u16) -> impl Iterator<Item = (DeviceId, [u64; N])> {
         let own = self.devices.iter().filter(move |(_, entry)| entry.toolstack == Some(toolstack));

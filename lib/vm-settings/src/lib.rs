@@ -18,6 +18,8 @@ pub use rate::{BadRate, Rate};
 
 /// Where the settings are in a service VM.
 pub const PATH: &str = "/settings.json";
+/// Where a Toolstack has the Gate's program.
+pub const GATE_PATH: &str = "/gate";
 /// The format that this code reads and writes.
 pub const VERSION: u32 = 1;
 /// The format in which a Toolstack writes the volume `toolstack-state`.

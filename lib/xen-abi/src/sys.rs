@@ -332,6 +332,8 @@ pub const XOAR_AUDIT_move_out: u32 = 17;
 pub const XOAR_AUDIT_move_in: u32 = 18;
 pub const XOAR_AUDIT_move_end: u32 = 19;
 pub const XOAR_AUDIT_resume: u32 = 20;
+pub const XOAR_AUDIT_manifest: u32 = 21;
+pub const XOAR_AUDIT_verdict: u32 = 22;
 pub const XOAR_audit_read: u32 = 22;
 pub const XOAR_AUDIT_BATCH: u32 = 64;
 pub const XOAR_audit_note: u32 = 23;
@@ -340,6 +342,7 @@ pub const XOAR_read_image: u32 = 25;
 pub const XOAR_MAX_IMAGES: u32 = 16;
 pub const XOAR_IMAGE_MAX: u32 = 268435456;
 pub const XOAR_set_clock: u32 = 26;
+pub const XOAR_note_guest: u32 = 45;
 pub const XOAR_rename: u32 = 27;
 pub const XOAR_changed: u32 = 28;
 pub const XOAR_MAX_CHANGED: u32 = 31;
@@ -4104,6 +4107,23 @@ pub struct xen_xoar_image {
 #[derive(Debug, Default, Copy, Clone)]
 pub struct xen_xoar_set_clock {
     pub wallclock_ns: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct xen_xoar_note_guest {
+    pub domid: domid_t,
+    pub kind: u16,
+    pub hash: [u8; 32usize],
+    pub detail: [core::ffi::c_char; 64usize],
+}
+impl Default for xen_xoar_note_guest {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

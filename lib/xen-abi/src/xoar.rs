@@ -104,6 +104,12 @@ impl<H: Hypercall> Xen<H> {
         self.tell(sys::XOAR_rename, sys::xen_xoar_rename { domid, pad: 0, name })
     }
 
+    /// Has Xen record its owner's word on a guest. `kind` is `XOAR_AUDIT_manifest` or `_verdict`.
+    pub fn note_guest(&self, domid: DomId, kind: u32, detail: &str, hash: [u8; 32]) -> Result<()> {
+        let (kind, detail) = (kind as u16, text::field(detail)?);
+        self.tell(sys::XOAR_note_guest, sys::xen_xoar_note_guest { domid, kind, hash, detail })
+    }
+
     pub fn resize(&self, domid: DomId, pages: u32) -> Result<()> {
         self.tell(sys::XOAR_resize, sys::xen_xoar_resize { domid, pad: 0, pages })
     }

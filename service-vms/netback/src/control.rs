@@ -44,7 +44,7 @@ pub struct Shared {
     pub poller: Poller,
     /// Rung when the switch has work for which no port has an event.
     pub changed: Bell,
-    /// Rung when a vif has failed, a link has changed, or a note is to be written.
+    /// Rung when a vif has failed, a link has changed, or a note or a sighting is to be written.
     pub news: Bell,
 }
 
@@ -92,6 +92,8 @@ pub struct Spec {
     mtu: Option<u16>,
     rate: Option<Rate>,
     pub note: String,
+    pub rules: Option<String>,
+    gate_for: Option<u16>,
 }
 
 impl Spec {
@@ -101,13 +103,18 @@ impl Spec {
             text.parse::<IpAddr>().with_context(|| format!("{text:?} is no IP address"))
         };
         let addresses = self.addresses.split_whitespace().map(address).collect::<Result<_>>()?;
-        let permits = self.permits.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+        let (confining, permits): (Vec<_>, Vec<_>) =
+            self.permits.split_whitespace().partition(|word| *word == manifest::node::PERMIT);
+        let permits = permits.into_iter().map(str::parse).collect::<Result<_, _>>()?;
+        let rules = self.rules.as_deref().or(confining.first().map(|_| ""));
         let identity = Identity { mac, addresses, permits };
         Ok(Wanted {
             bridge: self.bridge.as_deref(),
             identity,
             mtu: self.mtu,
             rate: self.rate,
+            rules: rules.map(str::parse).transpose().context("its manifest is invalid")?,
+            gate_for: self.gate_for,
             note: &self.note,
         })
     }
@@ -171,6 +178,8 @@ impl Driver for Control {
             mtu: backend.optional("mtu")?,
             rate: backend.optional("rate")?,
             note: backend.optional(NOTE)?.unwrap_or_default(),
+            rules: backend.optional(manifest::node::RULES)?,
+            gate_for: backend.optional(manifest::node::GATE_FOR)?,
         })
     }
 

@@ -15,6 +15,7 @@ use crate::bond::Bond;
 use crate::control::Control;
 use crate::counts::COUNT;
 use crate::keeper::{Keeper, persistently};
+use crate::manifests::Manifests;
 use crate::nics::Nics;
 use crate::orders::Orders;
 
@@ -23,6 +24,7 @@ pub struct Manager {
     pub bus: Bus<Control>,
     pub driver: Control,
     pub orders: Orders,
+    pub manifests: Manifests,
     pub nics: Nics,
     pub bond: Bond,
     /// Until then a NIC without a link may only be recovering from its reset.
@@ -49,6 +51,7 @@ impl Manager {
         while let Some(event) = self.store.poll_event()? {
             self.bus.notice(&event);
             self.orders.notice(&event);
+            self.manifests.notice(&event);
             reporter.iter_mut().for_each(|reporter| reporter.notice(&event));
         }
         Ok(())
@@ -64,6 +67,7 @@ impl Manager {
         loop {
             shared.news.clear();
             let rest = keeper.save(&mut self.store, &mut self.bus, &shared)?;
+            let next_report = self.manifests.report(&mut self.store, &shared)?;
             let failures = std::mem::take(&mut shared.lock().failures);
             for (id, fault) in failures {
                 self.bus.fail(&mut self.driver, id, &fault.into());
@@ -79,7 +83,8 @@ impl Manager {
                     self.show_links(&mut shown)?;
                     self.orders.answer(&mut self.store, &shared)?;
                 }
-            } else if self.bus.is_busy() || reporter.is_busy() {
+            } else if self.bus.is_busy() || reporter.is_busy() || self.manifests.is_busy() {
+                self.manifests.answer(&mut self.store, &mut self.bus, &shared)?;
                 self.bus.step(&mut self.store, &mut self.driver)?;
                 reporter.step(&mut self.store, |toolstack| {
                     let state = shared.lock();
@@ -89,7 +94,8 @@ impl Manager {
             } else {
                 // While the keeper rests, the bell would only wake this thread at every round.
                 let files = [self.store.as_fd(), shared.news.as_fd()];
-                wait(&files[..if rest.is_some() { 1 } else { 2 }], rest.or(settling))?;
+                let timeout = rest.or(settling).into_iter().chain(next_report).min();
+                wait(&files[..if rest.is_some() { 1 } else { 2 }], timeout)?;
             }
         }
     }

@@ -118,6 +118,7 @@ impl NetBack {
             driver,
             orders,
             nics: nics.clone(),
+            manifests: Default::default(),
             bond: bond.clone(),
             links_settle: started + LINK_TIMEOUT.min(life / 2),
         };
@@ -208,7 +209,11 @@ impl Mover {
         for (id, violation) in outcome.violations {
             log!("{}: dropped a frame because {violation}", shared.host.name(id));
         }
-        if !outcome.failed.is_empty() || state.switch.addresses.iter().any(Addresses::has_news) {
+        let has_sightings = std::mem::take(&mut state.switch.unreported.is_news);
+        if has_sightings
+            || !outcome.failed.is_empty()
+            || state.switch.addresses.iter().any(Addresses::has_news)
+        {
             state.failures.extend(outcome.failed);
             shared.news.ring();
         }

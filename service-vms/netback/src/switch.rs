@@ -9,6 +9,7 @@
 mod announcing;
 mod anticipation;
 pub mod bridges;
+mod confinement;
 mod forwarding;
 mod outcome;
 mod port;
@@ -33,6 +34,7 @@ use crate::offload::Offload;
 use crate::vif::{Copier, Fetched, Frame, Space};
 use announcing::Announcing;
 use anticipation::Anticipation;
+use confinement::{Pair, Unreported};
 use outcome::Outcome;
 use ports::Ports;
 use shares::Shares;
@@ -80,6 +82,9 @@ pub struct Switch<M> {
     max_vifs: usize,
     /// The vifs that have frames which wait for a new address.
     holding: BTreeSet<DeviceId>,
+    /// Each Gate's vif.
+    gates: BTreeMap<Pair, DeviceId>,
+    pub unreported: Unreported,
     /// While false, the guests' packets stay in their rings.
     pub taking: bool,
     /// While false, an address that looks free may be in a note that has not been read yet.
@@ -105,6 +110,8 @@ impl<M: Memory> Switch<M> {
             announcing: None,
             max_vifs,
             holding: BTreeSet::new(),
+            gates: BTreeMap::new(),
+            unreported: Unreported::default(),
             taking: true,
             has_recovered: false,
             now: Duration::ZERO,
@@ -314,6 +321,8 @@ mod crowds;
 mod fairness;
 #[cfg(test)]
 mod frontend;
+#[cfg(test)]
+mod manifests;
 #[cfg(test)]
 mod servers;
 #[cfg(test)]

@@ -41,6 +41,8 @@ pub enum Violation {
     TooLong(u16),
     #[error("the guest broadcasts faster than its neighbours take; a streamer needs permit=router")]
     Storm,
+    #[error("a Gate sends only what its guest's rules by name need")]
+    BeyondGate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

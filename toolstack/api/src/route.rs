@@ -17,6 +17,7 @@ use crate::event::*;
 use crate::guest::*;
 use crate::host::*;
 use crate::job::*;
+use crate::manifest::*;
 use crate::moves::*;
 use crate::network::*;
 use crate::service::*;
@@ -293,6 +294,15 @@ routes! {
     /// Detach a vif, by device number or MAC
     DetachVif(guest: String, vif: String) = delete "/v1/guests/{guest}/vifs/{vif}", Admin,
         detach_vif() -> ();
+    /// List a guest's manifests
+    Manifests(guest: String) = get "/v1/guests/{guest}/manifests", ReadOnly,
+        manifests() -> Vec<Manifest>;
+    /// Change a manifest's rules, also in the stored guest, and wait until they are enforced
+    ChangeRules(guest: String) = post "/v1/guests/{guest}/manifests", Admin,
+        change_rules(ChangeRules) -> Manifest;
+    /// Show what a guest's manifests have allowed and refused, also shortly after its end
+    NetworkLog(guest: String) = get "/v1/guests/{guest}/network-log", Admin,
+        network_log() -> Vec<Traffic>;
 
     /// Capture a guest's memory as an ELF core, which is encrypted to the analysts
     DumpCore(guest: String) = post "/v1/guests/{guest}/core", Admin,

@@ -80,6 +80,8 @@ pub enum Command {
     #[command(flatten)]
     Device(devices::Command),
     #[command(flatten)]
+    Manifest(crate::manifests::Command),
+    #[command(flatten)]
     Stored(stored::Command),
     /// Capture a guest's memory as an ELF core, and decrypt it on this machine
     DumpCore(moves::capture::GuestOptions),

@@ -20,6 +20,7 @@ mod host;
 mod image;
 mod inspect;
 mod lab;
+mod manifests;
 mod moves;
 mod rescue;
 mod screen;
@@ -74,6 +75,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Domid { guest } => guests::identify(session, guest, |guest| guest.domid),
         Command::Domname { guest } => guests::identify(session, guest, |guest| guest.name),
         Command::Device(command) => devices::run(session, command),
+        Command::Manifest(command) => manifests::run(session, command),
         Command::Stored(command) => stored::run(session, command),
         Command::Rename { guest, name } => guests::rename(session, guest, name),
         Command::VcpuList { guests } => vcpus::list(session, &guests),

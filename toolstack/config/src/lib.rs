@@ -37,6 +37,7 @@ pub use disk_options::DiskOptions;
 pub use guest::{Action, Guest, GuestType, MAX_DEVICES, Pygrub, QEMU_PREFIX, check_name};
 pub use guest::{Affinity, CpuSet, Schedule};
 pub use guest::{Clock, Cloud, Secrets, StaticIp};
+pub use guest::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
 pub use host::{Audit, HOST_FILE, Host};
 pub use local::with_local_files;
 pub use overrides::{add_override, hide_secrets, override_as_line, quoted, quoted_list};

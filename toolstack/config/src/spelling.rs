@@ -3,7 +3,9 @@
 use crate::Refusal;
 
 /// Each protection's key and where it belongs.
-const PROTECTIONS: [(&str, &str); 7] = [
+const PROTECTIONS: [(&str, &str); 9] = [
+    ("manifest", "write manifest=NAME inside each vif string"),
+    ("allow", "write allow = [ 'NAME: RULE' ] in a guest's file"),
     ("constraint_group", "write constraint_group=TAG inside each disk or vif string"),
     ("serviceVM", "write serviceVM { ... } in a service VM's file"),
     ("restart_policy", "write restart_policy [timer, \"10s\"] inside the serviceVM block"),

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use manifest::Manifest;
 use serde::{Deserialize, Serialize};
 use vm_settings::qemu::NicModel;
 use vm_settings::{Permit, Rate};
@@ -12,7 +13,7 @@ use crate::bridge::parse_mtu;
 use crate::unsupported::{self, VIF, Verdict};
 use crate::{Refusal, settings, spec, spelling};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "mac",
     "bridge",
     "ip",
@@ -23,6 +24,7 @@ const KEYS: [&str; 10] = [
     "constraint_group",
     "model",
     "type",
+    "manifest",
 ];
 const MAX_ADDRESSES: usize = 8;
 
@@ -87,6 +89,9 @@ pub struct Vif {
     /// The default is its bridge's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mtu: Option<u16>,
+    /// All that the vif may reach. Its rules come from the guest's `allow`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub manifest: Option<Manifest>,
     pub backend: Option<String>,
     pub constraint_group: Option<String>,
     /// What an HVM guest sees until its PV driver takes over.
@@ -128,6 +133,14 @@ impl Vif {
             match key {
                 "mac" => vif.mac = Some(value.parse()?),
                 "bridge" => vif.bridge = Some(value.into()),
+                "manifest" => {
+                    spec::check_tag("a manifest's name", value)?;
+                    if ["in", "out"].contains(&value.to_ascii_lowercase().as_str()) {
+                        let message = format!("`{value}` would be taken for a rule's direction");
+                        return Err(Refusal::new(message, "give the manifest another name"));
+                    }
+                    vif.manifest = Some(Manifest { name: value.into(), ..Manifest::default() });
+                }
                 "mtu" => vif.mtu = Some(parse_mtu(value)?),
                 "rate" => {
                     vif.rate = Some(value.parse().map_err(|fault| {

@@ -80,6 +80,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     std::fs::write("/proc/sys/vm/overcommit_memory", "1").context("cannot allow overcommit")?;
     let tls = api_server::Tls::new(&settings.service.tls)?;
     api_server::raise_limits()?;
+    let gate_image = std::fs::read(vm_settings::GATE_PATH).unwrap_or_default().leak();
     let restarts = linux_agent::snapshot()?;
 
     // Each part is made from those above it.
@@ -112,7 +113,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         observer: Arc::new(observer::Observer::new(&events, &screens)),
         clock: Arc::new(SystemClock),
     };
-    let settings = xoar_guests::Settings { qemu_mib: vm.settings().qemu_mib };
+    let settings = xoar_guests::Settings { qemu_mib: vm.settings().qemu_mib, gate_image };
     let guests = Arc::new(Guests::open(host, vm.services().clone(), settings)?);
     let counters = Arc::new(counters::DeviceCounters::new(&vm, &guests));
     let waiting = Arc::new(Waiting::new(&counters, &events));
@@ -145,6 +146,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     spawn(&events, |events| events.watch_for_crashes())?;
     let links = Arc::new((vm.clone(), events.clone()));
     spawn(&links, |it| network::uplinks::announce_changes(&it.0, &it.1))?;
+    spawn(&guests, |guests| network::traffic::follow(&guests))?;
     // The Builder may be busy or held, and the API must not wait for it.
     spawn(&builder, |builder| {
         if let Err(error) = builder.abort_stale_build() {

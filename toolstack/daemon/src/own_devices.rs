@@ -88,10 +88,7 @@ impl OwnDevices {
         let vm_settings::Management { backend, bridge, mac, .. } = &self.vm.settings().management;
         let (bridge, netbacks) =
             find_bridge(self.vm.services(), self.vm.store(), Some(backend), Some(bridge))?;
-        let (ip, permit, model, mtu, rate) = Default::default();
-        let kind =
-            Kind::Vif { mac: mac.parse()?, bridge: bridge.name, ip, permit, model, mtu, rate };
-        self.plug(netbacks[0], kind, self.generation())
+        self.plug(netbacks[0], Kind::vif(mac.parse()?, bridge.name), self.generation())
     }
 
     /// Attaches a volume to this VM. It waits while all slots are taken.

@@ -190,6 +190,18 @@ impl Handlers for Routes {
         Ok(DefineGuest { config, overrides: Vec::new() })
     }
 
+    fn manifests(&self, _: &mut Call, guest: String) -> Result<Vec<Manifest>> {
+        Ok(self.guests.manifests(&guest)?)
+    }
+
+    fn change_rules(&self, _: &mut Call, guest: String, request: ChangeRules) -> Result<Manifest> {
+        Ok(self.guests.change_rules(&guest, &request)?)
+    }
+
+    fn network_log(&self, _: &mut Call, guest: String) -> Result<Vec<Traffic>> {
+        Ok(self.guests.network_log(&guest)?)
+    }
+
     fn vcpus(&self, _: &mut Call, guest: String) -> Result<Vec<Vcpu>> {
         Ok(self.guests.vcpus(&guest)?)
     }

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use vm_settings::Permit;
+
 use super::Addresses;
 use super::claim::Rank;
 use super::stations::Key;
@@ -30,6 +32,16 @@ impl Addresses {
         };
         audience.extend(self.stations.macs(Key::Server));
         Some(audience)
+    }
+
+    /// Whether a packet for `address` has any business at `mac`. Of the wire's MACs it cannot tell.
+    pub fn may_take(&self, mac: Mac, address: IpAddr) -> bool {
+        self.stations.get(mac).is_none_or(|station| {
+            let identity = &station.identity;
+            station.has(address)
+                || identity.addresses.contains(&address)
+                || identity.permits(Permit::Router)
+        })
     }
 
     fn who_may_answer(&self, address: IpAddr, now: Duration) -> BTreeSet<Mac> {

@@ -3,6 +3,7 @@
 use backend::{DeviceId, Memory};
 use vm_settings::{Bridge, Permit};
 
+use super::confinement::Course;
 use super::outcome::Outcome;
 use super::shares::Work;
 use super::{Arrival, QUARTER, Switch, Wire};
@@ -10,6 +11,7 @@ use crate::addresses::Verdict;
 use crate::backlog::Sender;
 use crate::counts::{SENT_BYTES, SENT_DROPS, SENT_PACKETS};
 use crate::frame::{Ethernet, MAX_FRAME, is_multicast};
+use crate::guard::Passage;
 use crate::neighbour::SWITCH;
 use crate::vif::{Copier, Frame, Space};
 use crate::violation::Violation;
@@ -75,15 +77,31 @@ impl<M: Memory> Switch<M> {
         if vif.superseded && vif.throttle.is_some() {
             return Ok(Fate::Lost(None));
         }
-        let addresses = &mut self.addresses[bridge];
-        match vif.judge(data, addresses, now)? {
-            Verdict::Pass => {}
-            Verdict::Wait if vif.hold(data, frame.offload) => return Ok(Fate::Held),
-            Verdict::Wait | Verdict::Discard => return Ok(Fate::Lost(None)),
-        }
         let serves = [Permit::DhcpServer, Permit::Router].map(|it| vif.identity.permits(it));
+        let course = if vif.gate_for.is_some() {
+            let gate = (vif.pair(), vif.identity.mac);
+            self.take_from_gate(gate, &frame, copier)?
+        } else {
+            match vif.judge(data, &mut self.addresses[bridge], now)? {
+                Verdict::Pass if vif.guard.is_none() => Course::Onward,
+                Verdict::Pass => self.confine(sender, &frame, copier),
+                Verdict::Wait if vif.hold(data, frame.offload) => return Ok(Fate::Held),
+                Verdict::Wait | Verdict::Discard => Course::Dropped,
+            }
+        };
+        match course {
+            Course::Onward => {}
+            Course::Dropped => return Ok(Fate::Lost(None)),
+            Course::Delivered => {
+                let segments = frame.offload.segments(bytes);
+                self.shares
+                    .charge(guest, Work { bytes, segments, receivers: 1, is_on_wire: false });
+                return Ok(Fate::Sent(bytes));
+            }
+        }
+        let data = &copier.buffer()[frame.bytes.clone()];
         if serves.contains(&true) {
-            addresses.overhear(data, false, now);
+            self.addresses[bridge].overhear(data, false, now);
         }
         let is_group = Ethernet::parse(data).is_some_and(|it| is_multicast(it.destination));
         let is_rationed = is_group && !serves.contains(&true);
@@ -150,13 +168,24 @@ impl<M: Memory> Switch<M> {
         let (is_group, payload) = (is_multicast(destination), frame.offload.largest_payload(data));
         let audience = is_group.then(|| self.addresses[bridge].audience(data, self.now));
         let (limit, mut is_found, mut receivers) = (self.backlog_limit(), false, 0);
+        let mut gates = Vec::new();
         let mut give = |macs| {
             self.vifs.visit(bridge, macs, |vif| {
                 is_found = true;
-                if vif.identity.mac != source
-                    && !vif.superseded
-                    && let Some(rings) = &mut vif.rings
-                {
+                if vif.identity.mac == source || vif.superseded || vif.gate_for.is_some() {
+                    return;
+                }
+                if let Some(guard) = vif.guard.as_mut().filter(|_| vif.rings.is_some()) {
+                    let passage = guard.incoming(&copier.buffer()[frame.bytes.clone()], self.now);
+                    self.unreported.note(vif);
+                    gates.extend(
+                        matches!(passage, Passage::Gate | Passage::Both).then(|| vif.pair()),
+                    );
+                    if !matches!(passage, Passage::Open | Passage::Both) {
+                        return;
+                    }
+                }
+                if let Some(rings) = &mut vif.rings {
                     receivers += 1;
                     if sender == Sender::Wire && !is_group {
                         self.shares.charge_received(vif.guest, frame.bytes.len(), self.now);
@@ -173,6 +202,8 @@ impl<M: Memory> Switch<M> {
             Some(None) => give([0; 6]..=[0xff; 6]),
             Some(Some(macs)) => macs.into_iter().for_each(|mac| give(mac..=mac)),
         }
+        receivers += gates.len();
+        gates.into_iter().for_each(|pair| self.give_to_gate(pair, sender, frame, copier));
         Delivery { receivers, is_local: destination == SWITCH || is_found && !is_group }
     }
 }

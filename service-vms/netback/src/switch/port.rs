@@ -9,6 +9,7 @@ use super::throttle::Throttle;
 use crate::addresses::{Addresses, Verdict};
 use crate::counts::{Meter, RECEIVED_BYTES, RECEIVED_DROPS, RECEIVED_PACKETS};
 use crate::filter::Identity;
+use crate::guard::Guard;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
 use crate::vif::{Fetched, Frame, Rings};
@@ -25,6 +26,11 @@ pub struct Port<M> {
     pub mtu: Option<u16>,
     pub throttle: Option<Throttle>,
     pub meter: Meter,
+    /// Its manifest.
+    pub guard: Option<Guard>,
+    /// It is the Gate of that domain.
+    pub gate_for: Option<u16>,
+    pub owner: Option<u16>,
     /// The domain whose share it uses. A QemuVM uses its guest's.
     pub guest: u16,
     /// The round in which it last had a turn to send.
@@ -48,6 +54,9 @@ impl<M> Port<M> {
             mtu: None,
             throttle: None,
             meter,
+            guard: None,
+            gate_for: None,
+            owner: None,
             guest: id.domid,
             last_turn: 0,
             rings: None,

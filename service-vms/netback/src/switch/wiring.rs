@@ -3,6 +3,7 @@
 
 use anyhow::{Result, bail, ensure};
 use backend::{DeviceId, Memory};
+use manifest::Rules;
 use vm_settings::network::Standing;
 use vm_settings::{Bridge, Rate};
 
@@ -12,6 +13,7 @@ use super::{Domains, Switch};
 use crate::addresses::Client;
 use crate::filter::Identity;
 use crate::frame::{Mac, is_multicast};
+use crate::guard::Guard;
 use crate::neighbour::SWITCH;
 use crate::vif::Rings;
 
@@ -23,6 +25,10 @@ pub struct Wanted<'a> {
     pub identity: Identity,
     pub mtu: Option<u16>,
     pub rate: Option<Rate>,
+    /// Those of its manifest, if it has one.
+    pub rules: Option<Rules>,
+    /// It is the Gate of that domain.
+    pub gate_for: Option<u16>,
     /// The addresses that the vif had before a restart.
     pub note: &'a str,
 }
@@ -46,7 +52,7 @@ impl<M: Memory> Switch<M> {
     pub fn add(&mut self, id: DeviceId, wanted: Wanted, domains: &impl Domains) -> Result<()> {
         let client = domains.describe(id.domid);
         let bridge = self.find(wanted.bridge, id, &client)?;
-        let (Wanted { identity, mtu, rate, note, .. }, name) =
+        let (Wanted { identity, mtu, rate, rules, gate_for, note, .. }, name) =
             (wanted, &self.bridges[&bridge].name);
         ensure!(
             self.vifs.count() < self.max_vifs,
@@ -75,6 +81,8 @@ impl<M: Memory> Switch<M> {
         let mut port = Port::new(id, bridge, identity, meter.clone());
         port.throttle = rate.map(|rate| Throttle::new(rate, meter, self.now));
         (port.mtu, port.emulated) = (mtu, client.is_qemu);
+        (port.guard, port.gate_for, port.owner) = (rules.map(Guard::new), gate_for, client.owner);
+        self.gates.extend(gate_for.map(|_| (port.pair(), id)));
         self.vifs.insert(port);
         self.supersede(bridge, mac);
         Ok(())
@@ -104,6 +112,9 @@ impl<M: Memory> Switch<M> {
 
     pub fn remove(&mut self, id: DeviceId) {
         let Some(vif) = self.vifs.remove(id) else { return };
+        if self.gates.get(&vif.pair()) == Some(&id) {
+            self.gates.remove(&vif.pair());
+        }
         self.addresses[vif.bridge].leave(id, self.now);
         self.supersede(vif.bridge, vif.identity.mac);
         if !self.vifs.has_domain(id.domid) {

@@ -33,6 +33,7 @@ union Argument {
     image: sys::xen_xoar_image,
     set_clock: sys::xen_xoar_set_clock,
     rename: sys::xen_xoar_rename,
+    note_guest: sys::xen_xoar_note_guest,
     resize: sys::xen_xoar_resize,
     schedule: sys::xen_xoar_schedule,
 }
@@ -119,6 +120,10 @@ impl Arguments {
             }
             sys::XOAR_set_clock => to.set_clock.wallclock_ns = edgy(rng),
             sys::XOAR_rename => to.rename = sys::xen_xoar_rename { domid, pad: 0, name: text(rng) },
+            sys::XOAR_note_guest => {
+                let (kind, hash, detail) = (rng.u16(20..24), [0; _], text(rng));
+                to.note_guest = sys::xen_xoar_note_guest { domid, kind, hash, detail }
+            }
             sys::XOAR_resize => to.resize = sys::xen_xoar_resize { domid, pad: 0, pages: size },
             sys::XOAR_get_schedule | sys::XOAR_set_schedule => {
                 let (vcpu, weight, cap) = (rng.u16(..2), small as u16, size as u16);

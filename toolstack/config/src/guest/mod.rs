@@ -4,6 +4,7 @@ mod boot;
 mod clock;
 mod cloud;
 mod cpus;
+mod manifests;
 mod pc;
 mod pygrub;
 mod reader;
@@ -22,6 +23,7 @@ pub use clock::Clock;
 pub use cloud::{Cloud, Secrets, StaticIp};
 pub(crate) use cloud::{SECRET_KEYS, is_key, is_text, keys_in};
 pub use cpus::{Affinity, CpuSet};
+pub use manifests::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
 pub use pygrub::Pygrub;
 pub use shares::Schedule;
 
@@ -84,6 +86,8 @@ pub struct Guest {
     pub cloud: Option<Cloud>,
     pub disks: Vec<Disk>,
     pub vifs: Vec<Vif>,
+    /// What its Gate is told of the network, in place of asking DHCP.
+    pub gate: GateNetwork,
     pub on_poweroff: Action,
     pub on_reboot: Action,
     pub on_watchdog: Action,
@@ -114,6 +118,7 @@ impl Default for Guest {
             cloud: None,
             disks: Vec::new(),
             vifs: Vec::new(),
+            gate: GateNetwork::default(),
             on_poweroff: Action::Destroy,
             on_reboot: Action::Restart,
             on_watchdog: Action::Destroy,
@@ -156,6 +161,7 @@ impl Guest {
         settings.extend(self.nvram.as_ref().map(|path| ("nvram", quoted(path))));
         settings.extend(self.uuid.map(|uuid| ("uuid", format!("\"{uuid}\""))));
         settings.extend(self.clock.settings());
+        settings.extend(self.gate.setting());
         settings.extend(self.cloud.iter().flat_map(Cloud::settings));
         settings
     }
@@ -185,6 +191,7 @@ impl Guest {
             clash(&self.disks[..index], disk).map_or(Ok(()), |(_, refusal)| Err(refusal))?;
         }
         self.vifs.iter().try_for_each(Vif::runnable)?;
+        self.check_manifests(self.vifs.iter().map(|vif| vif.manifest.as_ref()))?;
         self.check_sharing()
     }
 

@@ -180,7 +180,7 @@ impl Reader {
                 &specs[index].span,
             );
         }
-        Ok(())
+        self.manifests(&specs)
     }
 
     fn unsupported(&mut self) {

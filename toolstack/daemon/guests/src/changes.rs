@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use xen_abi::{Class, DomId, Errno, Info, sys};
-use xoar_config::QEMU_PREFIX;
+use xoar_config::{GATE_PREFIX, QEMU_PREFIX};
 
 use crate::domain::Domain;
 use crate::error::Result;
@@ -29,7 +29,7 @@ pub struct Changes {
 
 struct Owned {
     domain: Domain,
-    /// The name of the guest that the domain is, or whose QemuVM it is.
+    /// The name of the guest that the domain is, or whose QemuVM or Gate it is.
     guest: String,
     is_qemu: bool,
 }
@@ -69,7 +69,9 @@ impl Changes {
         let is_built = |it: &Info| it.is(sys::XOAR_STATE_sealed | sys::XOAR_STATE_handed_over);
         let is_ours = |it: &&Info| it.owner() == Some(self.toolstack) && is_built(it);
         if let Some(info) = info.filter(is_ours) {
-            let guest = info.name().strip_prefix(QEMU_PREFIX).unwrap_or(info.name()).to_owned();
+            let helped =
+                [QEMU_PREFIX, GATE_PREFIX].iter().find_map(|it| info.name().strip_prefix(it));
+            let guest = helped.unwrap_or(info.name()).to_owned();
             self.by_guest.entry(guest.clone()).or_default().insert(id);
             self.due.insert(guest.clone());
             let is_qemu = info.class() == Class::Qemu;
@@ -80,6 +82,11 @@ impl Changes {
     /// Returns the domains that Xen knows by a guest's name, with any QemuVM.
     pub fn domains_of(&self, guest: &str) -> Vec<Domain> {
         self.owned_by(guest).map(|owned| owned.domain).collect()
+    }
+
+    /// Names the guest that a domain is, or serves.
+    pub fn guest_of(&self, id: DomId) -> Option<String> {
+        self.owned.get(&id).map(|owned| owned.guest.clone())
     }
 
     /// Finds a QemuVM by its own name or domain id.

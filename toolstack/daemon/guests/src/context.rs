@@ -18,6 +18,7 @@ use crate::registry::Registry;
 use crate::services::ServiceVms;
 use crate::store::Store;
 use crate::sync::{Monitor, NameLocks};
+use crate::traffic::Logs;
 use crate::xenbus::Ends;
 
 /// How often a domain that has been destroyed is asked after, until it is gone.
@@ -28,6 +29,8 @@ const ZOMBIE_POLL: Duration = Duration::from_millis(20);
 pub struct Settings {
     /// A QemuVM's memory before its share for mapping the guest. Without it no HVM guest runs.
     pub qemu_mib: Option<u32>,
+    /// The Gate's program.
+    pub gate_image: &'static [u8],
 }
 
 pub struct Context {
@@ -43,6 +46,7 @@ pub struct Context {
     /// The names of the Movers that are in use. Any other Mover is an orphan.
     pub movers: Monitor<BTreeSet<String>>,
     pub is_shutting_down: AtomicBool,
+    pub traffic: Monitor<Logs>,
 }
 
 impl Context {
@@ -63,6 +67,7 @@ impl Context {
             changes,
             movers,
             is_shutting_down,
+            traffic: Monitor::default(),
         })
     }
 
@@ -83,6 +88,7 @@ impl Context {
         Ok(Observed {
             guest: xen.find(record.run.domain)?,
             qemu: qemu.map_or(Ok(None), |qemu| xen.find(qemu.domain))?,
+            gate: record.run.gate.map_or(Ok(None), |gate| xen.find(gate.domain))?,
             is_replaced,
             uptime_ns: xen.host()?.uptime_ns,
         })

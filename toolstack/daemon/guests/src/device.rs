@@ -4,6 +4,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use manifest::Manifest;
 use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 use vm_settings::qemu::NicModel;
@@ -47,6 +48,8 @@ pub enum Kind {
         mtu: Option<u16>,
         #[serde(default, skip_serializing_if = "is_default")]
         rate: Option<Rate>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        manifest: Option<Manifest>,
     },
 }
 
@@ -90,6 +93,12 @@ pub fn is_seed(volume: &str) -> bool {
 pub struct Slot(pub Bus, pub u32);
 
 impl Kind {
+    /// Describes a vif with no limits.
+    pub fn vif(mac: Mac, bridge: String) -> Self {
+        let (ip, permit, model, mtu, rate, manifest) = Default::default();
+        Self::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest }
+    }
+
     /// Describes a disk that is no CD-ROM, and has the default options.
     pub fn disk(vdev: &str, volume: &str, writable: bool) -> Self {
         let (cdrom, options) = Default::default();
@@ -112,6 +121,13 @@ impl Device {
     pub fn mac(&self) -> Option<Mac> {
         match self.kind {
             Kind::Vif { mac, .. } => Some(mac),
+            Kind::Disk { .. } => None,
+        }
+    }
+
+    pub fn manifest(&self) -> Option<&Manifest> {
+        match &self.kind {
+            Kind::Vif { manifest, .. } => manifest.as_ref(),
             Kind::Disk { .. } => None,
         }
     }

@@ -52,6 +52,8 @@ pub enum Error {
     NoSerialPort,
     #[error("{guest} has no {device}")]
     NoSuchDevice { guest: String, device: String },
+    #[error("{0} has no manifest; add manifest=NAME to each of its vifs")]
+    NoManifest(String),
     #[error("there is no bridge `{bridge}`; there are: {known}")]
     NoSuchBridge { bridge: String, known: String },
     #[error("no {class} called `{name}` is delegated to {toolstack}, which has: {known}")]
@@ -173,6 +175,10 @@ pub enum Error {
     Stuck { verb: &'static str, patience: Duration, frontend: &'static str, backend: &'static str },
     #[error("the guest does not answer a request to sync")]
     SyncUnanswered,
+    #[error(
+        "{0} does not answer for the guest's rules, so older ones may be in force; see `xoar service status`"
+    )]
+    RulesUnanswered(&'static str),
     #[error("{0} does not suspend; that takes a kernel with Xen's PV drivers, which has booted")]
     NoSuspend(String),
     #[error("the guest keeps using it; unmount it there")]
@@ -241,6 +247,7 @@ impl Fault for Error {
             | NoPreviousRun(_)
             | NoSerialPort
             | NoSuchDevice { .. }
+            | NoManifest(_)
             | NoSuchBridge { .. }
             | NoSuchBackend { .. }
             | NoBackends { .. }
@@ -281,6 +288,7 @@ impl Fault for Error {
             | NotRegrouped(_)
             | Stuck { .. }
             | SyncUnanswered
+            | RulesUnanswered(_)
             | NoSuspend(_)
             | DiskBusy
             | StillMapped(_)

@@ -79,6 +79,8 @@ impl Guest {
             }
             settings.push((key, quoted_list(&specs)));
         }
+        let allowed = xoar_config::allow_entries(self.devices.iter().filter_map(Device::manifest));
+        settings.extend((!allowed.is_empty()).then(|| ("allow", quoted_list(&allowed))));
         let actions = [
             ("on_poweroff", config.on_poweroff),
             ("on_reboot", config.on_reboot),
@@ -102,12 +104,13 @@ fn spec(device: &Device, backend: &str) -> String {
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
         }
-        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate } => {
+        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest } => {
             pairs.push(format!("bridge={bridge},mac={mac}"));
             pairs.extend(address_list(ip).map(|addresses| format!("ip={addresses}")));
             pairs.extend((!permit.is_empty()).then(|| format!("permit={}", Permit::join(permit))));
             pairs.extend(mtu.map(|mtu| format!("mtu={mtu}")));
             pairs.extend(rate.map(|rate| format!("rate={rate}")));
+            pairs.extend(manifest.as_ref().map(|it| format!("manifest={}", it.name)));
             match model {
                 NicModel::Rtl8139 => {}
                 NicModel::E1000 => pairs.push("model=e1000".into()),
@@ -164,6 +167,7 @@ mod tests {
             "kernel='k'; localtime=1; timezone='EST5EDT,M3.2.0,M11.1.0'; rtc_timeoffset=-60",
             r##"kernel='k'; hostname='a.b'; instance_id='i'; user_data="#a\n'\""; netmask=24"##,
             "kernel='k'; ssh_keys='ssh-rsa AAAA é'; netmask=8; gateway='10.0.0.1'; dns=['::1']",
+            "kernel='k'; gate='netmask=8,gateway=10.0.0.1,dns=10.0.0.2 10.0.0.3'",
         ] {
             let config = read(&format!("name='a\"b'; memory=99; vcpus=2; {settings}"));
             let guest = Guest { config, devices: Vec::new() };
@@ -178,6 +182,8 @@ mod tests {
         let (mac, ip) = ("00:16:3e:00:00:01".parse().unwrap(), vec!["::1".parse().unwrap(); 2]);
         let (permit, model) = (vec![Permit::Ipv4, Permit::Router], NicModel::E1000);
         let (mtu, rate) = (Some(9000), "10Mb/s@20ms".parse().ok());
+        let rules = "tcp:*.example.org:443 in:udp:[::1]:53".parse().unwrap();
+        let manifest = Some(manifest::Manifest { name: "build".into(), rules });
         let options = xoar_config::DiskOptions { iops: 9.try_into().ok(), ..Default::default() };
         let devices = [
             Kind::Disk {
@@ -195,6 +201,7 @@ mod tests {
                 model,
                 mtu,
                 rate,
+                manifest: manifest.clone(),
             },
         ]
         .map(|kind| Device { kind, devid: 0, group: "blue".into() });
@@ -204,7 +211,7 @@ mod tests {
         assert!(disk.cdrom && !disk.writable && disk.target == "cd" && disk.vdev == "hdc");
         assert_eq!(disk.options, options);
         assert_eq!((vif.mac, &vif.ip, &vif.permit, vif.model), (Some(mac), &ip, &permit, model));
-        assert_eq!((vif.mtu, vif.rate), (mtu, rate));
+        assert_eq!((vif.mtu, vif.rate, &vif.manifest), (mtu, rate, &manifest));
         let named = [&disk.backend, &vif.backend, &disk.constraint_group, &vif.constraint_group];
         assert_eq!(named.map(|name| name.as_deref().unwrap()), ["vbd", "vif", "blue", "blue"]);
     }

@@ -49,6 +49,8 @@ pub trait Hypervisor: Send + Sync {
     fn resume(&self, id: DomId) -> xen_abi::Result<()>;
     fn press_power_button(&self, id: DomId) -> xen_abi::Result<()>;
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()>;
+    /// Adds a record on a guest to the audit log.
+    fn note(&self, id: DomId, kind: u32, detail: &str, hash: [u8; 32]) -> xen_abi::Result<()>;
     fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()>;
     fn schedule(&self, id: DomId, vcpu: u16) -> xen_abi::Result<Schedule>;
     fn set_schedule(&self, schedule: Schedule) -> xen_abi::Result<()>;
@@ -181,6 +183,7 @@ pub trait StoredGuests: Send + Sync {
     fn config(&self, name: &str) -> Result<Option<Config>>;
     fn add_device(&self, name: &str, device: &Device, spec: &str) -> Result<()>;
     fn remove_device(&self, name: &str, device: &Device) -> Result<()>;
+    fn change_rules(&self, name: &str, manifest: &str, change: &manifest::Change) -> Result<()>;
     /// Fails if a guest is stored as `new`.
     fn rename(&self, old: &str, new: &str) -> Result<()>;
 }
@@ -288,6 +291,10 @@ impl<H: Hypercall + Send + Sync> Hypervisor for Xen<H> {
 
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()> {
         Xen::rename(self, id, name)
+    }
+
+    fn note(&self, id: DomId, kind: u32, detail: &str, hash: [u8; 32]) -> xen_abi::Result<()> {
+        self.note_guest(id, kind, detail, hash)
     }
 
     fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()> {

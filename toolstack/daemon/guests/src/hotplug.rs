@@ -16,7 +16,7 @@ use crate::lifecycle::{Hotplug, Record};
 use crate::resolve::Wanted;
 use crate::services::ServiceVm;
 use crate::xenbus::{Ends, Readiness};
-use crate::{cd, link, qemu, writeback};
+use crate::{cd, link, manifests, qemu, writeback};
 
 /// How long a guest has to close a device that holds nothing of value.
 const CLOSING_TIME: Duration = Duration::from_secs(30);
@@ -37,6 +37,7 @@ pub fn attach(cx: &Context, record: &mut Record, wanted: &Wanted, request: &Atta
     if record.devices().filter(|(old, _)| counts(old)).count() >= MAX_DEVICES {
         return Err(Error::TooManyDevices);
     }
+    manifests::check(record, Some(device))?;
     crate::handover::require_here(cx, &guest, device.volume().into_iter())?;
     let backend = link::place(cx, &guest, wanted)?;
     if is_paused(&info) && !request.no_wait {
@@ -65,6 +66,7 @@ fn connect(
         record.add_device(device, backend);
         cx.registry.save(record)?;
     }
+    manifests::note(cx, record, device)?;
     // A guest leaves the frontend of an emulated CD alone.
     let has_no_reader = request.no_wait || record.is_emulated(device.slot());
     let readiness = if has_no_reader { Readiness::Accepted } else { Readiness::Connected };

@@ -19,7 +19,7 @@ use crate::resolve::{self, Wanted};
 use crate::room::Room;
 use crate::shim::DomainSize;
 use crate::xenbus::Readiness;
-use crate::{cd, handover, link, qemu, shares, shim};
+use crate::{cd, gate, handover, link, manifests, qemu, shares, shim};
 
 /// A run that is to be started. The caller holds the lock on the guest's name.
 pub struct Launch<'a> {
@@ -156,20 +156,25 @@ impl<'a> Launch<'a> {
         Ok(backends)
     }
 
-    /// Gives a new domain its schedule and its links.
+    /// Gives a new domain its schedule, its links and its Gate.
     fn equip(&self, record: &mut Record, backends: Vec<DomId>) -> Result<()> {
         let (cx, domain) = (self.cx, record.run.domain);
         shares::start(cx, domain.id, &self.config)?;
         for (wanted, backend) in self.devices.iter().zip(backends) {
             let backend = link::link_device(cx, &self.config.name, domain, wanted, backend)?;
             record.add_device(&wanted.device, backend);
+            manifests::note(cx, record, &wanted.device)?;
         }
-        Ok(())
+        gate::start(cx, record)
     }
 
     fn reserve_memory(&self, domain_mib: u32, qemu_mib: Option<u32>) -> Result<()> {
         let (cx, name, asked_mib) = (self.cx, &self.config.name, total_mib(domain_mib, qemu_mib));
         cx.require_open()?;
+        let vifs = self.config.vifs.iter().flat_map(|vif| &vif.manifest);
+        let mut all = vifs.chain(self.devices.iter().flat_map(|it| it.device.manifest()));
+        let has_gate = all.any(|manifest| manifest.rules.has_names());
+        let asked_mib = asked_mib + if has_gate { gate::MEMORY_MIB.into() } else { 0 };
         let room = Room::new(cx.services.toolstack(), &cx.host.xen.host()?);
         let reservations = &mut cx.registry.table().reservations;
         room.check(
@@ -267,6 +272,8 @@ impl<'a> Launch<'a> {
             seen_mib: self.config.max_memory(),
             started_ns: self.cx.host.xen.host()?.uptime_ns,
             qemu: None,
+            gate: None,
+            has_new_rules: false,
             hotplug: None,
             adjusting: None,
             replaces: self.replaces.map(|old| old.domain.serial),

@@ -13,6 +13,7 @@
 //! | `lifecycle.rs` | A guest's run on this host: its states, and the step that each calls for |
 //! | `launch.rs`, `steps.rs`, `hotplug.rs`, `shares.rs` | The code that carries those steps out |
 //! | `manager.rs` | The operations that users ask for |
+//! | `manifests.rs`, `gate.rs`, `traffic.rs` | What a guest may reach, and what it has tried |
 //! | `departure.rs`, `arrival.rs`, `handover.rs` | A guest that is saved, restored or migrated |
 //!
 //! The library trusts Xen, XenStore and the Builder. It trusts backends and the Console only with
@@ -26,9 +27,11 @@ mod context;
 mod departure;
 pub mod device;
 pub mod domain;
+mod enforcer;
 mod error;
 mod exits;
 mod frontends;
+mod gate;
 pub mod guest;
 pub mod handover;
 pub mod host;
@@ -37,6 +40,7 @@ mod launch;
 mod lifecycle;
 mod link;
 mod manager;
+mod manifests;
 mod monitor;
 mod movers;
 mod placement;
@@ -54,6 +58,7 @@ mod steps;
 pub mod store;
 pub mod sync;
 mod table;
+mod traffic;
 mod unbootable;
 mod view;
 mod writeback;

@@ -34,10 +34,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use xen_abi::{DomId, Info, sys};
 use xoar_api::{Exit, ExitReason, MoveState};
-use xoar_config::{Action, QEMU_PREFIX};
+use xoar_config::{Action, GATE_PREFIX, QEMU_PREFIX};
 
 use crate::device::{Device, Slot, is_default};
 use crate::domain::{Domain, is_live, is_suspended};
+use crate::gate::{self, Gate};
 use crate::guest::Guest;
 use crate::shares::Shares;
 
@@ -60,7 +61,7 @@ pub struct Run {
     pub phase: Phase,
     /// The backend of each of the guest's devices.
     pub backends: Vec<(Slot, DomId)>,
-    /// The memory of its domains, which includes the PV shim's and the QemuVM's.
+    /// The memory of its domains, which includes the PV shim's, the QemuVM's and the Gate's.
     pub memory_mib: u64,
     /// The PV shim's part of that.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -71,6 +72,11 @@ pub struct Run {
     pub started_ns: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub qemu: Option<QemuVm>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gate: Option<Gate>,
+    /// Whether its manifests have rules that may not be in force yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_new_rules: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub hotplug: Option<(Slot, Hotplug)>,
     /// What the guest's sizes and schedule are being changed to.
@@ -170,6 +176,10 @@ pub enum Step {
     FinishAdjusting,
     /// Gives the domains the name that the record has.
     RenameDomains,
+    /// Puts the rules in the record into force.
+    EnforceRules,
+    /// Starts, replaces or removes the guest's Gate.
+    TendGate,
 }
 
 /// What there is to see of a run at one moment.
@@ -178,6 +188,7 @@ pub struct Observed {
     /// The guest's domain, unless it is gone.
     pub guest: Option<Info>,
     pub qemu: Option<Info>,
+    pub gate: Option<Info>,
     /// Whether a later run has replaced this one.
     pub is_replaced: bool,
     pub uptime_ns: u64,
@@ -190,7 +201,7 @@ impl Record {
         let guest = seen.guest.filter(|info| !info.is(sys::XOAR_STATE_dying));
         let stopped = self.stop_reason(seen);
         match self.run.phase {
-            Phase::Ending { .. } if seen.guest.or(seen.qemu).is_some() => {
+            Phase::Ending { .. } if seen.guest.or(seen.qemu).or(seen.gate).is_some() => {
                 Some(Step::DestroyDomains)
             }
             Phase::Ending { reason, restart: true } if !seen.is_replaced => {
@@ -205,6 +216,13 @@ impl Record {
             }
             Phase::Starting | Phase::Running if stopped.is_some() => stopped.map(Step::Stop),
             Phase::Starting => Some(Step::Unpause),
+            Phase::Running if self.run.has_new_rules => Some(Step::EnforceRules),
+            Phase::Running
+                if hotplug.is_none()
+                    && gate::due_ns(self, seen).is_some_and(|due| due <= seen.uptime_ns) =>
+            {
+                Some(Step::TendGate)
+            }
             Phase::BackingOff { reason, until_ns } if seen.uptime_ns >= until_ns => {
                 Some(Step::EndBackoff(reason))
             }
@@ -256,7 +274,8 @@ impl Record {
 
     /// Returns each live domain whose name differs from the record's, with the name it should have.
     pub fn misnamed(&self, seen: &Observed) -> impl Iterator<Item = (DomId, String)> {
-        let domains = [(seen.guest, ""), (seen.qemu, QEMU_PREFIX)].into_iter();
+        let domains =
+            [(seen.guest, ""), (seen.qemu, QEMU_PREFIX), (seen.gate, GATE_PREFIX)].into_iter();
         domains.filter_map(|(info, prefix)| {
             let info = info.filter(|info| !info.is(sys::XOAR_STATE_dying))?;
             let name = format!("{prefix}{}", self.name());
@@ -268,10 +287,14 @@ impl Record {
         &self.guest.config.name
     }
 
-    /// Returns the guest's domain, and then its QemuVM's if it has one.
+    /// Returns the guest's domain, and then its QemuVM's and its Gate's if it has those.
     pub fn domains(&self) -> Vec<Domain> {
         let qemu = self.run.qemu.as_ref().map(|qemu| qemu.domain);
-        [self.run.domain].into_iter().chain(qemu).collect()
+        [self.run.domain]
+            .into_iter()
+            .chain(qemu)
+            .chain(self.run.gate.map(|gate| gate.domain))
+            .collect()
     }
 
     /// Returns each device with its backend.
@@ -334,7 +357,7 @@ pub fn shutdown_reason(info: &Info) -> Option<ExitReason> {
 }
 
 /// Says how long the next run waits. A single short run may be an installer's or an update's.
-fn backoff(short_runs: u32) -> Duration {
+pub fn backoff(short_runs: u32) -> Duration {
     let doubled = |times| FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(times));
     short_runs.checked_sub(2).map_or(Duration::ZERO, doubled).min(LONGEST_BACKOFF)
 }
@@ -358,6 +381,8 @@ pub mod tests {
             seen_mib: 8,
             started_ns: 0,
             qemu: None,
+            gate: None,
+            has_new_rules: false,
             hotplug: None,
             adjusting: None,
             replaces: None,

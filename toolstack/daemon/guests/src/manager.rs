@@ -10,7 +10,7 @@ use xoar_api::{
     Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, GuestAction, Pin, Schedule,
     SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
 };
-use xoar_config::Source;
+use xoar_config::{GATE_PREFIX, Source};
 
 use crate::context::{Context, Settings};
 use crate::device::{Bus, Device, Slot};
@@ -24,7 +24,7 @@ use crate::provision::{self, Provision};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{cd, hotplug, monitor, resolve, shares, steps};
+use crate::{cd, gate, hotplug, manifests, monitor, resolve, shares, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
@@ -104,9 +104,15 @@ impl Guests {
     }
 
     /// Returns once the guest's domains are gone. This also takes a QemuVM, whose guest then
-    /// counts as crashed.
+    /// counts as crashed, and a Gate, which is then replaced.
     pub fn destroy(&self, guest: &str) -> Result<()> {
         let cx = &self.0;
+        if let Some(guest) = guest.strip_prefix(GATE_PREFIX) {
+            return self.with_record(guest, &[], |record| match record.run.gate {
+                Some(_) => gate::stop(cx, &record),
+                None => Err(Error::NoSuchDevice { guest: guest.into(), device: "Gate".into() }),
+            });
+        }
         let mut changes = cx.changes.lock();
         changes.refresh(&*cx.host.xen)?;
         let qemu = changes.find_qemu(guest);
@@ -174,6 +180,7 @@ impl Guests {
             after.guest.config.nvram = before.guest.config.nvram();
             after.guest.config.name = name.into();
             after.guest.config.check_own_name().map_err(Error::BadArgument)?;
+            manifests::check(&after, None)?;
             stored.rename(before.name(), name)?;
             if let Err(error) = apply(&after) {
                 apply(&before)?;
@@ -199,9 +206,10 @@ impl Guests {
 
     pub fn attach_vif(&self, guest: &str, request: &Attach) -> Result<Vif> {
         let cx = &self.0;
-        let vif: xoar_config::Vif = request.spec.parse().map_err(Error::BadArgument)?;
+        let mut vif: xoar_config::Vif = request.spec.parse().map_err(Error::BadArgument)?;
         vif.runnable()?;
         self.change_devices(guest, |record| {
+            manifests::complete(record, &mut vif);
             let vifs = record.guest.devices.iter().filter(|device| device.bus() == Bus::Vif);
             let devid = vifs.map(|device| device.devid + 1).max().unwrap_or(0);
             hotplug::attach(
@@ -280,7 +288,8 @@ impl Guests {
             let (device, backend) =
                 found.ok_or(Error::NoSuchDevice { guest: guest.into(), device })?;
             let device = device.clone();
-            hotplug::detach(&self.0, record, (&device, backend), force)
+            hotplug::detach(&self.0, record, (&device, backend), force)?;
+            record.run.gate.map_or(Ok(()), |_| gate::tend(&self.0, record, PATIENCE))
         })
     }
 
@@ -374,6 +383,7 @@ impl Guests {
     pub fn list(&self) -> Result<Vec<xoar_api::Guest>> {
         let cx = &self.0;
         let is_own = |it: &&Info| it.owner() == Some(cx.toolstack()) && it.class() == Class::Guest;
+        let is_own = |it: &&Info| is_own(it) && !it.name().starts_with(GATE_PREFIX);
         Ok(cx.host.xen.list()?.iter().filter(is_own).map(|info| view::guest(cx, info)).collect())
     }
 

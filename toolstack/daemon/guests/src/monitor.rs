@@ -11,8 +11,8 @@ use std::time::Duration;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Phase, Record};
-use crate::steps;
 use crate::sync::NameGuard;
+use crate::{gate, steps};
 
 /// The most guests that take steps at one time, which bounds the memory for their threads.
 const MAX_THREADS: usize = 64;
@@ -110,7 +110,12 @@ fn time_until_work(cx: &Context, name: &str) -> Result<Option<Duration>> {
         if record.next_step(&seen).is_some() {
             return Ok(Some(Duration::ZERO));
         }
-        if let Phase::BackingOff { until_ns, .. } = record.run.phase {
+        let until_ns = match record.run.phase {
+            Phase::BackingOff { until_ns, .. } => Some(until_ns),
+            Phase::Running => gate::due_ns(&record, &seen),
+            _ => None,
+        };
+        if let Some(until_ns) = until_ns {
             time = Some(Duration::from_nanos(until_ns.saturating_sub(seen.uptime_ns)));
         }
     }

@@ -83,13 +83,8 @@ mod tests {
     }
 
     fn vif(group: &str) -> Device {
-        let (ip, permit, model, mtu, rate) = Default::default();
         let (mac, bridge) = ("00:16:3e:00:00:01".parse().unwrap(), "xenbr0".into());
-        Device {
-            kind: Kind::Vif { mac, bridge, ip, permit, model, mtu, rate },
-            devid: 0,
-            group: group.into(),
-        }
+        Device { kind: Kind::vif(mac, bridge), devid: 0, group: group.into() }
     }
 
     #[test]

@@ -50,7 +50,8 @@ pub fn vif(
     let (bridge, candidates) = find_bridge(services, store, backend.as_deref(), bridge.as_deref())?;
     let mac = mac.map_or_else(random_mac, Ok)?;
     let mtu = vif.mtu.or(Some(bridge.mtu).filter(|mtu| *mtu != DEFAULT_MTU));
-    let kind = Kind::Vif { mac, bridge: bridge.name, ip, permit, model, mtu, rate };
+    let manifest = vif.manifest.clone();
+    let kind = Kind::Vif { mac, bridge: bridge.name, ip, permit, model, mtu, rate, manifest };
     let device = Device { kind, devid, group: constraint_group.unwrap_or_default() };
     Ok(Wanted { device, candidates, path: None })
 }

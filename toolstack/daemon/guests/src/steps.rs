@@ -15,7 +15,7 @@ use crate::host::PATIENCE;
 use crate::launch::Launch;
 use crate::lifecycle::{Observed, Phase, Record, Step, shutdown_reason};
 use crate::unbootable::boot_error;
-use crate::{hotplug, link, movers, provision, shares};
+use crate::{gate, hotplug, link, manifests, movers, provision, shares, traffic};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -72,7 +72,13 @@ fn take(
             record.run.phase = Phase::Ending { reason, restart: true };
             cx.registry.save(&record)
         }
-        Step::DestroyDomains => cx.destroy(&record.domains(), patience),
+        Step::DestroyDomains => {
+            // What its manifests have judged last would go with its nodes.
+            if seen.guest.is_some_and(|info| !info.is(xen_abi::sys::XOAR_STATE_dying)) {
+                let _ = traffic::catch_up(cx, &record);
+            }
+            cx.destroy(&record.domains(), patience)
+        }
         Step::Restart(reason) => restart(cx, &record, reason),
         Step::Forget(reason) => {
             let restarted_as =
@@ -82,6 +88,8 @@ fn take(
         Step::FinishHotplug => finish_hotplug(cx, &mut record),
         Step::FinishAdjusting => finish_adjusting(cx, &mut record),
         Step::RenameDomains => rename_domains(cx, &record, seen),
+        Step::EnforceRules => manifests::enforce(cx, &mut record),
+        Step::TendGate => gate::tend(cx, &mut record, patience),
     }
 }
 

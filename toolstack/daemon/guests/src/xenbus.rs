@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use manifest::node;
 use vm_settings::Permit;
 use xen_abi::DomId;
 use xenstore_client::xenbus::ANSWERED;
@@ -10,6 +11,7 @@ use xenstore_client::xenbus::State::{self, Closed, Closing, Connected, InitWait,
 use xenstore_client::{Permission, path::home};
 
 use crate::device::{Device, Kind, address_list};
+use crate::enforcer::Enforcer;
 use crate::error::{Error, Result};
 use crate::host::PATIENCE;
 use crate::store::{Connection, Store, read_foreign};
@@ -74,7 +76,7 @@ impl Ends {
                 back.extend(options.iops.map(|most| ("max-iops", most.to_string())));
                 back.extend(options.bps.map(|most| ("max-bytes-per-second", most.to_string())));
             }
-            Kind::Vif { mac, bridge, ip, permit, mtu, rate, .. } => {
+            Kind::Vif { mac, bridge, ip, permit, mtu, rate, manifest, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];
                 front.extend(both.clone());
                 back.extend(both);
@@ -82,7 +84,9 @@ impl Ends {
                 front.extend(mtu.map(|mtu| ("mtu", mtu.to_string())));
                 back.extend(mtu.map(|mtu| ("mtu", mtu.to_string())));
                 back.extend(rate.map(|rate| ("rate", rate.to_string())));
-                back.extend((!permit.is_empty()).then(|| ("permit", Permit::join(permit))));
+                let words = permit.iter().map(|permit| Permit::name(*permit));
+                let words = Vec::from_iter(words.chain(manifest.as_ref().map(|_| node::PERMIT)));
+                back.extend((!words.is_empty()).then(|| ("permit", words.join(" "))));
                 back.extend(address_list(ip).map(|addresses| ("ip", addresses)));
             }
         }
@@ -91,6 +95,19 @@ impl Ends {
 
     /// Shows the device to both ends at once.
     pub fn plug(&self, device: &Device) -> Result<()> {
+        self.plug_with(device, |store| {
+            let Some(manifest) = device.manifest() else { return Ok(()) };
+            let enforcer = Enforcer::netback(&self.backend);
+            enforcer.install(store, &manifest.rules, &[Permission::owner(self.server)])
+        })
+    }
+
+    /// The same, with what `more` writes.
+    pub(crate) fn plug_with(
+        &self,
+        device: &Device,
+        more: impl Fn(&mut Connection) -> Result<()>,
+    ) -> Result<()> {
         let (front, back) = self.nodes(device);
         let ends = [
             (&self.frontend, self.client, self.server, front),
@@ -107,7 +124,7 @@ impl Ends {
                     store.write(&format!("{directory}/{name}"), value)?;
                 }
             }
-            Ok(())
+            more(store)
         })
     }
 

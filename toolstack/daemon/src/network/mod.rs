@@ -2,6 +2,7 @@
 
 pub mod bridges;
 pub mod error;
+pub mod traffic;
 pub mod uplinks;
 
 use xen_abi::Class;

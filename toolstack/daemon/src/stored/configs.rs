@@ -120,6 +120,15 @@ impl StoredGuests for StoredConfigs {
         Ok(self.edit(name, |stored| stored.detach(device))?)
     }
 
+    fn change_rules(
+        &self,
+        name: &str,
+        manifest: &str,
+        change: &manifest::Change,
+    ) -> xoar_guests::Result<()> {
+        Ok(self.edit(name, |stored| stored.change_rules(manifest, change))?)
+    }
+
     fn rename(&self, old: &str, new: &str) -> xoar_guests::Result<()> {
         let taken = || Error::StoredNameTaken(new.into());
         if !self.contains(old)? {

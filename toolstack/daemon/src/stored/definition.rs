@@ -3,11 +3,12 @@
 //! The config's text stays as its user wrote it. A changed list is an override, whose other
 //! entries are still the user's words.
 
+use manifest::{Change, Manifest};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use xoar_api::DefineGuest;
 use xoar_config::{Checked, Disk, Guest, Mac, Refusal, Source, Vif};
-use xoar_config::{add_override, quoted, quoted_list};
+use xoar_config::{add_override, allow_entries, quoted, quoted_list, rule_refusal};
 use xoar_guests::device::{Bus, Device, random_mac, random_uuid};
 
 use crate::error::Result;
@@ -222,11 +223,33 @@ impl Definition {
         Ok(self.parse()?.runnable()?)
     }
 
+    /// A manifest's rules go with its last vif.
     pub fn detach(&mut self, device: &Device) -> Result<()> {
+        let vifs = self.parse().unwrap_or_default().vifs;
         self.edit(device.bus(), |specs| {
             specs.retain(|other| !describes(other, device));
             Ok(())
-        })
+        })?;
+        let stays = |vif: &&Vif| device.mac().is_none_or(|mac| vif.mac != Some(mac));
+        self.set_rules(&vifs, vifs.iter().filter(stays).flat_map(|vif| &vif.manifest));
+        Ok(())
+    }
+
+    pub fn change_rules(&mut self, manifest: &str, change: &Change) -> Result<()> {
+        let vifs = self.parse()?.vifs;
+        let mut all = Vec::from_iter(vifs.iter().filter_map(|vif| vif.manifest.clone()));
+        for Manifest { rules, .. } in all.iter_mut().filter(|it| it.name == manifest) {
+            *rules = rules.changed(change).map_err(rule_refusal)?;
+        }
+        self.set_rules(&vifs, &all);
+        self.parse().map(drop)
+    }
+
+    fn set_rules<'a>(&mut self, before: &[Vif], manifests: impl IntoIterator<Item = &'a Manifest>) {
+        let entries = allow_entries(manifests);
+        if entries != allow_entries(before.iter().flat_map(|vif| &vif.manifest)) {
+            add_override(&mut self.overrides, &format!("allow={}", quoted_list(&entries)));
+        }
     }
 }
 
@@ -296,6 +319,22 @@ mod tests {
         assert_eq!(copy(false).nvram().unwrap(), "shop.nvram");
         assert_ne!(copy(true).uuid, web.parse().unwrap().uuid);
         assert_eq!(copy(true).vifs[0].mac, None);
+    }
+
+    #[test]
+    fn rules_are_changed_in_their_own_manifest_and_go_with_its_last_vif() {
+        let mut web =
+            stored("vif = ['manifest=a', 'manifest=b']; allow = ['a: icmp:any', 'b: icmp:any']");
+        web.keep(&Identity::default()).unwrap();
+        let allow = vec!["in:tcp:any:80".parse().unwrap()];
+        web.change_rules("b", &Change { clear: true, allow, ..Change::default() }).unwrap();
+        let entries = |web: &Definition| {
+            allow_entries(web.parse().unwrap().vifs.iter().flat_map(|vif| &vif.manifest))
+        };
+        assert_eq!(entries(&web), ["a: icmp:any", "b: in:tcp:any:80"]);
+        let kind = Kind::vif(web.macs()[0].unwrap(), String::new());
+        web.detach(&Device { kind, devid: 0, group: String::new() }).unwrap();
+        assert_eq!(entries(&web), ["b: in:tcp:any:80"]);
     }
 
     #[test]

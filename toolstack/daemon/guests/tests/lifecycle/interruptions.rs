@@ -64,7 +64,7 @@ fn snapshot(sim: &Sim) -> Snapshot {
         if is_record {
             Some(path)
         } else {
-            ["/state", "/target", "/availability", "/vcpus"]
+            ["/state", "/target", "/availability", "/vcpus", "/manifest", "/gate"]
                 .iter()
                 .any(|end| path.ends_with(end))
                 .then(|| format!("{path}={value}"))
@@ -236,4 +236,12 @@ fn a_guest_that_is_destroyed_just_after_an_interrupted_reboot_stays_gone() {
             return assert!(call > 50);
         }
     }
+}
+
+#[test]
+fn rules_change_wholly_or_not_at_all_and_leave_no_stray_gate() {
+    let confined = format!("{PVH}; vif=['mac=00:16:3e:00:00:01,manifest=job']");
+    let allow =
+        |sim: &Sim| sim.change_rules("web", &crate::manifests::allow("tcp:a.test:1")).map(drop);
+    interrupt(|| running(&confined), allow, |_, _| false);
 }

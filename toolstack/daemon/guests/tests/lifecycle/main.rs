@@ -2,6 +2,7 @@
 
 mod concurrency;
 mod interruptions;
+mod manifests;
 mod moves;
 mod operations;
 mod provisioning;

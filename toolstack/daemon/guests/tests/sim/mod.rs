@@ -59,7 +59,12 @@ impl Sim {
         };
         let services = ServiceVms::discover(&port).unwrap().into();
         Self {
-            guests: Guests::open(host, services, Settings { qemu_mib: Some(64) }).unwrap(),
+            guests: Guests::open(
+                host,
+                services,
+                Settings { qemu_mib: Some(64), gate_image: b"gate" },
+            )
+            .unwrap(),
             port,
         }
     }

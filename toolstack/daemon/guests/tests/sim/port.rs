@@ -162,6 +162,13 @@ impl Hypervisor for Port {
         })
     }
 
+    fn note(&self, id: DomId, _: u32, detail: &str, hash: [u8; 32]) -> xen_abi::Result<()> {
+        self.call(|world| {
+            world.notes.push((id, detail.into(), hex::encode(hash)));
+            Ok(())
+        })
+    }
+
     fn resize(&self, id: DomId, pages: u32) -> xen_abi::Result<()> {
         self.call(|world| world.resize(id, pages))
     }
@@ -336,6 +343,10 @@ impl StoredGuests for Port {
         Ok(self
             .call(|world| Ok(world.stored.get_mut(name).map(|it| it.remove(&device.slot()))))
             .map(drop)?)
+    }
+
+    fn change_rules(&self, _: &str, _: &str, _: &manifest::Change) -> Result<()> {
+        Ok(self.call(|_| Ok(()))?)
     }
 
     fn rename(&self, old: &str, new: &str) -> Result<()> {

@@ -50,6 +50,8 @@ pub struct World {
     /// The drives in which a QemuVM has been told to put a CD, or to have none.
     pub cds: BTreeMap<String, bool>,
     pub events: Vec<String>,
+    /// What the Toolstack has had Xen record, each with its guest and its hash.
+    pub notes: Vec<(DomId, String, String)>,
     /// What has been set for each domain's vCPUs. The host has the CPUs 0 to 3.
     pub schedules: BTreeMap<(DomId, u16), Schedule>,
     dying: BTreeSet<DomId>,
@@ -91,6 +93,7 @@ impl World {
             cds,
             events,
             schedules: BTreeMap::new(),
+            notes: Vec::new(),
             dying,
             built,
         }
@@ -257,6 +260,12 @@ impl World {
         }
         if backend.exists(&format!("{back}/answered")).unwrap() {
             backend.write(&format!("{back}/answered"), "7").unwrap();
+        }
+        for rules in ["manifest", "gate"] {
+            let asked = backend.read_text(&format!("{back}/{rules}/asked")).unwrap();
+            if let Some(asked) = asked.filter(|asked| !asked.is_empty()) {
+                backend.write(&format!("{back}/{rules}/answered"), asked + " 0").unwrap();
+            }
         }
         state = match state {
             1 | 2 if runs => 4,

@@ -1,0 +1,178 @@
+//! Applies the manifests to the switch's frames, and joins each Gate to its guest.
+//!
+//! A Gate has no address of its own. A frame from its own MAC is for its guest, and any other is
+//! one that it sends in its guest's name. It is trusted no more than that guest.
+
+use std::collections::BTreeSet;
+
+use backend::{DeviceId, Memory};
+use manifest::{Rules, Tally};
+
+use super::Switch;
+use super::port::Port;
+use crate::addresses::Verdict;
+use crate::backlog::Sender;
+use crate::counts::REFUSALS;
+use crate::frame::{Ethernet, Mac};
+use crate::guard::{Guard, Passage};
+use crate::vif::{Copier, Frame};
+use crate::violation::Violation;
+
+/// What a Gate and its guest have in common: their Toolstack, their bridge and the guest's id.
+pub type Pair = (Option<u16>, usize, u16);
+
+/// What is left to do with a frame.
+pub enum Course {
+    Onward,
+    Delivered,
+    Dropped,
+}
+
+/// The vifs that have sightings to report.
+#[derive(Default)]
+pub struct Unreported {
+    vifs: BTreeSet<DeviceId>,
+    /// There was none, and now there is one.
+    pub is_news: bool,
+}
+
+impl Unreported {
+    pub fn note<M>(&mut self, vif: &Port<M>) {
+        if vif.guard.as_ref().is_some_and(|guard| !guard.tally.is_empty()) {
+            self.is_news |= self.vifs.is_empty();
+            self.vifs.insert(vif.id);
+        }
+    }
+
+    /// Each comes in its turn, which is after `last`.
+    pub fn after(&self, last: Option<DeviceId>) -> impl Iterator<Item = DeviceId> {
+        let later = move |id: &DeviceId| Some(*id) > last;
+        let all = self.vifs.iter().copied();
+        all.clone().filter(later).chain(all.filter(move |id| !later(id)))
+    }
+}
+
+impl<M> Port<M> {
+    pub fn pair(&self) -> Pair {
+        (self.owner, self.bridge, self.gate_for.unwrap_or(self.guest))
+    }
+
+    fn is_behind(&self, gate: Pair) -> bool {
+        self.pair() == gate && self.guard.as_ref().is_some_and(Guard::has_gate)
+    }
+}
+
+impl<M: Memory> Switch<M> {
+    /// A vif that has no manifest gets none.
+    pub fn set_rules(&mut self, id: DeviceId, rules: Rules) {
+        if let Some(guard) = self.vifs.get_mut(id).and_then(|vif| vif.guard.as_mut()) {
+            guard.set_rules(rules);
+        }
+    }
+
+    /// Takes a vif's sightings, and says how many of its frames have been refused in all.
+    pub fn take_sightings(&mut self, id: DeviceId) -> (Tally, u64) {
+        self.unreported.vifs.remove(&id);
+        let guard = self.vifs.get_mut(id).and_then(|vif| vif.guard.as_mut());
+        let tally = guard.map(|guard| std::mem::take(&mut guard.tally)).unwrap_or_default();
+        (tally, self.counters.get(id, REFUSALS))
+    }
+
+    /// Takes back the sightings that could not be reported.
+    pub fn keep_sightings(&mut self, id: DeviceId, tally: Tally) {
+        let Some(vif) = self.vifs.get_mut(id) else { return };
+        vif.guard.as_mut().map(|guard| guard.tally.merge(tally));
+        self.unreported.note(vif);
+    }
+
+    /// Holds a guest's frame to its manifest.
+    pub(super) fn confine(
+        &mut self,
+        sender: DeviceId,
+        frame: &Frame,
+        copier: &mut impl Copier,
+    ) -> Course {
+        let data = &copier.buffer()[frame.bytes.clone()];
+        let (Some(vif), Some(Ethernet { destination, .. })) =
+            (self.vifs.get_mut(sender), Ethernet::parse(data))
+        else {
+            return Course::Dropped;
+        };
+        let Some(guard) = &mut vif.guard else { return Course::Onward };
+        let addresses = &self.addresses[vif.bridge];
+        let passage = guard.outgoing(data, self.now, |peer| addresses.may_take(destination, peer));
+        self.unreported.note(vif);
+        match passage {
+            Passage::Open | Passage::Both => Course::Onward,
+            Passage::Gate => {
+                let (pair, guest) = (vif.pair(), vif.guest);
+                let Some(mac) = self.gate(pair).map(|gate| gate.identity.mac) else {
+                    return Course::Dropped;
+                };
+                // That is how the Gate tells its guest's frames from the network's.
+                copier.buffer()[frame.bytes.start..][..mac.len()].copy_from_slice(&mac);
+                self.give_to_gate(pair, Sender::Guest(guest), frame, copier);
+                Course::Delivered
+            }
+            Passage::Ignored => Course::Dropped,
+            Passage::Refused => {
+                vif.meter.add(REFUSALS, 1);
+                Course::Dropped
+            }
+        }
+    }
+
+    /// Gives a Gate's frame to its guest, or checks it as one that the guest sends.
+    pub(super) fn take_from_gate(
+        &mut self,
+        (pair, own): (Pair, Mac),
+        frame: &Frame,
+        copier: &mut impl Copier,
+    ) -> Result<Course, Violation> {
+        let ((_, bridge, guest), limit) = (pair, self.backlog_limit());
+        let data = &copier.buffer()[frame.bytes.clone()];
+        let Ethernet { destination, source, .. } =
+            Ethernet::parse(data).ok_or(Violation::Malformed)?;
+        if source == own {
+            let mut course = Course::Dropped;
+            self.vifs.visit(bridge, destination..=destination, |vif| {
+                let is_its_guest = vif.is_behind(pair) && !vif.superseded;
+                if let Some(rings) = vif.rings.as_mut().filter(|_| is_its_guest) {
+                    rings.deliver(Sender::Guest(guest), frame, copier, limit);
+                    course = Course::Delivered;
+                }
+            });
+            return Ok(course);
+        }
+        let vif = self.vifs.with_mac(bridge, source).find(|vif| vif.is_behind(pair));
+        let vif = vif.filter(|vif| vif.guard.as_ref().is_some_and(|it| it.lets_gate_send(data)));
+        Ok(
+            match vif.ok_or(Violation::BeyondGate)?.judge(
+                data,
+                &mut self.addresses[bridge],
+                self.now,
+            )? {
+                Verdict::Pass => Course::Onward,
+                Verdict::Wait | Verdict::Discard => Course::Dropped,
+            },
+        )
+    }
+
+    pub(super) fn give_to_gate(
+        &mut self,
+        pair: Pair,
+        sender: Sender,
+        frame: &Frame,
+        copier: &mut impl Copier,
+    ) {
+        let limit = self.backlog_limit();
+        let Some(Port { id, rings: Some(rings), .. }) = self.gate(pair) else { return };
+        let id = *id;
+        rings.deliver(sender, frame, copier, limit);
+        self.vifs.wake(id);
+    }
+
+    fn gate(&mut self, pair: Pair) -> Option<&mut Port<M>> {
+        self.vifs.get_mut(*self.gates.get(&pair)?)
+    }
+}

@@ -62,7 +62,8 @@ pub enum Request<'a> {
     Refill(DomId, Content<'a>),
     /// Build a Mover that the Toolstack owns. Xen loads it, and it is left paused.
     Mover { name: &'a str, memory_mib: u32, is_incoming: bool },
-    /// Make a PVH or PV guest with no memory, and hand it over to that incoming Mover.
+    /// Make a guest with no memory, and hand it over to that incoming Mover. Its kind is `Hvm` for
+    /// any PC, and else `Pvh`.
     HandOver(Guest<'a>, DomId),
     /// The window holds what the Builder asked for.
     Data,

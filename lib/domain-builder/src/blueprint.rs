@@ -8,8 +8,8 @@ use crate::elf::Kernel;
 use crate::error::Error;
 use crate::images::{Images, Part};
 use crate::layout::Layout;
-use crate::machine::{host_memory, pool_pages, populate};
-use crate::platform::{Headroom, MAX_GROWTH, MAX_VCPUS, PAGE, Platform};
+use crate::machine::{check_size, host_memory, pool_pages, populate};
+use crate::platform::{Headroom, PAGE, Platform};
 use crate::{acpi, hvm};
 
 /// Xen does not clear the memory that it hands out.
@@ -52,16 +52,11 @@ impl Blueprint {
         headroom: Headroom,
         command_line: &[u8],
     ) -> Result<Self, Error> {
-        if vcpus > MAX_VCPUS || vcpus <= headroom.vcpus {
-            return Err(Error::Vcpus);
-        }
+        check_size(memory_mib, vcpus, headroom)?;
         let kernel = Kernel::read(images, platform)?;
         let modules = MODULES.map(|part| images.size(part));
         // The content must fit in the memory that it has.
         Layout::new(platform, memory_mib, kernel.end(), modules)?;
-        if headroom.memory_mib > memory_mib * (MAX_GROWTH - 1) {
-            return Err(Error::TooMuchHeadroom);
-        }
         let layout =
             Layout::new(platform, memory_mib + headroom.memory_mib, kernel.end(), modules)?;
         let start_info = layout.start_info_page(command_line)?;

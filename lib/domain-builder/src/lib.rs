@@ -20,7 +20,7 @@ pub use error::Error;
 pub use fields::{Reader, Writer};
 pub use images::{Images, Part};
 pub use layout::{EMULATED_MIB, HOLE, Layout};
-pub use machine::{Machine, create, pool_pages, populate};
+pub use machine::{Machine, check_size, create, pool_pages, populate};
 pub use platform::{
     Headroom, MAX_COMMAND_LINE, MAX_GROWTH, MAX_MEMORY_MIB, MAX_VCPUS, PAGES_PER_MIB, Platform,
 };

@@ -6,7 +6,9 @@ use core::ops::Range;
 use xen_abi::{Class, DomId, DomainConfig, Errno, Hypercall, Identity, Xen, sys};
 
 use crate::error::Error;
-use crate::platform::{MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform};
+use crate::platform::{
+    Headroom, MAX_GROWTH, MAX_MEMORY_MIB, MAX_VCPUS, PAGE, PAGES_PER_MIB, Platform,
+};
 
 /// Xen lets a domain other than the boot domain ask for 2 MiB at a time.
 const LARGE_ORDER: u32 = 9;
@@ -24,6 +26,19 @@ pub struct Machine {
     pub platform: Platform,
     /// Whether PCI devices will be assigned to it.
     pub devices: bool,
+}
+
+/// `vcpus` includes the headroom, and `memory_mib` does not.
+pub fn check_size(memory_mib: u32, vcpus: u32, headroom: Headroom) -> Result<(), Error> {
+    if vcpus > MAX_VCPUS || vcpus <= headroom.vcpus {
+        Err(Error::Vcpus)
+    } else if memory_mib > MAX_MEMORY_MIB {
+        Err(Error::TooMuchMemory)
+    } else if headroom.memory_mib > memory_mib * (MAX_GROWTH - 1) {
+        Err(Error::TooMuchHeadroom)
+    } else {
+        Ok(())
+    }
 }
 
 /// Creates and describes a paused domain with no memory. On failure nothing is left.

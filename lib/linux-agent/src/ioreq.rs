@@ -5,18 +5,16 @@
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
-use std::fs::File;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use xen_abi::{DomId, PAGE_SIZE, sys};
+use xen_abi::{PAGE_SIZE, sys};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::Mapping;
-use crate::{EventChannel, Poller, SharedPages, device};
+use crate::{EmulatedGuest, EventChannel, Poller, SharedPages, device};
 
-const MMAP_BATCH: u64 = device::request(b'P', 4, 32);
-const DM_OP: u64 = device::request(b'P', 5, 16);
 const MMAP_RESOURCE: u64 = device::request(b'P', 7, 32);
 /// The frame of a server's resource that has a request for each vCPU.
 const REQUESTS_FRAME: u64 = 1;
@@ -47,8 +45,7 @@ pub trait MemoryDevice {
 }
 
 pub struct IoServer {
-    privcmd: File,
-    guest: DomId,
+    guest: EmulatedGuest,
     range: Range<u64>,
     requests: SharedPages,
     /// There is one for each of the guest's vCPUs.
@@ -57,42 +54,44 @@ pub struct IoServer {
 
 impl IoServer {
     /// From here on, a vCPU that touches the range waits for [`Self::serve`].
-    pub fn claim(guest: DomId, range: Range<u64>) -> Result<Self> {
-        let privcmd = device::open("/dev/xen/privcmd")?;
+    pub fn claim(guest: EmulatedGuest, range: Range<u64>) -> Result<Self> {
         let create = sys::xen_dm_op_create_ioreq_server::default();
-        let id = dm_op(&privcmd, guest, sys::XEN_DMOP_create_ioreq_server, create)?.id;
+        let id = guest.dm_op(sys::XEN_DMOP_create_ioreq_server, create)?.id;
 
-        let mapping = Mapping::of_device(&privcmd, 0, 1)?;
+        let mapping = Mapping::of_device(&guest.privcmd, 0, 1)?;
         // struct privcmd_mmap_resource: domain, type, server, first frame, count and address.
         let mut resource = [
-            u64::from(guest) | u64::from(sys::XENMEM_resource_ioreq_server) << 32,
+            u64::from(guest.id) | u64::from(sys::XENMEM_resource_ioreq_server) << 32,
             u64::from(id) | REQUESTS_FRAME << 32,
             1,
             mapping.start as u64,
         ];
         // SAFETY: the request fills the one page of the mapping, to which nothing refers yet.
-        unsafe { device::ioctl(&privcmd, MMAP_RESOURCE, &mut resource) }
+        unsafe { device::ioctl(&guest.privcmd, MMAP_RESOURCE, &mut resource) }
             .context("cannot map the guest's I/O requests")?;
         let requests = SharedPages { mapping };
 
         let (type_, start, end) = (sys::XEN_DMOP_IO_RANGE_MEMORY, range.start, range.end - 1);
         let claimed = sys::xen_dm_op_ioreq_server_range { id, pad: 0, type_, start, end };
-        dm_op(&privcmd, guest, sys::XEN_DMOP_map_io_range_to_ioreq_server, claimed)?;
+        guest.dm_op(sys::XEN_DMOP_map_io_range_to_ioreq_server, claimed)?;
         let enabled = sys::xen_dm_op_set_ioreq_server_state { id, enabled: 1, pad: 0 };
-        dm_op(&privcmd, guest, sys::XEN_DMOP_set_ioreq_server_state, enabled)?;
+        guest.dm_op(sys::XEN_DMOP_set_ioreq_server_state, enabled)?;
 
         let offered = (0..PAGE_SIZE / size_of::<Request>()).map(|vcpu| read(&requests, vcpu).port);
         let ports = offered.take_while(|port| *port != 0);
-        let ports = ports.map(|port| EventChannel::bind(guest, port)).collect::<Result<_>>()?;
-        Ok(Self { privcmd, guest, range, requests, ports })
+        let ports = ports.map(|port| EventChannel::bind(guest.id, port)).collect::<Result<_>>()?;
+        Ok(Self { guest, range, requests, ports })
     }
 
-    pub fn serve(&self, device: &mut impl MemoryDevice) -> Result<Infallible> {
+    pub fn serve(&self, device: &Mutex<impl MemoryDevice>) -> Result<Infallible> {
         let poller = Poller::new()?;
         (0..).zip(&self.ports).try_for_each(|(vcpu, port)| poller.add(port, vcpu))?;
         loop {
             for vcpu in poller.wait(None)? {
-                self.answer(vcpu as usize, device)?;
+                self.answer(
+                    vcpu as usize,
+                    &mut *device.lock().unwrap_or_else(PoisonError::into_inner),
+                )?;
             }
         }
     }
@@ -144,33 +143,14 @@ impl IoServer {
         }
         let (start, mut bytes) = (data.wrapping_sub(below), vec![0; length as usize]);
         // As on a PC, an access to where the guest has no memory has no effect.
-        if let Ok(pages) = self.map(start, bytes.len()) {
-            let within = start as usize % PAGE_SIZE;
-            pages.copy_out(within, &mut bytes);
+        if let Ok(pages) = self.guest.map(start, bytes.len()) {
+            pages.copy_out(start as usize % PAGE_SIZE, &mut bytes);
             transfer(&mut bytes)?;
             if is_read {
-                pages.write(within, &bytes);
+                self.guest.write(start, &bytes)?;
             }
         }
         Ok(data)
-    }
-
-    /// Maps the guest's pages that hold `length` bytes from `address` on.
-    fn map(&self, address: u64, length: usize) -> Result<SharedPages> {
-        let count = (address as usize % PAGE_SIZE + length).div_ceil(PAGE_SIZE);
-        let frames = Vec::from_iter((address / PAGE_SIZE as u64..).take(count));
-        let (mapping, mut errors) = (Mapping::of_device(&self.privcmd, 0, count)?, vec![0; count]);
-        // struct privcmd_mmapbatch_v2: count, domain, address, and where frames and errors are.
-        let mut batch = [
-            count as u64 | u64::from(self.guest) << 32,
-            mapping.start as u64,
-            frames.as_ptr() as u64,
-            errors.as_mut_ptr() as u64,
-        ];
-        // SAFETY: the mapping and both arrays have `count` entries, and nothing else refers to them.
-        unsafe { device::ioctl(&self.privcmd, MMAP_BATCH, &mut batch) }?;
-        ensure!(errors.iter().all(|error: &i32| *error == 0), "the guest has no memory there");
-        Ok(SharedPages { mapping })
     }
 }
 
@@ -178,18 +158,4 @@ fn read(requests: &SharedPages, vcpu: usize) -> Request {
     let mut bytes = [0; size_of::<Request>()];
     requests.copy_out(vcpu * bytes.len(), &mut bytes);
     zerocopy::transmute!(bytes)
-}
-
-/// Returns the argument as Xen has left it. `T` is what `op` takes, and holds no address.
-fn dm_op<T>(privcmd: &File, guest: DomId, op: u32, argument: T) -> Result<T> {
-    #[repr(C)]
-    struct Operation<T>([u32; 2], T);
-    let mut operation = Operation([op, 0], argument);
-    let buffer = [&raw mut operation as u64, size_of_val(&operation) as u64];
-    // struct privcmd_dm_op: the domain, the number of buffers, and where those are listed.
-    let mut request = [u64::from(guest) | 1 << 16, buffer.as_ptr() as u64];
-    // SAFETY: the one buffer is `operation`, with its size.
-    unsafe { device::ioctl(privcmd, DM_OP, &mut request) }
-        .with_context(|| format!("Xen refuses the device model's operation {op}"))?;
-    Ok(operation.1)
 }

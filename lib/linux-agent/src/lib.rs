@@ -7,6 +7,7 @@
 mod copy;
 mod device;
 mod discard;
+mod emulated;
 mod events;
 mod hypercall;
 mod init;
@@ -22,6 +23,7 @@ mod shared;
 
 pub use copy::{CopyBatch, CopyBuffer, Grant};
 pub use discard::discard;
+pub use emulated::EmulatedGuest;
 pub use events::{Bell, EventChannel, Poller, wait};
 pub use hypercall::Privcmd;
 pub use init::{crash, run, start, write_log};

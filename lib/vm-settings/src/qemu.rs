@@ -158,6 +158,14 @@ pub enum Request {
     AwaitRemoval(Place),
     /// Puts the drive's volume into it.
     Insert(Place),
+    /// Tells Xen of each write to the guest's memory from now on, for a migration.
+    LogWrites,
+    /// Stops the devices of a guest that has suspended, and puts their state into its memory.
+    Park,
+    /// Waits until the devices of a guest that has arrived have that state. They stay stopped.
+    AwaitLoad,
+    /// Undoes the last three, and tells the network where the guest is.
+    Continue,
 }
 
 /// The error is text from a VM that the guest may control.

@@ -90,4 +90,8 @@ impl<H: Hypercall> Xen<H> {
     pub fn resume(&self, domid: DomId) -> Result<()> {
         self.act_on(sys::XOAR_resume, domid)
     }
+
+    pub fn stop(&self, domid: DomId) -> Result<()> {
+        self.act_on(sys::XOAR_stop, domid)
+    }
 }

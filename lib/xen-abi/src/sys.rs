@@ -379,10 +379,12 @@ pub const XOAR_RECORD_params: u32 = 10;
 pub const XOAR_RECORD_cpuid: u32 = 17;
 pub const XOAR_RECORD_msrs: u32 = 18;
 pub const XOAR_resume: u32 = 43;
+pub const XOAR_stop: u32 = 44;
 pub const XEN_DMOP_create_ioreq_server: u32 = 1;
 pub const XEN_DMOP_map_io_range_to_ioreq_server: u32 = 3;
 pub const XEN_DMOP_IO_RANGE_MEMORY: u32 = 1;
 pub const XEN_DMOP_set_ioreq_server_state: u32 = 5;
+pub const XEN_DMOP_modified_memory: u32 = 11;
 pub const TRC_SCHED_SHUTDOWN_CODE: u32 = 163856;
 pub const HVMOP_set_param: u32 = 0;
 pub const HVMOP_get_param: u32 = 1;
@@ -4251,6 +4253,12 @@ pub struct xen_dm_op_set_ioreq_server_state {
     pub id: ioservid_t,
     pub enabled: u8,
     pub pad: u8,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct xen_dm_op_modified_memory {
+    pub nr_extents: u32,
+    pub opaque: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

@@ -44,9 +44,9 @@ pub enum Error {
     Version,
     #[error("it is a classic PV guest's, which has to be booted afresh")]
     ClassicPv,
-    #[error("it is an HVM guest's, which has to be booted afresh")]
+    #[error("it is an HVM guest's from stock Xen, which has to be booted afresh")]
     Hvm,
-    #[error("it is damaged, or has a record that no PVH guest needs")]
+    #[error("it is damaged, or has a record that no guest here needs")]
     Damaged,
     #[error("it is cut short")]
     CutShort,

@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use linux_agent::MemoryDevice;
+use serde::{Deserialize, Serialize};
 use vm_settings::qemu::NVRAM_BYTES;
 
 /// It ends where OVMF's code starts; see `scripts/build-pc-firmware.sh`.
@@ -24,9 +25,10 @@ const ERASE: u8 = 0x20;
 const READ_STATUS: u8 = 0x70;
 const CONFIRM_ERASE: u8 = 0xd0;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
     /// Reads give the content. In the other modes they give the status, which never has an error.
+    #[default]
     Reading,
     Status,
     Programming,
@@ -43,10 +45,10 @@ pub struct Flash {
 
 impl Flash {
     /// A volume that holds no store, as a new one, is given the `empty` one.
-    pub fn open(volume: File, empty: &[u8]) -> Result<Self> {
+    pub fn open(volume: File, empty: &[u8], mode: Mode) -> Result<Self> {
         let mut content = vec![0; NVRAM_BYTES as usize];
         volume.read_exact_at(&mut content, 0).context("cannot read the UEFI variables")?;
-        let mut flash = Self { volume, content, mode: Mode::Reading, unsaved: None };
+        let mut flash = Self { volume, content, mode, unsaved: None };
         if !flash.content[SIGNATURE.0..].starts_with(SIGNATURE.1) {
             flash.content.copy_from_slice(empty);
             // The signature comes last, so that a store that is cut off counts as none.
@@ -54,6 +56,11 @@ impl Flash {
             flash.store(0..BLOCK)?;
         }
         Ok(flash)
+    }
+
+    /// Leaves all of its content on the volume, also in the middle of a command.
+    pub fn park(&mut self) -> Result<Mode> {
+        self.save().map(|()| self.mode)
     }
 
     fn store(&self, range: Range<usize>) -> Result<()> {
@@ -114,7 +121,7 @@ mod tests {
     fn open(volume: &File) -> Flash {
         let mut empty = vec![0xff; NVRAM_BYTES as usize];
         empty[40..44].copy_from_slice(b"_FVH");
-        Flash::open(volume.try_clone().unwrap(), &empty).unwrap()
+        Flash::open(volume.try_clone().unwrap(), &empty, Mode::Reading).unwrap()
     }
 
     fn blank() -> File {

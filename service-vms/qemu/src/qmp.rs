@@ -13,6 +13,7 @@ pub struct Qmp {
     replies: Receiver<Value>,
     /// QEMU takes no other command before `qmp_capabilities`.
     has_greeted: bool,
+    logs_writes: bool,
 }
 
 impl Qmp {
@@ -26,7 +27,16 @@ impl Qmp {
                 .filter(|message| message.get("return").or(message.get("error")).is_some())
                 .try_for_each(|reply| sender.send(reply))
         });
-        Ok(Self { socket, replies, has_greeted: false })
+        Ok(Self { socket, replies, has_greeted: false, logs_writes: false })
+    }
+
+    /// QEMU aborts if it is to end a log that it does not keep.
+    pub fn log_writes(&mut self, enable: bool) -> Result<()> {
+        if self.logs_writes != enable {
+            self.execute("xen-set-global-dirty-log", json!({ "enable": enable }))?;
+            self.logs_writes = enable;
+        }
+        Ok(())
     }
 
     /// Returns what the command returns.

@@ -14,10 +14,10 @@ use crate::qmp::Qmp;
 const SOCKET: &str = "/vcpus";
 
 /// Returns QEMU's further options for a PC that has room for `most` vCPUs. If it has fewer, a
-/// thread adds them when the Toolstack asks.
-pub fn prepare(most: u32) -> Result<Vec<String>> {
+/// thread adds them when the Toolstack asks. A PC that has arrived starts with those that it `had`.
+pub fn prepare(most: u32, had: Option<u32>) -> Result<Vec<String>> {
     let mut store = Client::open()?;
-    let plugged = store.read_as(PLUGGED_VCPUS)?.unwrap_or(most);
+    let plugged = had.or(store.read_as(PLUGGED_VCPUS)?).unwrap_or(most);
     if plugged >= most {
         return Ok(Vec::new());
     }

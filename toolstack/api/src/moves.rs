@@ -65,6 +65,11 @@ pub struct Layout {
     pub seen_mib: u32,
     /// These are the device numbers of its vifs, in the config's order.
     pub vifs: Vec<u32>,
+    /// These are the numbers of an HVM guest's disks and vifs that its QemuVM emulates.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub emulated_disks: Vec<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub emulated_vifs: Vec<u32>,
 }
 
 /// A guest that is to migrate.

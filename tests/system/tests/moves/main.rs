@@ -4,6 +4,7 @@ mod capture;
 mod cheats;
 mod hand_over;
 mod migration;
+mod pcs;
 mod saving;
 mod traveller;
 

@@ -138,6 +138,6 @@ impl Traveller {
     }
 }
 
-fn console(host: &Xoar, name: &str) -> Shell {
+pub fn console(host: &Xoar, name: &str) -> Shell {
     Shell::open(name, &mut host.command(&["console", name]), host.home())
 }

@@ -70,8 +70,10 @@ pub fn convert(text: &str, is_json: bool) -> Result<String> {
     lines.push(format!("vif = {}", quoted_list(&Vec::from_iter(list("nics").map(vif)))));
 
     let vifs = list("nics").map(|vif| vif["devid"].as_u64().unwrap_or(0) as u32).collect();
-    let saved =
-        SavedGuest { layout: Layout { extra_mib: SLACK_MIB, seen_mib, vifs }, disks: Vec::new() };
+    let saved = SavedGuest {
+        layout: Layout { extra_mib: SLACK_MIB, seen_mib, vifs, ..Layout::default() },
+        disks: Vec::new(),
+    };
     Ok(saved.before(&(lines.join("\n") + "\n")))
 }
 
@@ -94,7 +96,7 @@ mod tests {
             convert(&config.to_string(), true)
         };
         let text = guest("pvh").unwrap();
-        let layout = Layout { extra_mib: 1, seen_mib: 512, vifs: vec![1] };
+        let layout = Layout { extra_mib: 1, seen_mib: 512, vifs: vec![1], ..Layout::default() };
         assert_eq!(SavedGuest::of(&text).unwrap().layout, layout);
         let source = xoar_config::Source::new("saved", &text);
         let read = xoar_config::Guest::parse(&source, &[]).unwrap().value;

@@ -2,6 +2,7 @@
 //! Mover fills it, so that a host that cannot take it says so at the start.
 
 use mover_protocol::Request;
+use vm_settings::qemu::Request as QemuRequest;
 use xen_abi::{Class, DomId};
 use xoar_api::Layout;
 
@@ -13,7 +14,7 @@ use crate::host::PATIENCE;
 use crate::launch::{self, Launch};
 use crate::lifecycle::{Phase, Record};
 use crate::manager::Guests;
-use crate::steps;
+use crate::{qemu, steps};
 
 pub struct Arrival<'a> {
     pub id: &'a str,
@@ -31,9 +32,6 @@ impl Guests {
     pub fn begin_arrival(&self, mut config: Config, arrival: &Arrival) -> Result<Request> {
         let (cx, name) = (&self.0, config.name.clone());
         config.runnable()?;
-        if config.pc.is_some() {
-            return Err(Error::HvmStays(name));
-        }
         // Another host's backends may have had other names.
         let lacks = |class, name: &mut String| cx.services.backends(class, Some(name)).is_err();
         for vif in &mut config.vifs {
@@ -50,7 +48,8 @@ impl Guests {
     }
 
     /// Is called once the Mover has sealed the guest, and its volumes are whole. Its vifs wait,
-    /// because a NetBack keeps the frames for a vif's address off the wire.
+    /// because a NetBack keeps the frames for a vif's address off the wire. Only a QemuVM gets its
+    /// own now: QEMU needs them to load its state, and the guest can still stay if that fails.
     pub fn make_ready(&self, id: &str) -> Result<()> {
         let cx = &self.0;
         let prepare = |mut record: Record| {
@@ -58,6 +57,8 @@ impl Guests {
                 return Err(Error::OutOfStep);
             }
             launch::plug(cx, &record, |device| device.bus() != Bus::Vif)?;
+            qemu::equip(cx, &record)?;
+            qemu::ask_own(cx, &record, QemuRequest::AwaitLoad)?;
             record.run.phase = Phase::Ready;
             cx.registry.save(&record)
         };

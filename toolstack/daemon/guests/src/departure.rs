@@ -3,7 +3,10 @@
 
 use std::time::Duration;
 
+use vm_settings::qemu::Request;
+use xen_abi::Errno;
 use xenstore_client::path::home;
+use xenstore_client::xenbus::State::{Closed, Initialising};
 use xoar_api::{Layout, MoveState};
 
 use crate::context::Context;
@@ -14,7 +17,7 @@ use crate::host::PATIENCE;
 use crate::lifecycle::{Moving, Phase, Record};
 use crate::manager::Guests;
 use crate::store::read_foreign;
-use crate::{provision, steps, view};
+use crate::{link, provision, qemu, steps, view};
 
 const SUSPEND: &str = "suspend";
 /// How long a guest has to take the request.
@@ -44,7 +47,11 @@ impl Guests {
         self.change(guest, |mut record| {
             let description = describe(&self.0, record.clone())?;
             record.run.moving = Some(Moving { id: id.into(), state });
-            self.0.registry.save(&record).map(|()| description)
+            self.0.registry.save(&record)?;
+            if state == MoveState::Sending {
+                qemu::ask_own(&self.0, &record, Request::LogWrites)?;
+            }
+            Ok(description)
         })
     }
 
@@ -54,26 +61,58 @@ impl Guests {
         let suspend = |mut record: Record| {
             record.run.may_suspend = true;
             cx.registry.save(&record)?;
-            let (node, refusal) =
-                (request_node(&record), || Error::NoSuspend(record.name().into()));
-            cx.store.connect()?.write(&node, SUSPEND)?;
-            let taken = cx.store.wait_for(&node, ANSWER_TIME, |store| {
-                Ok((read_foreign::<String>(store, &node)?.as_deref() != Some(SUSPEND))
-                    .then_some(()))
-            })?;
-            let deadline = taken.map(|()| cx.host.clock.now() + PATIENCE).ok_or_else(refusal)?;
-            loop {
-                match cx.host.xen.find(record.run.domain)? {
-                    Some(info) if is_suspended(&info) => return Ok(()),
-                    Some(info) if is_live(&info) && cx.host.clock.now() < deadline => {
-                        cx.host.clock.sleep(POLL);
-                    }
-                    Some(info) if is_live(&info) => return Err(refusal()),
-                    _ => return Err(Error::GuestEnded),
-                }
+            if qemu::is_deaf(cx, &record)? {
+                stop(cx, &record)?;
+            } else {
+                ask_to_suspend(cx, &record)?;
             }
+            qemu::ask_own(cx, &record, Request::Park)
         };
         self.with_move(id, suspend)?.ok_or(Error::MoveOver)
+    }
+}
+
+fn ask_to_suspend(cx: &Context, record: &Record) -> Result<()> {
+    let node = request_node(record);
+    cx.store.connect()?.write(&node, SUSPEND)?;
+    let taken = cx.store.wait_for(&node, ANSWER_TIME, |store| {
+        Ok((read_foreign::<String>(store, &node)?.as_deref() != Some(SUSPEND)).then_some(()))
+    })?;
+    taken.ok_or_else(|| Error::NoSuspend(record.name().into()))?;
+    await_suspend(cx, record)
+}
+
+/// Stops a PC that cannot be asked. That is refused if it uses any of Xen's interfaces after all,
+/// as UEFI does for its disks, because it would not connect to them again.
+fn stop(cx: &Context, record: &Record) -> Result<()> {
+    let (domain, refusal) = (record.run.domain, || Error::NoSuspend(record.name().into()));
+    match link::retry_while(cx, Errno::EAGAIN, || cx.host.xen.stop(domain.id)) {
+        Err(Errno::EAGAIN | Errno::EBUSY) => return Err(refusal()),
+        stopped => stopped?,
+    }
+    await_suspend(cx, record)?;
+    for (device, backend) in record.devices() {
+        if !matches!(
+            cx.ends(domain, device, backend).states()?.0,
+            None | Some(Initialising | Closed)
+        ) {
+            return Err(refusal());
+        }
+    }
+    Ok(())
+}
+
+fn await_suspend(cx: &Context, record: &Record) -> Result<()> {
+    let deadline = cx.host.clock.now() + PATIENCE;
+    loop {
+        match cx.host.xen.find(record.run.domain)? {
+            Some(info) if is_suspended(&info) => return Ok(()),
+            Some(info) if is_live(&info) && cx.host.clock.now() < deadline => {
+                cx.host.clock.sleep(POLL);
+            }
+            Some(info) if is_live(&info) => return Err(Error::NoSuspend(record.name().into())),
+            _ => return Err(Error::GuestEnded),
+        }
     }
 }
 
@@ -84,9 +123,7 @@ fn request_node(record: &Record) -> String {
 fn describe(cx: &Context, mut record: Record) -> Result<Description> {
     let (name, run) = (record.name().to_owned(), record.run.clone());
     let info = cx.require_live(&record)?;
-    if run.qemu.is_some() {
-        return Err(Error::HvmStays(name));
-    } else if is_paused(&info) {
+    if is_paused(&info) {
         return Err(Error::Paused(name));
     } else if info.pages > info.identity.memory_pages {
         return Err(Error::StillShrinking(name));
@@ -95,7 +132,12 @@ fn describe(cx: &Context, mut record: Record) -> Result<Description> {
     }
     let vifs = record.guest.devices.iter().filter(|device| device.bus() == Bus::Vif);
     let vifs = vifs.map(|vif| vif.devid).collect();
-    let layout = Layout { extra_mib: run.shim_mib, seen_mib: run.seen_mib, vifs };
+    let [emulated_disks, emulated_vifs] = [Bus::Vbd, Bus::Vif].map(|bus| {
+        let slots = run.qemu.iter().flat_map(|qemu| &qemu.emulates);
+        Vec::from_iter(slots.filter(|slot| slot.0 == bus).map(|slot| slot.1))
+    });
+    let (extra_mib, seen_mib) = (run.shim_mib, run.seen_mib);
+    let layout = Layout { extra_mib, seen_mib, vifs, emulated_disks, emulated_vifs };
     provision::read_secrets(cx, &mut record)?;
     let config = view::config(cx, record);
     Ok(Description { name, domain: run.domain, config, layout, is_outdated: run.is_outdated })
@@ -112,6 +154,9 @@ pub fn stay(cx: &Context, mut record: Record) -> Result<()> {
                 _ => Result::Ok(()),
             }
         })?;
+    }
+    if !record.run.may_suspend {
+        qemu::go_on(cx, &record)?;
     }
     record.run.moving = None;
     cx.registry.save(&record)?;

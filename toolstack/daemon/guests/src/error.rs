@@ -40,8 +40,6 @@ pub enum Error {
         kib = vm_settings::qemu::NVRAM_BYTES >> 10
     )]
     NotNvram(String),
-    #[error("{0} is an HVM guest, and only PVH and PV guests can be saved or migrated")]
-    HvmStays(String),
 
     // The request names something that does not exist.
     #[error("there is no guest `{0}`; `xoar list` shows those that exist")]
@@ -239,9 +237,7 @@ impl Fault for Error {
         match self {
             Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_) => ErrorKind::Invalid,
             CannotShrink { .. } | NoSuchCpu(_) => ErrorKind::Invalid,
-            Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) | HvmStays(_) => {
-                ErrorKind::Unsupported
-            }
+            Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) => ErrorKind::Unsupported,
             Xen(Errno::EPERM | Errno::EACCES) => ErrorKind::Forbidden,
             NoSuchGuest(_)
             | NoPreviousRun(_)

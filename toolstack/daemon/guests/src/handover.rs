@@ -16,7 +16,7 @@ use xoar_api::MoveState::{self, Arrived, Discarded, Given, Over, Receiving, Savi
 use xoar_api::{Move, MoveStep, StoredMigrant};
 
 use crate::context::Context;
-use crate::domain::is_suspended;
+use crate::domain::{is_live, is_suspended};
 use crate::error::{Error, Result};
 use crate::lifecycle::{Phase, Record};
 use crate::manager::Guests;
@@ -139,8 +139,12 @@ impl Guests {
     }
 
     fn is_ready(&self, id: &str) -> Result<bool> {
-        let is_ready =
-            |it: Record| Ok(it.run.phase == Phase::Ready && self.0.live_domain(&it)?.is_some());
+        let is_ready = |it: Record| {
+            let seen = self.0.observe(&it)?;
+            Ok(it.run.phase == Phase::Ready
+                && seen.guest.is_some_and(|it| is_live(&it))
+                && !it.has_lost_qemu(&seen))
+        };
         Ok(self.with_move(id, is_ready)? == Some(true))
     }
 
@@ -194,9 +198,8 @@ pub(crate) fn require_here<'a>(
     name: &str,
     volumes: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<()> {
-    // A host that cannot read its ledger cannot read its stored guests either, so it starts a guest
-    // only when its administrator sends one.
-    for entry in cx.host.ledger.entries().unwrap_or_default() {
+    let entries = cx.host.ledger.entries();
+    for entry in entries.map_err(|it| it.about("cannot tell which guests have migrated away"))? {
         let is_noted = |volume: &str| entry.volumes.iter().any(|noted| noted.name == volume);
         if entry.state == Given && (entry.guest == name || volumes.clone().any(is_noted)) {
             return Err(Error::GivenAway(entry.guest));

@@ -46,6 +46,7 @@ pub trait Hypervisor: Send + Sync {
     fn unlink(&self, client: DomId, service: DomId) -> xen_abi::Result<()>;
     fn pause(&self, id: DomId) -> xen_abi::Result<()>;
     fn unpause(&self, id: DomId) -> xen_abi::Result<()>;
+    fn stop(&self, id: DomId) -> xen_abi::Result<()>;
     fn resume(&self, id: DomId) -> xen_abi::Result<()>;
     fn press_power_button(&self, id: DomId) -> xen_abi::Result<()>;
     fn rename(&self, id: DomId, name: &str) -> xen_abi::Result<()>;
@@ -279,6 +280,10 @@ impl<H: Hypercall + Send + Sync> Hypervisor for Xen<H> {
 
     fn unpause(&self, id: DomId) -> xen_abi::Result<()> {
         Xen::unpause(self, id)
+    }
+
+    fn stop(&self, id: DomId) -> xen_abi::Result<()> {
+        Xen::stop(self, id)
     }
 
     fn resume(&self, id: DomId) -> xen_abi::Result<()> {

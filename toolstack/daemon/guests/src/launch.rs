@@ -4,11 +4,11 @@
 use builder_protocol::{Headroom, Kind, Request, Traits};
 use xen_abi::DomId;
 use xoar_api::MoveState;
-use xoar_config::{Format, GuestType};
+use xoar_config::{Disk, Format, GuestType};
 
 use crate::arrival::Arrival;
 use crate::context::Context;
-use crate::device::{Bus, Device, Usage, random_uuid};
+use crate::device::{Bus, Device, Slot, Usage, random_uuid};
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::{Config, Guest};
@@ -108,7 +108,7 @@ impl<'a> Launch<'a> {
         let domain = self.build(size, files)?;
         let mut record = self.new_record(domain, total_mib(domain_mib, qemu_mib), shim_mib)?;
         self.equip(&mut record, backends)?;
-        record.run.qemu = qemu.map(|qemu| qemu::link(cx, &record, qemu)).transpose()?;
+        record.run.qemu = qemu.map(|qemu| qemu::link(cx, &record, qemu, |_| true)).transpose()?;
         plug(cx, &record, |_| true)?;
         qemu::start(cx, &record)?;
 
@@ -123,8 +123,11 @@ impl<'a> Launch<'a> {
     fn prepare_for(&mut self, arrival: &Arrival) -> Result<Record> {
         let (cx, layout) = (self.cx, arrival.layout);
         let memory_mib = self.config.memory().saturating_add(layout.extra_mib);
-        self.reserve_memory(memory_mib, None)?;
-        for disk in self.config.disks.extract_if(.., |_| arrival.awaits_disks) {
+        let qemu_mib = qemu::memory_mib(cx, &self.config)?;
+        self.reserve_memory(memory_mib, qemu_mib)?;
+        self.provision.awaits_volumes = arrival.awaits_disks;
+        let is_coming = |disk: &mut Disk| arrival.awaits_disks && disk.format != Format::Empty;
+        for disk in self.config.disks.extract_if(.., is_coming) {
             self.devices.push(resolve::coming_disk(&cx.services, &disk)?);
         }
         self.resolve_devices()?;
@@ -135,13 +138,25 @@ impl<'a> Launch<'a> {
         cx.destroy(&cx.orphans(&self.config.name)?, PATIENCE)?;
         let seen_mib = layout.seen_mib.max(self.config.memory());
         let size = DomainSize { memory_mib, headroom_mib: seen_mib - self.config.memory() };
-        let request = Request::HandOver(self.domain(size, Kind::Pvh)?, arrival.mover);
+        let qemu = qemu_mib.map(|mib| qemu::build(cx, &self.config, mib)).transpose()?;
+        let kind = if qemu.is_some() { Kind::Hvm } else { Kind::Pvh };
+        let request = Request::HandOver(self.domain(size, kind)?, arrival.mover);
         let domain = Domain::from(&cx.host.xen.info(cx.host.builder.build_for_move(request)?)?);
-        let mut record = self.new_record(domain, memory_mib.into(), layout.extra_mib)?;
+        let mut record =
+            self.new_record(domain, total_mib(memory_mib, qemu_mib), layout.extra_mib)?;
         let moving = Some(Moving { id: arrival.id.into(), state: MoveState::Receiving });
         let (phase, is_outdated) = (Phase::Arriving, arrival.is_outdated);
         record.run = Run { phase, seen_mib, moving, is_outdated, ..record.run };
         self.equip(&mut record, backends)?;
+        if let Some(qemu) = qemu {
+            let was_emulated = |Slot(bus, number)| match bus {
+                Bus::Vbd => layout.emulated_disks.contains(&number),
+                Bus::Vif => layout.emulated_vifs.contains(&number),
+            };
+            record.run.qemu = Some(qemu::link(cx, &record, qemu, was_emulated)?);
+            cx.introduce(qemu, &[])?;
+            cx.host.xen.unpause(qemu.id)?;
+        }
         cx.registry.save(&record).map(|()| record)
     }
 

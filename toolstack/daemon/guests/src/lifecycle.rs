@@ -235,8 +235,12 @@ impl Record {
 
     /// Says why the guest has stopped, if it has. One that loses its QemuVM has crashed.
     fn stop_reason(&self, seen: &Observed) -> Option<ExitReason> {
-        let has_lost_qemu = self.run.qemu.is_some() && !seen.qemu.as_ref().is_some_and(is_live);
-        shutdown_reason(seen.guest.as_ref()?).or(has_lost_qemu.then_some(ExitReason::Crash))
+        shutdown_reason(seen.guest.as_ref()?)
+            .or(self.has_lost_qemu(seen).then_some(ExitReason::Crash))
+    }
+
+    pub fn has_lost_qemu(&self, seen: &Observed) -> bool {
+        self.run.qemu.is_some() && !seen.qemu.as_ref().is_some_and(is_live)
     }
 
     /// Returns the setting of `on_poweroff`, `on_reboot`, `on_watchdog` or `on_crash` that applies.

@@ -24,7 +24,7 @@ use crate::provision::{self, Provision};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{cd, gate, hotplug, manifests, monitor, resolve, shares, steps};
+use crate::{cd, gate, hotplug, manifests, monitor, qemu, resolve, shares, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
@@ -128,12 +128,9 @@ impl Guests {
         let (cx, xen) = (&self.0, &self.0.host.xen);
         self.change(guest, |mut record| {
             let info = cx.require_live(&record)?;
-            let node = |name| format!("{}/control/{name}", home(info.domid));
-            let ask = |request| Result::Ok(cx.store.connect()?.write(&node("shutdown"), request)?);
-            // An HVM guest may have no PV drivers, and then reads nothing in XenStore.
-            let is_pc = record.run.qemu.is_some();
-            let is_deaf =
-                || Result::Ok(is_pc && !cx.store.connect()?.exists(&node("feature-poweroff"))?);
+            let node = format!("{}/control/shutdown", home(info.domid));
+            let ask = |request| Result::Ok(cx.store.connect()?.write(&node, request)?);
+            let is_deaf = || qemu::is_deaf(cx, &record);
             match action {
                 GuestAction::Shutdown | GuestAction::Reboot if is_paused(&info) => {
                     Err(Error::Paused(guest.into()))

@@ -20,11 +20,13 @@ use crate::resolve::{self, Wanted};
 pub struct Provision<'a> {
     cx: &'a Context,
     made: Vec<(DomId, String)>,
+    /// Whether the guest is migrating here, and brings its UEFI variables along.
+    pub awaits_volumes: bool,
 }
 
 impl<'a> Provision<'a> {
     pub fn new(cx: &'a Context) -> Self {
-        Self { cx, made: Vec::new() }
+        Self { cx, made: Vec::new(), awaits_volumes: false }
     }
 
     /// Resolves a disk, and first clones its volume if need be.
@@ -78,7 +80,7 @@ impl<'a> Provision<'a> {
             return Err(Error::NotNvram(volume));
         }
         let wanted = self.reserve(config, Kind::disk("nvram", &volume, true), NVRAM_DEVID, home)?;
-        if size.is_none() {
+        if size.is_none() && !self.awaits_volumes {
             self.create(home.0, volume, &vec![0; NVRAM_BYTES as usize])?;
         }
         Ok(wanted)

@@ -52,12 +52,18 @@ pub fn build(cx: &Context, config: &Config, memory_mib: u32) -> Result<Domain> {
     Ok(Domain::from(&cx.host.xen.info(id)?))
 }
 
-/// Links the guest to its QemuVM, and that to the backends of the devices that it emulates.
-pub fn link(cx: &Context, record: &Record, domain: Domain) -> Result<QemuVm> {
+/// Links the guest to its QemuVM, and that to the backends of the devices that it emulates. A guest
+/// that arrives may have hot-plugged devices, for which `was_emulated` is false.
+pub fn link(
+    cx: &Context,
+    record: &Record,
+    domain: Domain,
+    was_emulated: impl Fn(Slot) -> bool,
+) -> Result<QemuVm> {
     link::link(cx, record.run.domain, domain.id, "")?;
-    let drives =
-        record.devices().filter(|(it, _)| drive(it).is_some() || it.usage() == Usage::Nvram);
-    let nics = record.devices().filter(|(device, _)| nic(device).is_some()).take(MAX_NICS);
+    let devices = || record.devices().filter(|(device, _)| was_emulated(device.slot()));
+    let drives = devices().filter(|(it, _)| drive(it).is_some() || it.usage() == Usage::Nvram);
+    let nics = devices().filter(|(device, _)| nic(device).is_some()).take(MAX_NICS);
     let empty = record.guest.empty_drives().map(|drive| Ok(Slot(Bus::Vbd, drive.number()?)));
     let mut emulates = empty.collect::<Result<Vec<_>>>()?;
     for (device, backend) in drives.chain(nics) {
@@ -69,6 +75,23 @@ pub fn link(cx: &Context, record: &Record, domain: Domain) -> Result<QemuVm> {
 
 /// Returns once QEMU answers for the guest's devices, or at once if the guest has no QemuVM.
 pub fn start(cx: &Context, record: &Record) -> Result<()> {
+    let Some(qemu) = &record.run.qemu else { return Ok(()) };
+    cx.introduce(qemu.domain, &[])?;
+    equip(cx, record)?;
+    cx.host.xen.unpause(qemu.domain.id)?;
+
+    let state = format!("{}/device-model/{}/state", home(qemu.domain.id), record.run.domain.id);
+    let running = cx.store.wait_for(&state, PATIENCE, |store| {
+        if !cx.host.xen.find(qemu.domain)?.as_ref().is_some_and(is_live) {
+            return Err(failure(cx, qemu.domain, "has failed"));
+        }
+        Ok(read_foreign::<String>(store, &state)?.filter(|state| state == "running"))
+    })?;
+    running.map(drop).ok_or_else(|| failure(cx, qemu.domain, "has not come up"))
+}
+
+/// Gives the QemuVM, if there is one, its devices and then its machine, with which it starts QEMU.
+pub fn equip(cx: &Context, record: &Record) -> Result<()> {
     let (config, guest) = (&record.guest.config, record.run.domain.id);
     let (Some(qemu), Some(pc)) = (&record.run.qemu, &config.pc) else { return Ok(()) };
     let emulated = || qemu.emulates.iter().filter_map(|slot| record.device(*slot));
@@ -77,30 +100,49 @@ pub fn start(cx: &Context, record: &Record) -> Result<()> {
     let machine = Machine {
         guest,
         toolstack: cx.toolstack(),
-        ram_mib: config.max_memory() - EMULATED_MIB,
+        ram_mib: record.run.seen_mib.saturating_sub(EMULATED_MIB),
         hole: HOLE.start,
         vcpus: config.max_vcpu_count(),
         pc: pc.clone(),
         drives: emulated().filter_map(|(device, _)| drive(device)).chain(empty).collect(),
         nics: emulated().filter_map(|(device, _)| nic(device)).collect(),
     };
-    cx.introduce(qemu.domain, &[(MACHINE.into(), records::json(&machine))])?;
     if config.vcpu_count() < machine.vcpus {
         plug_vcpus(cx, record)?;
     }
     for (device, backend) in emulated() {
         plug(cx, qemu.domain, device, backend).map_err(|error| error.about(device))?;
     }
-    cx.host.xen.unpause(qemu.domain.id)?;
+    let node = format!("{}/{MACHINE}", home(qemu.domain.id));
+    Ok(cx.store.connect()?.write(&node, records::json(&machine))?)
+}
 
-    let state = format!("{}/device-model/{guest}/state", home(qemu.domain.id));
-    let running = cx.store.wait_for(&state, PATIENCE, |store| {
-        if !cx.host.xen.find(qemu.domain)?.as_ref().is_some_and(is_live) {
-            return Err(failure(cx, qemu.domain, "has failed"));
+/// Has the guest's QemuVM, if it has one, take a step of a move.
+pub fn ask_own(cx: &Context, record: &Record, request: Request) -> Result<()> {
+    record.run.qemu.as_ref().map_or(Ok(()), |qemu| ask(cx, qemu.domain, request))
+}
+
+/// Lets the guest's emulated devices go on after a move. A QemuVM that will not is destroyed, so
+/// its guest has crashed.
+pub fn go_on(cx: &Context, record: &Record) -> Result<()> {
+    let Some(qemu) = &record.run.qemu else { return Ok(()) };
+    if cx.host.xen.find(qemu.domain)?.is_none() {
+        return Ok(());
+    }
+    match ask(cx, qemu.domain, Request::Continue) {
+        Err(error @ Error::Qemu { .. }) => {
+            cx.host.observer.log(format_args!("{}: {error}", record.name()));
+            cx.host.observer.destroying(qemu.domain);
+            Ok(cx.host.xen.destroy(qemu.domain.id)?)
         }
-        Ok(read_foreign::<String>(store, &state)?.filter(|state| state == "running"))
-    })?;
-    running.map(drop).ok_or_else(|| failure(cx, qemu.domain, "has not come up"))
+        outcome => outcome,
+    }
+}
+
+/// Whether it is an HVM guest with no PV drivers, which reads nothing in XenStore.
+pub fn is_deaf(cx: &Context, record: &Record) -> Result<bool> {
+    let node = format!("{}/control/feature-poweroff", home(record.run.domain.id));
+    Ok(record.run.qemu.is_some() && !cx.store.connect()?.exists(&node)?)
 }
 
 /// Tells the QemuVM, if the guest has one, how many vCPUs its PC is to have at least.

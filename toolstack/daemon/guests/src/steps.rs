@@ -15,7 +15,7 @@ use crate::host::PATIENCE;
 use crate::launch::Launch;
 use crate::lifecycle::{Observed, Phase, Record, Step, shutdown_reason};
 use crate::unbootable::boot_error;
-use crate::{gate, hotplug, link, manifests, movers, provision, shares, traffic};
+use crate::{gate, hotplug, link, manifests, movers, provision, qemu, shares, traffic};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -53,10 +53,12 @@ fn take(
             for (vif, backend) in record.devices().filter(|(device, _)| device.bus() == Bus::Vif) {
                 cx.ends(record.run.domain, vif, backend).plug(vif)?;
             }
+            qemu::go_on(cx, &record)?;
             record.run.phase = if paused { Phase::Running } else { Phase::Starting };
             cx.registry.save(&record)
         }
         Step::Resume => {
+            qemu::go_on(cx, &record)?;
             // Xen waits for the end of the Mover, which a restarted Toolstack destroys meanwhile.
             link::retry_while(cx, Errno::EBUSY, || cx.host.xen.resume(record.run.domain.id))?;
             record.run.may_suspend = false;

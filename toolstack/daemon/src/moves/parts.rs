@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use xoar_api::body::Download;
-use xoar_api::{MoveState, MoveStep};
+use xoar_api::{DefineGuest, MoveState, MoveStep};
 use xoar_guests::Error::{MoveOver, OutOfStep};
 use xoar_guests::Guests;
 
@@ -15,9 +15,12 @@ use super::sessions::{Sessions, Turn};
 use crate::error::Result;
 use crate::state::volume::RETRY;
 use crate::storage::jobs::{Jobs, Running};
-use crate::storage::{backups::Backups, catalog::Catalog, parts::Storage, reading::Reader};
+use crate::storage::{
+    backups::Backups, backups::Needed, catalog::Catalog, parts::Storage, reading::Reader,
+};
 use crate::storage::{recovery::Recovery, unfinished::Unfinished};
 use crate::stored::configs::StoredConfigs;
+use crate::stored::definition::Definition;
 use crate::vm::{Trouble, Vm};
 
 pub struct Moves {
@@ -76,6 +79,12 @@ impl Moves {
                 std::thread::sleep(RETRY);
             }
         }
+    }
+
+    /// Finds the volumes of a guest that runs with that config. Its kernel may be gone.
+    pub(super) fn needed_by(&self, config: String) -> Result<Vec<Needed>> {
+        let live = Definition::new(DefineGuest { config, overrides: Vec::new() });
+        self.backups.needed(&live, Some(&mut Vec::new()))
     }
 
     fn take(&self, id: &str) -> Result<(Session, Turn<Session>)> {

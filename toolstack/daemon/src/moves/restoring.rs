@@ -84,14 +84,14 @@ impl Moves {
 
         // The guest has reserved its volumes, so nothing else changes them from here on.
         let mut reverts = Vec::new();
-        for disk in self.guests.disks(&name)?.into_iter().filter(|_| !query.keep_disks) {
-            if let Some(saved) = saved.disks.iter().find(|saved| saved.vdev == disk.vdev) {
-                let (backend, volume) =
-                    (self.catalog.first_backend(Some(&disk.connection.backend))?, &disk.volume);
-                let volume = self.catalog.ask(backend.domain.id)?.find(volume)?;
+        for disk in self.needed_by(self.guests.config_without_secrets(&name)?)? {
+            let saved = saved.disks.iter().find(|saved| disk.uses.contains(&saved.vdev));
+            if let Some(saved) = saved.filter(|_| !query.keep_disks) {
+                let Located { backend, volume } = disk.located;
+                let volume = self.catalog.ask(backend.domain.id)?.find(&volume.name)?;
                 reverts.extend(self.check_disk(
                     saved,
-                    &Located { backend: backend.clone(), volume },
+                    &Located { backend, volume },
                     query.revert,
                 )?);
             }

@@ -3,7 +3,7 @@
 
 use mover_protocol::{Purpose, Request};
 use volumes::protocol::{Finish, Pair};
-use xoar_api::{DefineGuest, JobKind, Move, MoveState, MoveStep, SavedDisk, SavedGuest};
+use xoar_api::{JobKind, Move, MoveState, MoveStep, SavedDisk, SavedGuest};
 
 use super::mover::Mover;
 use super::parts::{Moves, Session, Work};
@@ -13,7 +13,6 @@ use crate::storage::backups::id_of;
 use crate::storage::catalog::Located;
 use crate::storage::jobs::Running;
 use crate::storage::unfinished::{Draft, random};
-use crate::stored::definition::Definition;
 
 pub struct Saving {
     mover: Mover,
@@ -28,9 +27,7 @@ impl Moves {
         let turn = self.sessions.open(&id)?;
         let guest = self.guests.begin_leaving(guest, &id, state)?;
         let job = self.jobs.begin(JobKind::Save, &guest.name);
-        let live =
-            Definition::new(DefineGuest { config: guest.config.clone(), overrides: Vec::new() });
-        let needed = self.backups.needed(&live, Some(&mut Vec::new()))?;
+        let needed = self.needed_by(guest.config.clone())?;
         let memory_mib = mover_protocol::memory_mib(guest.layout.seen_mib);
         let mover = Mover::build(&self.vm, &self.guests, memory_mib, false)?;
         mover.attach(guest.domain.id)?;

@@ -2,9 +2,7 @@
 //! last, and a volume's changes are those between two snapshots.
 
 use mover_protocol::{Purpose, Request, Ticket};
-use xoar_api::{
-    DefineGuest, JobKind, Migrant, MigrantVolume, Migrate, Move, MoveState, StoredMigrant,
-};
+use xoar_api::{JobKind, Migrant, MigrantVolume, Migrate, Move, MoveState, StoredMigrant};
 use xoar_guests::Description;
 use xoar_guests::handover::NotedVolume;
 
@@ -69,8 +67,7 @@ impl Moves {
     /// Describes a guest but for the content of its volumes.
     fn survey(&self, guest: Description) -> Result<(Migrant, Vec<Needed>)> {
         let Description { name, config, layout, is_outdated, .. } = guest;
-        let live = Definition::new(DefineGuest { config, overrides: Vec::new() });
-        let needed = self.backups.needed(&live, Some(&mut Vec::new()))?;
+        let needed = self.needed_by(config.clone())?;
         let stored = match self.configs.get(&name) {
             Err(NotStored(_)) => None,
             Ok(stored) if !self.backups.needs_just(&stored, &needed) => {
@@ -94,7 +91,7 @@ impl Moves {
                 content: None,
             });
         }
-        Ok((Migrant { name, config: live.config, layout, stored, volumes }, needed))
+        Ok((Migrant { name, config, layout, stored, volumes }, needed))
     }
 
     pub fn depart(&self, guest: &str, Migrate { migrant, invitation }: Migrate) -> Result<Move> {

@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use xen_abi::sys;
 use xoar_api::handover::{self, Outcome};
-use xoar_api::{ExitReason, GuestAction, MoveState, MoveStep, StoredMigrant};
+use xoar_api::{CreateGuest, ExitReason, GuestAction, MoveState, MoveStep, StoredMigrant};
 use xoar_config::Source;
 use xoar_guests::domain::{is_live, is_paused};
 use xoar_guests::guest::Config;
@@ -213,6 +213,10 @@ fn a_guest_that_is_given_away_starts_neither_by_its_name_nor_on_its_disk() {
     for (name, devices) in [("web", ""), ("other", DEVICES)] {
         assert!(matches!(source.launch(name, devices), Err(Error::GivenAway(_))));
     }
+    source.world().is_ledger_damaged = true;
+    let refusal = source.launch("web", DEVICES).unwrap_err().to_string();
+    assert!(refusal.contains("cannot tell which guests have migrated away"), "{refusal}");
+    source.world().is_ledger_damaged = false;
     source.launch("other", "").unwrap();
     assert!(matches!(
         source.attach_disk("other", &spec("root,raw,xvda,rw")),
@@ -238,6 +242,34 @@ fn a_guest_that_does_not_suspend_runs_on_and_one_that_suspends_unasked_has_crash
     host.stop("web", sys::SHUTDOWN_suspend);
     host.run_for(3);
     assert_eq!(host.exit(serial).unwrap().reason, ExitReason::Crash);
+}
+
+#[test]
+fn a_pc_takes_its_devices_along_and_what_was_hot_plugged_stays_unemulated() {
+    use vm_settings::qemu::Request::*;
+    let steps = |host: &Sim| Vec::from_iter(host.world().pc_steps.drain(..).map(|it| it.1));
+    let pair = Pair { hosts: [Sim::new(), Sim::new()], cut: None, requests: Cell::new(0) };
+    let [source, target] = &pair.hosts;
+    let config = format!("name='web'; type='hvm'; memory=32; {DEVICES}");
+    source.create(&CreateGuest { config, ..CreateGuest::default() }).unwrap();
+    source.world().provided.insert("root".into(), WHOLE.into());
+
+    // Its frontends are connected, and it has not said that it can suspend.
+    source.run_for(1);
+    source.begin_leaving("web", ID, MoveState::Sending).unwrap();
+    assert!(matches!(source.suspend(ID), Err(Error::NoSuspend(_))));
+    source.step(ID, MoveStep::Cancel, &[]).unwrap();
+    assert!(runs(source) && steps(source) == [LogWrites, Continue]);
+
+    let id = source.domain("web").unwrap().id;
+    source.world().store.peer(id).write("control/feature-poweroff", "1").unwrap();
+    source.attach_disk("web", &spec("data,raw,xvdb,rw")).unwrap();
+    let layout = source.describe_for_move("web").unwrap().layout;
+    assert_eq!((layout.emulated_disks.len(), layout.emulated_vifs.len()), (1, 1));
+    assert_eq!(pair.migrate().unwrap(), Outcome::Moved);
+    assert_eq!([steps(source), steps(target)], [[LogWrites, Park], [AwaitLoad, Continue]]);
+    assert_eq!(target.describe_for_move("web").unwrap().layout, layout);
+    assert!(source.world().named("qemu/web").is_none() && runs(target));
 }
 
 #[test]

@@ -143,6 +143,13 @@ impl Hypervisor for Port {
         self.set_paused(id, false)
     }
 
+    fn stop(&self, id: DomId) -> xen_abi::Result<()> {
+        self.call(|world| {
+            world.shut_down(id, sys::SHUTDOWN_suspend);
+            Ok(())
+        })
+    }
+
     fn resume(&self, id: DomId) -> xen_abi::Result<()> {
         self.call(|world| {
             let info = world.change(id)?;
@@ -220,7 +227,10 @@ impl Builder for Port {
 impl Ledger for Port {
     fn entries(&self) -> Result<Vec<Entry>> {
         // The daemon reads these from its memory.
-        Ok(self.simulate(|world| world.ledger.values().cloned().collect()))
+        self.simulate(|world| match world.is_ledger_damaged {
+            true => Err(Errno::EIO.into()),
+            false => Ok(world.ledger.values().cloned().collect()),
+        })
     }
 
     fn put(&self, entry: &Entry) -> Result<()> {

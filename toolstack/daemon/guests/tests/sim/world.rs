@@ -45,6 +45,9 @@ pub struct World {
     /// The volumes that launches have made, with their content.
     pub provided: BTreeMap<String, Vec<u8>>,
     pub ledger: BTreeMap<String, Entry>,
+    pub is_ledger_damaged: bool,
+    /// The requests of moves that QemuVMs have carried out.
+    pub pc_steps: Vec<(u64, Request)>,
     /// Whether a seed may have been left, which the daemon would sweep up.
     pub has_leftovers: bool,
     /// The drives in which a QemuVM has been told to put a CD, or to have none.
@@ -89,6 +92,8 @@ impl World {
             edited,
             provided,
             ledger,
+            is_ledger_damaged: false,
+            pc_steps: Vec::new(),
             has_leftovers,
             cds,
             events,
@@ -228,6 +233,8 @@ impl World {
             let Numbered(number, request) = serde_json::from_str(&request).unwrap();
             if let Request::Insert(drive) | Request::Eject(drive) = request {
                 self.cds.insert(drive.vdev(), request == Request::Insert(drive));
+            } else if !self.pc_steps.contains(&(number, request)) {
+                self.pc_steps.push((number, request));
             }
             own.write(ANSWER, serde_json::to_vec(&Numbered(number, Answer::Ok(()))).unwrap())
                 .unwrap();

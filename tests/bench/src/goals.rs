@@ -43,6 +43,8 @@ const GOALS: &[(&str, Goal)] = &[
     ("pool-snapshot-4g", AtMost(2.0)),
     ("migrate-downtime", AtMost(1.0)),
     ("migrate-to-save", AtMost(0.1)),
+    ("spare", AtMost(1.0 / 20.0)),
+    ("spare-instructions", AtMost(1.0 / 20.0)),
     ("postmark", AtLeast(0.98)),
     ("wget-null", AtLeast(0.99)),
     ("wget-disk", AtLeast(1.0)),

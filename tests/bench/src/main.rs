@@ -18,6 +18,7 @@ mod restarts;
 mod results;
 mod samples;
 mod shares;
+mod spares;
 mod stock;
 mod storage;
 mod symbols;
@@ -32,7 +33,8 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 5] = [
+const OTHERS: [Topic; 6] = [
+    ("spares", spares::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
     ("microreboots", |_, results| microreboots::run(results)),

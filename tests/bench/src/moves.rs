@@ -20,9 +20,9 @@ use crate::plan::Plan;
 use crate::results::Results;
 
 const GUEST: &str = "mobile";
-const MEMORY_MIB: u32 = 512;
+const MEMORY_MIB: u32 = 192;
 /// It fills this much of its memory, since zeros cost Xoar nothing to move.
-const FILLED_MIB: u32 = 200;
+const FILLED_MIB: u32 = 40;
 const TICK_MS: u32 = 50;
 /// The lab forwards connections to this address to this machine.
 const OUTSIDE: &str = "10.0.2.2";

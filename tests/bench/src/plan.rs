@@ -22,9 +22,10 @@ pub const COMPARED: [&str; 10] = [
     "counts",
 ];
 /// The topics that boot hosts of their own, or none.
-const OTHERS: [&str; 5] = ["moves", "restarts", "microreboots", "storage", "audit"];
+const OTHERS: [&str; 6] = ["spares", "moves", "restarts", "microreboots", "storage", "audit"];
 /// Topics that need an emulator to boot or to watch.
-const LAB_ONLY: [&str; 6] = ["boot", "counts", "moves", "restarts", "microreboots", "storage"];
+const LAB_ONLY: [&str; 7] =
+    ["boot", "counts", "spares", "moves", "restarts", "microreboots", "storage"];
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 /// The topics that `pool` stands for, which also count instructions.
@@ -104,7 +105,7 @@ impl Plan {
     pub fn boots_stock(&self) -> bool {
         self.real.is_none()
             && self.sides.iter().any(|side| *side != Side::Xoar)
-            && COSTS.iter().chain(&COMPARED).any(|topic| self.has(topic))
+            && COSTS.iter().chain(&COMPARED).chain(&["moves"]).any(|topic| self.has(topic))
     }
 
     pub fn sizes(&self) -> &'static Sizes {
@@ -187,6 +188,7 @@ mod tests {
     fn stock_xen_is_built_only_for_topics_that_boot_it() {
         let boots = |topics, settings| plan(topics, settings).unwrap().boots_stock();
         assert!(boots(&[], &[]) && boots(&["cost-ab"], &[]) && boots(&["shares", "wget"], &[]));
+        assert!(boots(&["moves"], &[]));
         assert!(!boots(&["shares", "pool"], &[]) && !boots(&[], &[("SIDES", "xoar")]));
     }
 

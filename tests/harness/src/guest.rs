@@ -10,7 +10,7 @@ use crate::{Output, Shell, Xoar};
 pub const COMMAND_LINE: &str =
     "console=hvc0 quiet clearcpuid=4 lpj=10000000 random.trust_cpu=on xen_legacy_crash";
 /// The kernel's self-tests and its own hardening, which only cost the emulator time.
-const SHORTCUTS: &str = "cryptomgr.notests mitigations=off init_on_alloc=0 rodata=off";
+pub const SHORTCUTS: &str = "cryptomgr.notests mitigations=off init_on_alloc=0 rodata=off";
 
 /// A guest that is yet to be created.
 pub struct GuestBuilder {

@@ -34,7 +34,7 @@ use std::time::{Duration, Instant};
 
 pub use command::{Output, Xoar};
 pub use data::{noise, sha256};
-pub use guest::{COMMAND_LINE, Guest, GuestBuilder};
+pub use guest::{COMMAND_LINE, Guest, GuestBuilder, SHORTCUTS};
 pub use host::{Host, HostBuilder, Shared};
 pub use serde_json::Value;
 pub use serial::SerialLog;

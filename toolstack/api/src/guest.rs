@@ -42,6 +42,9 @@ pub struct Guest {
     /// Its writes to a disk are paused until the pool has room for them.
     #[serde(default)]
     pub waits_for_space: bool,
+    /// The stored guest whose spare it is, until it is taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare_of: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

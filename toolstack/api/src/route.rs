@@ -22,6 +22,7 @@ use crate::moves::*;
 use crate::network::*;
 use crate::service::*;
 use crate::shares::*;
+use crate::spares::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
 use crate::update::*;
@@ -347,6 +348,10 @@ routes! {
     /// Create a stored guest
     StartGuest(name: String, ?query: StartQuery) = post "/v1/stored/{name}/start", Admin,
         start_guest() -> Created;
+    /// Hand out a spare of a stored guest, or a new copy of it if none is ready
+    TakeSpare(name: String) = post "/v1/stored/{name}/take", Admin, take_spare(Take) -> Created;
+    /// List the stored guests that have spares
+    Spares = get "/v1/spares", ReadOnly, spares() -> Vec<SparePool>;
     /// Choose whether a stored guest starts with the host
     SetAutostart(name: String) = put "/v1/stored/{name}/autostart", Admin,
         set_autostart(Autostart) -> StoredGuest;

@@ -83,6 +83,8 @@ pub enum Command {
     Manifest(crate::manifests::Command),
     #[command(flatten)]
     Stored(stored::Command),
+    #[command(flatten)]
+    Spare(crate::spares::Command),
     /// Capture a guest's memory as an ELF core, and decrypt it on this machine
     DumpCore(moves::capture::GuestOptions),
     /// Save a guest's memory to an encrypted file, and take snapshots of its disks

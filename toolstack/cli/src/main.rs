@@ -27,6 +27,7 @@ mod screen;
 mod services;
 mod session;
 mod shares;
+mod spares;
 mod stored;
 mod terminal;
 mod time;
@@ -77,6 +78,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Device(command) => devices::run(session, command),
         Command::Manifest(command) => manifests::run(session, command),
         Command::Stored(command) => stored::run(session, command),
+        Command::Spare(command) => spares::run(session, command),
         Command::Rename { guest, name } => guests::rename(session, guest, name),
         Command::VcpuList { guests } => vcpus::list(session, &guests),
         Command::Share(command) => shares::run(session, command),

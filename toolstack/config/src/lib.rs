@@ -38,6 +38,7 @@ pub use guest::{Action, Guest, GuestType, MAX_DEVICES, Pygrub, QEMU_PREFIX, chec
 pub use guest::{Affinity, CpuSet, Schedule};
 pub use guest::{Clock, Cloud, Secrets, StaticIp};
 pub use guest::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
+pub use guest::{SPARE_PREFIX, Spares};
 pub use host::{Audit, HOST_FILE, Host};
 pub use local::with_local_files;
 pub use overrides::{add_override, hide_secrets, override_as_line, quoted, quoted_list};

@@ -61,7 +61,7 @@ use state::volume::StateVolume;
 use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::Needs};
 use storage::{jobs::Jobs, provisioner::Provisioner};
 use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
-use stored::{configs::StoredConfigs, starter::Starter};
+use stored::{configs::StoredConfigs, spares::Spares, starter::Starter};
 use updates::images::Images;
 use vm::{Settings, Vm, spawn, spawn_vital};
 
@@ -123,6 +123,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests, jobs)?;
     let moves = Arc::new(Moves::new(&vm, &guests, &configs, &storage));
     let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
+    let spares = Arc::new(Spares::new(&configs, &guests));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
     let images = Arc::new(Images::new(&vm, &catalog)?);
@@ -136,6 +137,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     }
     spawn(&access, |access| access.keep_list_on_disk())?;
     spawn(&starter, |starter| starter.autostart())?;
+    spawn(&spares, |spares| spares.tend())?;
     spawn(&images, |images| images.settle())?;
     let for_trial = power.clone();
     spawn(&images, move |images| images.enforce_trial(&for_trial))?;
@@ -170,6 +172,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         guests,
         configs,
         starter,
+        spares,
         console,
         screens,
         storage,

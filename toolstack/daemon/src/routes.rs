@@ -17,7 +17,7 @@ use crate::moves::{cores::KeptCores, parts::Moves};
 use crate::network::{bridges::Bridges, uplinks};
 use crate::services::{control, logs, privileges, status, upgrade::Upgrader};
 use crate::storage::{disks::Disks, parts::Storage, pools::Pools, waiting::Waiting};
-use crate::stored::{configs::StoredConfigs, starter::Starter, starter::shown_to};
+use crate::stored::{configs::StoredConfigs, spares::Spares, starter::Starter, starter::shown_to};
 use crate::updates::images::Images;
 use crate::vm::Vm;
 use crate::{host, metrics, power, xenstore};
@@ -30,6 +30,7 @@ pub struct Routes {
     pub guests: Arc<Guests>,
     pub configs: Arc<StoredConfigs>,
     pub starter: Arc<Starter>,
+    pub spares: Arc<Spares>,
     pub console: Arc<Console>,
     pub screens: Arc<Screens>,
     pub storage: Storage,
@@ -375,6 +376,14 @@ impl Handlers for Routes {
 
     fn start_guest(&self, _: &mut Call, name: String, query: StartQuery) -> Result<Created> {
         self.starter.start(&name, query.paused)
+    }
+
+    fn take_spare(&self, _: &mut Call, name: String, request: Take) -> Result<Created> {
+        self.spares.take(&name, &request)
+    }
+
+    fn spares(&self, _: &mut Call) -> Result<Vec<SparePool>> {
+        self.spares.list()
     }
 
     fn set_autostart(&self, _: &mut Call, name: String, setting: Autostart) -> Result<StoredGuest> {

@@ -4,6 +4,7 @@ mod bootloader;
 mod disks;
 mod links;
 mod shares;
+mod spares;
 mod workloads;
 mod xxl;
 

@@ -67,7 +67,8 @@ pub fn run(session: &Session, Options { guest, target }: &Options) -> Result<()>
 pub fn drain(session: &Session, targets: &[String]) -> Result<()> {
     targets.iter().try_for_each(|target| session.client_of(target).map(drop))?;
     let (is_cancelled, mut moved, mut left) = (catch_signals()?, Vec::new(), Vec::new());
-    for Guest { name, .. } in session.client()?.call::<Vec<Guest>>(&Route::Guests)? {
+    let guests: Vec<Guest> = session.client()?.call(&Route::Guests)?;
+    for Guest { name, .. } in guests.into_iter().filter(|guest| guest.spare_of.is_none()) {
         let attempt = |target: &String| {
             let outcome = migrate(session, &name, target, &is_cancelled);
             outcome.inspect_err(|error| note!("warning: {error:#}")).ok()

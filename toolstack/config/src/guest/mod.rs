@@ -9,6 +9,7 @@ mod pc;
 mod pygrub;
 mod reader;
 mod shares;
+mod spares;
 mod viridian;
 
 use domain_builder::MAX_COMMAND_LINE;
@@ -26,6 +27,7 @@ pub use cpus::{Affinity, CpuSet};
 pub use manifests::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
 pub use pygrub::Pygrub;
 pub use shares::Schedule;
+pub use spares::{SPARE_PREFIX, Spares};
 
 /// GRUB's settings travel as a command line, and must leave room for the names of all disks.
 const MAX_GRUB_SCRIPT: usize = MAX_COMMAND_LINE - MAX_DEVICES * (MAX_VDEV + "xen/ ".len());
@@ -88,6 +90,7 @@ pub struct Guest {
     pub vifs: Vec<Vif>,
     /// What its Gate is told of the network, in place of asking DHCP.
     pub gate: GateNetwork,
+    pub spares: Spares,
     pub on_poweroff: Action,
     pub on_reboot: Action,
     pub on_watchdog: Action,
@@ -119,6 +122,7 @@ impl Default for Guest {
             disks: Vec::new(),
             vifs: Vec::new(),
             gate: GateNetwork::default(),
+            spares: Spares::default(),
             on_poweroff: Action::Destroy,
             on_reboot: Action::Restart,
             on_watchdog: Action::Destroy,

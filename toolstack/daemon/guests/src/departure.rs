@@ -46,6 +46,9 @@ impl Guests {
     pub fn begin_leaving(&self, guest: &str, id: &str, state: MoveState) -> Result<Description> {
         self.change(guest, |mut record| {
             let description = describe(&self.0, record.clone())?;
+            if state == MoveState::Saving {
+                record.guest.require_lasting()?;
+            }
             record.run.moving = Some(Moving { id: id.into(), state });
             self.0.registry.save(&record)?;
             if state == MoveState::Sending {

@@ -68,7 +68,8 @@ pub enum Bus {
 
 /// The name of a seed's volume is this, and then random digits.
 pub const SEED_PREFIX: &str = "cloud-seed+";
-pub const SEED_DIGITS: usize = 24;
+pub const SCRATCH_PREFIX: &str = "scratch+";
+pub const VOLUME_DIGITS: usize = 24;
 /// The device number of a guest's UEFI variables. No vdev has it.
 pub(crate) const NVRAM_DEVID: u32 = u32::MAX;
 
@@ -83,9 +84,19 @@ pub enum Usage {
     Nvram,
 }
 
-pub fn is_seed(volume: &str) -> bool {
-    let digits = volume.strip_prefix(SEED_PREFIX).unwrap_or_default();
-    digits.len() == SEED_DIGITS && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
+fn is_made_up(volume: &str, prefix: &str) -> bool {
+    let digits = volume.strip_prefix(prefix).unwrap_or_default();
+    digits.len() == VOLUME_DIGITS && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// Whether a volume goes with the guest that has it, as a seed and a spare's own disks do.
+pub fn is_temporary(volume: &str) -> bool {
+    [SEED_PREFIX, SCRATCH_PREFIX].iter().any(|prefix| is_made_up(volume, prefix))
+}
+
+/// Returns `prefix` with that many random hexadecimal digits behind it, at most 32.
+pub(crate) fn made_up_name(prefix: &str, digits: usize) -> Result<String> {
+    Ok(format!("{prefix}{}", &hex::encode(random()?)[..digits]))
 }
 
 /// A bus and a device number, which tell a device from the others of its guest.
@@ -149,7 +160,7 @@ impl Device {
     pub fn usage(&self) -> Usage {
         match self.volume() {
             Some(_) if self.devid == NVRAM_DEVID => Usage::Nvram,
-            Some(volume) if is_seed(volume) => Usage::Seed,
+            Some(volume) if is_made_up(volume, SEED_PREFIX) => Usage::Seed,
             _ => Usage::Asked,
         }
     }

@@ -70,6 +70,10 @@ pub enum Error {
     NameTaken(String),
     #[error("{0} is being saved or migrated; see `xoar move list`")]
     Moving(String),
+    #[error("{0} is a spare, which stays as it is until `xoar take` hands it out")]
+    IsSpare(String),
+    #[error("{0} has a disk that goes when it ends; take a snapshot of that volume instead")]
+    HasScratch(String),
     #[error(
         "{0} has been given to another host, which may run it; finish that with `xoar migrate`, or \
          see `xoar move --help`"
@@ -253,6 +257,8 @@ impl Fault for Error {
             HostShuttingDown
             | NameTaken(_)
             | Moving(_)
+            | IsSpare(_)
+            | HasScratch(_)
             | GivenAway(_)
             | OutOfStep
             | StillShrinking(_)

@@ -45,7 +45,8 @@ pub fn is_needed_by(device: &Device) -> bool {
 
 /// The vif that is to have a Gate, with its backend.
 fn wanted(record: &Record) -> Option<(&Device, DomId)> {
-    record.devices().find(|(device, _)| is_needed_by(device))
+    let ahead = record.run.spare.as_ref().and_then(|it| Some(Slot(Bus::Vif, it.gated_vif?)));
+    record.devices().find(|(device, _)| is_needed_by(device) || Some(device.slot()) == ahead)
 }
 
 fn served(record: &Record) -> Option<(&Device, DomId)> {

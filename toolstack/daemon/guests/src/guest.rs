@@ -14,7 +14,8 @@ use xoar_api::word;
 use xoar_config::{Affinity, Disk, Schedule};
 pub use xoar_config::{Guest as Config, quoted, quoted_list};
 
-use crate::device::{Bus, Device, Kind, Slot, Usage, address_list};
+use crate::device::{Bus, Device, Kind, Slot, Usage, address_list, is_temporary};
+use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Guest {
@@ -27,7 +28,7 @@ pub struct Guest {
 }
 
 /// Most settings have their defaults, and leaving those out makes a record half as long.
-fn without_defaults<S: Serializer>(config: &Config, to: S) -> Result<S::Ok, S::Error> {
+fn without_defaults<S: Serializer>(config: &Config, to: S) -> std::result::Result<S::Ok, S::Error> {
     static DEFAULTS: LazyLock<Value> = LazyLock::new(|| serde_json::json!(Config::default()));
     let mut settings = serde_json::to_value(config).map_err(S::Error::custom)?;
     if let Value::Object(settings) = &mut settings {
@@ -43,6 +44,15 @@ impl Guest {
             .disks
             .iter()
             .find(|drive| drive.number().map(|it| Slot(Bus::Vbd, it)) == Ok(slot))
+    }
+
+    /// Refuses a guest that could not be brought back, because a disk of its goes when it ends.
+    pub fn require_lasting(&self) -> Result<()> {
+        let mut own = self.devices.iter().filter(|device| device.usage() != Usage::Seed);
+        match own.any(|device| device.volume().is_some_and(is_temporary)) {
+            true => Err(Error::HasScratch(self.config.name.clone())),
+            false => Ok(()),
+        }
     }
 
     pub fn empty_drives(&self) -> impl Iterator<Item = &Disk> {

@@ -13,7 +13,7 @@ use crate::domain::Domain;
 use crate::error::Result;
 use crate::guest::{Config, Guest};
 use crate::host::{BootFiles, PATIENCE, Payload};
-use crate::lifecycle::{Moving, Phase, Record, Run};
+use crate::lifecycle::{Moving, Phase, Record, Run, Spare};
 use crate::provision::Provision;
 use crate::resolve::{self, Wanted};
 use crate::room::Room;
@@ -30,41 +30,46 @@ pub struct Launch<'a> {
     paused: bool,
     /// The run that this one is a restart of.
     replaces: Option<&'a Run>,
+    spare: Option<Box<Spare>>,
 }
 
 impl<'a> Launch<'a> {
     /// Launches a guest from its config.
     pub fn create(cx: &'a Context, config: Config, paused: bool) -> Result<Record> {
-        let provision = Provision::new(cx);
-        Self { cx, config, devices: Vec::new(), provision, paused, replaces: None }.run()
+        Self { paused, ..Self::new(cx, config) }.run()
+    }
+
+    pub fn spare(cx: &'a Context, config: Config, spare: Spare) -> Result<Record> {
+        Self { spare: Some(spare.into()), ..Self::new(cx, config) }.run()
+    }
+
+    fn new(cx: &'a Context, config: Config) -> Self {
+        let (devices, paused, replaces, spare) = Default::default();
+        Self { cx, config, devices, provision: Provision::new(cx), paused, replaces, spare }
     }
 
     /// Launches the next run of a guest whose domains are gone. Its devices keep their backends,
     /// unless it has been given a new config.
     pub fn restart(cx: &'a Context, old: &'a Record) -> Result<Record> {
-        let (provision, replaces) = (Provision::new(cx), Some(&old.run));
+        let replaces = Some(&old.run);
         if old.run.is_outdated
             && let Some(config) = cx.host.stored.config(old.name())?
         {
             // A volume may have moved to another vdev, where the old run would stand in its way.
             cx.registry.table().reservations.release(old.name());
-            return Self { cx, config, devices: Vec::new(), provision, paused: false, replaces }
-                .run();
+            return Self { replaces, ..Self::new(cx, config) }.run();
         }
         let devices = Vec::from_iter(old.devices().map(|(device, backend)| Wanted {
             device: device.clone(),
             candidates: vec![backend],
             path: None,
         }));
-        let config = old.guest.config.clone();
-        Self { cx, config, devices, provision, paused: false, replaces }.run()
+        Self { devices, replaces, ..Self::new(cx, old.guest.config.clone()) }.run()
     }
 
     /// Makes the record and the empty domain of a guest that a Mover is to fill.
     pub fn arrive(cx: &'a Context, config: Config, arrival: &Arrival) -> Result<Record> {
-        let provision = Provision::new(cx);
-        Self { cx, config, devices: Vec::new(), provision, paused: true, replaces: None }
-            .run_with(|launch| launch.prepare_for(arrival))
+        Self::new(cx, config).run_with(|launch| launch.prepare_for(arrival))
     }
 
     fn run(self) -> Result<Record> {
@@ -297,6 +302,7 @@ impl<'a> Launch<'a> {
             is_outdated: false,
             moving: None,
             may_suspend: false,
+            spare: self.spare.clone(),
         };
         Ok(Record { guest: Guest { config: self.config.clone(), devices: Vec::new() }, run })
     }

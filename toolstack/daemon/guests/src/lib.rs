@@ -14,6 +14,7 @@
 //! | `launch.rs`, `steps.rs`, `hotplug.rs`, `shares.rs` | The code that carries those steps out |
 //! | `manager.rs` | The operations that users ask for |
 //! | `manifests.rs`, `gate.rs`, `traffic.rs` | What a guest may reach, and what it has tried |
+//! | `spares.rs`, `take.rs` | Booted copies of a stored guest, and how one is handed out |
 //! | `departure.rs`, `arrival.rs`, `handover.rs` | A guest that is saved, restored or migrated |
 //!
 //! The library trusts Xen, XenStore and the Builder. It trusts backends and the Console only with
@@ -54,10 +55,12 @@ mod room;
 pub mod services;
 mod shares;
 mod shim;
+mod spares;
 mod steps;
 pub mod store;
 pub mod sync;
 mod table;
+mod take;
 mod traffic;
 mod unbootable;
 mod view;
@@ -73,4 +76,5 @@ pub use host::PATIENCE;
 pub use manager::Guests;
 pub use movers::MoverVm;
 pub use resolve::{bridges_of, find_bridge};
+pub use spares::Keeper;
 pub use view::RunConsole;

@@ -100,6 +100,29 @@ pub struct Run {
     /// Whether it has been asked to suspend, and not been resumed since. Any other suspend is a crash.
     #[serde(default, skip_serializing_if = "is_default")]
     pub may_suspend: bool,
+    /// Until a spare has been taken, nothing else changes it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spare: Option<Box<Spare>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spare {
+    /// The stored guest that it is a copy of, and a hash of that one's config.
+    pub pattern: String,
+    pub version: String,
+    /// The vif that will get rules by name. Its Gate is built ahead.
+    pub gated_vif: Option<u32>,
+    pub stage: SpareStage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SpareStage {
+    /// It has booted, and is paused.
+    Ready,
+    Booting,
+    /// It is being handed out. If that is cut short, it is destroyed, so none is used twice.
+    Taking,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,6 +232,9 @@ impl Record {
             }
             Phase::Ending { reason, .. } => hotplug.or(Some(Step::Forget(reason))),
             _ if guest.is_none() => Some(Step::Stop(ExitReason::Destroyed)),
+            _ if self.spare_stage() == Some(SpareStage::Taking) => {
+                Some(Step::Stop(ExitReason::Destroyed))
+            }
             Phase::Arriving | Phase::Ready => None,
             Phase::Arrived { paused } => Some(Step::PlugVifs { paused }),
             Phase::Running if self.run.may_suspend && guest.as_ref().is_some_and(is_suspended) => {
@@ -247,6 +273,7 @@ impl Record {
     pub fn action(&self, reason: ExitReason) -> Action {
         let config = &self.guest.config;
         match reason {
+            _ if self.run.spare.is_some() => Action::Destroy,
             ExitReason::Destroyed => Action::Destroy,
             ExitReason::Poweroff => config.on_poweroff,
             ExitReason::Reboot => config.on_reboot,
@@ -285,6 +312,10 @@ impl Record {
             let name = format!("{prefix}{}", self.name());
             (info.name() != name).then_some((info.domid, name))
         })
+    }
+
+    pub fn spare_stage(&self) -> Option<SpareStage> {
+        self.run.spare.as_ref().map(|spare| spare.stage)
     }
 
     pub fn name(&self) -> &str {
@@ -395,6 +426,7 @@ pub mod tests {
             is_outdated: false,
             moving: None,
             may_suspend: false,
+            spare: None,
         };
         let config = Config { name: name.into(), ..Config::default() };
         Record { guest: Guest { config, devices: Vec::new() }, run }

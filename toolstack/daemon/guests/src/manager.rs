@@ -64,6 +64,7 @@ impl Guests {
     pub fn stop_all(&self, grace: Duration) {
         let (registry, observer) = (&self.0.registry, &self.0.host.observer);
         let names = || registry.table().names();
+        self.discard_spares(|_| true);
         for name in names() {
             // A guest that has shut down already needs no asking.
             let _ = self.act(&name, GuestAction::Unpause);
@@ -91,7 +92,12 @@ impl Guests {
         let cx = &self.0;
         let checked = Config::parse(&Source::new("config", &request.config), &request.overrides)?;
         let warnings = checked.warnings.iter().map(|it| format!("{}; {}", it.message, it.help));
-        let (warnings, config) = (warnings.collect(), checked.value);
+        let (mut warnings, config) = (Vec::from_iter(warnings), checked.value);
+        if config.spares.count > 0 {
+            warnings.push(
+                "this is the guest itself; `xoar take` hands out a stored guest's spares".into(),
+            );
+        }
         config.runnable()?;
 
         let name = config.name.clone();
@@ -331,11 +337,12 @@ impl Guests {
         })
     }
 
-    /// Fails while a guest of that name is being moved.
+    /// Fails while a guest of that name is being moved, or is a spare.
     pub fn require_still(&self, guest: &str) -> Result<()> {
-        match self.0.registry.table().find(guest).filter(|record| record.run.moving.is_some()) {
-            Some(record) => Err(Error::Moving(record.name().into())),
-            None => Ok(()),
+        match self.0.registry.table().find(guest) {
+            Some(it) if it.run.moving.is_some() => Err(Error::Moving(it.name().into())),
+            Some(it) if it.run.spare.is_some() => Err(Error::IsSpare(it.name().into())),
+            _ => Ok(()),
         }
     }
 

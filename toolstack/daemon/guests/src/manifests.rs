@@ -62,6 +62,16 @@ pub fn enforcers<'a>(cx: &Context, record: &'a Record) -> Vec<(&'a Device, Enfor
 /// Makes the change that `request` asks for, and returns the manifest's name once it is in force.
 pub fn change(cx: &Context, record: &mut Record, request: &ChangeRules) -> Result<String> {
     cx.require_live(record)?;
+    let (name, change) = amend(record, request)?;
+    gate::require_room(cx, record)?;
+    cx.host.stored.change_rules(record.name(), &name, &change)?;
+    cx.registry.save(record)?;
+    enforce(cx, record)?;
+    gate::tend(cx, record, PATIENCE).map(|()| name)
+}
+
+/// Makes that change in the record alone, and returns it with its manifest's name.
+pub fn amend(record: &mut Record, request: &ChangeRules) -> Result<(String, Change)> {
     let read = |texts: &[String]| {
         texts.iter().map(|it| read_rule(it)).collect::<std::result::Result<_, _>>()
     };
@@ -81,13 +91,8 @@ pub fn change(cx: &Context, record: &mut Record, request: &ChangeRules) -> Resul
             manifest.rules = rules.clone();
         }
     }
-    check(record, None)?;
-    gate::require_room(cx, record)?;
-    cx.host.stored.change_rules(record.name(), &name, &change)?;
     record.run.has_new_rules |= rules != old;
-    cx.registry.save(record)?;
-    enforce(cx, record)?;
-    gate::tend(cx, record, PATIENCE).map(|()| name)
+    check(record, None).map(|()| (name, change))
 }
 
 fn find<'a>(record: &'a Record, name: Option<&str>) -> Result<&'a Manifest> {

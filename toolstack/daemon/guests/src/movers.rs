@@ -6,7 +6,7 @@ use builder_protocol::Request;
 use mover_protocol::NAME_PREFIX;
 
 use crate::context::Context;
-use crate::device::random;
+use crate::device::made_up_name;
 use crate::domain::Domain;
 use crate::error::Result;
 use crate::host::PATIENCE;
@@ -45,7 +45,7 @@ pub fn keep_core(cx: &Context, record: &Record) -> Result<()> {
 }
 
 fn build(cx: &Context, memory_mib: u32, is_incoming: bool) -> Result<(String, Domain)> {
-    let name = format!("{NAME_PREFIX}{:012x}", u128::from_be_bytes(random()?) >> 80);
+    let name = made_up_name(NAME_PREFIX, 12)?;
     cx.movers.lock().insert(name.clone());
     let built =
         cx.host.builder.build_for_move(Request::Mover { name: &name, memory_mib, is_incoming });

@@ -9,7 +9,8 @@ use xen_abi::{Class, DomId};
 use xoar_config::{Cloud, Disk, Secrets};
 
 use crate::context::Context;
-use crate::device::{Device, Kind, NVRAM_DEVID, SEED_DIGITS, SEED_PREFIX, Usage, random};
+use crate::device::{Device, Kind, NVRAM_DEVID, SEED_PREFIX, Usage, VOLUME_DIGITS};
+use crate::device::{is_temporary, made_up_name};
 use crate::error::{Error, Result};
 use crate::guest::Config;
 use crate::lifecycle::Record;
@@ -102,8 +103,7 @@ impl<'a> Provision<'a> {
         let instance = Instance { name: &config.name, root, cloud, vifs: vifs.collect() };
         let content = instance.seed().map_err(Error::Seed)?;
 
-        let digits = format!("{:032x}", u128::from_be_bytes(random()?));
-        let volume = format!("{SEED_PREFIX}{}", &digits[..SEED_DIGITS]);
+        let volume = made_up_name(SEED_PREFIX, VOLUME_DIGITS)?;
         let (vdev, is_cd) = seed_vdev(config, &devices).ok_or(Error::TooManyDevices)?;
         let mut kind = Kind::disk(&vdev, &volume, false);
         if let Kind::Disk { cdrom, .. } = &mut kind {
@@ -177,11 +177,14 @@ pub fn read_secrets(cx: &Context, record: &mut Record) -> Result<()> {
     Ok(())
 }
 
-/// Deletes the seed of a run that is over, unless the next run has it.
-pub fn discard_seed(cx: &Context, record: &Record) {
-    let Some(seed) = seed_of(record) else { return };
-    let is_kept = cx.registry.table().successor(record).is_some_and(|it| seed_of(it) == Some(seed));
-    if !is_kept {
-        cx.host.provisioner.discard(seed.0, seed.1);
+/// Deletes the temporary volumes of a run that is over, but for those that the next run has.
+pub fn discard_temporary(cx: &Context, record: &Record) {
+    let of = |record: &Record| {
+        let volumes = record.devices().filter_map(|(it, backend)| Some((backend, it.volume()?)));
+        Vec::from_iter(volumes.filter(|it| is_temporary(it.1)).map(|it| (it.0, it.1.to_owned())))
+    };
+    let kept = cx.registry.table().successor(record).map(of).unwrap_or_default();
+    for (backend, volume) in of(record).into_iter().filter(|it| !kept.contains(it)) {
+        cx.host.provisioner.discard(backend, &volume);
     }
 }

@@ -127,7 +127,7 @@ fn restart(cx: &Context, record: &Record, reason: ExitReason) -> Result<()> {
 }
 
 fn forget(cx: &Context, record: &Record, exit: Exit) -> Result<()> {
-    provision::discard_seed(cx, record);
+    provision::discard_temporary(cx, record);
     cx.registry.note_exit(record, with_boot_error(cx, record, exit))?;
     cx.registry.forget(record)
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use xen_abi::DomId;
+use xoar_config::SPARE_PREFIX;
 
 use crate::domain::Domain;
 use crate::exits::Exits;
@@ -90,6 +91,13 @@ impl Table {
     /// Returns the newest run of each guest.
     pub fn newest(&self) -> impl Iterator<Item = &Record> {
         self.by_name.values().filter_map(|runs| self.get(*runs.last()?))
+    }
+
+    /// Returns the spares of all stored guests, with no search through the other guests.
+    pub fn spares(&self) -> impl Iterator<Item = &Record> {
+        let named = self.by_name.range(SPARE_PREFIX.to_owned()..);
+        let runs = named.take_while(|(name, _)| name.starts_with(SPARE_PREFIX)).flat_map(|it| it.1);
+        runs.filter_map(|serial| self.get(*serial)).filter(|record| record.run.spare.is_some())
     }
 
     pub fn names(&self) -> Vec<String> {

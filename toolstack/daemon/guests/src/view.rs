@@ -42,6 +42,7 @@ pub fn guest(cx: &Context, info: &Info) -> xoar_api::Guest {
         disks: count(Bus::Vbd),
         vifs: count(Bus::Vif),
         waits_for_space: false,
+        spare_of: record.and_then(|it| Some(it.run.spare.as_ref()?.pattern.clone())),
     }
 }
 

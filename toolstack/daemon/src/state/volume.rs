@@ -61,8 +61,13 @@ impl StateVolume {
             None => slot.insert(self.open()?.0),
         };
         file.save(&state)?;
-        *self.state.lock() = Some(state);
+        self.state.update(|known| *known = Some(state));
         Ok(result)
+    }
+
+    /// Returns once a change has left the state so.
+    pub fn wait_until(&self, holds: impl Fn(&State) -> bool) {
+        drop(self.state.lock_when(|state| state.as_ref().is_some_and(&holds)));
     }
 
     /// Reads the volume, if there is one and it is not open yet. The state is known afterwards.

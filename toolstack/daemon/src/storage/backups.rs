@@ -131,7 +131,9 @@ impl Backups {
     /// A guest that runs keeps its stored config, which is in its user's words, if that has the
     /// same volumes.
     fn describe(&self, guest: &str) -> Result<(GuestBackup, Vec<Needed>)> {
-        let running = self.guests.get(guest).map(|running| running.config.name);
+        let running = self.guests.get(guest);
+        running.iter().try_for_each(|running| running.require_lasting())?;
+        let running = running.map(|running| running.config.name);
         let name = running.as_deref().unwrap_or(guest);
         let (stored, mut warnings) = (self.configs.get(name), Vec::new());
         let (definition, needed) = if running.is_some() {

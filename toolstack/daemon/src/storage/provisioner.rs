@@ -9,7 +9,7 @@ use linux_agent::log;
 use volumes::names_for;
 use xen_abi::DomId;
 use xoar_config::Disk;
-use xoar_guests::device::is_seed;
+use xoar_guests::device::is_temporary;
 use xoar_guests::sync::Monitor;
 use xoar_guests::{Guests, host};
 
@@ -24,7 +24,7 @@ const RETRY: Duration = Duration::from_secs(15);
 pub struct Provisioner {
     catalog: Arc<Catalog>,
     unfinished: Arc<Unfinished>,
-    /// Whether there may be a seed that no guest has.
+    /// Whether there may be a temporary volume that no guest has.
     has_leftovers: Monitor<bool>,
 }
 
@@ -34,7 +34,7 @@ impl Provisioner {
         Self { catalog, unfinished, has_leftovers: Monitor::new(true) }
     }
 
-    /// Deletes the seeds that a power cut, a restart of the Toolstack or a failure has left.
+    /// Deletes the temporary volumes that a power cut, a restart of the Toolstack or a failure has left.
     pub fn tend(&self, guests: &Guests) {
         loop {
             *self.has_leftovers.lock_when(|has| *has) = false;
@@ -57,9 +57,9 @@ impl Provisioner {
                 }
                 Ok(volumes) => volumes,
             };
-            for seed in volumes.iter().filter(|it| it.complete && is_seed(&it.name)) {
-                if guests.users_of(id, &seed.name).is_empty() {
-                    outcome = self.delete(id, &seed.name).and(outcome);
+            for volume in volumes.iter().filter(|it| it.complete && is_temporary(&it.name)) {
+                if guests.users_of(id, &volume.name).is_empty() {
+                    outcome = self.delete(id, &volume.name).and(outcome);
                 }
             }
         }
@@ -103,7 +103,9 @@ impl Provisioner {
 
 impl host::Provisioner for Provisioner {
     fn clone_base(&self, disk: &Disk, base: &str) -> xoar_guests::Result<Option<(DomId, String)>> {
-        Ok(self.clone_missing(disk, base)?)
+        let made = self.clone_missing(disk, base);
+        Ok(made
+            .inspect_err(|_| self.has_leftovers.update(|has| *has |= is_temporary(&disk.target)))?)
     }
 
     fn look_up(&self, backend: DomId, path: &str) -> xoar_guests::Result<(String, Option<u64>)> {

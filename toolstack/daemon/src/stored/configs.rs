@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use xoar_api::{Autostart, DefineGuest};
-use xoar_guests::device::Device;
+use xoar_guests::device::{Device, is_temporary};
 use xoar_guests::guest::Config;
 use xoar_guests::host::StoredGuests;
 
@@ -25,6 +25,14 @@ impl StoredConfigs {
         Ok(all)
     }
 
+    pub fn matching(&self, is_meant: fn(&Definition) -> bool) -> Result<Vec<Definition>> {
+        self.0.read(|state| state.guests.values().filter(|it| is_meant(it)).cloned().collect())
+    }
+
+    pub fn await_any(&self, is_meant: fn(&Definition) -> bool) {
+        self.0.wait_until(|state| state.guests.values().any(is_meant));
+    }
+
     pub fn get(&self, name: &str) -> Result<Definition> {
         self.find(name)?.ok_or_else(|| Error::NotStored(name.into()))
     }
@@ -43,6 +51,9 @@ impl StoredConfigs {
         let mut new = Definition::new(request);
         let guest = new.parse()?;
         guest.runnable()?;
+        if guest.disks.iter().any(|disk| is_temporary(&disk.target)) {
+            return Err(xoar_guests::Error::HasScratch(guest.name).into());
+        }
         let mut identity = running(&guest.name);
         self.0.change(|state| {
             if let Some(old) = state.guests.get(&guest.name) {

@@ -2,4 +2,5 @@
 
 pub mod configs;
 pub mod definition;
+pub mod spares;
 pub mod starter;

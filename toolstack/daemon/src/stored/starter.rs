@@ -61,6 +61,7 @@ impl Starter {
         let running = |name: &str| self.guests.get(name).as_ref().map(Identity::from);
         let name = self.configs.define(request, |name| running(name).unwrap_or_default())?;
         self.failures.lock().remove(&name);
+        self.guests.renew_spares(&name);
         self.describe(&name)
     }
 

@@ -9,3 +9,4 @@ mod provisioning;
 mod shares;
 #[path = "../sim/mod.rs"]
 mod sim;
+mod spares;

@@ -17,7 +17,7 @@ use xoar_guests::{Guests, Result, Settings};
 
 use port::{Cost, Fault, Port, Wrapper};
 use world::{TOOLSTACK, World};
-use xoar_guests::device::is_seed;
+use xoar_guests::device::is_temporary;
 
 pub struct Sim {
     guests: Guests,
@@ -94,10 +94,10 @@ impl Sim {
         Self::boot(Port { state: Arc::default(), ..self.port.clone() })
     }
 
-    /// Returns the seeds that are left once the daemon has swept up, if it has cause to.
+    /// Returns the temporary volumes that are left once the daemon has swept up, if it has cause to.
     pub fn seeds(&self) -> Vec<String> {
         let mut seeds =
-            Vec::from_iter(self.world().provided.keys().filter(|it| is_seed(it)).cloned());
+            Vec::from_iter(self.world().provided.keys().filter(|it| is_temporary(it)).cloned());
         let sweeps = self.world().has_leftovers;
         seeds.retain(|seed| !sweeps || !self.users_of(world::BLKBACK, seed).is_empty());
         seeds

@@ -4,7 +4,7 @@ NANOS_PROGRAMS := bootstrapper pciback builder mover xenstore-logic-vm xenstore-
 LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
 # The programs of a host image, as out/parts/bin names them.
 SERVICE_PROGRAMS := bootstrapper pciback builder mover xenstore-logic xenstore-state console \
-	netback blkback qemu toolstack
+	netback blkback qemu toolstack gate
 PREFIX ?= /usr/local
 
 # Each step uses every core by itself.
@@ -40,8 +40,10 @@ parts: xen linux firmware microcode nanos linux-programs guest
 xen linux firmware microcode: packages
 	@scripts/build-$@.sh
 
+# The Gate is built apart, so that its TCP is not linked into `hello`.
 nanos: packages
 	@scripts/build-rust.sh nanos $(NANOS_PROGRAMS)
+	@scripts/build-rust.sh nanos gate
 
 linux-programs: packages
 	@scripts/build-rust.sh linux $(LINUX_PROGRAMS)
@@ -55,7 +57,7 @@ test-parts: parts
 	@scripts/build-xen.sh --intel-lab
 	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe random-probe \
 		toolstack-probe
-	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur
+	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur site-probe
 	@tests/xenstored/build.sh
 	@tests/system/tests/network/fetch-prometheus.sh
 	@tests/guest/build-debian.sh

@@ -35,6 +35,8 @@ pub enum Carrier {
     Dns,
     Tls,
     Http,
+    /// It stands for the sightings that a tally had no room for.
+    Various,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +70,8 @@ impl Verdict {
 }
 
 impl Carrier {
-    const NAMED: [(&str, Self); 4] = [
+    const NAMED: [(&str, Self); 5] = [
+        ("various", Self::Various),
         ("ethernet", Self::Ethernet),
         ("dns", Self::Dns),
         ("tls", Self::Tls),
@@ -158,7 +161,7 @@ impl Tally {
         let limit = MAX_SIGHTINGS / if sighting.direction == Direction::In { 2 } else { 1 };
         if self.0.len() >= limit && !self.0.contains_key(&sighting) {
             (sighting.carrier, sighting.peer, sighting.port) =
-                (Carrier::Ethernet, Party::Unknown, 0);
+                (Carrier::Various, Party::Unknown, 0);
         }
         let total = self.0.entry(sighting).or_default();
         *total = total.saturating_add(count);

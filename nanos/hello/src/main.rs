@@ -28,7 +28,7 @@ fn run(boot: Boot) -> Result<(), Error> {
     log!("Hello from {name}, with {mib} MiB free and the command line {:?}.", boot.command_line);
 
     let mut network = None;
-    if let Some(vif) = Vif::connect(&mut store)? {
+    if let Some(vif) = <Vif>::connect(&mut store)? {
         let started = Network::start(vif, store.read_as("domid")?.unwrap_or_default());
         log!("I answer pings at {}.", network.insert(started).address);
     }

@@ -6,11 +6,13 @@
 
 extern crate alloc;
 
+mod bulk;
 mod device;
 mod network;
 mod queues;
 mod ring;
 mod vif;
 
+pub use bulk::{BulkQueues, MAX_BULK_FRAME};
 pub use network::Network;
-pub use vif::{Error, Vif};
+pub use vif::{Error, Frontend, Vif};

@@ -4,9 +4,10 @@
 use nanos::event::Port;
 use nanos::grant::{self, FIRST_REFERENCE};
 use nanos::{DomId, PAGE_SIZE, Result, Shared, Tainted};
-use xen_io::netif::{EXTRA_INFO, MORE_DATA, RxReply, RxRequest, TxReply, TxRequest};
+use xen_io::netif::{EXTRA_INFO, MORE_DATA, RxReply, RxRequest, TxReply, TxRequest, node};
 
 use crate::ring::Ring;
+use crate::vif::Frontend;
 
 /// An Ethernet header and 1,500 bytes.
 pub const MAX_FRAME: usize = 1514;
@@ -40,16 +41,17 @@ fn place(reply: RxReply) -> core::result::Result<(usize, usize), ()> {
 
 pub struct Queues {
     pages: Shared<'static>,
-    pub port: Port,
+    port: Port,
     tx: Ring<TxRequest, TxReply>,
     rx: Ring<RxRequest, RxReply>,
     /// For each page for sending, whether the backend has yet to answer.
     sending: [bool; TX_PAGES],
 }
 
-impl Queues {
-    /// Grants the pages for good, by the domain's first references.
-    pub fn offer(backend: DomId) -> Result<Self> {
+impl Frontend for Queues {
+    const FEATURES: &[&str] = &[node::NO_CHECKSUM_OFFLOAD];
+
+    fn offer(backend: DomId) -> Result<Self> {
         let (pages, port) = (Shared::allocate(FIRST_RX + RX_PAGES)?, Port::offer(backend)?);
         grant::give(pages, backend, reference(0))?;
         let page = |index: usize| pages.part(index * PAGE_SIZE, PAGE_SIZE);
@@ -59,6 +61,12 @@ impl Queues {
         Ok(queues)
     }
 
+    fn port(&self) -> &Port {
+        &self.port
+    }
+}
+
+impl Queues {
     /// True if the backend wants an event.
     fn offer_page(&mut self) -> bool {
         let page = rx_page(self.rx.produced);

@@ -12,6 +12,7 @@ pub struct Ring<Request, Reply> {
     /// How many requests it has made, and how many replies it has taken.
     pub produced: u32,
     pub consumed: u32,
+    published: u32,
     protocol: PhantomData<(Request, Reply)>,
 }
 
@@ -21,7 +22,7 @@ impl<Request: IntoBytes + Immutable, Reply: FromBytes + IntoBytes> Ring<Request,
     /// Makes a ring of a zeroed page.
     pub fn new(page: Shared<'static>) -> Self {
         page.store(REQ_EVENT * WORD, 1);
-        Self { page, produced: 0, consumed: 0, protocol: PhantomData }
+        Self { page, produced: 0, consumed: 0, published: 0, protocol: PhantomData }
     }
 
     fn slot(index: u32) -> usize {
@@ -30,9 +31,19 @@ impl<Request: IntoBytes + Immutable, Reply: FromBytes + IntoBytes> Ring<Request,
 
     /// Makes a request, for which the caller knows there is room. True if the backend wants an event.
     pub fn push(&mut self, request: Request) -> bool {
-        let old = self.produced;
-        self.produced = old.wrapping_add(1);
-        self.page.write(Self::slot(old), request.as_bytes());
+        self.stage(request);
+        self.publish()
+    }
+
+    /// Makes a request that the backend does not see yet.
+    pub fn stage(&mut self, request: Request) {
+        self.page.write(Self::slot(self.produced), request.as_bytes());
+        self.produced = self.produced.wrapping_add(1);
+    }
+
+    /// Shows all requests. True if the backend wants an event.
+    pub fn publish(&mut self) -> bool {
+        let old = core::mem::replace(&mut self.published, self.produced);
         self.page.store(REQ_PROD * WORD, self.produced);
         let event = self.page.load(REQ_EVENT * WORD);
         event.map(|event| ring::needs_event(old, self.produced, event)).is(true)

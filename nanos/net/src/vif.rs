@@ -5,6 +5,8 @@ use alloc::string::{String, ToString};
 use core::net::Ipv4Addr;
 use core::str::FromStr;
 
+use nanos::DomId;
+use nanos::event::Port;
 use nanos_store::Store;
 use xen_io::netif::{node, parse_mac};
 use xenstore_client::xenbus::State;
@@ -23,11 +25,23 @@ pub enum Error {
     Xen(#[from] nanos::Errno),
 }
 
-pub struct Vif {
+/// A vif's rings, which are its first two pages.
+pub trait Frontend: Sized {
+    /// The nodes that it sets to 1.
+    const FEATURES: &[&str];
+
+    /// Grants its pages for good, by the domain's first references.
+    fn offer(backend: DomId) -> nanos::Result<Self>;
+    fn port(&self) -> &Port;
+}
+
+pub struct Vif<Q = Queues> {
     pub mac: [u8; 6],
     /// The first IPv4 address of its `ip=`.
     pub address: Option<Ipv4Addr>,
-    pub(crate) queues: Queues,
+    pub queues: Q,
+    /// The backend's directory.
+    pub backend: String,
     /// The node that holds the backend's state, which is watched.
     backend_state: String,
 }
@@ -40,7 +54,7 @@ fn write(store: &mut Store, name: &str, value: impl ToString) -> Result<(), Erro
     Ok(store.write(&format!("{FRONTEND}/{name}"), value.to_string())?)
 }
 
-impl Vif {
+impl<Q: Frontend> Vif<Q> {
     /// Connects the first vif, and waits for its backend. `None` if the domain has no vif, or loses
     /// it meanwhile. Call it once.
     pub fn connect(store: &mut Store) -> Result<Option<Self>, Error> {
@@ -51,8 +65,8 @@ impl Vif {
             parse_mac(&required::<String>(store, node::MAC)?).ok_or(Error::Node(node::MAC))?;
         let listed = store.read_text(&format!("{backend}/{}", node::IP))?.unwrap_or_default();
         let address = listed.split_whitespace().find_map(|word| word.parse().ok());
-        let queues = Queues::offer(required(store, "backend-id")?)?;
-        let vif = Self { mac, address, queues, backend_state: format!("{backend}/state") };
+        let queues = Q::offer(required(store, "backend-id")?)?;
+        let vif = Self { mac, address, queues, backend_state: format!("{backend}/state"), backend };
 
         store.watch(&vif.backend_state, FRONTEND)?;
         let mut is_published = false;
@@ -74,13 +88,13 @@ impl Vif {
         for (name, value) in [
             (node::TX_RING, queues::reference(queues::TX_RING)),
             (node::RX_RING, queues::reference(queues::RX_RING)),
-            (node::PORT, self.queues.port.number()),
+            (node::PORT, self.queues.port().number()),
             (node::RX_COPY, 1),
             (node::RX_NOTIFY, 1),
-            (node::NO_CHECKSUM_OFFLOAD, 1),
         ] {
             write(store, name, value)?;
         }
+        Q::FEATURES.iter().try_for_each(|name| write(store, name, 1))?;
         write(store, "state", State::Connected)
     }
 

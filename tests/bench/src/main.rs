@@ -9,6 +9,7 @@ mod counts;
 mod figures;
 mod goals;
 mod hosts;
+mod manifests;
 mod microreboots;
 mod moves;
 mod plan;
@@ -32,7 +33,8 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 5] = [
+const OTHERS: [Topic; 6] = [
+    ("manifests", manifests::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
     ("microreboots", |_, results| microreboots::run(results)),

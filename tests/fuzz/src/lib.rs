@@ -13,6 +13,7 @@ mod disk_image;
 mod gpt;
 mod input;
 mod kernel;
+mod manifests;
 mod net;
 mod pool;
 mod recovery_box;
@@ -56,6 +57,11 @@ pub const TARGETS: &[Target] = &[
     target("saved-guest", saved_guest::records, saved_guest::record_seeds),
     target("audit-record", audit::record, audit::record_seeds),
     target("audit-spool", audit::spool, audit::spool_seeds),
+    target("rules", manifests::rules, manifests::rule_seeds),
+    target("guard", manifests::guard, net::seeds),
+    target("dns", manifests::dns, manifests::dns_seeds),
+    target("tls-hello", manifests::tls, manifests::tls_seeds),
+    target("http-head", manifests::http, manifests::http_seeds),
 ];
 
 impl Target {

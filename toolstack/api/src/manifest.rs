@@ -39,8 +39,9 @@ pub struct Traffic {
     /// `out` if the guest began, and otherwise `in`.
     pub direction: String,
     /// `tcp`, `udp`, `icmp`, `ip-NUMBER` or `ethernet`, or from a Gate also `dns`, `tls` or `http`.
+    /// `various` stands for what was too varied to list.
     pub protocol: String,
-    /// An address or a name. There is none for what was too varied to list.
+    /// An address or a name, if one could be read.
     pub peer: Option<String>,
     /// That of the end that was called.
     pub port: Option<u16>,

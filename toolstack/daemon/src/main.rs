@@ -80,7 +80,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     std::fs::write("/proc/sys/vm/overcommit_memory", "1").context("cannot allow overcommit")?;
     let tls = api_server::Tls::new(&settings.service.tls)?;
     api_server::raise_limits()?;
-    let gate_image = std::fs::read(vm_settings::GATE_PATH).unwrap_or_default().leak();
+    let gate_image = std::fs::read(vm_settings::GATE_PATH).context("cannot read the Gate")?.leak();
     let restarts = linux_agent::snapshot()?;
 
     // Each part is made from those above it.

@@ -11,14 +11,23 @@ use system_harness::wait_until;
 const LEAVE: &str = "\x1d";
 
 /// For the guest of each config: what its console shows, and the line that is typed in reply.
-const DIALOGUES: [(&str, &[(&str, &str)]); 3] = [
+const DIALOGUES: [(&str, &[(&str, &str)]); 4] = [
     ("demo.cfg", &[("guest: ready", "echo $((6 * 7))nd"), ("42nd", LEAVE)]),
     ("hello.cfg", &[("Type a line", "hello")]),
     ("demo-hvm.cfg", &[("Loading Debian's kernel", LEAVE)]),
+    (
+        "demo-manifest.cfg",
+        &[
+            ("guest: ready", "ping -c 1 10.0.2.2"),
+            ("1 packets received", "nslookup other.test 10.0.2.2"),
+            ("NXDOMAIN", LEAVE),
+        ],
+    ),
 ];
 
 /// A part of a line, and a part of what that line must print.
-const ANSWERS: [(&str, &str); 8] = [
+const ANSWERS: [(&str, &str); 9] = [
+    ("network-log", "other.test"),
     ("lab up", "public-cloud is ready"),
     ("service status", "timer 60s"),
     ("audit exposed", " demo "),

@@ -3,6 +3,7 @@
 mod capture;
 mod cheats;
 mod hand_over;
+mod manifests;
 mod migration;
 mod saving;
 mod traveller;

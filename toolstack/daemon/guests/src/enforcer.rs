@@ -46,7 +46,7 @@ impl Enforcer {
     ) -> Result<()> {
         store.write(&self.path, rules.to_string())?;
         store.set_permissions(&self.path, rights)?;
-        // A guest that has used up its quota must not keep a later change from being answered.
+        // These inherit the rights.
         [ASKED, ANSWERED, TRAFFIC]
             .iter()
             .try_for_each(|name| Ok(store.write(&self.node(name), "")?))

@@ -9,6 +9,7 @@ mod counts;
 mod figures;
 mod goals;
 mod hosts;
+mod manifests;
 mod microreboots;
 mod moves;
 mod plan;
@@ -35,6 +36,7 @@ type Topic = (&'static str, fn(&Plan, &mut Results));
 
 const OTHERS: [Topic; 6] = [
     ("spares", spares::run),
+    ("manifests", manifests::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
     ("microreboots", |_, results| microreboots::run(results)),

@@ -1,9 +1,9 @@
 # `make` writes out/xoar.iso and out/bin/xoar. docs/contributing.md describes the other targets.
 
-NANOS_PROGRAMS := bootstrapper pciback builder mover xenstore-logic-vm xenstore-state-vm console-vm hello
+NANOS_PROGRAMS := bootstrapper pciback builder mover inspector xenstore-logic-vm xenstore-state-vm console-vm hello
 LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
 # The programs of a host image, as out/parts/bin names them.
-SERVICE_PROGRAMS := bootstrapper pciback builder mover xenstore-logic xenstore-state console \
+SERVICE_PROGRAMS := bootstrapper pciback builder mover inspector xenstore-logic xenstore-state console \
 	netback blkback qemu toolstack
 PREFIX ?= /usr/local
 

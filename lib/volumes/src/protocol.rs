@@ -18,7 +18,8 @@ pub const PROGRESS: &str = "progress";
 /// This lies below BlkBack's home. It holds the restart count, a colon, and what was repaired.
 pub const REPAIRED: &str = "status/repaired";
 /// This lies below BlkBack's home. Its text means nothing, but changes whenever a Toolstack's use
-/// of its share crosses a step of 5%, and whenever a disk pauses or goes on.
+/// of its share crosses a step of 5%, whenever a disk pauses or goes on, and when
+/// a guard has refused a read.
 pub const CHANGED: &str = "status/changed";
 /// A reply has at most this many bytes, so that it fits a XenStore node.
 pub const MAX_REPLY: usize = 3800;
@@ -35,6 +36,8 @@ pub mod disk {
     pub const MAX_IOPS: &str = "max-iops";
     /// Without this node, or with 0, the bytes that the disk reads and writes have no limit.
     pub const MAX_BYTES_PER_SECOND: &str = "max-bytes-per-second";
+    /// This names a [`Guard`](crate::Guard) for the disk.
+    pub const GUARD: &str = "guard";
 }
 
 /// The columns of a disk's row in BlkBack's report of its counters.

@@ -51,6 +51,7 @@ struct Job {
     device: DeviceId,
     volume: Key,
     access: Access,
+    is_guarded: bool,
     request: Tainted<Request>,
     /// An error as soon as any part of it has failed.
     command: Result<Command, Status>,
@@ -114,7 +115,10 @@ impl Batch {
         self.place()?;
         self.copy(true)?;
         match pool {
-            Some(pool) => self.transfer(pool),
+            Some(pool) => {
+                self.refuse_guarded(pool, devices);
+                self.transfer(pool)
+            }
             None => self.jobs.iter_mut().for_each(|job| job.note(Outcome::Failed)),
         }
         self.copy(false)?;
@@ -210,6 +214,26 @@ impl Batch {
         Ok(())
     }
 
+    /// Fails each read that its disk's guard forbids. That is on the disk before the guest hears of it.
+    fn refuse_guarded(&mut self, pool: &mut Pool, devices: &mut Devices) {
+        for job in self.jobs.iter_mut().filter(|job| job.is_guarded && job.moves(false)) {
+            let guard = devices.get(job.device).and_then(|device| device.guard.as_ref());
+            let (Some(guard), Some(Transfer { offset, bytes, .. })) = (guard, &job.transfer) else {
+                continue;
+            };
+            if let Some(tag) = guard.forbids(&(*offset..offset + *bytes as u64)) {
+                job.note(Outcome::Failed);
+                if let Err(error) = guard.note(pool, tag) {
+                    linux_agent::log!(
+                        "cannot note that a read of {} is refused: {error}",
+                        job.device
+                    );
+                }
+                devices.pause_changes += u64::from(devices.refused.insert(job.device));
+            }
+        }
+    }
+
     fn transfer(&mut self, pool: &mut Pool) {
         let (mut rest, mut start) = (&mut self.buffer[..], 0);
         let (mut requests, mut jobs) = (Vec::new(), Vec::new());
@@ -293,6 +317,7 @@ impl Batch {
 fn next_job(devices: &mut Devices, cursor: &Cursor, position: usize, now: Duration) -> Option<Job> {
     let device = devices.get(cursor.device)?;
     let (volume, access, ring) = (device.volume, device.access, &device.connection.as_ref()?.ring);
+    let is_guarded = device.guard.is_some();
     // A ring that is broken is found to be so before the next batch.
     if cursor.taken >= ring.waiting().ok()? || cursor.limit.opens() > now {
         return None;
@@ -305,6 +330,7 @@ fn next_job(devices: &mut Devices, cursor: &Cursor, position: usize, now: Durati
         device,
         volume,
         access,
+        is_guarded,
         request,
         command,
         transfer,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use backend::{DeviceId, Meter};
 use linux_agent::{EventChannel, Poller};
-use volumes::Key;
 use volumes::protocol::column;
+use volumes::{Guard, Key};
 
 use crate::blkif::Access;
 use crate::claims::Claims;
@@ -39,6 +39,7 @@ pub struct Device {
     pub limit: Limit,
     pub meter: Meter<{ column::COUNTERS }>,
     pub connection: Option<Connection>,
+    pub guard: Option<Guard>,
 }
 
 pub struct Devices {
@@ -50,8 +51,10 @@ pub struct Devices {
     /// for an event.
     pub awake: BTreeSet<DeviceId>,
     paused: BTreeMap<DeviceId, Pause>,
-    /// This rises whenever a device pauses or goes on.
+    /// This rises whenever a device pauses or goes on, and at its first refused read.
     pub pause_changes: u64,
+    /// The guards of these have refused a read.
+    pub refused: BTreeSet<DeviceId>,
 }
 
 /// What the rings want at one moment.
@@ -66,8 +69,8 @@ pub struct Demand {
 
 impl Devices {
     pub fn new() -> Result<Self> {
-        let (open, claims, awake, paused) = Default::default();
-        Ok(Self { open, claims, poller: Poller::new()?, awake, paused, pause_changes: 0 })
+        let (open, claims, awake, paused, refused) = Default::default();
+        Ok(Self { open, claims, poller: Poller::new()?, awake, paused, pause_changes: 0, refused })
     }
 
     pub fn get(&mut self, id: DeviceId) -> Option<&mut Device> {
@@ -84,9 +87,16 @@ impl Devices {
     }
 
     pub fn remove(&mut self, id: DeviceId) {
+        self.refused.remove(&id);
         if let Some(Device { volume, access, .. }) = self.open.remove(&id) {
             self.claims.remove(volume, access.writable, id);
         }
+    }
+
+    /// Counts the ranges in the guards of a Toolstack's devices.
+    pub fn guarded(&self, toolstack: u16) -> usize {
+        let own = self.open.values().filter(|device| device.toolstack == toolstack);
+        own.filter_map(|device| device.guard.as_ref()).map(Guard::size).sum()
     }
 
     pub fn has_any_of(&self, domid: u16) -> bool {

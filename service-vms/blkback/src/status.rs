@@ -53,6 +53,7 @@ impl Status {
         let mut hasher = DefaultHasher::new();
         storage.pool.as_mut().and_then(|pool| pool.levels().ok()).hash(&mut hasher);
         storage.devices.paused().for_each(|(id, _)| id.hash(&mut hasher));
+        storage.devices.refused.hash(&mut hasher);
         let summary = hasher.finish();
         if self.written != Some(summary) && store.write(CHANGED, format!("{summary:x}")).is_ok() {
             self.written = Some(summary);

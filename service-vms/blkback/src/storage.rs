@@ -8,7 +8,7 @@ use backend::{Counters, DeviceId, Driver, Nodes, Start};
 use linux_agent::{EventChannel, Privcmd, SharedPages};
 use serde::{Deserialize, Serialize};
 use volumes::protocol::{column, disk};
-use volumes::{BLOCK, Controller, Error, Owner, Policy, Pool};
+use volumes::{BLOCK, Controller, Error, Guard, MAX_GUARDED, Owner, Policy, Pool};
 use xen_abi::{Class, Xen};
 
 use crate::blkif::{Access, MAX_SEGMENTS, SECTOR};
@@ -23,6 +23,8 @@ use crate::turns::{Party, Turns};
 // The bits of the `info` node.
 const CDROM: u32 = 1;
 const READ_ONLY: u32 = 4;
+/// The guards of one Toolstack's disks have at most this many ranges, which bounds their memory.
+const GUARDED_RANGES: usize = 4 * MAX_GUARDED;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -32,6 +34,7 @@ pub struct Spec {
     discard: bool,
     max_iops: u64,
     max_bytes_per_second: u64,
+    guard: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -157,6 +160,7 @@ impl Driver for Storage {
             discard: backend.optional::<u32>(disk::DISCARD)? != Some(0),
             max_iops: backend.optional(disk::MAX_IOPS)?.unwrap_or(0),
             max_bytes_per_second: backend.optional(disk::MAX_BYTES_PER_SECOND)?.unwrap_or(0),
+            guard: backend.optional(disk::GUARD)?,
         })
     }
 
@@ -176,6 +180,13 @@ impl Driver for Storage {
         let (owner, is_toolstack) = (self.owner(toolstack)?, client.class() == Class::Toolstack);
         let pool = self.pool()?;
         let ((key, volume), physical) = (pool.find(owner, &spec.volume)?, pool.sector_size());
+        let guard = spec.guard.as_ref().map(|name| Guard::open(pool, owner, name)).transpose()?;
+        if guard
+            .as_ref()
+            .is_some_and(|it| it.size() + self.devices.guarded(toolstack) > GUARDED_RANGES)
+        {
+            bail!("the read: rules of this Toolstack's guests cover over {GUARDED_RANGES} places");
+        }
         if !volume.complete && !is_toolstack {
             bail!(Error::Incomplete(volume.name));
         }
@@ -197,6 +208,7 @@ impl Driver for Storage {
             limit: Limit::new(spec.max_iops, spec.max_bytes_per_second, self.now()),
             meter: self.counters.open(id, client.owner())?,
             connection: None,
+            guard,
         };
         self.devices.add(id, device);
 

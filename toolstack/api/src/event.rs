@@ -51,6 +51,8 @@ pub enum EventKind {
     LinkUp,
     /// The subject is a NetBack, and the detail the port that its bond has moved to.
     Failover,
+    /// The subject is a guest, and the detail is `waiting`, `committed` or `aborted`.
+    Transaction,
     /// A change was made. The subject is the method and path, and the detail the client's key id.
     Request,
     /// Events are missing here: the client fell behind, or the Toolstack has restarted.

@@ -129,6 +129,9 @@ pub struct Exit {
     /// Why it found nothing to start. That counts as a crash, and no restart follows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot_error: Option<String>,
+    /// The id of the transaction that this run was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transaction: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -27,6 +27,7 @@ mod shares;
 mod stored;
 pub mod stream;
 mod target;
+mod transaction;
 mod update;
 mod volume;
 
@@ -49,6 +50,7 @@ pub use service::*;
 pub use shares::*;
 pub use stored::*;
 pub use target::Word;
+pub use transaction::*;
 pub use update::*;
 pub use volume::*;
 

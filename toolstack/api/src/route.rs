@@ -24,6 +24,7 @@ use crate::service::*;
 use crate::shares::*;
 use crate::stored::*;
 use crate::target::{Router, Segment, Target, with_query};
+use crate::transaction::*;
 use crate::update::*;
 use crate::volume::*;
 
@@ -173,6 +174,7 @@ impl Route {
         match self {
             Self::Events(query) => query.follow != Some(false),
             Self::WaitGuest(_, query) => query.wait_ms > 0,
+            Self::Transaction(_, query) => query.wait_ms > 0,
             Self::ReadConsole(_, query) => query.wait_ms > 0,
             Self::ReadScreen(_, query) => query.wait_ms > 0,
             _ => false,
@@ -333,6 +335,18 @@ routes! {
     MoveStep(id: String, step: MoveStep) = post "/v1/moves/{id}/{step}", Admin, move_step() -> MoveState;
     /// List the saves and migrations that are not over
     Moves = get "/v1/moves", ReadOnly, moves() -> Vec<Move>;
+
+    /// List the transactions that are open, and the latest that are over
+    Transactions = get "/v1/transactions", ReadOnly, transactions() -> Vec<Transaction>;
+    /// Describe a guest's latest transaction
+    Transaction(guest: String, ?query: TransactionQuery) = get "/v1/transactions/{guest}", ReadOnly,
+        transaction() -> Transaction;
+    /// List the files that a transaction's run has changed
+    TransactionDiff(guest: String) = get "/v1/transactions/{guest}/diff", Admin,
+        transaction_diff() -> Diff;
+    /// Commit a transaction that waits, or abort any that is open
+    EndTransaction(guest: String, verdict: Verdict, ?query: TransactionQuery) =
+        post "/v1/transactions/{guest}/{verdict}", Admin, end_transaction() -> Transaction;
 
     /// List the stored guests
     StoredGuests = get "/v1/stored", ReadOnly, stored_guests() -> Vec<StoredGuest>;

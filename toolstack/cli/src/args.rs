@@ -62,8 +62,8 @@ pub enum Command {
     Unpause { guest: String },
     /// Wait until a guest ends, or prints a text
     ///
-    /// The exit status is 0 for a power-off, 3 for a crash, 4 if the guest was destroyed, and 124
-    /// if the time ran out.
+    /// The exit status is 0 for a power-off, 3 for a crash, 4 if the guest was destroyed, 5 if its
+    /// transaction was aborted, and 124 if the time ran out.
     Wait(guests::ending::Wait),
     /// Print a guest's domain id
     Domid { guest: String },
@@ -94,6 +94,9 @@ pub enum Command {
     /// List the saves and migrations that are not over, and end one by hand
     #[command(subcommand)]
     Move(moves::Command),
+    /// See what a guest has changed in a transaction, and commit or abort that
+    #[command(subcommand)]
+    Tx(crate::transactions::Command),
     /// Print what happens on the host, until interrupted
     Events(events::Options),
     /// Print the Prometheus metrics

@@ -31,6 +31,7 @@ mod stored;
 mod terminal;
 mod time;
 mod top;
+mod transactions;
 mod update;
 mod upgrade;
 mod vcpus;
@@ -86,6 +87,7 @@ fn run(session: &Session, command: Command) -> Result<()> {
         Command::Restore(options) => moves::restore::run(session, options),
         Command::Migrate(options) => moves::migrate::run(session, &options),
         Command::Move(command) => moves::run(session, command),
+        Command::Tx(command) => transactions::run(session, command),
         Command::Events(options) => events::follow(session, &options),
         Command::Metrics => inspect::metrics(session),
         Command::Info => inspect::info(session),

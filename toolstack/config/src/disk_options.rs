@@ -20,6 +20,9 @@ pub struct DiskOptions {
     pub iops: Option<NonZeroU32>,
     /// The most bytes in a second, read and written together.
     pub bps: Option<NonZeroU64>,
+    /// A transaction has given the volume a guard. No spec can say this.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub guarded: bool,
 }
 
 impl DiskOptions {

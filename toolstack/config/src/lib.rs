@@ -34,6 +34,7 @@ pub use check::{Report, check};
 pub use diagnostic::{Checked, Diagnostic, Refusal, Severity};
 pub use disk::{Disk, Format};
 pub use disk_options::DiskOptions;
+pub use guest::transaction;
 pub use guest::{Action, Guest, GuestType, MAX_DEVICES, Pygrub, QEMU_PREFIX, check_name};
 pub use guest::{Affinity, CpuSet, Schedule};
 pub use guest::{Clock, Cloud, Secrets, StaticIp};

@@ -1,11 +1,11 @@
 //! Reads what a guest's config takes from the machine of the user who runs `xoar`: the files that
-//! `user_data` and `ssh_keys` name, and the time zone. A Toolstack never calls this.
+//! `user_data`, `ssh_keys` and `tx_check` name, and the time zone. A Toolstack never calls this.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use crate::guest::{is_key, is_text, keys_in};
-use crate::overrides::{overridden, sole_assignment};
+use crate::guest::{is_key, is_text, keys_in, transaction};
+use crate::overrides::{overridden, override_as_line, sole_assignment};
 use crate::{Clock, Diagnostic, Located, Refusal, Source, quoted, quoted_list};
 
 const ZONES: &str = "/usr/share/zoneinfo";
@@ -42,6 +42,11 @@ pub fn with_local_files(source: &Source, overrides: &[String]) -> Result<Vec<Str
         set("ssh_keys", quoted_list(&keys));
     }
 
+    let check = settings.text("tx_check")?;
+    if let Some(path) = check.filter(|text| !text.is_empty() && !text.contains('\n')) {
+        set("tx_check", quoted(&scanner_text(&path)?));
+    }
+
     let is_local = settings.text("localtime")?.is_some_and(|flag| flag.trim() != "0");
     match settings.text("timezone")? {
         Some(zone) if !Clock::is_rule(&zone) => {
@@ -55,8 +60,25 @@ pub fn with_local_files(source: &Source, overrides: &[String]) -> Result<Vec<Str
     Ok(all)
 }
 
-/// A relative path starts from the config's folder, or from the current one in an override.
+/// Returns a scanner's config with its own files in it. An error points into the scanner's file.
+fn scanner_text(path: &Located<String>) -> Result<String, Diagnostic> {
+    let source = read_source(path)?;
+    // This comes first, since a file that named itself as its scanner would be read for ever.
+    if let Some(own) = overridden(&source, &[])?.text("tx_check")? {
+        return Err(own.span.error("a scanner cannot have a scanner", "remove tx_check here"));
+    }
+    let overrides = with_local_files(&source, &[])?;
+    transaction::scanner(&source, &overrides)?;
+    let lines = overrides.iter().map(|text| override_as_line(text) + "\n");
+    Ok(format!("{}\n{}", source.text(), String::from_iter(lines)))
+}
+
 fn read(path: &Located<String>) -> Result<String, Diagnostic> {
+    Ok(read_source(path)?.text().into())
+}
+
+/// A relative path starts from the config's folder, or from the current one in an override.
+fn read_source(path: &Located<String>) -> Result<Source, Diagnostic> {
     let in_home = path.strip_prefix("~/").zip(env::home_dir()).map(|(rest, home)| home.join(rest));
     let file = in_home.unwrap_or_else(|| path.span.folder().join(&path.value));
     let at_path = |error: Diagnostic| Refusal::new(error.message, "check the path").at(&path.span);
@@ -65,7 +87,7 @@ fn read(path: &Located<String>) -> Result<String, Diagnostic> {
         let message = format!("{} is not text", file.display());
         return Err(path.span.error(message, "unpack it, or save it as UTF-8"));
     }
-    Ok(source.text().into())
+    Ok(source)
 }
 
 /// Returns this machine's zone, which the C library finds in the same way.

@@ -7,7 +7,7 @@ use crate::syntax::{self, Assignment};
 use crate::{Diagnostic, Source};
 
 /// No guest starts with this for a secret, because it reads as the name of a file.
-const HIDDEN: &str = "\"(hidden)\"";
+pub(crate) const HIDDEN: &str = "\"(hidden)\"";
 
 /// Writes a string of the config language.
 pub fn quoted(text: &str) -> String {

@@ -3,7 +3,7 @@
 use crate::Refusal;
 
 /// Each protection's key and where it belongs.
-const PROTECTIONS: [(&str, &str); 9] = [
+const PROTECTIONS: [(&str, &str); 13] = [
     ("manifest", "write manifest=NAME inside each vif string"),
     ("allow", "write allow = [ 'NAME: RULE' ] in a guest's file"),
     ("constraint_group", "write constraint_group=TAG inside each disk or vif string"),
@@ -13,6 +13,10 @@ const PROTECTIONS: [(&str, &str); 9] = [
     ("permit_hypercall", "write permit_hypercall(\"NAME\") inside the serviceVM block"),
     ("max_guests", "write max_guests = N in a Toolstack's file"),
     ("max_guest_memory", "write max_guest_memory = MIB in a Toolstack's file"),
+    ("transaction", "write transaction = 1 in a guest's file"),
+    ("tx_deny", "write tx_deny = [ 'write:PATH', 'read:PATH' ] in a guest's file"),
+    ("tx_check", "write tx_check = \"FILE\" in a guest's file"),
+    ("tx_end", "write tx_end = \"policy\", \"ask\" or \"abort\" in a guest's file"),
 ];
 
 fn letters(word: &str) -> String {
@@ -45,6 +49,7 @@ pub fn refuse_protection(key: &str) -> Result<(), Refusal> {
         distance(key, name) <= name.len() / 4
             || typed.contains(&letters(name))
             || name == "constraint_group" && (typed.starts_with("constr") || typed == "group")
+            || name.starts_with("tx_") && (typed == "tx" || key.starts_with("tx_"))
     };
     let found = PROTECTIONS.iter().filter(|(name, _)| resembles(name));
     match found.min_by_key(|(name, _)| distance(key, name)) {

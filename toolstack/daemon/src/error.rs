@@ -85,6 +85,8 @@ pub enum Error {
     Update(#[from] crate::updates::error::Error),
     #[error(transparent)]
     Move(#[from] crate::moves::error::Error),
+    #[error(transparent)]
+    Transaction(#[from] xoar_transactions::Error),
     #[error("{0:?} is not a XenStore path")]
     BadStorePath(String),
     #[error("there is no node {0:?} that this Toolstack may read")]
@@ -366,6 +368,7 @@ impl Fault for Error {
             Builder(error) => builder_kind(error),
             Update(error) => error.kind(),
             Move(error) => error.kind(),
+            Transaction(error) => error.kind(),
             Volume(error) => volume_kind(error),
             Guests(error) => error.kind(),
             Shared(error) => error.kind(),
@@ -376,6 +379,7 @@ impl Fault for Error {
     fn line(&self) -> Option<u32> {
         match self {
             Self::Guests(error) => error.line(),
+            Self::Transaction(error) => error.line(),
             Self::About { cause, .. } => cause.line(),
             _ => None,
         }

@@ -22,6 +22,8 @@ const MAX_CHARS: usize = 300;
 pub struct Events {
     vm: Arc<Vm>,
     journal: Monitor<Journal>,
+    /// This counts the moments at which a transaction may have a step to take.
+    bell: Monitor<u64>,
 }
 
 struct Journal {
@@ -86,7 +88,11 @@ fn frame(event: &Event) -> Vec<u8> {
 impl Events {
     pub fn new(vm: &Arc<Vm>) -> Result<Self> {
         let epoch = format!("{}-{}", hex::encode(&vm.xen().host()?.boot_id[..4]), vm.restarts());
-        Ok(Self { vm: vm.clone(), journal: Monitor::new(Journal::new(epoch)) })
+        Ok(Self {
+            vm: vm.clone(),
+            journal: Monitor::new(Journal::new(epoch)),
+            bell: Monitor::default(),
+        })
     }
 
     fn wallclock_ns(&self) -> u64 {
@@ -96,6 +102,18 @@ impl Events {
     pub fn announce(&self, kind: EventKind, subject: impl Display, detail: impl Display) {
         let (now, texts) = (self.wallclock_ns(), [subject.to_string(), detail.to_string()]);
         self.journal.update(|journal| journal.add(now, kind, texts));
+    }
+
+    pub fn ring(&self) {
+        self.bell.update(|rings| *rings += 1);
+    }
+
+    pub fn rings(&self) -> u64 {
+        *self.bell.lock()
+    }
+
+    pub fn await_ring(&self, seen: u64, most: Duration) {
+        self.bell.wait_for(Instant::now() + most, |rings| (*rings != seen).then_some(()));
     }
 
     pub fn watch_for_crashes(&self) -> ! {

@@ -32,6 +32,7 @@ mod services;
 mod state;
 mod storage;
 mod stored;
+mod transactions;
 mod updates;
 mod vm;
 mod xenstore;
@@ -44,6 +45,7 @@ use anyhow::Context;
 use linux_agent::{EventChannel, log};
 use xoar_guests::Guests;
 use xoar_guests::host::{Builder as _, Host, SystemClock};
+use xoar_transactions::Transactions;
 
 use access::revocations::Access;
 use audit::log::AuditLog;
@@ -62,6 +64,7 @@ use storage::{catalog::Catalog, disks::Disks, for_guests::GuestVolumes, needs::N
 use storage::{jobs::Jobs, provisioner::Provisioner};
 use storage::{parts::Storage, pools::Pools, unfinished::Unfinished, waiting::Waiting};
 use stored::{configs::StoredConfigs, starter::Starter};
+use transactions::holds::Holds;
 use updates::images::Images;
 use vm::{Settings, Vm, spawn, spawn_vital};
 
@@ -100,11 +103,13 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let provisioner = Arc::new(Provisioner::new(&catalog, &unfinished));
     let jobs = Arc::new(Jobs::default());
     let cores = Arc::new(KeptCores::new(&vm, &catalog, &unfinished, &jobs));
+    let holds = Arc::new(Holds::new(&state));
+    let volumes = Arc::new(GuestVolumes::new(&catalog, &needs, &images, &holds));
     let host = Host {
         xen: vm.hypervisor(),
         xenstore: vm.xenstore(),
         builder: builder.clone(),
-        volumes: Arc::new(GuestVolumes::new(&catalog, &needs, &images)),
+        volumes: volumes.clone(),
         provisioner: provisioner.clone(),
         console: console.clone(),
         stored: configs.clone(),
@@ -119,10 +124,31 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let waiting = Arc::new(Waiting::new(&counters, &events));
     let pools = Arc::new(Pools::new(&vm, &catalog, &waiting, &events));
     let disks = Arc::new(Disks::new(&vm, &catalog, &unfinished, &pools, &events));
-    let storage =
-        Storage::open(&vm, &catalog, &unfinished, &needs, &images, &configs, &guests, jobs)?;
+    let storage = Storage::open(
+        &vm,
+        &catalog,
+        &unfinished,
+        &needs,
+        &images,
+        &configs,
+        &guests,
+        &holds,
+        jobs,
+    )?;
+    let transactions = Arc::new(Transactions::new(Arc::new(transactions::host::Host {
+        vm: vm.clone(),
+        state: state.clone(),
+        catalog: catalog.clone(),
+        unfinished,
+        provisioner: provisioner.clone(),
+        volumes,
+        images,
+        guests: guests.clone(),
+        waiting: waiting.clone(),
+        events: events.clone(),
+    })));
     let moves = Arc::new(Moves::new(&vm, &guests, &configs, &storage));
-    let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events));
+    let starter = Arc::new(Starter::new(&vm, &configs, &guests, &events, &transactions));
     let audit = AuditLog::start(&vm, &catalog)?;
     let power = Power::start(&vm, &guests, &audit)?;
     let images = Arc::new(Images::new(&vm, &catalog)?);
@@ -140,6 +166,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     let for_trial = power.clone();
     spawn(&images, move |images| images.enforce_trial(&for_trial))?;
     spawn(&moves, |moves| moves.tend())?;
+    spawn(&transactions, |transactions| transactions.tend())?;
     spawn(&disks, |disks| disks.tend())?;
     spawn(&guests, move |guests| provisioner.tend(&guests))?;
     spawn(&console, |console| console.wake_followers())?;
@@ -174,6 +201,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
         screens,
         storage,
         moves,
+        transactions,
         cores,
         pools,
         waiting,

@@ -29,6 +29,10 @@ impl xoar_guests::host::Observer for Observer {
         linux_agent::write_log(line);
     }
 
+    fn forgotten(&self) {
+        self.events.ring();
+    }
+
     fn destroying(&self, domain: Domain) {
         self.screens.close(domain);
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use xoar_api::body::{Body, Call, Download, EventStream, Input, Metrics, Reply, Upload};
 use xoar_api::*;
 use xoar_guests::Guests;
+use xoar_transactions::Transactions;
 
 use crate::access::revocations::Access;
 use crate::audit::log::AuditLog;
@@ -34,6 +35,7 @@ pub struct Routes {
     pub screens: Arc<Screens>,
     pub storage: Storage,
     pub moves: Arc<Moves>,
+    pub transactions: Arc<Transactions>,
     pub cores: Arc<KeptCores>,
     pub pools: Arc<Pools>,
     pub waiting: Arc<Waiting>,
@@ -163,7 +165,7 @@ impl Handlers for Routes {
     }
 
     fn create_guest(&self, _: &mut Call, request: CreateGuest) -> Result<Created> {
-        Ok(self.guests.create(&request)?)
+        self.starter.create(&request)
     }
 
     fn guest(&self, _: &mut Call, guest: String) -> Result<Guest> {
@@ -351,6 +353,33 @@ impl Handlers for Routes {
 
     fn moves(&self, _: &mut Call) -> Result<Vec<Move>> {
         Ok(self.guests.moves()?)
+    }
+
+    fn transactions(&self, call: &mut Call) -> Result<Vec<Transaction>> {
+        Ok(self.transactions.list()?.into_iter().map(|it| it.shown_to(call.caller.role)).collect())
+    }
+
+    fn transaction(
+        &self,
+        call: &mut Call,
+        guest: String,
+        query: TransactionQuery,
+    ) -> Result<Transaction> {
+        Ok(self.transactions.describe(&guest, &query)?.shown_to(call.caller.role))
+    }
+
+    fn transaction_diff(&self, _: &mut Call, guest: String) -> Result<Diff> {
+        Ok(self.transactions.diff(&guest)?)
+    }
+
+    fn end_transaction(
+        &self,
+        _: &mut Call,
+        guest: String,
+        verdict: Verdict,
+        query: TransactionQuery,
+    ) -> Result<Transaction> {
+        Ok(self.transactions.end(&guest, verdict, &query)?)
     }
 
     fn stored_guests(&self, call: &mut Call) -> Result<Vec<StoredGuest>> {

@@ -43,6 +43,10 @@ pub fn program(
 ) -> Result<(Vec<u8>, Vec<String>), Error> {
     let mut archive = Archive::default();
     archive.add(entry("init", PROGRAM), init);
+    if class == Class::Toolstack {
+        let name = inspection::PROGRAM.trim_start_matches('/');
+        archive.add(entry(name, FILE), &parts.read("bin/inspector")?);
+    }
     archive.add(entry("dev", FOLDER), &[]);
     archive.add(entry("dev/console", DEVICE).rdev_major(5).rdev_minor(1), &[]);
     archive.add(entry("dev/null", DEVICE).rdev_major(1).rdev_minor(3), &[]);

@@ -246,6 +246,14 @@ impl Pool {
         self.by_key(key).map(|record| record.describe(false))
     }
 
+    /// Gives a volume an origin, unless it has one.
+    pub(crate) fn set_first_origin(&mut self, key: Key, origin: Origin) -> Result<(), Error> {
+        self.transaction(|pool| match pool.by_key(key)? {
+            record if record.origin == Origin::default() => pool.save(&Record { origin, ..record }),
+            _ => Ok(()),
+        })
+    }
+
     /// Gives a record a slot, in which it is not saved yet.
     pub(super) fn place(&mut self, record: &mut Record) -> Result<(), Error> {
         self.need_pages()?;

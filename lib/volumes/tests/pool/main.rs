@@ -5,6 +5,7 @@ mod conversion;
 mod damage;
 mod disk;
 mod format;
+mod guards;
 mod model;
 mod power_cuts;
 mod requests;

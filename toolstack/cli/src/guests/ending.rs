@@ -94,6 +94,9 @@ pub fn await_end(
     if let Some(error) = &exit.restart_error {
         bail!("{} did not start again: {error}", exit.name);
     }
+    if let Some(id) = &exit.transaction {
+        return crate::transactions::await_verdict(session, &exit, id, deadline);
+    }
     session.show(&exit, |exit| say!("{}", word(exit.reason)))?;
     let status = match exit.reason {
         ExitReason::Poweroff | ExitReason::Reboot => return Ok(()),

@@ -11,7 +11,7 @@ use super::reader::Reader;
 use crate::unsupported::Verdict;
 use crate::{Diagnostic, Located, Refusal, Span, Vif, quoted, quoted_list};
 
-pub const SECRET_KEYS: [&str; 2] = ["user_data", "ssh_keys"];
+pub const SECRET_KEYS: [&str; 3] = ["user_data", "ssh_keys", "tx_check"];
 const MAX_USER_DATA: usize = 64 << 10;
 const MAX_KEY_BYTES: usize = 32 << 10;
 /// Linux's limit.

@@ -9,6 +9,7 @@ mod pc;
 mod pygrub;
 mod reader;
 mod shares;
+pub mod transaction;
 mod viridian;
 
 use domain_builder::MAX_COMMAND_LINE;
@@ -26,6 +27,7 @@ pub use cpus::{Affinity, CpuSet};
 pub use manifests::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
 pub use pygrub::Pygrub;
 pub use shares::Schedule;
+use transaction::{Member, Transaction};
 
 /// GRUB's settings travel as a command line, and must leave room for the names of all disks.
 const MAX_GRUB_SCRIPT: usize = MAX_COMMAND_LINE - MAX_DEVICES * (MAX_VDEV + "xen/ ".len());
@@ -92,6 +94,10 @@ pub struct Guest {
     pub on_reboot: Action,
     pub on_watchdog: Action,
     pub on_crash: Action,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transaction: Option<Transaction>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub member: Option<Member>,
     /// What the file asks for and Xoar does not do.
     pub unsupported: Vec<Refusal>,
 }
@@ -123,6 +129,8 @@ impl Default for Guest {
             on_reboot: Action::Restart,
             on_watchdog: Action::Destroy,
             on_crash: Action::Destroy,
+            transaction: None,
+            member: None,
             unsupported: Vec::new(),
         }
     }
@@ -155,7 +163,8 @@ impl Guest {
         settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 
-    /// Returns the keys and values that read as its PC, its UUID, its clock and its `cloud`.
+    /// Returns the keys and values that read as its PC, its UUID, its clock, its `cloud` and its
+    /// transaction.
     pub fn machine_settings(&self) -> Vec<(&'static str, String)> {
         let mut settings = Vec::from_iter(self.pc.iter().flat_map(pc::settings));
         settings.extend(self.nvram.as_ref().map(|path| ("nvram", quoted(path))));
@@ -163,6 +172,7 @@ impl Guest {
         settings.extend(self.clock.settings());
         settings.extend(self.gate.setting());
         settings.extend(self.cloud.iter().flat_map(Cloud::settings));
+        settings.extend(self.transaction.iter().flat_map(Transaction::settings));
         settings
     }
 
@@ -185,6 +195,7 @@ impl Guest {
         self.unsupported.first().cloned().map_or(Ok(()), Err)?;
         self.check_limits()?;
         self.check_shares()?;
+        self.check_transaction()?;
         self.cloud.as_ref().map_or(Ok(()), |cloud| cloud.check_against(&self.vifs))?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;

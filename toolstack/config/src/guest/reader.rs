@@ -63,6 +63,7 @@ impl Guest {
         reader.disks()?;
         reader.vifs()?;
         reader.cloud()?;
+        reader.transaction()?;
         reader.unsupported();
         let Reader { mut guest, settings } = reader;
         let warnings = settings.finish()?;

@@ -83,6 +83,7 @@ fn request_node(record: &Record) -> String {
 
 fn describe(cx: &Context, mut record: Record) -> Result<Description> {
     let (name, run) = (record.name().to_owned(), record.run.clone());
+    record.require_no_transaction()?;
     let info = cx.require_live(&record)?;
     if run.qemu.is_some() {
         return Err(Error::HvmStays(name));

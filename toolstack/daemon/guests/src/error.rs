@@ -81,6 +81,10 @@ pub enum Error {
         "{0} has yet to give memory back, so no host would have room for it; wait, or use mem-set"
     )]
     StillShrinking(String),
+    #[error("{0} is in a transaction, so it keeps its name, its devices and its host")]
+    InTransaction(String),
+    #[error("{0} has transaction = 1, so only `xoar create` and `xoar start` can start it")]
+    OutsideTransaction(String),
     #[error("the move is not at that step")]
     OutOfStep,
     #[error("{0} has shut down")]
@@ -258,6 +262,8 @@ impl Fault for Error {
             | NameTaken(_)
             | Moving(_)
             | GivenAway(_)
+            | InTransaction(_)
+            | OutsideTransaction(_)
             | OutOfStep
             | StillShrinking(_)
             | ShutDown(_)

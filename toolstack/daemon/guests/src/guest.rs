@@ -168,6 +168,7 @@ mod tests {
             r##"kernel='k'; hostname='a.b'; instance_id='i'; user_data="#a\n'\""; netmask=24"##,
             "kernel='k'; ssh_keys='ssh-rsa AAAA é'; netmask=8; gateway='10.0.0.1'; dns=['::1']",
             "kernel='k'; gate='netmask=8,gateway=10.0.0.1,dns=10.0.0.2 10.0.0.3'",
+            r#"kernel='k'; transaction=1; tx_end='ask'; tx_check="kernel='scan'\n""#,
         ] {
             let config = read(&format!("name='a\"b'; memory=99; vcpus=2; {settings}"));
             let guest = Guest { config, devices: Vec::new() };

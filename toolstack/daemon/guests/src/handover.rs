@@ -196,7 +196,16 @@ pub(crate) fn require_here<'a>(
 ) -> Result<()> {
     // A host that cannot read its ledger cannot read its stored guests either, so it starts a guest
     // only when its administrator sends one.
-    for entry in cx.host.ledger.entries().unwrap_or_default() {
+    require_not_given(cx.host.ledger.entries().unwrap_or_default(), name, volumes)
+}
+
+/// Does the same with the ledger's entries.
+pub fn require_not_given<'a>(
+    entries: Vec<Entry>,
+    name: &str,
+    volumes: impl Iterator<Item = &'a str> + Clone,
+) -> Result<()> {
+    for entry in entries {
         let is_noted = |volume: &str| entry.volumes.iter().any(|noted| noted.name == volume);
         if entry.state == Given && (entry.guest == name || volumes.clone().any(is_noted)) {
             return Err(Error::GivenAway(entry.guest));

@@ -117,6 +117,12 @@ pub trait Volumes: Send + Sync {
     /// There is at least one.
     fn find_disk(&self, disk: &xoar_config::Disk) -> Result<(String, Vec<DomId>)>;
 
+    /// Refuses a volume that is a transaction's, unless the guest is part of that. The guest has
+    /// reserved the volume, so no transaction takes it afterwards.
+    fn admit(&self, _guest: &Config, _backend: DomId, _volume: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// Is called before a guest can write to a volume. `path` is what its config calls the volume.
     fn prepare_to_write(&self, backend: DomId, volume: &str, path: Option<&str>) -> Result<()>;
 
@@ -211,6 +217,8 @@ pub trait Cores: Send + Sync {
 pub trait Observer: Send + Sync {
     fn event(&self, kind: EventKind, subject: &str, detail: &str);
     fn log(&self, line: fmt::Arguments);
+    /// A run is over, and its exit can be read.
+    fn forgotten(&self) {}
     /// The domain is about to be destroyed, so the Toolstack must unmap any of its pages.
     fn destroying(&self, domain: Domain);
 }

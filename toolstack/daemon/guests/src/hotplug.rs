@@ -40,6 +40,9 @@ pub fn attach(cx: &Context, record: &mut Record, wanted: &Wanted, request: &Atta
     manifests::check(record, Some(device))?;
     crate::handover::require_here(cx, &guest, device.volume().into_iter())?;
     let backend = link::place(cx, &guest, wanted)?;
+    device
+        .volume()
+        .map_or(Ok(()), |it| cx.host.volumes.admit(&record.guest.config, backend, it))?;
     if is_paused(&info) && !request.no_wait {
         return Err(Error::PausedAtAttach(guest));
     }

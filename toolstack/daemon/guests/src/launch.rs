@@ -10,7 +10,7 @@ use crate::arrival::Arrival;
 use crate::context::Context;
 use crate::device::{Bus, Device, Usage, random_uuid};
 use crate::domain::Domain;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::guest::{Config, Guest};
 use crate::host::{BootFiles, PATIENCE, Payload};
 use crate::lifecycle::{Moving, Phase, Record, Run};
@@ -72,6 +72,9 @@ impl<'a> Launch<'a> {
     }
 
     fn run_with(mut self, steps: impl FnOnce(&mut Self) -> Result<Record>) -> Result<Record> {
+        if self.config.transaction.is_some() && self.config.member.is_none() {
+            return Err(Error::OutsideTransaction(self.config.name));
+        }
         let launched = steps(&mut self);
         if launched.is_err()
             && let Err(error) = self.undo()
@@ -152,6 +155,10 @@ impl<'a> Launch<'a> {
         let placed = self.devices.iter().map(|wanted| link::place(cx, name, wanted));
         let mut backends = placed.collect::<Result<Vec<_>>>()?;
         self.provision.complete(&mut self.config, &mut self.devices, &mut backends)?;
+        for (wanted, backend) in self.devices.iter().zip(&backends) {
+            let admit = |volume| cx.host.volumes.admit(&self.config, *backend, volume);
+            wanted.device.volume().map_or(Ok(()), admit)?;
+        }
         self.config.uuid = Some(self.config.uuid.map_or_else(random_uuid, Ok)?);
         Ok(backends)
     }

@@ -38,6 +38,7 @@ use xoar_config::{Action, GATE_PREFIX, QEMU_PREFIX};
 
 use crate::device::{Device, Slot, is_default};
 use crate::domain::{Domain, is_live, is_suspended};
+use crate::error::{Error, Result};
 use crate::gate::{self, Gate};
 use crate::guest::Guest;
 use crate::shares::Shares;
@@ -242,12 +243,18 @@ impl Record {
     /// Returns the setting of `on_poweroff`, `on_reboot`, `on_watchdog` or `on_crash` that applies.
     pub fn action(&self, reason: ExitReason) -> Action {
         let config = &self.guest.config;
-        match reason {
+        let action = match reason {
             ExitReason::Destroyed => Action::Destroy,
             ExitReason::Poweroff => config.on_poweroff,
             ExitReason::Reboot => config.on_reboot,
             ExitReason::Watchdog => config.on_watchdog,
             ExitReason::Crash => config.on_crash,
+        };
+        match action {
+            _ if config.member.is_none() => action,
+            // A transaction is one run, and needs its disks back afterwards.
+            Action::CoredumpDestroy | Action::CoredumpRestart => Action::CoredumpDestroy,
+            _ => Action::Destroy,
         }
     }
 
@@ -281,6 +288,14 @@ impl Record {
             let name = format!("{prefix}{}", self.name());
             (info.name() != name).then_some((info.domid, name))
         })
+    }
+
+    /// A guest in a transaction keeps its name, its devices and its host.
+    pub fn require_no_transaction(&self) -> Result<()> {
+        match self.guest.config.member {
+            Some(_) => Err(Error::InTransaction(self.name().into())),
+            None => Ok(()),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -334,8 +349,9 @@ impl Record {
     pub fn exit(&self, reason: ExitReason) -> Exit {
         let Domain { id: domid, serial } = self.run.domain;
         let (restarted_as, restart_error, boot_error) = Default::default();
-        let name = self.name().into();
-        Exit { name, domid, serial, reason, restarted_as, restart_error, boot_error }
+        let (name, config) = (self.name().into(), &self.guest.config);
+        let transaction = config.transaction.as_ref().and(config.member.clone()).map(|it| it.id);
+        Exit { name, domid, serial, reason, restarted_as, restart_error, boot_error, transaction }
     }
 }
 

@@ -88,19 +88,27 @@ impl Guests {
 /// Changes.
 impl Guests {
     pub fn create(&self, request: &CreateGuest) -> Result<Created> {
-        let cx = &self.0;
+        let (config, warnings) = Self::read(request)?;
+        Ok(Created { guest: self.create_from(config, request.paused)?, warnings })
+    }
+
+    /// Returns a request's config if it is runnable, and its warnings.
+    pub fn read(request: &CreateGuest) -> Result<(Config, Vec<String>)> {
         let checked = Config::parse(&Source::new("config", &request.config), &request.overrides)?;
         let warnings = checked.warnings.iter().map(|it| format!("{}; {}", it.message, it.help));
         let (warnings, config) = (warnings.collect(), checked.value);
         config.runnable()?;
+        Ok((config, warnings))
+    }
 
+    /// The config must be runnable.
+    pub fn create_from(&self, config: Config, paused: bool) -> Result<xoar_api::Guest> {
+        let cx = &self.0;
         let name = config.name.clone();
         let _lock = cx.locks.lock(&[&name]);
         self.require_unused(&name)?;
-        let record =
-            Launch::create(cx, config, request.paused).inspect_err(|_| self.tidy(&name))?;
-        let guest = view::guest(cx, &cx.host.xen.info(record.run.domain.id)?);
-        Ok(Created { guest, warnings })
+        let record = Launch::create(cx, config, paused).inspect_err(|_| self.tidy(&name))?;
+        Ok(view::guest(cx, &cx.host.xen.info(record.run.domain.id)?))
     }
 
     /// Returns once the guest's domains are gone. This also takes a QemuVM, whose guest then
@@ -175,6 +183,7 @@ impl Guests {
             steps::rename_domains(cx, record, &cx.observe(record)?)
         };
         self.change_with(guest, &[name], |before| {
+            before.require_no_transaction()?;
             self.require_unused(name)?;
             let mut after = before.clone();
             after.guest.config.nvram = before.guest.config.nvram();
@@ -299,6 +308,7 @@ impl Guests {
         work: impl FnOnce(&mut Record) -> Result<R>,
     ) -> Result<R> {
         self.change(guest, |mut record| {
+            record.require_no_transaction()?;
             steps::finish_hotplug(&self.0, &mut record)?;
             work(&mut record)
         })

@@ -93,6 +93,7 @@ impl<'a> Provision<'a> {
     ) -> Result<Wanted> {
         let devices = Vec::from_iter(devices.iter().map(|wanted| &wanted.device));
         let root = devices.iter().find(|it| it.is_writable_disk()).and_then(|it| it.volume());
+        let root = root.map(|volume| config.volume_behind(volume));
         let vifs = devices.iter().filter_map(|device| match &device.kind {
             Kind::Vif { mac, ip, .. } => Some((*mac, &ip[..])),
             Kind::Disk { .. } => None,

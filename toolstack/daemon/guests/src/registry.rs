@@ -76,6 +76,7 @@ impl Registry {
         let serial = record.run.domain.serial;
         records::erase(&mut self.store.connect()?, serial)?;
         self.table().remove(serial);
+        self.observer.forgotten();
         self.wake(serial);
         Ok(())
     }

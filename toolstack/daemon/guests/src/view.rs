@@ -9,6 +9,7 @@ use crate::context::Context;
 use crate::device::{Bus, Device, Kind, Usage, address_list};
 use crate::domain::{self, mib};
 use crate::error::{Error, Result};
+use crate::guest::Guest;
 use crate::lifecycle::{Hotplug, Phase, Record};
 use crate::qemu;
 
@@ -133,6 +134,13 @@ pub fn config(cx: &Context, mut record: Record) -> String {
     if let Some((slot, Hotplug::Connecting | Hotplug::Removing)) = record.run.hotplug {
         record.remove_device(slot);
     }
+    let Guest { config, devices } = &mut record.guest;
+    for device in devices {
+        if let Kind::Disk { volume, .. } = &mut device.kind {
+            *volume = config.volume_behind(volume).into();
+        }
+    }
+    config.nvram = config.nvram.as_deref().map(|volume| config.volume_behind(volume).into());
     record.guest.to_config(|device| {
         let placed = record.device(device.slot());
         placed.map(|(_, backend)| cx.services.name_of(backend)).unwrap_or_default()

@@ -75,6 +75,7 @@ impl Ends {
                 back.extend(options.no_discard.then(|| ("discard-enable", "0".into())));
                 back.extend(options.iops.map(|most| ("max-iops", most.to_string())));
                 back.extend(options.bps.map(|most| ("max-bytes-per-second", most.to_string())));
+                back.extend(options.guarded.then(|| ("guard", format!("{volume}.guard"))));
             }
             Kind::Vif { mac, bridge, ip, permit, mtu, rate, manifest, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];

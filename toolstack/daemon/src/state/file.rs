@@ -42,6 +42,9 @@ pub struct State {
     /// The migrations that are not over, with the oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub migrations: Vec<xoar_guests::handover::Entry>,
+    /// The transactions that are open and the latest that are over, with the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub transactions: Vec<xoar_transactions::Record>,
 }
 
 /// What the disk holds of a list of revocations beside its keys. [`xoar_api::RevocationList`]

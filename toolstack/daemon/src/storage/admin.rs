@@ -106,6 +106,7 @@ impl VolumeAdmin {
 
     pub fn resize(&self, name: &str, backend: Option<&str>, bytes: u64) -> Result<Volume> {
         let Located { backend, .. } = self.catalog.finished(name, backend)?;
+        self.reverts.require_no_transaction(&backend, name)?;
         if is_own(name) && self.catalog.ask(backend.domain.id)?.find(name)?.attached {
             return Err(volumes::Error::InUse(name.into()).into());
         }
@@ -121,6 +122,7 @@ impl VolumeAdmin {
 
     pub fn delete(&self, name: &str, query: &DeleteQuery) -> Result<()> {
         let Located { backend, volume } = self.catalog.named(name, query.backend.as_deref())?;
+        self.reverts.require_no_transaction(&backend, name)?;
         // The stored guests' own volume must be able to go when it cannot be read.
         if !query.force && volume.complete && name != STATE_VOLUME {
             let guests =

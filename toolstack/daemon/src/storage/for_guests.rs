@@ -9,22 +9,35 @@ use volumes::{Origin, Volume};
 use xen_abi::DomId;
 use xoar_config::GuestType;
 use xoar_guests::guest::Config;
-use xoar_guests::host::{BootFiles, Volumes};
+use xoar_guests::host::{BootFiles, Footprint, Volumes};
+use xoar_transactions::INSPECTOR_KERNEL;
 
 use super::catalog::{Catalog, Located};
 use super::needs::Needs;
 use crate::error::{Error, Result};
 use crate::kernel::cache::{ImageCache, Wanted};
+use crate::transactions::holds::Holds;
 
 pub struct GuestVolumes {
     catalog: Arc<Catalog>,
     needs: Arc<Needs>,
     images: Arc<ImageCache>,
+    holds: Arc<Holds>,
 }
 
 impl GuestVolumes {
-    pub fn new(catalog: &Arc<Catalog>, needs: &Arc<Needs>, images: &Arc<ImageCache>) -> Self {
-        Self { catalog: catalog.clone(), needs: needs.clone(), images: images.clone() }
+    pub fn new(
+        catalog: &Arc<Catalog>,
+        needs: &Arc<Needs>,
+        images: &Arc<ImageCache>,
+        holds: &Arc<Holds>,
+    ) -> Self {
+        Self {
+            catalog: catalog.clone(),
+            needs: needs.clone(),
+            images: images.clone(),
+            holds: holds.clone(),
+        }
     }
 
     /// A stored guest that has not written to the volume yet still has the first right to it.
@@ -75,6 +88,13 @@ impl Volumes for GuestVolumes {
         }
     }
 
+    fn admit(&self, guest: &Config, backend: DomId, volume: &str) -> xoar_guests::Result<()> {
+        let member = guest.member.as_ref().map(|member| member.id.as_str());
+        let backends = self.catalog.backends(None)?.into_iter();
+        let mut own = backends.filter(|it| it.domain.id == backend);
+        Ok(own.try_for_each(|it| self.holds.require_free(&it.name, volume, member))?)
+    }
+
     fn prepare_to_write(
         &self,
         backend: DomId,
@@ -90,6 +110,11 @@ impl Volumes for GuestVolumes {
         config: &Config,
         has_writer: &dyn Fn(DomId, &str) -> bool,
     ) -> xoar_guests::Result<Option<BootFiles<'_>>> {
+        if config.member.is_some() && config.kernel.as_deref() == Some(INSPECTOR_KERNEL) {
+            let kernel = Box::new(std::fs::read(inspection::PROGRAM).map_err(Error::from)?);
+            let (kernel_name, footprint) = (INSPECTOR_KERNEL.into(), Footprint::default());
+            return Ok(Some(BootFiles { kernel_name, kernel, ramdisk: None, footprint }));
+        }
         let find = |setting: &str, path: &Option<String>| {
             let found = path.as_deref().map(|path| self.catalog.locate(path, None)).transpose();
             found.map(|found| found.map(|mut all| all.remove(0))).map_err(|it| it.about(setting))

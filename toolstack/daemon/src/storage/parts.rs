@@ -20,6 +20,7 @@ use super::writing::Writer;
 use crate::error::Result;
 use crate::kernel::cache::ImageCache;
 use crate::stored::configs::StoredConfigs;
+use crate::transactions::holds::Holds;
 use crate::vm::Vm;
 
 pub struct Storage {
@@ -44,12 +45,13 @@ impl Storage {
         images: &Arc<ImageCache>,
         configs: &Arc<StoredConfigs>,
         guests: &Arc<Guests>,
+        holds: &Arc<Holds>,
         jobs: Arc<Jobs>,
     ) -> Result<Self> {
         // Each part is made from those above it.
         let reader = Arc::new(Reader::new(catalog, unfinished));
         let writer = Arc::new(Writer::new(catalog, unfinished));
-        let reverts = Arc::new(Reverts::new(catalog, images, guests));
+        let reverts = Arc::new(Reverts::new(catalog, images, guests, holds));
         let instants = Instants::open(vm, unfinished, guests)?;
         Ok(Self {
             volumes: VolumeAdmin::new(catalog, unfinished, needs, &reverts, guests, &jobs),

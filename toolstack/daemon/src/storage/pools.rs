@@ -81,7 +81,9 @@ impl Pools {
                 format_args!("{percent}% used, {mib} MiB left"),
             );
         }
-        self.waiting.review(pool.paused_disks > 0)
+        let reviewed = self.waiting.review(pool.paused_disks > 0, pool.freeing_bytes > 0);
+        self.events.ring();
+        reviewed
     }
 }
 

@@ -5,24 +5,42 @@ use std::sync::Arc;
 use volumes::Volume;
 use volumes::protocol::Pair;
 use xoar_guests::Guests;
+use xoar_guests::services::ServiceVm;
 
 use super::catalog::{Catalog, Located};
 use crate::error::{Error, Result};
 use crate::kernel::cache::ImageCache;
+use crate::transactions::holds::Holds;
 
 pub struct Reverts {
     catalog: Arc<Catalog>,
     images: Arc<ImageCache>,
     guests: Arc<Guests>,
+    holds: Arc<Holds>,
 }
 
 impl Reverts {
-    pub fn new(catalog: &Arc<Catalog>, images: &Arc<ImageCache>, guests: &Arc<Guests>) -> Self {
-        Self { catalog: catalog.clone(), images: images.clone(), guests: guests.clone() }
+    pub fn new(
+        catalog: &Arc<Catalog>,
+        images: &Arc<ImageCache>,
+        guests: &Arc<Guests>,
+        holds: &Arc<Holds>,
+    ) -> Self {
+        Self {
+            catalog: catalog.clone(),
+            images: images.clone(),
+            guests: guests.clone(),
+            holds: holds.clone(),
+        }
+    }
+
+    pub fn require_no_transaction(&self, backend: &ServiceVm, name: &str) -> Result<()> {
+        self.holds.require_free(&backend.name, name, None)
     }
 
     /// BlkBack refuses a volume that is attached, but does not know of a guest between two runs.
     pub fn require_unused(&self, Located { backend, volume }: &Located) -> Result<()> {
+        self.require_no_transaction(backend, &volume.name)?;
         match self.guests.users_of(backend.domain.id, &volume.name).pop() {
             Some(guest) => Err(Error::VolumeRunning { name: volume.name.clone(), guest }),
             None => Ok(()),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use volumes::protocol::column::PAUSED;
 use xoar_api::{EventKind, Guest};
@@ -16,15 +17,19 @@ pub struct Waiting {
     events: Arc<Events>,
     /// These are their names, by their domains' serial numbers.
     guests: Monitor<BTreeMap<u64, String>>,
+    is_freeing: AtomicBool,
 }
 
 impl Waiting {
     pub fn new(counters: &Arc<DeviceCounters>, events: &Arc<Events>) -> Self {
-        Self { counters: counters.clone(), events: events.clone(), guests: Monitor::default() }
+        let (guests, is_freeing) = Default::default();
+        Self { counters: counters.clone(), events: events.clone(), guests, is_freeing }
     }
 
-    /// Is called when a BlkBack's room has changed, with whether it has disks that wait.
-    pub fn review(&self, has_paused_disks: bool) -> Result<()> {
+    /// Is called when a BlkBack's room has changed, with whether it has disks that wait, and
+    /// whether deleted volumes are still giving room back.
+    pub fn review(&self, has_paused_disks: bool, is_freeing: bool) -> Result<()> {
+        self.is_freeing.store(is_freeing, SeqCst);
         if !has_paused_disks && self.guests.lock().is_empty() {
             return Ok(());
         }
@@ -45,6 +50,11 @@ impl Waiting {
         before.retain(|serial, _| devices.iter().any(|counted| counted.serial == *serial));
         before.values().for_each(|name| self.events.announce(EventKind::GuestHasSpace, name, ""));
         Ok(())
+    }
+
+    /// Whether the guest with that serial number waits for room that is not on its way.
+    pub fn has(&self, serial: u64) -> bool {
+        self.guests.lock().contains_key(&serial) && !self.is_freeing.load(SeqCst)
     }
 
     pub fn mark(&self, guest: Guest) -> Guest {

@@ -10,6 +10,7 @@ use xoar_api::{
 use xoar_guests::Guests;
 use xoar_guests::host::StoredGuests;
 use xoar_guests::sync::Monitor;
+use xoar_transactions::Transactions;
 
 use super::configs::StoredConfigs;
 use super::definition::{Definition, Identity};
@@ -27,6 +28,7 @@ pub struct Starter {
     configs: Arc<StoredConfigs>,
     guests: Arc<Guests>,
     events: Arc<Events>,
+    transactions: Arc<Transactions>,
     /// Why autostart failed, by guest.
     failures: Monitor<BTreeMap<String, String>>,
 }
@@ -37,9 +39,24 @@ impl Starter {
         configs: &Arc<StoredConfigs>,
         guests: &Arc<Guests>,
         events: &Arc<Events>,
+        transactions: &Arc<Transactions>,
     ) -> Self {
         let (vm, configs, guests) = (vm.clone(), configs.clone(), guests.clone());
-        Self { vm, configs, guests, events: events.clone(), failures: Monitor::default() }
+        let (events, transactions) = (events.clone(), transactions.clone());
+        Self { vm, configs, guests, events, transactions, failures: Monitor::default() }
+    }
+
+    /// Creates a guest, in a transaction if its config says so.
+    pub fn create(&self, request: &CreateGuest) -> Result<Created> {
+        let (config, warnings) = Guests::read(request)?;
+        if config.transaction.is_none() {
+            return Ok(Created {
+                guest: self.guests.create_from(config, request.paused)?,
+                warnings,
+            });
+        }
+        let begun = self.transactions.begin(&config, request.paused)?;
+        Ok(Created { warnings: [warnings, begun.warnings].concat(), ..begun })
     }
 
     pub fn list(&self) -> Result<Vec<StoredGuest>> {
@@ -97,7 +114,7 @@ impl Starter {
     pub fn start(&self, name: &str, paused: bool) -> Result<Created> {
         self.configs.edit(name, |stored| stored.keep(&Identity::default()))?;
         let Definition { config, overrides, .. } = self.configs.get(name)?;
-        Ok(self.guests.create(&CreateGuest { config, overrides, paused })?)
+        self.create(&CreateGuest { config, overrides, paused })
     }
 
     /// Tries each guest once in a boot, however often the Toolstack restarts.

@@ -1,0 +1,4 @@
+//! Gives the library `xoar-transactions` a real host.
+
+pub mod holds;
+pub mod host;

@@ -41,6 +41,8 @@ const GOALS: &[(&str, Goal)] = &[
     ("pool-beside-reserve", AtLeast(0.5)),
     ("pool-beside-delete", AtLeast(0.5)),
     ("pool-snapshot-4g", AtMost(2.0)),
+    ("tx-postmark", AtMost(1.0 / 0.9)),
+    ("tx-postmark-used", AtMost(1.0 / 0.9)),
     ("migrate-downtime", AtMost(1.0)),
     ("migrate-to-save", AtMost(0.1)),
     ("postmark", AtLeast(0.98)),

@@ -18,6 +18,7 @@ mod pool;
 mod recovery_box;
 mod rings;
 mod saved_guest;
+mod transactions;
 mod volume_stream;
 mod xenstore;
 
@@ -56,6 +57,9 @@ pub const TARGETS: &[Target] = &[
     target("saved-guest", saved_guest::records, saved_guest::record_seeds),
     target("audit-record", audit::record, audit::record_seeds),
     target("audit-spool", audit::spool, audit::spool_seeds),
+    target("tx-rule", transactions::rule, transactions::rule_seeds),
+    target("tx-report", transactions::report, transactions::report_seeds),
+    target("tx-disk", transactions::disk, transactions::disk_seeds),
 ];
 
 impl Target {

@@ -8,6 +8,7 @@ mod background;
 mod rig;
 mod scale;
 mod thin;
+mod transaction;
 mod transfer;
 
 use crate::plan::Plan;
@@ -16,12 +17,13 @@ use rig::Rig;
 
 type Topic = (&'static str, fn(&mut Rig));
 
-const TOPICS: [Topic; 5] = [
+const TOPICS: [Topic; 6] = [
     ("pool-transfer", transfer::run),
     ("pool-thin", thin::run),
     ("pool-background", background::run),
     ("pool-snapshot", scale::snapshots),
     ("pool-volumes", scale::volumes),
+    ("pool-transaction", transaction::run),
 ];
 
 pub fn run(plan: &Plan, results: &mut Results) {

@@ -8,6 +8,7 @@ mod pool;
 mod power_cut;
 mod restarts;
 mod shares;
+mod transactions;
 mod volumes;
 mod worker;
 

@@ -63,7 +63,9 @@ pub struct Party {
 impl Party {
     fn from_xen(party: &xen_abi::Party) -> Option<Self> {
         let &xen_abi::Party { serial, domid, vm_class: class, .. } = party;
-        (serial != 0).then(|| Self { serial, domid, class, name: text::read(&party.name).into() })
+        let name = text::read(&party.name);
+        // The subject of a verdict has ended, and has only its name.
+        (serial != 0 || !name.is_empty()).then(|| Self { serial, domid, class, name: name.into() })
     }
 }
 

@@ -8,6 +8,7 @@
 extern crate alloc;
 
 mod bounded;
+mod capture;
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use tainted::Tainted;
 
 use bounded::at_most;
+pub use capture::Capture;
 
 /// The program's file in a Toolstack's initrd.
 pub const PROGRAM: &str = "/inspector";

@@ -110,6 +110,12 @@ impl<H: Hypercall> Xen<H> {
         self.tell(sys::XOAR_note_guest, sys::xen_xoar_note_guest { domid, kind, hash, detail })
     }
 
+    /// Has Xen record a Toolstack's verdict on a guest of its own that has ended.
+    pub fn note_verdict(&self, guest: &str, detail: &str, hash: [u8; 32]) -> Result<()> {
+        let (name, detail) = (text::field(guest)?, text::field(detail)?);
+        self.tell(sys::XOAR_note_verdict, sys::xen_xoar_note_verdict { hash, name, detail })
+    }
+
     pub fn resize(&self, domid: DomId, pages: u32) -> Result<()> {
         self.tell(sys::XOAR_resize, sys::xen_xoar_resize { domid, pad: 0, pages })
     }

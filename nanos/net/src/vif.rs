@@ -27,7 +27,7 @@ pub struct Vif {
     pub mac: [u8; 6],
     /// The first IPv4 address of its `ip=`.
     pub address: Option<Ipv4Addr>,
-    pub(crate) queues: Queues,
+    pub queues: Queues,
     /// The node that holds the backend's state, which is watched.
     backend_state: String,
 }

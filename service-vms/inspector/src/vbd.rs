@@ -14,6 +14,8 @@ pub const SECTOR: usize = 512;
 /// This is the number of `xvda`. Those of the next disks follow in steps of 16.
 const FIRST_DEVICE: u32 = 202 << 8;
 const DATA_PAGES: usize = 8;
+/// A recorder's vif has the grants before this one.
+const FIRST_REFERENCE: u32 = grant::FIRST_REFERENCE + 256;
 /// The layouts are those of `io/blkif.h` for 64 bits.
 const SLOT: usize = 112;
 const READ: u8 = 0;
@@ -31,6 +33,10 @@ pub enum Error {
     Io,
     #[error("the scratch volume has no job")]
     NoJob,
+    #[error(transparent)]
+    Vif(#[from] nanos_net::Error),
+    #[error("the vif is missing")]
+    NoVif,
 }
 
 pub struct Vbd {
@@ -49,7 +55,7 @@ impl Vbd {
         let backend = store.read_text(&node("backend"))?.ok_or(Error::NoDisk)?;
         let peer = store.read_as(&node("backend-id"))?.ok_or(Error::NoDisk)?;
         let pages = Shared::allocate(1 + DATA_PAGES)?;
-        let reference = grant::FIRST_REFERENCE + index * (1 + DATA_PAGES as u32);
+        let reference = FIRST_REFERENCE + index * (1 + DATA_PAGES as u32);
         let (ring, data) =
             (pages.part(0, PAGE_SIZE), pages.part(PAGE_SIZE, DATA_PAGES * PAGE_SIZE));
         ring.store(REQ_EVENT * WORD, 1);
@@ -107,10 +113,10 @@ impl Vbd {
         Ok(())
     }
 
-    /// Writes whole sectors at the disk's start.
-    pub fn write_all(&self, bytes: &[u8]) -> Result<(), Error> {
+    /// Writes whole sectors.
+    pub fn write_all(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         let size = self.data.size();
-        for (offset, piece) in (0..).step_by(size).zip(bytes.chunks(size)) {
+        for (offset, piece) in (offset..).step_by(size).zip(bytes.chunks(size)) {
             self.data.write(0, piece);
             self.request(WRITE, offset, piece.len())?;
         }

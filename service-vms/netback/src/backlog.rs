@@ -40,6 +40,10 @@ impl Backlog {
         self.queues.is_empty()
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn front(&self) -> Option<&(Vec<u8>, Offload)> {
         self.queues.front()?.frames.front()
     }

@@ -94,11 +94,13 @@ pub struct Spec {
     pub note: String,
     pub rules: Option<String>,
     gate_for: Option<u16>,
+    recorder: Option<String>,
 }
 
 impl Spec {
     fn wanted(&self) -> Result<Wanted<'_>> {
-        let mac = parse_mac(&self.mac).with_context(|| format!("{:?} is no MAC", self.mac))?;
+        let read_mac = |text: &str| parse_mac(text).with_context(|| format!("{text:?} is no MAC"));
+        let mac = read_mac(&self.mac)?;
         let address = |text: &str| {
             text.parse::<IpAddr>().with_context(|| format!("{text:?} is no IP address"))
         };
@@ -115,6 +117,7 @@ impl Spec {
             rate: self.rate,
             rules: rules.map(str::parse).transpose().context("its manifest is invalid")?,
             gate_for: self.gate_for,
+            recorder: self.recorder.as_deref().map(read_mac).transpose()?,
             note: &self.note,
         })
     }
@@ -180,6 +183,7 @@ impl Driver for Control {
             note: backend.optional(NOTE)?.unwrap_or_default(),
             rules: backend.optional(manifest::node::RULES)?,
             gate_for: backend.optional(manifest::node::GATE_FOR)?,
+            recorder: backend.optional("recorder")?,
         })
     }
 

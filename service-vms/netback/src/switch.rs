@@ -14,6 +14,7 @@ mod forwarding;
 mod outcome;
 mod port;
 mod ports;
+mod recording;
 mod shares;
 mod throttle;
 pub mod wiring;
@@ -148,7 +149,8 @@ impl<M: Memory> Switch<M> {
         }
         for (sender, mut fetched) in fetched {
             let frame = port::frame_of(&fetched, &copied, copier.buffer());
-            if !self.pass_on(sender, frame, copier, wire, &mut outcome) {
+            let may_go = frame.as_ref().is_none_or(|frame| self.record(sender, frame, copier));
+            if may_go && !self.pass_on(sender, frame, copier, wire, &mut outcome) {
                 fetched.packet.refuse();
             }
             if let Some(rings) = self.vifs.rings(sender) {

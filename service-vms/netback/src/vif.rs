@@ -199,6 +199,19 @@ impl<M: Memory> Rings<M> {
         };
     }
 
+    /// Queues all of a frame's segments behind those that wait, or none of them. Says which.
+    pub fn keep_whole(&mut self, data: &[u8], offload: Offload, limit: usize) -> bool {
+        if !self.backlog.is_empty() && self.backlog.size() + data.len() > limit {
+            return false;
+        }
+        let frames = match offload {
+            Offload::Pending(work) => work.finish(data).unwrap_or_default(),
+            _ => vec![data.to_vec()],
+        };
+        frames.iter().for_each(|it| self.keep(Sender::Switch, it, Offload::Nothing, usize::MAX));
+        true
+    }
+
     fn fill(&mut self, frame: &Frame, copier: &mut impl Copier) {
         self.received.bytes += frame.bytes.len() as u64;
         self.received.packets += 1;

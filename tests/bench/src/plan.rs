@@ -28,8 +28,14 @@ const LAB_ONLY: [&str; 6] = ["boot", "counts", "moves", "restarts", "microreboot
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 /// The topics that `pool` stands for, which also count instructions.
-const POOL: [&str; 6] =
-    ["pool-transfer", "pool-thin", "pool-background", "pool-snapshot", "pool-volumes", "pool-transaction"];
+const POOL: [&str; 6] = [
+    "pool-transfer",
+    "pool-thin",
+    "pool-background",
+    "pool-snapshot",
+    "pool-volumes",
+    "pool-transaction",
+];
 const SIDES: [(&str, Side); 3] =
     [("xoar", Side::Xoar), ("pvh", Side::Stock), ("pv", Side::StockPv)];
 

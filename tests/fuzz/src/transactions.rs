@@ -15,7 +15,11 @@ pub fn rule(input: &[u8]) {
     match text.parse::<Rule>() {
         Ok(rule) => {
             assert_eq!(rule.to_string().parse().as_ref(), Ok(&rule));
-            let names = |path: &str| Vec::from_iter(path.split('/').skip(1).filter(|it| !it.is_empty()).map(String::from));
+            let names = |path: &str| {
+                Vec::from_iter(
+                    path.split('/').skip(1).filter(|it| !it.is_empty()).map(String::from),
+                )
+            };
             assert_eq!(names(&rule.path), names(text.trim_end()));
             assert!(rule.path.starts_with('/') && !rule.path.contains(['*', '\0']));
             assert!(!names(&rule.path).iter().any(|name| name == "." || name == ".."));
@@ -37,7 +41,9 @@ pub fn report(input: &[u8]) {
     assert!(report.changes.len() <= MAX_CHANGES);
     assert!(report.changes.iter().all(|it| !as_text(&it.path).contains(char::is_control)));
     assert!(report.findings.iter().all(|it| !matches!(it, Finding::Denied(2.., _))));
-    assert!(report.found.iter().chain(report.places.iter().map(|it| &it.1)).all(|index| *index < 2));
+    assert!(
+        report.found.iter().chain(report.places.iter().map(|it| &it.1)).all(|index| *index < 2)
+    );
 }
 
 pub fn report_seeds() -> Vec<Vec<u8>> {
@@ -72,18 +78,25 @@ fn inspect(input: &[u8]) -> [Report; 2] {
     let ((old, used), mut changed) = (&*SAMPLE, Vec::new());
     let mut new = Image(old.0.clone());
     for &[low, high, step, value] in input.as_chunks().0 {
-        let at = used[usize::from(u16::from_le_bytes([low, high])) % used.len()] + usize::from(step % 8);
+        let at =
+            used[usize::from(u16::from_le_bytes([low, high])) % used.len()] + usize::from(step % 8);
         new.0[at] = value;
         changed.push(at as u64..at as u64 + 1);
     }
     changed.sort_by_key(|range| range.start);
     changed.dedup();
-    [inspector::inspect(&job(Task::Compare(changed)), old, &new), inspector::inspect(&job(Task::Locate), &new, &new)]
+    [
+        inspector::inspect(&job(Task::Compare(changed)), old, &new),
+        inspector::inspect(&job(Task::Locate), &new, &new),
+    ]
 }
 
 pub fn disk(input: &[u8]) {
     for report in inspect(input) {
-        assert_eq!(Report::decode(Tainted::new(&report.encode()), &job(Task::Locate)), Some(report));
+        assert_eq!(
+            Report::decode(Tainted::new(&report.encode()), &job(Task::Locate)),
+            Some(report)
+        );
     }
 }
 

@@ -39,6 +39,7 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/storage.md", "$ xoar volume init", Lab),
     ("docs/nanos.md", "xoar volume import hello", Lab),
     ("docs/guests.md", "xoar create -c", Lab),
+    ("docs/transactions.md", "xoar create -F", Lab),
     ("docs/storage.md", "$ xoar rescue list", Rescue),
     ("docs/lab.md", "{", LabFile),
     ("docs/networking.md", "xoar bridge add", Network),

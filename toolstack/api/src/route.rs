@@ -344,6 +344,9 @@ routes! {
     /// List the files that a transaction's run has changed
     TransactionDiff(guest: String) = get "/v1/transactions/{guest}/diff", Admin,
         transaction_diff() -> Diff;
+    /// Read the frames that a transaction's run has sent and received, as a pcap file
+    TransactionCapture(guest: String) = get "/v1/transactions/{guest}/pcap", Admin,
+        transaction_capture() -> Download as "application/octet-stream";
     /// Commit a transaction that waits, or abort any that is open
     EndTransaction(guest: String, verdict: Verdict, ?query: TransactionQuery) =
         post "/v1/transactions/{guest}/{verdict}", Admin, end_transaction() -> Transaction;

@@ -37,6 +37,8 @@ pub enum TransactionState {
 impl Transaction {
     /// This is the one reason of a run that has done nothing wrong.
     pub const AS_CONFIGURED: &str = "its config has tx_end = \"abort\"";
+    /// A capture ends with the last frame that fits into this.
+    pub const MAX_CAPTURE_BYTES: u64 = 256 << 20;
 
     pub fn shown_to(self, role: Role) -> Self {
         if role == Role::Admin { self } else { Self { reasons: Vec::new(), ..self } }

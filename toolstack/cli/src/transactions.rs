@@ -1,6 +1,9 @@
 //! `xoar tx`: what a guest's run as a transaction has done, and what becomes of it.
 
-use anyhow::{Result, bail};
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
 use xoar_api::DomainState::{Blocked, Paused, Running};
 use xoar_api::{Diff, Route, Transaction, TransactionQuery, TransactionState, Verdict};
 use xoar_client::Client;
@@ -8,9 +11,12 @@ use xoar_client::Client;
 use crate::output::{Failure, table, word};
 use crate::session::Session;
 use crate::time::Deadline;
+use crate::volumes::draft;
 
 /// `xoar wait` ends with this status if its guest's transaction is aborted.
 const ABORTED: u8 = 5;
+/// A capture with less room than this may have left a frame out.
+const FRAME_ROOM: u64 = 16 + 1514;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -18,6 +24,12 @@ pub enum Command {
     List,
     /// List the files that a guest's run has added, modified and deleted
     Diff { guest: String },
+    /// Write the frames that a guest's run has sent and received, in the format of tcpdump
+    Pcap {
+        guest: String,
+        /// The default is the standard output
+        file: Option<PathBuf>,
+    },
     /// Give a guest's volumes what its run has written, all together
     Commit { guest: String },
     /// Throw away what a guest's run has written, and end the guest if it still runs
@@ -45,12 +57,36 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
             after_the_run(&client, &guest, |state| state == TransactionState::Scanning)?;
             session.show(&client.call(&Route::TransactionDiff(guest))?, show_diff)
         }
+        Command::Pcap { guest, file } => pcap(session, &client, guest, file.as_deref()),
         Command::Commit { guest } => {
             let id = after_the_run(&client, &guest, |_| false)?.id;
             end(session, &client, guest, Some(id), Verdict::Commit)
         }
         Command::Abort { guest } => end(session, &client, guest, None, Verdict::Abort),
     }
+}
+
+fn pcap(session: &Session, client: &Client, guest: String, file: Option<&Path>) -> Result<()> {
+    let is_for_a_program = !session.json && !io::stdout().is_terminal();
+    ensure!(
+        file.is_some() || is_for_a_program,
+        "name a file, or pipe the capture to `tcpdump -r -`"
+    );
+    after_the_run(client, &guest, |state| {
+        matches!(state, TransactionState::Inspecting | TransactionState::Scanning)
+    })?;
+    let mut capture = client.download(&Route::TransactionCapture(guest))?;
+    let bytes = match file {
+        None => io::copy(&mut capture, &mut io::stdout())?,
+        Some(path) => draft::replace(path, |mut file| io::copy(&mut capture, &mut file))
+            .with_context(|| format!("cannot write {}", path.display()))?,
+    };
+    let is_full = bytes + FRAME_ROOM > Transaction::MAX_CAPTURE_BYTES;
+    if is_full {
+        note!("warning: the capture is full, so it lacks the run's later frames");
+    }
+    let file = file.map(|path| path.display().to_string());
+    session.show(&serde_json::json!({ "file": file, "bytes": bytes, "full": is_full }), |_| ())
 }
 
 /// Waits for the Inspectors and the scanner, unless `is_enough`. It refuses a guest that still runs.

@@ -92,6 +92,9 @@ pub struct Vif {
     /// All that the vif may reach. Its rules come from the guest's `allow`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub manifest: Option<Manifest>,
+    /// NetBack copies its frames to the vif with that MAC. Only a transaction sets this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recorder: Option<Mac>,
     pub backend: Option<String>,
     pub constraint_group: Option<String>,
     /// What an HVM guest sees until its PV driver takes over.

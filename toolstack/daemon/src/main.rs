@@ -173,7 +173,8 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     spawn(&events, |events| events.watch_for_crashes())?;
     let links = Arc::new((vm.clone(), events.clone()));
     spawn(&links, |it| network::uplinks::announce_changes(&it.0, &it.1))?;
-    spawn(&guests, |guests| network::traffic::follow(&guests))?;
+    let for_traffic = events.clone();
+    spawn(&guests, move |guests| network::traffic::follow(&guests, &for_traffic))?;
     // The Builder may be busy or held, and the API must not wait for it.
     spawn(&builder, |builder| {
         if let Err(error) = builder.abort_stale_build() {

@@ -372,6 +372,10 @@ impl Handlers for Routes {
         Ok(self.transactions.diff(&guest)?)
     }
 
+    fn transaction_capture(&self, _: &mut Call, guest: String) -> Result<Download> {
+        crate::transactions::capture::read(&self.transactions, &self.storage.catalog, &guest)
+    }
+
     fn end_transaction(
         &self,
         _: &mut Call,

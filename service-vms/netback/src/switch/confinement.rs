@@ -129,20 +129,18 @@ impl<M: Memory> Switch<M> {
         frame: &Frame,
         copier: &mut impl Copier,
     ) -> Result<Course, Violation> {
-        let ((_, bridge, guest), limit) = (pair, self.backlog_limit());
+        let (_, bridge, guest) = pair;
         let data = &copier.buffer()[frame.bytes.clone()];
         let Ethernet { destination, source, .. } =
             Ethernet::parse(data).ok_or(Violation::Malformed)?;
         if source == own {
-            let mut course = Course::Dropped;
-            self.vifs.visit(bridge, destination..=destination, |vif| {
-                let is_its_guest = vif.is_behind(pair) && !vif.superseded;
-                if let Some(rings) = vif.rings.as_mut().filter(|_| is_its_guest) {
-                    rings.deliver(Sender::Guest(guest), frame, copier, limit);
-                    course = Course::Delivered;
-                }
-            });
-            return Ok(course);
+            let is_its_guest =
+                |vif: &&Port<M>| vif.is_behind(pair) && !vif.superseded && vif.rings.is_some();
+            let found = self.vifs.with_mac(bridge, destination).find(is_its_guest);
+            let Some(id) = found.map(|vif| vif.id) else { return Ok(Course::Dropped) };
+            self.vifs.wake(id);
+            self.give_recorded(id, Sender::Guest(guest), frame, copier);
+            return Ok(Course::Delivered);
         }
         let vif = self.vifs.with_mac(bridge, source).find(|vif| vif.is_behind(pair));
         let vif = vif.filter(|vif| vif.guard.as_ref().is_some_and(|it| it.lets_gate_send(data)));

@@ -168,7 +168,7 @@ impl<M: Memory> Switch<M> {
         let (is_group, payload) = (is_multicast(destination), frame.offload.largest_payload(data));
         let audience = is_group.then(|| self.addresses[bridge].audience(data, self.now));
         let (limit, mut is_found, mut receivers) = (self.backlog_limit(), false, 0);
-        let mut gates = Vec::new();
+        let (mut gates, mut recorded) = (Vec::new(), Vec::new());
         let mut give = |macs| {
             self.vifs.visit(bridge, macs, |vif| {
                 is_found = true;
@@ -191,6 +191,7 @@ impl<M: Memory> Switch<M> {
                         self.shares.charge_received(vif.guest, frame.bytes.len(), self.now);
                     }
                     match vif.mtu.is_none_or(|mtu| payload <= mtu.into()) {
+                        true if vif.recorder.is_some() => recorded.push(vif.id),
                         true => rings.deliver(sender, frame, copier, limit),
                         false => rings.received.drops += 1,
                     }
@@ -202,6 +203,7 @@ impl<M: Memory> Switch<M> {
             Some(None) => give([0; 6]..=[0xff; 6]),
             Some(Some(macs)) => macs.into_iter().for_each(|mac| give(mac..=mac)),
         }
+        recorded.into_iter().for_each(|id| self.give_recorded(id, sender, frame, copier));
         receivers += gates.len();
         gates.into_iter().for_each(|pair| self.give_to_gate(pair, sender, frame, copier));
         Delivery { receivers, is_local: destination == SWITCH || is_found && !is_group }

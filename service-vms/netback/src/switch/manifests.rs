@@ -227,3 +227,31 @@ fn a_gate_speaks_only_to_its_guest_and_for_it_on_the_named_ports() {
     assert!(!scene.gets(answer.clone()) && !scene.gets(with(answer.clone(), 0, &mac(GATE))));
     assert_eq!(frames(&mut gate), [answer]);
 }
+
+#[test]
+fn a_recorded_vif_passes_only_what_its_recorder_gets() {
+    let mut scene = Scene::new("");
+    scene.host.switch.remove(id(1));
+    let (rules, recorder) = (Some("udp:192.0.2.1:53".parse().unwrap()), Some(mac(7)));
+    let mut vif = Wanted { rules, recorder, ..wanted(1, None) };
+    vif.identity.addresses = OWN.map(address).into();
+    scene.guest = scene.host.plug(1, vif);
+    let [allowed, refused] = [53, 54].map(|port| outward("192.0.2.1", UDP, &header(9, port, 0)));
+    let answer = inward("192.0.2.1", UDP, &header(53, 9, 0));
+    assert!(!scene.sends(allowed.clone()), "with no recorder");
+
+    let mut recorder = scene.host.plug(7, Wanted { recorder, ..wanted(7, None) });
+    recorder.offer(8);
+    assert!(scene.sends(allowed.clone()) && !scene.sends(refused.clone()));
+    assert!(scene.gets(answer.clone()));
+    for to in [mac(7), BROADCAST] {
+        scene.gets(with(answer.clone(), 0, &to).split_at(14).0.to_vec());
+    }
+    assert_eq!(frames(&mut recorder), [allowed.clone(), refused, answer.clone()]);
+    let own = with(arp(mac(7), "10.0.0.7"), 0, &[BROADCAST, mac(7)].concat());
+    recorder.send(&own, None);
+    assert!(!scene.is_on_wire(&own), "a recorder sends nothing");
+
+    scene.host.switch.remove(id(7));
+    assert!(!scene.sends(allowed) && !scene.gets(answer));
+}

@@ -9,6 +9,7 @@ use super::throttle::Throttle;
 use crate::addresses::{Addresses, Verdict};
 use crate::counts::{Meter, RECEIVED_BYTES, RECEIVED_DROPS, RECEIVED_PACKETS};
 use crate::filter::Identity;
+use crate::frame::Mac;
 use crate::guard::Guard;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
@@ -30,6 +31,8 @@ pub struct Port<M> {
     pub guard: Option<Guard>,
     /// It is the Gate of that domain.
     pub gate_for: Option<u16>,
+    /// The vif with that MAC records its frames. A recorder has its own here.
+    pub recorder: Option<Mac>,
     pub owner: Option<u16>,
     /// The domain whose share it uses. A QemuVM uses its guest's.
     pub guest: u16,
@@ -56,6 +59,7 @@ impl<M> Port<M> {
             meter,
             guard: None,
             gate_for: None,
+            recorder: None,
             owner: None,
             guest: id.domid,
             last_turn: 0,

@@ -29,6 +29,7 @@ pub struct Wanted<'a> {
     pub rules: Option<Rules>,
     /// It is the Gate of that domain.
     pub gate_for: Option<u16>,
+    pub recorder: Option<Mac>,
     /// The addresses that the vif had before a restart.
     pub note: &'a str,
 }
@@ -52,7 +53,7 @@ impl<M: Memory> Switch<M> {
     pub fn add(&mut self, id: DeviceId, wanted: Wanted, domains: &impl Domains) -> Result<()> {
         let client = domains.describe(id.domid);
         let bridge = self.find(wanted.bridge, id, &client)?;
-        let (Wanted { identity, mtu, rate, rules, gate_for, note, .. }, name) =
+        let (Wanted { identity, mtu, rate, rules, gate_for, recorder, note, .. }, name) =
             (wanted, &self.bridges[&bridge].name);
         ensure!(
             self.vifs.count() < self.max_vifs,
@@ -80,7 +81,7 @@ impl<M: Memory> Switch<M> {
         self.addresses[bridge].join(id, &client, identity.clone(), note, self.now)?;
         let mut port = Port::new(id, bridge, identity, meter.clone());
         port.throttle = rate.map(|rate| Throttle::new(rate, meter, self.now));
-        (port.mtu, port.emulated) = (mtu, client.is_qemu);
+        (port.mtu, port.emulated, port.recorder) = (mtu, client.is_qemu, recorder);
         (port.guard, port.gate_for, port.owner) = (rules.map(Guard::new), gate_for, client.owner);
         self.gates.extend(gate_for.map(|_| (port.pair(), id)));
         self.vifs.insert(port);

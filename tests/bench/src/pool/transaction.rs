@@ -19,7 +19,14 @@ pub fn run(rig: &mut Rig) {
     for (row, is_used) in ROWS {
         let content = if is_used { noise(MIB << 20, 1) } else { vec![0; MIB << 20] };
         let image = rig.xoar.file("postmark.ext4", content);
-        let options = ["-qFt", "ext4", "-b", "4096", "-E", "nodiscard,lazy_itable_init=0,lazy_journal_init=0"];
+        let options = [
+            "-qFt",
+            "ext4",
+            "-b",
+            "4096",
+            "-E",
+            "nodiscard,lazy_itable_init=0,lazy_journal_init=0",
+        ];
         Output::of(Command::new("/sbin/mke2fs").args(options).arg(&image), b"").ok();
         let volumes = Vec::from_iter((0..rig.turns()).map(|turn| format!("{row}-{turn}")));
         volumes.iter().for_each(|name| rig.volume(&["import", name, &image]));
@@ -42,8 +49,14 @@ fn measure(rig: &Rig, volumes: &[String], is_transaction: bool) -> crate::cost::
     let mut guest = builder.start();
     for (turn, letter) in letters().enumerate() {
         let script = format!(r"set location /{turn}\nset transactions {TRANSACTIONS}\n{SCRIPT}");
-        guest.run(&format!("await /dev/xvd{letter}; mkdir /{turn}; mount -t ext4 /dev/xvd{letter} /{turn}")).ok();
-        guest.run(&format!("printf '{script}' >/tmp/{turn}; postmark </dev/null >/dev/null; sync")).ok();
+        guest
+            .run(&format!(
+                "await /dev/xvd{letter}; mkdir /{turn}; mount -t ext4 /dev/xvd{letter} /{turn}"
+            ))
+            .ok();
+        guest
+            .run(&format!("printf '{script}' >/tmp/{turn}; postmark </dev/null >/dev/null; sync"))
+            .ok();
     }
     let cost = rig.cost(TRANSACTIONS, |turn| {
         let report = guest.run(&format!("postmark /tmp/{turn} && sync")).ok();

@@ -336,7 +336,7 @@ impl Operation {
             "power" | "audit_note" => a.u32(0, NONSENSE),
             "host" | "pci_list" | "retire" | "exempt" | "snapshot" | "audit_read" => a,
             "keep_image" | "read_image" | "set_clock" | "changed" => a,
-            "keep_keys" | "read_keys" => a,
+            "keep_keys" | "read_keys" | "note_verdict" => a,
             _ => a.target(0),
         };
         self.plain(a)

@@ -11,7 +11,7 @@ use nanos::{PAGE_SIZE, Result, XEN, memory};
 use crate::domains;
 
 /// Those of `xoar.h`, and a few that do not exist.
-pub const COMMANDS: u32 = 47;
+pub const COMMANDS: u32 = 48;
 const SCRATCH_PAGES: usize = sys::XOAR_COPY_MAX as usize / PAGE_SIZE + 2;
 /// The page tables map nothing from here on.
 const UNMAPPED: u64 = 1 << 40;
@@ -34,6 +34,7 @@ union Argument {
     set_clock: sys::xen_xoar_set_clock,
     rename: sys::xen_xoar_rename,
     note_guest: sys::xen_xoar_note_guest,
+    note_verdict: sys::xen_xoar_note_verdict,
     resize: sys::xen_xoar_resize,
     schedule: sys::xen_xoar_schedule,
 }
@@ -123,6 +124,10 @@ impl Arguments {
             sys::XOAR_note_guest => {
                 let (kind, hash, detail) = (rng.u16(20..24), [0; _], text(rng));
                 to.note_guest = sys::xen_xoar_note_guest { domid, kind, hash, detail }
+            }
+            sys::XOAR_note_verdict => {
+                let (hash, name, detail) = ([0; _], text(rng), text(rng));
+                to.note_verdict = sys::xen_xoar_note_verdict { hash, name, detail }
             }
             sys::XOAR_resize => to.resize = sys::xen_xoar_resize { domid, pad: 0, pages: size },
             sys::XOAR_get_schedule | sys::XOAR_set_schedule => {

@@ -18,7 +18,7 @@ const DIALOGUES: [(&str, &[(&str, &str)]); 3] = [
 ];
 
 /// A part of a line, and a part of what that line must print.
-const ANSWERS: [(&str, &str); 8] = [
+const ANSWERS: [(&str, &str); 10] = [
     ("lab up", "public-cloud is ready"),
     ("service status", "timer 60s"),
     ("audit exposed", " demo "),
@@ -27,6 +27,8 @@ const ANSWERS: [(&str, &str); 8] = [
     ("network-list", "/backend/vif/"),
     ("volume list", "web-root"),
     ("vncviewer", "RFB 003.008"),
+    ("demo-install.cfg", "committed"),
+    ("tx diff", "/usr/local/bin/hello"),
 ];
 
 /// Gives the desk what the pages take for granted, and fills in their blanks.

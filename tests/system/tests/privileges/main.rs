@@ -58,6 +58,8 @@ fn every_granted_permission_is_used() {
             {
                 continue;
             }
+            // This takes a transaction, which `storage` has.
+            _ if right.permission == "xoar.note_verdict" => continue,
             "guest" => &["guest_t"],
             "mover" => &["mover_out"],
             "host" => &["toolstack"],

@@ -1,7 +1,9 @@
 //! Runs as transactions, with real Inspectors and scanners.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
+use std::time::UNIX_EPOCH;
 
 use system_harness::{GuestBuilder, Output, Value, noise, sha256, wait_for, wait_until};
 
@@ -29,7 +31,11 @@ impl Disks {
             fs::write(root.join(file), format!("this is {file}\n")).unwrap();
         }
         let mut mke2fs = Command::new("/sbin/mke2fs");
-        Output::of(mke2fs.args(["-qFt", "ext4", "-b", "4096", "-d"]).arg(root).args([&image, "8M"]), b"").ok();
+        Output::of(
+            mke2fs.args(["-qFt", "ext4", "-b", "4096", "-d"]).arg(root).args([&image, "8M"]),
+            b"",
+        )
+        .ok();
         volume(&["import", &format!("{name}-a"), &image], NVME).ok();
         volume(&["clone", &format!("{name}-a"), &format!("{name}-b")], NVME).ok();
         Self { name, hash: sha256(&fs::read(image).unwrap()) }
@@ -41,7 +47,8 @@ impl Disks {
 
     fn guest(&self) -> GuestBuilder {
         let [a, b] = self.volumes();
-        let disks = guest(self.name).disk(&format!("{a},raw,xvda,rw")).disk(&format!("{b},raw,xvdb,rw"));
+        let disks =
+            guest(self.name).disk(&format!("{a},raw,xvda,rw")).disk(&format!("{b},raw,xvdb,rw"));
         disks.mount("/dev/xvda").set("transaction=1")
     }
 
@@ -83,7 +90,9 @@ fn transaction(guest: &str) -> Value {
 }
 
 fn await_state(guest: &str, state: &str) -> Value {
-    wait_for(&format!("{guest} to be {state}"), || Some(transaction(guest)).filter(|it| it["state"] == state))
+    wait_for(&format!("{guest} to be {state}"), || {
+        Some(transaction(guest)).filter(|it| it["state"] == state)
+    })
 }
 
 /// Returns the message with which `xoar wait` tells of an abort.
@@ -98,27 +107,71 @@ fn diff(guest: &str) -> Vec<String> {
     table.lines().skip(1).map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect()
 }
 
+/// Checks the verdict in the audit log, which has the hash of the rules.
+fn assert_audited(guest: &str, verdict: &str, rules: &str) {
+    let query = ["audit", "log", "--vm", guest, "--kind", "verdict", "--json"];
+    let row = wait_for("the verdict's record", || {
+        serde_json::from_str::<Value>(&host().xoar(&query).stdout).ok()?.get(0).cloned()
+    });
+    assert_eq!(row["detail"], format!("{verdict} {}", transaction(guest)["id"].as_str().unwrap()));
+    assert_eq!([&row["actor"], &row["image_hash"]], ["toolstack", &sha256(rules.as_bytes())]);
+}
+
+/// Returns the type, the source and the destination of each ping in a run's capture.
+fn pings(guest: &str) -> Vec<(u8, Ipv4Addr, Ipv4Addr)> {
+    let file = host().file("run.pcap", "");
+    host().xoar(&["tx", "pcap", guest, &file]).ok();
+    let (content, mut pings) = (fs::read(file).unwrap(), Vec::new());
+    let word = |bytes: &[u8], at: usize| u32::from_le_bytes(*bytes[at..].first_chunk().unwrap());
+    assert_eq!((word(&content, 0), word(&content, 20)), (0xa1b2_c3d4, 1));
+    let (mut rest, now) = (&content[24..], UNIX_EPOCH.elapsed().unwrap().as_secs());
+    while !rest.is_empty() {
+        assert!(now.abs_diff(word(rest, 0).into()) < 3600);
+        let frame;
+        (frame, rest) = rest[16..].split_at(word(rest, 8) as usize);
+        let address = |at| Ipv4Addr::from(word(frame, at).to_le_bytes());
+        if frame[12..14] == [8, 0] && frame[23] == 1 {
+            pings.push((frame[34], address(26), address(30)));
+        }
+    }
+    pings
+}
+
 fn assert_nothing_is_left() {
     let (volumes, guests) = (volume(&["list"], NVME).ok(), host().guest_names());
-    assert!(!volumes.contains("tx+") && !guests.iter().any(|it| it.contains('.')), "{volumes} {guests:?}");
+    let is_left = |line: &str| line.contains("tx+") && !line.contains("+pcap");
+    assert!(
+        !volumes.lines().any(is_left) && !guests.iter().any(|it| it.contains('.')),
+        "{volumes} {guests:?}"
+    );
 }
 
 fn press(guest: &str, key: &str) {
     let path = format!("/v1/guests/{guest}/console");
-    assert_eq!(host().curl("toolstack", Some("toolstack"), ("POST", &path), key.as_bytes()).ok(), "null");
+    assert_eq!(
+        host().curl("toolstack", Some("toolstack"), ("POST", &path), key.as_bytes()).ok(),
+        "null"
+    );
 }
 
 #[test]
 fn an_install_that_touches_one_forbidden_folder_loses_all_its_writes() {
     let disks = Disks::new("forbidden");
-    let mut guest = disks.guest().set("tx_deny=['write:/usr/local/bin']").start();
-    let install = "echo a >/mnt/usr/local/share/doc; echo b >/mnt/usr/local/bin/vim; echo c >/b/etc/rc";
+    let mut guest = disks.guest().vif("").set("tx_deny=['write:/usr/local/bin']").start();
+    assert_eq!(guest.run("ls /sys/class/net").ok(), "lo", "a vif with no manifest is left out");
+    let install =
+        "echo a >/mnt/usr/local/share/doc; echo b >/mnt/usr/local/bin/vim; echo c >/b/etc/rc";
     guest.run(&format!("{MOUNT_BOTH}; {install}")).ok();
     guest.type_line(OFF);
     let said = aborted("forbidden");
-    assert!(said.contains("against write:/usr/local/bin, the run has added /usr/local/bin/vim on xvda"), "{said}");
-    let files = ["added xvda /usr/local/bin/vim", "added xvda /usr/local/share/doc", "added xvdb /etc/rc"];
+    assert!(
+        said.contains("against write:/usr/local/bin, the run has added /usr/local/bin/vim on xvda"),
+        "{said}"
+    );
+    let files =
+        ["added xvda /usr/local/bin/vim", "added xvda /usr/local/share/doc", "added xvdb /etc/rc"];
     assert_eq!(diff("forbidden"), files);
+    assert_audited("forbidden", "abort", "write:/usr/local/bin\n");
     assert!(host().xoar(&["tx", "commit", "forbidden"]).fails().contains("is aborted"));
     assert_eq!(disks.are_unchanged(), [true; 2]);
     assert_nothing_is_left();
@@ -130,12 +183,18 @@ fn reading_a_secret_fails_and_aborts_also_after_a_rollback() {
     let refusal = disks.guest().set("tx_deny=['read:/home/secrte']").create(&[]).fails();
     assert!(refusal.contains("read:/home/secrte names no file"), "{refusal}");
     let mut guest = disks.guest().set("tx_deny=['read:xvda:/home/secret/key']").start();
-    assert_eq!(guest.run("cat /mnt/home/public | tee /mnt/tmp/foo; sync").ok(), "this is home/public");
+    assert_eq!(
+        guest.run("cat /mnt/home/public | tee /mnt/tmp/foo; sync").ok(),
+        "this is home/public"
+    );
     restart(NVME);
     // The guest may be destroyed before it has printed anything.
     guest.type_line("cat /mnt/home/secret/key | tee /mnt/tmp/foo; sync; poweroff -f");
     let said = aborted("nosy");
-    assert!(said.contains("against read:xvda:/home/secret/key, the run has tried to read"), "{said}");
+    assert!(
+        said.contains("against read:xvda:/home/secret/key, the run has tried to read"),
+        "{said}"
+    );
     assert!(!host().xoar(&["logs", "nosy"]).ok().contains("this is home/secret"));
     assert_eq!(diff("nosy"), ["added xvda /tmp/foo"], "from a journal that Linux has left open");
     assert_eq!(disks.are_unchanged(), [true; 2]);
@@ -169,7 +228,52 @@ fn a_clean_run_commits_and_its_diff_names_exactly_its_files() {
     let files = "modified xvda /etc/conf, deleted xvda /etc/old, added xvda /new, added xvda /opt/, \
                  added xvda /opt/app/, added xvda /opt/app/link, added xvdb /new";
     assert_eq!(diff("clean").join(", "), files);
+    assert_audited("clean", "commit", "write:/usr/local/bin\nread:/home/secret\n");
     assert_eq!(disks.installed(), ["one", "two"]);
+    assert_nothing_is_left();
+}
+
+/// The lab's gateway answers the pings.
+#[test]
+fn a_refused_packet_aborts_the_run_and_the_capture_has_it() {
+    let [own, allowed, refused] = [50, 2, 16].map(|host| Ipv4Addr::new(10, 0, 2, host));
+    let disks = Disks::new("talker");
+    let confined = disks.guest().vif(&format!("manifest=m,ip={own}")).address(own);
+    let mut guest = confined.set(&format!("allow=['m: icmp:{allowed}']")).start();
+    guest.run(&format!("echo one >/mnt/new; sync; ping -c 1 -s 1400 {allowed}")).ok();
+    guest.type_line(&format!("ping -c 1 {refused}"));
+    let said = aborted("talker");
+    assert!(
+        said.contains(&format!("against its manifest, the run has sent icmp to {refused}")),
+        "{said}"
+    );
+    assert_eq!(pings("talker"), [(8, own, allowed), (0, allowed, own), (8, own, refused)]);
+    assert_eq!(disks.are_unchanged(), [true; 2]);
+    assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "soak"]
+fn a_run_that_keeps_to_its_manifest_commits_and_a_refusal_in_its_last_moment_aborts() {
+    let (own, disks) = (Ipv4Addr::new(10, 0, 2, 51), Disks::new("hasty"));
+    let start = || {
+        let confined = disks.guest().vif(&format!("manifest=m,ip={own}")).address(own);
+        let mut guest = confined.set("allow=['m: icmp:10.0.2.2']").start();
+        guest.run("echo one >/mnt/new; sync; ping -c 1 10.0.2.2").ok();
+        guest
+    };
+    start().type_line("echo x | timeout 0.1 nc 10.0.2.2 9; poweroff -f");
+    assert!(aborted("hasty").contains("against its manifest"));
+    assert_eq!(disks.are_unchanged(), [true; 2]);
+
+    let mut guest = start();
+    restart("netback");
+    restart("toolstack");
+    guest.run("ping -c 200 -i 0.01 -s 1400 -q 10.0.2.2").ok();
+    guest.type_line(OFF);
+    assert_eq!(host().xoar(&["wait", "hasty"]).ok(), "poweroff\ncommitted");
+    assert_eq!(pings("hasty").len(), 2 * 201);
+    assert_eq!(read_file("hasty-a", "new"), "one");
     assert_nothing_is_left();
 }
 
@@ -179,7 +283,10 @@ fn a_failing_scan_aborts_even_after_the_guest_has_finished() {
     let disks = Disks::new("scanned");
     let mut guest = disks.guest().set(SCANNER).start();
     let given = host().json(&["block-list", "scanned.scanner"]);
-    assert!(given.as_array().unwrap().iter().map(|it| it["writable"].as_bool()).eq([Some(false); 2]), "{given}");
+    assert!(
+        given.as_array().unwrap().iter().map(|it| it["writable"].as_bool()).eq([Some(false); 2]),
+        "{given}"
+    );
     guest.run("echo one >/mnt/new").ok();
     guest.type_line(OFF);
     await_state("scanned", "scanning");
@@ -214,7 +321,10 @@ fn a_change_to_a_boot_sector_or_to_a_disk_with_no_known_filesystem_aborts() {
     guest.run("await /dev/xvd[bc]; for disk in b c; do echo boot | dd of=/dev/xvd$disk conv=fsync; done").ok();
     guest.type_line(OFF);
     let said = aborted("bootkit");
-    assert!(said.contains("xvdb has changed at byte 0") && said.contains("does not understand xvdc"), "{said}");
+    assert!(
+        said.contains("xvdb has changed at byte 0") && said.contains("does not understand xvdc"),
+        "{said}"
+    );
     assert!(disks.are_unchanged() == [true; 2] && export("unknown", NVME) == noise(100_000, 1));
     volume(&["delete", "unknown"], NVME).ok();
 }
@@ -234,7 +344,8 @@ fn a_transaction_outlasts_restarts_of_the_toolstack_and_rollbacks_during_its_com
     assert_eq!(diff("lasting"), ["added xvda /new", "added xvdb /new"]);
     assert_eq!(disks.are_unchanged(), [true; 2]);
 
-    let mut commit = host().command(&["tx", "commit", "lasting"]).stdout(Stdio::null()).spawn().unwrap();
+    let mut commit =
+        host().command(&["tx", "commit", "lasting"]).stdout(Stdio::null()).spawn().unwrap();
     let mut rollbacks = 0;
     while commit.try_wait().unwrap().is_none() {
         restart(NVME);
@@ -268,13 +379,19 @@ fn a_power_cut_during_a_commit_leaves_all_disks_old_or_all_new_and_no_overlay() 
         off.xoar(&["rescue", "export", &name, &file, &disk]).ok();
         sha256(&fs::read(file).unwrap()) == committing.hash
     });
-    println!("the dead host's disks were unchanged: {found:?}\n{}", off.xoar(&["rescue", "list", &disk]).ok());
+    println!(
+        "the dead host's disks were unchanged: {found:?}\n{}",
+        off.xoar(&["rescue", "list", &disk]).ok()
+    );
     *RUNNING.lock().unwrap() = Some(off.boot());
     assert_eq!(found[0], found[1]);
 
     await_state("committing", "committed");
     assert_eq!(committing.installed(), ["one", "two"]);
-    assert_eq!(await_state("running", "aborted")["reasons"][0], "the host has stopped under the guest");
+    assert_eq!(
+        await_state("running", "aborted")["reasons"][0],
+        "the host has stopped under the guest"
+    );
     assert_eq!([running.are_unchanged(), waiting.are_unchanged()], [[true; 2]; 2]);
     assert_eq!(host().xoar(&["tx", "commit", "waiting"]).ok(), "committed");
     assert_eq!(waiting.installed(), ["one", "two"]);

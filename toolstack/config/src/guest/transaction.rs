@@ -15,8 +15,9 @@ use crate::{Diagnostic, Disk, Format, Located, Refusal, Source, quoted, quoted_l
 
 pub const MAX_RULES: usize = 64;
 const MAX_PATH: usize = 256;
-/// The scanner and the Inspector have the guest's name with these behind it.
+/// The scanner, the recorder and the Inspector have the guest's name with these behind it.
 pub const SCANNER_SUFFIX: &str = ".scanner";
+pub const RECORDER_SUFFIX: &str = ".recorder";
 pub const INSPECTOR_SUFFIX: &str = ".inspector";
 
 const ACCESSES: [(&str, Access); 2] = [("read", Access::Read), ("write", Access::Write)];
@@ -153,11 +154,16 @@ impl Guest {
 
     pub(super) fn check_transaction(&self) -> Result<(), Refusal> {
         let longest = XOAR_NAME_SIZE as usize - 1 - INSPECTOR_SUFFIX.len();
-        if self.transaction.is_some() && self.name.len() > longest {
+        if self.transaction.is_none() {
+            Ok(())
+        } else if self.name.len() > longest {
             let help = format!("use {longest} bytes");
-            return Err(Refusal::new("the name is too long for a transaction", help));
+            Err(Refusal::new("the name is too long for a transaction", help))
+        } else if self.vifs.iter().filter(|vif| vif.manifest.is_some()).count() > 1 {
+            Err(Refusal::new("a transaction has at most one vif", "remove the others"))
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 }
 

@@ -50,6 +50,8 @@ pub enum Kind {
         rate: Option<Rate>,
         #[serde(default, skip_serializing_if = "is_default")]
         manifest: Option<Manifest>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        recorder: Option<Mac>,
     },
 }
 
@@ -96,7 +98,7 @@ impl Kind {
     /// Describes a vif with no limits.
     pub fn vif(mac: Mac, bridge: String) -> Self {
         let (ip, permit, model, mtu, rate, manifest) = Default::default();
-        Self::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest }
+        Self::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest, recorder: None }
     }
 
     /// Describes a disk that is no CD-ROM, and has the default options.

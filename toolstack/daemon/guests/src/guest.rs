@@ -104,7 +104,7 @@ fn spec(device: &Device, backend: &str) -> String {
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
         }
-        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest } => {
+        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest, recorder: _ } => {
             pairs.push(format!("bridge={bridge},mac={mac}"));
             pairs.extend(address_list(ip).map(|addresses| format!("ip={addresses}")));
             pairs.extend((!permit.is_empty()).then(|| format!("permit={}", Permit::join(permit))));
@@ -203,6 +203,7 @@ mod tests {
                 mtu,
                 rate,
                 manifest: manifest.clone(),
+                recorder: None,
             },
         ]
         .map(|kind| Device { kind, devid: 0, group: "blue".into() });

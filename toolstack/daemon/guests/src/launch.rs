@@ -281,6 +281,7 @@ impl<'a> Launch<'a> {
             qemu: None,
             gate: None,
             has_new_rules: false,
+            refusals: None,
             hotplug: None,
             adjusting: None,
             replaces: self.replaces.map(|old| old.domain.serial),

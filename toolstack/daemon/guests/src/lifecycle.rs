@@ -78,6 +78,9 @@ pub struct Run {
     /// Whether its manifests have rules that may not be in force yet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_new_rules: bool,
+    /// A transaction's manifest had refused this many of its frames when it ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub refusals: Option<u64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub hotplug: Option<(Slot, Hotplug)>,
     /// What the guest's sizes and schedule are being changed to.
@@ -351,7 +354,17 @@ impl Record {
         let (restarted_as, restart_error, boot_error) = Default::default();
         let (name, config) = (self.name().into(), &self.guest.config);
         let transaction = config.transaction.as_ref().and(config.member.clone()).map(|it| it.id);
-        Exit { name, domid, serial, reason, restarted_as, restart_error, boot_error, transaction }
+        Exit {
+            name,
+            domid,
+            serial,
+            reason,
+            restarted_as,
+            restart_error,
+            boot_error,
+            transaction,
+            refusals: self.run.refusals,
+        }
     }
 }
 
@@ -399,6 +412,7 @@ pub mod tests {
             qemu: None,
             gate: None,
             has_new_rules: false,
+            refusals: None,
             hotplug: None,
             adjusting: None,
             replaces: None,

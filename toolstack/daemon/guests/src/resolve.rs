@@ -50,8 +50,9 @@ pub fn vif(
     let (bridge, candidates) = find_bridge(services, store, backend.as_deref(), bridge.as_deref())?;
     let mac = mac.map_or_else(random_mac, Ok)?;
     let mtu = vif.mtu.or(Some(bridge.mtu).filter(|mtu| *mtu != DEFAULT_MTU));
-    let manifest = vif.manifest.clone();
-    let kind = Kind::Vif { mac, bridge: bridge.name, ip, permit, model, mtu, rate, manifest };
+    let (manifest, recorder) = (vif.manifest.clone(), vif.recorder);
+    let kind =
+        Kind::Vif { mac, bridge: bridge.name, ip, permit, model, mtu, rate, manifest, recorder };
     let device = Device { kind, devid, group: constraint_group.unwrap_or_default() };
     Ok(Wanted { device, candidates, path: None })
 }

@@ -75,7 +75,12 @@ fn take(
         Step::DestroyDomains => {
             // What its manifests have judged last would go with its nodes.
             if seen.guest.is_some_and(|info| !info.is(xen_abi::sys::XOAR_STATE_dying)) {
-                let _ = traffic::catch_up(cx, &record);
+                if record.guest.config.transaction.is_none() {
+                    let _ = traffic::catch_up(cx, &record);
+                } else if record.run.refusals.is_none() {
+                    record.run.refusals = traffic::refusals(cx, &record, PATIENCE).ok();
+                    cx.registry.save(&record)?;
+                }
             }
             cx.destroy(&record.domains(), patience)
         }

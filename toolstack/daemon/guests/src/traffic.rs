@@ -135,6 +135,13 @@ impl Guests {
         Ok(cx.traffic.lock().of(serial))
     }
 
+    /// Returns the first line in a run's log that refuses something that the guest has sent.
+    pub fn first_breach(&self, serial: u64) -> Option<Sighting> {
+        let logs = self.0.traffic.lock();
+        let breaches = logs.0.get(&serial)?.iter().filter(|((_, it), _)| it.is_breach());
+        breaches.min_by_key(|(_, line)| line.first_ns).map(|((_, it), _)| it.clone())
+    }
+
     /// Collects the reports as they come, until XenStore fails. `on_breach` is told the name of a
     /// guest that has been refused something that it sent. It must not block.
     pub fn follow_traffic(&self, on_breach: impl Fn(&str, &Sighting)) -> Result<Infallible> {

@@ -77,7 +77,7 @@ impl Ends {
                 back.extend(options.bps.map(|most| ("max-bytes-per-second", most.to_string())));
                 back.extend(options.guarded.then(|| ("guard", format!("{volume}.guard"))));
             }
-            Kind::Vif { mac, bridge, ip, permit, mtu, rate, manifest, .. } => {
+            Kind::Vif { mac, bridge, ip, permit, mtu, rate, manifest, recorder, .. } => {
                 let both = [("handle", device.devid.to_string()), ("mac", mac.to_string())];
                 front.extend(both.clone());
                 back.extend(both);
@@ -85,6 +85,7 @@ impl Ends {
                 front.extend(mtu.map(|mtu| ("mtu", mtu.to_string())));
                 back.extend(mtu.map(|mtu| ("mtu", mtu.to_string())));
                 back.extend(rate.map(|rate| ("rate", rate.to_string())));
+                back.extend(recorder.map(|mac| ("recorder", mac.to_string())));
                 let words = permit.iter().map(|permit| Permit::name(*permit));
                 let words = Vec::from_iter(words.chain(manifest.as_ref().map(|_| node::PERMIT)));
                 back.extend((!words.is_empty()).then(|| ("permit", words.join(" "))));

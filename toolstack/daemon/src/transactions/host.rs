@@ -6,16 +6,19 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use manifest::Sighting;
+use ring::digest::{SHA256, digest};
 use tainted::Tainted;
 use volumes::Volume;
 use volumes::protocol::Pair;
 use xen_abi::DomId;
-use xoar_api::{EventKind, WaitQuery, word};
+use xenstore_client::xenbus::State;
+use xoar_api::{EventKind, GuestAction, WaitQuery, word};
 use xoar_config::Disk;
 use xoar_guests::Guests;
 use xoar_guests::guest::Config;
 use xoar_guests::host::{Provisioner as _, Volumes as _};
-use xoar_transactions::{Fate, Found, HostResult, Record};
+use xoar_transactions::{Breach, Fate, Found, HostResult, Record};
 
 use crate::error::{Error, Result};
 use crate::events::Events;
@@ -87,8 +90,17 @@ impl xoar_transactions::Host for Host {
         Ok(unfinished::random()?)
     }
 
+    fn boot_ns(&self) -> HostResult<u64> {
+        let host = self.vm.xen().host()?;
+        Ok(host.wallclock_ns.saturating_sub(host.uptime_ns))
+    }
+
     fn is_shutting_down(&self) -> bool {
         self.guests.require_open().is_err()
+    }
+
+    fn first_backend(&self) -> HostResult<String> {
+        Ok(self.catalog.first_backend(None)?.name.clone())
     }
 
     fn resolve(&self, disk: &Disk) -> HostResult<Found> {
@@ -201,9 +213,32 @@ impl xoar_transactions::Host for Host {
         }
     }
 
-    fn audit(&self, guest: &str, detail: &str, _policy: &str) -> HostResult<()> {
-        linux_agent::log!("{guest}: {detail}");
-        Ok(())
+    fn breach(&self, serial: u64) -> Breach {
+        let exit = self.guests.wait_for_exit("", WaitQuery { serial: Some(serial), wait_ms: 0 });
+        match (self.guests.first_breach(serial), exit.map(|exit| exit.map(|it| it.refusals))) {
+            (Some(Sighting { carrier, peer, port, .. }), _) => {
+                let port = if port == 0 { String::new() } else { format!(" port {port}") };
+                Breach::Some(Some(format!("{carrier} to {peer}{port}")))
+            }
+            (None, Ok(None | Some(Some(0)))) => Breach::None,
+            (None, Ok(Some(Some(_)))) => Breach::Some(None),
+            (None, Ok(Some(None)) | Err(_)) => Breach::Unknown,
+        }
+    }
+
+    fn netback_of(&self, guest: &str) -> HostResult<Option<String>> {
+        let vif = self.guests.vifs(guest)?.pop().map(|vif| vif.connection);
+        Ok(vif.filter(|it| it.backend_state == State::Connected as u8).map(|it| it.backend))
+    }
+
+    fn ask_to_power_off(&self, guest: &str) -> HostResult<()> {
+        self.guests.act(guest, GuestAction::Shutdown)
+    }
+
+    fn audit(&self, guest: &str, detail: &str, policy: &str) -> HostResult<()> {
+        let mut hash = [0; 32];
+        hash.copy_from_slice(digest(&SHA256, policy.as_bytes()).as_ref());
+        Ok(self.vm.xen().note_verdict(guest, detail, hash)?)
     }
 
     fn announce(&self, record: &Record) {

@@ -13,7 +13,7 @@ use xoar_guests::guest::Config;
 use crate::error::{Error, Result};
 use crate::host::{Found, Host};
 use crate::record::{Disk, MAX_OPEN, Record, require_free};
-use crate::{inspect, steps};
+use crate::{inspect, network, steps};
 
 /// The record is not on the disk yet. `cloned` gets the volumes that `base=` has made.
 pub fn plan(
@@ -44,6 +44,7 @@ pub fn plan(
     let backend = match shared {
         Some(mut backends) => backends.remove(0),
         None if config.nvram().is_some() => return Err(Error::UefiWithoutDisk),
+        None if network::vif(config).is_some() => host.first_backend()?,
         None => String::new(),
     };
     Ok(Record {
@@ -53,11 +54,13 @@ pub fn plan(
         backend,
         disks,
         has_nvram: config.nvram().is_some(),
+        has_network: network::vif(config).is_some(),
         rules: policy.deny,
         ending: policy.end,
         boot: host.boot()?,
         run: None,
         scan: None,
+        recording: None,
         reasons: Vec::new(),
     })
 }
@@ -85,7 +88,10 @@ pub fn register(host: &dyn Host, record: &Record) -> Result<()> {
 
 pub fn start(host: &dyn Host, record: &Record, config: &Config, paused: bool) -> Result<Created> {
     make_overlays(host, record, config)?;
-    let warnings = make_guards(host, record)?;
+    let mut warnings = make_guards(host, record)?;
+    let recorder = network::vif(config).map(|vif| network::start_recorder(host, record, vif));
+    let (recording, vif) = recorder.transpose()?.unzip();
+    warnings.extend((vif.is_none() && !config.vifs.is_empty()).then(|| network::LEFT_OUT.into()));
     let check = config.transaction.as_ref().and_then(|policy| policy.check.as_ref());
     // The scanner comes first, so that the guest never runs if that cannot start.
     let scan = check.map(|text| {
@@ -93,10 +99,11 @@ pub fn start(host: &dyn Host, record: &Record, config: &Config, paused: bool) ->
         created.map_err(|error| error.about("the scanner"))
     });
     let scan = scan.transpose()?.map(|scanner| scanner.serial);
-    let guest = host.create(on_overlays(record, config), paused)?;
+    let guest =
+        host.create(Config { vifs: Vec::from_iter(vif), ..on_overlays(record, config) }, paused)?;
     steps::update(host, &record.id, |record| {
-        (record.state, record.run, record.scan) =
-            (TransactionState::Running, Some(guest.serial), scan);
+        (record.run, record.scan, record.recording) = (Some(guest.serial), scan, recording);
+        record.state = TransactionState::Running;
     })?;
     Ok(Created { guest, warnings })
 }

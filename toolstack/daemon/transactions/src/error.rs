@@ -44,6 +44,10 @@ pub enum Error {
         "the changes of {0} were not listed, or their list is gone; a Toolstack keeps the latest until it restarts"
     )]
     NoDiff(String),
+    #[error("the recorder of the guest's traffic has not started")]
+    NoRecorder,
+    #[error("{0} has had no network in its transaction, so there is no capture")]
+    NoCapture(String),
     #[error(transparent)]
     Host(#[from] xoar_guests::Error),
 }
@@ -52,14 +56,14 @@ impl Fault for Error {
     fn kind(&self) -> ErrorKind {
         use Error::*;
         match self {
-            NoSuchTransaction(_) | NoDiff(_) => ErrorKind::NotFound,
+            NoSuchTransaction(_) | NoDiff(_) | NoCapture(_) => ErrorKind::NotFound,
             NotNow { .. } | StillOpen(_) | Aborted { .. } | Held { .. } | InUse { .. } => {
                 ErrorKind::Conflict
             }
             TwoBackends(..) | Snapshot(_) | UefiWithoutDisk | NothingToGuard(_)
             | CannotGuard(_) => ErrorKind::Invalid,
             TooMany => ErrorKind::Exhausted,
-            Inspector { .. } => ErrorKind::Internal,
+            Inspector { .. } | NoRecorder => ErrorKind::Internal,
             Host(cause) => cause.kind(),
         }
     }

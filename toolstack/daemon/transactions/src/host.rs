@@ -35,6 +35,16 @@ pub enum Fate {
     Forgotten,
 }
 
+/// What a manifest has refused of the things that a run has sent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Breach {
+    None,
+    /// This names the first of them, if that is still known.
+    Some(Option<String>),
+    /// The run is over, and its NetBack or its Gate has not given a count.
+    Unknown,
+}
+
 /// Any call may block, and any thread may make one. A BlkBack is named by its name.
 pub trait Host: Send + Sync {
     /// Returns what the host's disk has, with the oldest first.
@@ -44,8 +54,11 @@ pub trait Host: Send + Sync {
     /// This differs in each boot of the host.
     fn boot(&self) -> HostResult<String>;
     fn random(&self) -> HostResult<[u8; 6]>;
+    /// The host has booted this long after 1970.
+    fn boot_ns(&self) -> HostResult<u64>;
     fn is_shutting_down(&self) -> bool;
 
+    fn first_backend(&self) -> HostResult<String>;
     fn resolve(&self, disk: &Disk) -> HostResult<Found>;
     /// Is called for each volume that a commit may write to, with the path that names it.
     fn prepare_to_write(&self, backend: &str, volume: &str, path: &str) -> HostResult<()>;
@@ -81,6 +94,10 @@ pub trait Host: Send + Sync {
     /// Destroys the guest of that name, if there is one and it is part of that transaction.
     fn destroy(&self, guest: &str, transaction: &str) -> HostResult<()>;
     fn fate(&self, serial: u64) -> Fate;
+    fn breach(&self, serial: u64) -> Breach;
+    /// Names the NetBack of a guest's first vif, once that is connected.
+    fn netback_of(&self, guest: &str) -> HostResult<Option<String>>;
+    fn ask_to_power_off(&self, guest: &str) -> HostResult<()>;
 
     /// Has Xen add a verdict on a guest to the audit log.
     fn audit(&self, guest: &str, detail: &str, policy: &str) -> HostResult<()>;

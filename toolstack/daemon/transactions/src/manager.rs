@@ -50,6 +50,7 @@ impl Transactions {
     fn undo(&self, record: &Record) -> Result<()> {
         steps::stop_guests(&*self.host, record)?;
         steps::delete_volumes(&*self.host, record)?;
+        steps::delete_capture(&*self.host, record)?;
         self.host.change_records(&mut |records| {
             records.retain(|other| other.id != record.id);
             Ok(())
@@ -93,6 +94,17 @@ impl Transactions {
             self.diffs.lock().put(&id, diff.clone());
         }
         Ok(diff)
+    }
+
+    /// Names the BlkBack and the volume that have the frames of a run which has ended.
+    pub fn capture(&self, guest: &str) -> Result<(String, String)> {
+        match find(&mut self.host.records()?, guest, None)? {
+            record if !record.has_network => Err(Error::NoCapture(guest.into())),
+            &mut Record { state: state @ (Preparing | Running), .. } => {
+                Err(Error::NotNow { guest: guest.into(), state })
+            }
+            record => Ok((record.backend.clone(), record.capture())),
+        }
     }
 
     /// Notes a user's verdict on the disk, and waits as `query` says. It can be repeated.

@@ -1,10 +1,12 @@
 //! What the host's disk keeps of a transaction. The record is there before any of its volumes, and
-//! is open until the last of them is gone. So no failure leaves a volume that nothing knows of.
+//! stays until the last of them is gone. So no failure leaves a volume that nothing knows of.
 
 use serde::{Deserialize, Serialize};
 use volumes::Guard;
 use xoar_api::{Transaction, TransactionState};
-use xoar_config::transaction::{Access, Ending, INSPECTOR_SUFFIX, Rule, SCANNER_SUFFIX};
+use xoar_config::transaction::{
+    Access, Ending, INSPECTOR_SUFFIX, RECORDER_SUFFIX, Rule, SCANNER_SUFFIX,
+};
 
 use crate::error::{Error, Result};
 
@@ -19,11 +21,13 @@ pub struct Record {
     pub id: String,
     pub guest: String,
     pub state: TransactionState,
-    /// This is the BlkBack of all of its volumes. A guest with no disk has none.
+    /// This is the BlkBack of all of its volumes. A guest with no device has none.
     pub backend: String,
     pub disks: Vec<Disk>,
     /// The guest has UEFI variables, and writes to a copy of them that is never committed.
     pub has_nvram: bool,
+    /// It has a vif, and so a capture, which stays for as long as this record does.
+    pub has_network: bool,
     pub rules: Vec<Rule>,
     pub ending: Ending,
     /// The serial numbers belong to this boot of the host.
@@ -31,6 +35,7 @@ pub struct Record {
     /// Each of these is there until its end has been judged.
     pub run: Option<u64>,
     pub scan: Option<u64>,
+    pub recording: Option<u64>,
     /// A transaction that has any is aborted.
     pub reasons: Vec<String>,
 }
@@ -71,7 +76,11 @@ impl Record {
         self.own("nvram")
     }
 
-    /// Lists every volume that it may have made.
+    pub(crate) fn capture(&self) -> String {
+        self.own("pcap")
+    }
+
+    /// Lists every volume that it may have made, except its capture.
     pub(crate) fn own_volumes(&self) -> Vec<String> {
         let mut all = Vec::from_iter(self.has_nvram.then(|| self.nvram()));
         for disk in &self.disks {
@@ -93,6 +102,10 @@ impl Record {
 
     pub(crate) fn scanner(&self) -> String {
         format!("{}{SCANNER_SUFFIX}", self.guest)
+    }
+
+    pub(crate) fn recorder(&self) -> String {
+        format!("{}{RECORDER_SUFFIX}", self.guest)
     }
 
     pub(crate) fn inspector(&self) -> String {

@@ -22,8 +22,8 @@ use xoar_guests::sync::Monitor;
 use crate::diffs::Diffs;
 use crate::error::Result;
 use crate::host::{Fate, Host};
-use crate::inspect;
 use crate::record::{MAX_OVER, Record};
+use crate::{inspect, network};
 
 /// A wait looks again this often, since a BlkBack's rollback can lose its news.
 pub const LOOK_AGAIN: Duration = Duration::from_secs(5);
@@ -60,10 +60,16 @@ pub fn take(host: &dyn Host, diffs: &Monitor<Diffs>, record: &Record) -> Result<
             record.state = if is_doomed { Aborting } else { state };
         })
     };
+    let is_same_boot = host.boot()? == record.boot;
     match record.state {
         Preparing => enter(Aborting, &["its start has failed, or was cut short".into()])?,
-        Running | Scanning if note_ends(host, record)? => {}
-        Running if record.run.is_none() => enter(Inspecting, &[])?,
+        Running | Scanning if note_ends(host, record, is_same_boot)? => {}
+        Running if record.run.is_none() => {
+            if let Some(serial) = record.recording.filter(|_| is_same_boot) {
+                network::stop_recorder(host, record, serial)?;
+            }
+            enter(Inspecting, &[])?
+        }
         Running if record.reasons.is_empty() => return Ok(false),
         Running => {
             host.destroy(&record.guest, &record.id)?;
@@ -98,11 +104,11 @@ pub fn take(host: &dyn Host, diffs: &Monitor<Diffs>, record: &Record) -> Result<
 }
 
 /// Notes what has become of the guest and of the scanner. Says whether there was anything new.
-fn note_ends(host: &dyn Host, record: &Record) -> Result<bool> {
-    let (is_same_boot, mut reasons) = (host.boot()? == record.boot, Vec::new());
-    let mut has_ended = |serial: Option<u64>, who: &str| {
-        let Some(serial) = serial else { return false };
-        let fate = if is_same_boot { host.fate(serial) } else { Fate::Forgotten };
+fn note_ends(host: &dyn Host, record: &Record, is_same_boot: bool) -> Result<bool> {
+    let fate = |serial| if is_same_boot { host.fate(serial) } else { Fate::Forgotten };
+    let ([run, scan], mut reasons) = ([record.run, record.scan].map(|it| it.map(fate)), Vec::new());
+    let mut has_ended = |fate: Option<Fate>, who: &str| {
+        let Some(fate) = fate else { return false };
         reasons.extend(match fate {
             Fate::Runs => None,
             Fate::WaitsForRoom => {
@@ -120,8 +126,12 @@ fn note_ends(host: &dyn Host, record: &Record) -> Result<bool> {
         });
         matches!(fate, Fate::Ended(_) | Fate::Forgotten)
     };
-    let (run_ended, scan_ended) =
-        (has_ended(record.run, "the guest"), has_ended(record.scan, "the scanner"));
+    let (run_ended, scan_ended) = (has_ended(run, "the guest"), has_ended(scan, "the scanner"));
+    if let (Some(serial), Some(recorder), Some(fate)) = (record.run, record.recording, run)
+        && is_same_boot
+    {
+        reasons.extend(network::reasons(host, [serial, recorder], fate));
+    }
     if record.run.is_some() {
         reasons.splice(..0, refusals(host, record)?);
     }
@@ -186,7 +196,7 @@ fn audit(host: &dyn Host, record: &Record, verdict: &str) -> Result<()> {
 }
 
 pub fn stop_guests(host: &dyn Host, record: &Record) -> Result<()> {
-    let guests = [record.guest.clone(), record.scanner(), record.inspector()];
+    let guests = [record.guest.clone(), record.scanner(), record.recorder(), record.inspector()];
     Ok(guests.iter().try_for_each(|guest| host.destroy(guest, &record.id))?)
 }
 
@@ -194,22 +204,26 @@ pub fn delete_volumes(host: &dyn Host, record: &Record) -> Result<()> {
     Ok(record.own_volumes().iter().try_for_each(|volume| host.delete(&record.backend, volume))?)
 }
 
+pub fn delete_capture(host: &dyn Host, record: &Record) -> Result<()> {
+    if record.has_network { Ok(host.delete(&record.backend, &record.capture())?) } else { Ok(()) }
+}
+
 fn finish(host: &dyn Host, record: &Record, state: xoar_api::TransactionState) -> Result<()> {
     stop_guests(host, record)?;
     delete_volumes(host, record)?;
+    // This one takes the place of its guest's earlier transaction, or else of the oldest.
+    let records = host.records()?;
+    let (mut stale, others): (Vec<_>, Vec<_>) =
+        records.iter().filter(|it| it.state.is_over()).partition(|it| it.guest == record.guest);
+    stale.extend(others.into_iter().rev().skip(MAX_OVER - 1));
+    // One whose capture is being read stays until a later transaction ends.
+    stale.retain(|it| delete_capture(host, it).is_ok());
     host.change_records(&mut |records| {
-        records.retain(|other| other.guest != record.guest || other.id == record.id);
+        records.retain(|it| stale.iter().all(|stale| stale.id != it.id));
         for own in records.iter_mut().filter(|it| it.id == record.id) {
-            (own.state, own.run, own.scan) = (state, None, None);
+            (own.state, own.run, own.scan, own.recording) = (state, None, None, None);
             own.rules.clear();
         }
-        let mut extra =
-            records.iter().filter(|it| it.state.is_over()).count().saturating_sub(MAX_OVER);
-        records.retain(|it| {
-            let goes = extra > 0 && it.state.is_over() && it.id != record.id;
-            extra -= usize::from(goes);
-            !goes
-        });
         Ok(())
     })?;
     announce(host, &record.id)

@@ -9,10 +9,11 @@ use sim::{Inspectors, world};
 use xoar_api::TransactionState::*;
 use xoar_api::{ExitReason, Transaction, TransactionQuery, Verdict};
 use xoar_config::{Guest, Source};
-use xoar_transactions::{Fate, Result, Transactions};
+use xoar_transactions::{Breach, Fate, Result, Transactions};
 
 const OFF: Fate = Fate::Ended(ExitReason::Poweroff);
 const SCANNED: &str = r#"tx_check = "kernel = 'scan'\n""#;
+const ONLINE: &str = "vif = ['manifest=m']";
 
 /// These are a filesystem, the same with `/opt/tool`, and the same with `/etc/tool`.
 static IMAGES: LazyLock<[Vec<u8>; 3]> = LazyLock::new(|| {
@@ -34,7 +35,9 @@ fn begin(toolstack: &Transactions, settings: &str) -> Result<()> {
         "name = 'job'; kernel = 'k'; disk = ['a,raw,xvda,rw', 'b,raw,xvdb,rw']; transaction = 1
          tx_deny = ['write:/etc', 'read:xvda:/key']; {settings}"
     );
-    toolstack.begin(&Guest::parse(&Source::new("test", &config), &[]).unwrap().value, false).map(drop)
+    toolstack
+        .begin(&Guest::parse(&Source::new("test", &config), &[]).unwrap().value, false)
+        .map(drop)
 }
 
 /// Has the guest write those images to its two disks.
@@ -53,12 +56,16 @@ fn end(toolstack: &Transactions, verdict: Verdict) -> Result<Transaction> {
 
 /// Says which image each volume has.
 fn volumes() -> [usize; 2] {
-    ["a", "b"].map(|name| world(|world| world.read(name))).map(|it| IMAGES.iter().position(|image| *image == it).unwrap())
+    ["a", "b"]
+        .map(|name| world(|world| world.read(name)))
+        .map(|it| IMAGES.iter().position(|image| *image == it).unwrap())
 }
 
 fn assert_nothing_is_left() {
     world(|world| {
-        assert_eq!(world.volumes(), ["a", "b"]);
+        let names = world.volumes();
+        let is_kept = |name: &String| world.has_record_of(name) && name.ends_with("+pcap");
+        assert_eq!(Vec::from_iter(names.iter().filter(|it| !is_kept(it))), ["a", "b"]);
         assert!(world.guests.values().all(|(_, fate)| matches!(fate, Fate::Ended(_))));
     });
 }
@@ -74,7 +81,7 @@ fn assert_aborted(toolstack: &Transactions, reason: &str) {
 
 #[test]
 fn a_toolstack_restart_or_a_power_cut_at_any_step_leaves_all_disks_old_or_all_new() {
-    for (images, settings) in [([1, 1], SCANNED), ([1, 1], "tx_end = 'ask'"), ([1, 2], "")] {
+    for (images, settings) in [([1, 1], SCANNED), ([1, 1], "tx_end = 'ask'"), ([1, 2], ONLINE)] {
         let go_on = |toolstack: &Transactions| {
             run(images, OFF);
             world(|world| world.run("job.scanner", &[], OFF));
@@ -102,7 +109,10 @@ fn a_toolstack_restart_or_a_power_cut_at_any_step_leaves_all_disks_old_or_all_ne
                     _ => ([0, 0], "job abort"),
                 };
                 let verdicts = world(|world| world.verdicts.clone());
-                assert!(verdicts.iter().all(|it| it == verdict) && verdicts.is_empty() == state.is_none());
+                assert!(
+                    verdicts.iter().all(|it| it == verdict)
+                        && verdicts.is_empty() == state.is_none()
+                );
                 assert_eq!(volumes(), expected, "after {calls} calls");
                 assert_nothing_is_left();
                 outcomes.push(state);
@@ -119,16 +129,29 @@ fn a_toolstack_restart_or_a_power_cut_at_any_step_leaves_all_disks_old_or_all_ne
 #[test]
 fn a_run_that_does_not_end_well_is_aborted() {
     type Case = (&'static str, Fate, fn(&mut sim::World), &'static str);
-    let cases: [Case; 10] = [
+    let cases: [Case; 13] = [
+        (ONLINE, Fate::Runs, |world| world.breach = Breach::Some(None), "against its manifest"),
+        (ONLINE, OFF, |world| world.breach = Breach::Unknown, "is not known"),
+        (ONLINE, OFF, |world| world.run("job.recorder", &[], OFF), "the recorder has ended"),
         ("", Fate::Ended(ExitReason::Crash), |_| (), "`crash`"),
         ("", Fate::Ended(ExitReason::Reboot), |_| (), "`reboot`"),
         ("", Fate::WaitsForRoom, |_| (), "the pool is full"),
         ("", OFF, |world| world.is_shutting_down = true, "the host has shut down"),
-        ("", OFF, |world| world.inspectors = Inspectors::Crash, "the Inspector of xvda has crashed"),
+        (
+            "",
+            OFF,
+            |world| world.inspectors = Inspectors::Crash,
+            "the Inspector of xvda has crashed",
+        ),
         ("tx_end = 'ask'", OFF, |world| world.inspectors = Inspectors::Shirk, "no sound report"),
         ("tx_end = 'abort'", OFF, |_| (), "its config has"),
         ("", OFF, |world| world.write("b", &IMAGES[0]), "`b` has changed"),
-        (SCANNED, Fate::Runs, |world| world.run("job.scanner", &[], Fate::Ended(ExitReason::Crash)), "the scanner"),
+        (
+            SCANNED,
+            Fate::Runs,
+            |world| world.run("job.scanner", &[], Fate::Ended(ExitReason::Crash)),
+            "the scanner",
+        ),
         ("", OFF, |_| (), "the host has stopped"),
     ];
     for (settings, fate, meanwhile, reason) in cases {
@@ -136,7 +159,10 @@ fn a_run_that_does_not_end_well_is_aborted() {
         begin(&toolstack, settings).unwrap();
         run([1, 1], fate);
         world(meanwhile);
-        assert_aborted(&if reason.contains("stopped") { sim::cut_power() } else { toolstack }, reason);
+        assert_aborted(
+            &if reason.contains("stopped") { sim::cut_power() } else { toolstack },
+            reason,
+        );
     }
 }
 
@@ -160,8 +186,13 @@ fn a_waiting_transaction_keeps_its_diff_and_its_volumes_until_a_user_decides() {
 
     let toolstack = sim::cut_power();
     let diff = toolstack.diff("job").unwrap();
-    assert_eq!(Vec::from_iter(diff.changes.iter().map(|it| (&*it.disk, &*it.path))), [("xvdb", "/opt/tool")]);
-    for (settings, refusal) in [("", "is not over"), ("name = 'other'", "in use by the transaction of job")] {
+    assert_eq!(
+        Vec::from_iter(diff.changes.iter().map(|it| (&*it.disk, &*it.path))),
+        [("xvdb", "/opt/tool")]
+    );
+    for (settings, refusal) in
+        [("", "is not over"), ("name = 'other'", "in use by the transaction of job")]
+    {
         assert!(begin(&toolstack, settings).unwrap_err().to_string().contains(refusal));
     }
     end(&toolstack, Verdict::Abort).unwrap();
@@ -178,5 +209,19 @@ fn a_transaction_that_cannot_begin_leaves_nothing() {
         let error = begin(&toolstack, settings).unwrap_err().to_string();
         assert!(error.contains(refusal) && toolstack.list().unwrap().is_empty(), "{error}");
         assert_nothing_is_left();
+    }
+}
+
+#[test]
+fn only_a_vif_with_a_manifest_is_kept_and_a_capture_goes_with_its_record() {
+    let toolstack = boot();
+    for (settings, vifs) in [(ONLINE, 1), (ONLINE, 1), ("vif = ['', '']", 0)] {
+        begin(&toolstack, settings).unwrap();
+        let given = world(|world| world.running("job").unwrap().0.vifs.clone());
+        assert!(given.len() == vifs && given.iter().all(|vif| vif.recorder.is_some()));
+        run([0, 0], OFF);
+        assert_eq!(settled(&toolstack).state, Committed);
+        assert_eq!(toolstack.capture("job").is_ok(), vifs == 1);
+        assert_eq!(world(|world| world.volumes().len()), 2 + vifs);
     }
 }

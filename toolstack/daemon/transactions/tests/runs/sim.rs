@@ -15,7 +15,9 @@ use volumes::protocol::{Pair, Request};
 use volumes::{Guard, Io, Medium, Owner, Pool, Volume};
 use xoar_api::{DomainState, ExitReason};
 use xoar_guests::guest::Config;
-use xoar_transactions::{Fate, Found, Host, HostResult, INSPECTOR_KERNEL, Record, Result, Transactions};
+use xoar_transactions::{
+    Breach, Fate, Found, Host, HostResult, INSPECTOR_KERNEL, Record, Result, Transactions,
+};
 
 #[derive(Clone)]
 struct Memory(Rc<RefCell<Vec<u8>>>);
@@ -74,6 +76,7 @@ pub struct World {
     pub verdicts: Vec<String>,
     pub inspectors: Inspectors,
     pub is_shutting_down: bool,
+    pub breach: Breach,
     /// The Toolstack is dead once it has made this many more calls.
     pub calls_left: usize,
 }
@@ -100,6 +103,7 @@ pub fn boot(volumes: &[(&str, &[u8])]) -> Transactions {
         verdicts,
         inspectors: Inspectors::Work,
         is_shutting_down: false,
+        breach: Breach::None,
         calls_left: 0,
     }));
     restart()
@@ -142,8 +146,14 @@ impl World {
         self.pool.volumes(owner()).unwrap().into_iter().map(|volume| volume.name).collect()
     }
 
+    pub fn has_record_of(&self, volume: &str) -> bool {
+        self.records.iter().any(|record| volume.contains(&record.id))
+    }
+
     pub fn running(&mut self, name: &str) -> Option<&mut (Config, Fate)> {
-        self.guests.values_mut().find(|(it, fate)| it.name == name && !matches!(fate, Fate::Ended(_)))
+        self.guests
+            .values_mut()
+            .find(|(it, fate)| it.name == name && !matches!(fate, Fate::Ended(_)))
     }
 
     /// Has a guest write these contents to its disks, and then meet that fate.
@@ -166,10 +176,15 @@ impl World {
     fn inspect(&mut self, config: &Config) -> Fate {
         let [scratch, old, new] = [0, 1, 2].map(|at| self.read(&config.disks[at].target));
         if self.inspectors == Inspectors::Work {
-            let report = inspector::inspect(&Job::decode(&scratch).unwrap(), &Image(old), &Image(new));
+            let report =
+                inspector::inspect(&Job::decode(&scratch).unwrap(), &Image(old), &Image(new));
             self.write(&config.disks[0].target, &report.encode());
         }
-        Fate::Ended(if self.inspectors == Inspectors::Crash { ExitReason::Crash } else { ExitReason::Poweroff })
+        Fate::Ended(if self.inspectors == Inspectors::Crash {
+            ExitReason::Crash
+        } else {
+            ExitReason::Poweroff
+        })
     }
 }
 
@@ -230,18 +245,22 @@ impl Host for Sim {
     }
 
     fn replace(&self, _: &str, pairs: Vec<Pair>) -> HostResult<()> {
-        call(|world| drop(world.pool.run(owner(), &Request::Revert { pairs, consume: true }).unwrap()))
+        call(|world| {
+            drop(world.pool.run(owner(), &Request::Revert { pairs, consume: true }).unwrap())
+        })
     }
 
     fn changed(&self, _: &str, [new, old]: [&Volume; 2], _: usize) -> HostResult<Vec<Range<u64>>> {
-        let ranges = call(|world| world.pool.all_ranges(owner(), &new.name, Some(&old.name)).unwrap())?;
+        let ranges =
+            call(|world| world.pool.all_ranges(owner(), &new.name, Some(&old.name)).unwrap())?;
         Ok(ranges.iter().map(|range| range.offset..range.offset + range.bytes).collect())
     }
 
     fn create_volume(&self, _: &str, name: &str, bytes: u64, content: &[u8]) -> HostResult<()> {
         call(|world| {
             let bytes = bytes.min(4096);
-            let request = Request::Create { name: name.into(), bytes, complete: true, reserved: false };
+            let request =
+                Request::Create { name: name.into(), bytes, complete: true, reserved: false };
             world.pool.run(owner(), &request).unwrap();
             world.write(name, content);
         })
@@ -259,7 +278,10 @@ impl Host for Sim {
         call(|world| {
             assert!(world.running(&config.name).is_none() && config.runnable().is_ok());
             let is_inspector = config.kernel.as_deref() == Some(INSPECTOR_KERNEL);
-            let (name, fate) = (config.name.clone(), if is_inspector { world.inspect(&config) } else { Fate::Runs });
+            let (name, fate) = (
+                config.name.clone(),
+                if is_inspector { world.inspect(&config) } else { Fate::Runs },
+            );
             world.serials += 1;
             world.guests.insert(world.serials, (config, fate));
             xoar_api::Guest {
@@ -284,6 +306,26 @@ impl Host for Sim {
 
     fn fate(&self, serial: u64) -> Fate {
         world(|world| world.guests[&serial].1)
+    }
+
+    fn breach(&self, _: u64) -> Breach {
+        world(|world| world.breach.clone())
+    }
+
+    fn netback_of(&self, _: &str) -> HostResult<Option<String>> {
+        call(|_| Some("netback".into()))
+    }
+
+    fn ask_to_power_off(&self, guest: &str) -> HostResult<()> {
+        call(|world| world.run(guest, &[], Fate::Ended(ExitReason::Poweroff)))
+    }
+
+    fn boot_ns(&self) -> HostResult<u64> {
+        call(|_| 0)
+    }
+
+    fn first_backend(&self) -> HostResult<String> {
+        call(|_| "blkback".into())
     }
 
     fn audit(&self, guest: &str, detail: &str, _: &str) -> HostResult<()> {

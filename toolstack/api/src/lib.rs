@@ -28,6 +28,7 @@ mod spares;
 mod stored;
 pub mod stream;
 mod target;
+mod transaction;
 mod update;
 mod volume;
 
@@ -51,6 +52,7 @@ pub use shares::*;
 pub use spares::*;
 pub use stored::*;
 pub use target::Word;
+pub use transaction::*;
 pub use update::*;
 pub use volume::*;
 

@@ -46,6 +46,8 @@ pub fn program(
     if class == Class::Toolstack {
         let name = vm_settings::GATE_PATH.trim_start_matches('/');
         archive.add(entry(name, FILE), &parts.read("bin/gate")?);
+        let name = inspection::PROGRAM.trim_start_matches('/');
+        archive.add(entry(name, FILE), &parts.read("bin/inspector")?);
     }
     archive.add(entry("dev", FOLDER), &[]);
     archive.add(entry("dev/console", DEVICE).rdev_major(5).rdev_minor(1), &[]);

@@ -26,7 +26,7 @@ const DIALOGUES: [(&str, &[(&str, &str)]); 4] = [
 ];
 
 /// A part of a line, and a part of what that line must print.
-const ANSWERS: [(&str, &str); 9] = [
+const ANSWERS: [(&str, &str); 11] = [
     ("network-log", "other.test"),
     ("lab up", "public-cloud is ready"),
     ("service status", "timer 60s"),
@@ -36,6 +36,8 @@ const ANSWERS: [(&str, &str); 9] = [
     ("network-list", "/backend/vif/"),
     ("volume list", "web-root"),
     ("vncviewer", "RFB 003.008"),
+    ("demo-install.cfg", "committed"),
+    ("tx diff", "/usr/local/bin/hello"),
 ];
 
 /// Gives the desk what the pages take for granted, and fills in their blanks.

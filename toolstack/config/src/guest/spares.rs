@@ -24,6 +24,9 @@ impl Guest {
         if self.name.len() > MAX_NAME {
             let help = format!("use {MAX_NAME} bytes");
             Err(Refusal::new("the name is too long for a guest with spares", help))
+        } else if self.transaction.is_some() {
+            let help = "remove one of them; a spare's own disks are thrown away in any case";
+            Err(Refusal::new("a transaction cannot have spares", help))
         } else if self.vifs.iter().any(|vif| !vif.ip.is_empty()) {
             let help = "remove ip=, so that each takes its own from DHCP";
             Err(Refusal::new("all spares would have the same address", help))

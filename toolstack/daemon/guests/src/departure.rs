@@ -125,6 +125,7 @@ fn request_node(record: &Record) -> String {
 
 fn describe(cx: &Context, mut record: Record) -> Result<Description> {
     let (name, run) = (record.name().to_owned(), record.run.clone());
+    record.require_no_transaction()?;
     let info = cx.require_live(&record)?;
     if is_paused(&info) {
         return Err(Error::Paused(name));

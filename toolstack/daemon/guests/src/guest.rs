@@ -114,7 +114,7 @@ fn spec(device: &Device, backend: &str) -> String {
             let access = if *writable { "rw" } else { "ro" };
             pairs.push(format!("vdev={vdev},access={access},target={volume}"));
         }
-        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest } => {
+        Kind::Vif { mac, bridge, ip, permit, model, mtu, rate, manifest, recorder: _ } => {
             pairs.push(format!("bridge={bridge},mac={mac}"));
             pairs.extend(address_list(ip).map(|addresses| format!("ip={addresses}")));
             pairs.extend((!permit.is_empty()).then(|| format!("permit={}", Permit::join(permit))));
@@ -178,6 +178,7 @@ mod tests {
             r##"kernel='k'; hostname='a.b'; instance_id='i'; user_data="#a\n'\""; netmask=24"##,
             "kernel='k'; ssh_keys='ssh-rsa AAAA é'; netmask=8; gateway='10.0.0.1'; dns=['::1']",
             "kernel='k'; gate='netmask=8,gateway=10.0.0.1,dns=10.0.0.2 10.0.0.3'",
+            r#"kernel='k'; transaction=1; tx_end='ask'; tx_check="kernel='scan'\n""#,
         ] {
             let config = read(&format!("name='a\"b'; memory=99; vcpus=2; {settings}"));
             let guest = Guest { config, devices: Vec::new() };
@@ -212,6 +213,7 @@ mod tests {
                 mtu,
                 rate,
                 manifest: manifest.clone(),
+                recorder: None,
             },
         ]
         .map(|kind| Device { kind, devid: 0, group: "blue".into() });

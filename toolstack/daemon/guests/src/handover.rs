@@ -199,7 +199,17 @@ pub(crate) fn require_here<'a>(
     volumes: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<()> {
     let entries = cx.host.ledger.entries();
-    for entry in entries.map_err(|it| it.about("cannot tell which guests have migrated away"))? {
+    let entries = entries.map_err(|it| it.about("cannot tell which guests have migrated away"))?;
+    require_not_given(entries, name, volumes)
+}
+
+/// Does the same with the ledger's entries.
+pub fn require_not_given<'a>(
+    entries: Vec<Entry>,
+    name: &str,
+    volumes: impl Iterator<Item = &'a str> + Clone,
+) -> Result<()> {
+    for entry in entries {
         let is_noted = |volume: &str| entry.volumes.iter().any(|noted| noted.name == volume);
         if entry.state == Given && (entry.guest == name || volumes.clone().any(is_noted)) {
             return Err(Error::GivenAway(entry.guest));

@@ -3,6 +3,8 @@
 //! What the analyst types reaches the server only as parameters. A name that the log has never
 //! seen is an error, so that a typing mistake cannot read as "nobody was exposed".
 
+mod fleet;
+
 use crate::report::{Layout, Report};
 use crate::{Database, Error, Kind, schema, timeline};
 

@@ -3,13 +3,14 @@
 use crate::{Database, Error};
 
 /// In order. One that has been released never changes.
-const MIGRATIONS: [&str; 6] = [
+const MIGRATIONS: [&str; 7] = [
     include_str!("../migrations/0001-log.sql"),
     include_str!("../migrations/0002-periods.sql"),
     include_str!("../migrations/0003-queries.sql"),
     include_str!("../migrations/0004-clocks.sql"),
     include_str!("../migrations/0005-questions.sql"),
     include_str!("../migrations/0006-moves.sql"),
+    include_str!("../migrations/0007-fleet.sql"),
 ];
 /// The schema that this code reads and writes.
 pub const VERSION: usize = MIGRATIONS.len();

@@ -9,6 +9,9 @@ use utoipa::ToSchema;
 pub const SERVER_NAME: &str = "toolstack.xoar";
 /// A client certificate with this DNS name is read-only.
 pub const READ_ONLY_NAME: &str = "read-only.xoar";
+/// One with this name is an operator's. It has [`READ_ONLY_NAME`] too, so that a host which does
+/// not know the role takes it for read-only, and not for an administrator's.
+pub const OPERATOR_NAME: &str = "operator.xoar";
 /// The most keys that one Toolstack keeps revoked.
 pub const MAX_REVOCATIONS: usize = 1024;
 /// The header of a response that tells its client of a certificate that is about to expire.
@@ -19,6 +22,8 @@ pub const WARNING_HEADER: &str = "Xoar-Warning";
 pub enum Role {
     /// Changes nothing, and sees no guest's disk, console or screen.
     ReadOnly,
+    /// Also makes, migrates and deletes guests and their volumes, and changes nothing of the host.
+    Operator,
     Admin,
 }
 
@@ -31,10 +36,37 @@ pub struct Rate {
 }
 
 impl Role {
+    /// Reads a client certificate's role from the DNS names that it has.
+    pub fn of_certificate(has_name: impl Fn(&str) -> bool) -> Self {
+        match (has_name(OPERATOR_NAME), has_name(READ_ONLY_NAME)) {
+            (true, _) => Self::Operator,
+            (_, true) => Self::ReadOnly,
+            _ => Self::Admin,
+        }
+    }
+
+    /// The DNS names that mark a certificate as this role's.
+    pub fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::ReadOnly => &[READ_ONLY_NAME],
+            Self::Operator => &[READ_ONLY_NAME, OPERATOR_NAME],
+            Self::Admin => &[],
+        }
+    }
+
+    /// How a message calls the clients of this role.
+    pub fn clients(self) -> &'static str {
+        match self {
+            Self::ReadOnly => "read-only clients",
+            Self::Operator => "operators",
+            Self::Admin => "administrators",
+        }
+    }
+
     /// How many long polls and streams of events the clients of this role may have open in all.
     pub fn max_streams(self) -> usize {
         match self {
-            Self::ReadOnly => 100,
+            Self::ReadOnly | Self::Operator => 100,
             Self::Admin => 400,
         }
     }
@@ -42,6 +74,7 @@ impl Role {
     pub fn rate(self) -> Rate {
         match self {
             Self::ReadOnly => Rate { per_second: 10, burst: 100 },
+            Self::Operator => Rate { per_second: 100, burst: 1000 },
             Self::Admin => Rate { per_second: 200, burst: 2000 },
         }
     }

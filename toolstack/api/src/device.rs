@@ -47,6 +47,9 @@ pub struct Vif {
     pub mac: String,
     pub bridge: String,
     pub ip: Option<String>,
+    /// Those that its NetBack has seen the guest lease or take, beside the ones in `ip`.
+    #[serde(default)]
+    pub addresses: Vec<String>,
     #[serde(flatten)]
     pub connection: Connection,
 }

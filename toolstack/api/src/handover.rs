@@ -6,6 +6,10 @@
 
 use crate::{MoveState, MoveStep};
 
+/// The guest is suspended once a round has been this small, or after so many rounds.
+const LITTLE: u64 = 1 << 20;
+const MAX_LIVE_ROUNDS: usize = 8;
+
 /// Takes a step of the migration on one host.
 pub type Host<'a, E> = &'a dyn Fn(MoveStep) -> Result<MoveState, E>;
 
@@ -50,4 +54,27 @@ fn follow<E>(verdict: MoveState, source: Host<E>, target: Host<E>) -> Result<Out
     source(step)?;
     // The target keeps its verdict for as long as the source may ask for it.
     target(MoveStep::Finish).map(|_| outcome)
+}
+
+/// Another live round helps only while the rounds shrink. `rounds` has the bytes of each so far.
+pub fn is_time_to_stop(rounds: &[u64]) -> bool {
+    match *rounds {
+        [] => false,
+        [.., before, last] if last > before / 4 * 3 => true,
+        [.., last] => last <= LITTLE || rounds.len() >= MAX_LIVE_ROUNDS,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn live_rounds_go_on_while_they_shrink_and_much_is_left() {
+        let stops = |mib: &[u64]| is_time_to_stop(&Vec::from_iter(mib.iter().map(|mib| mib << 20)));
+        assert!(!stops(&[]) && !stops(&[900]) && !stops(&[900, 40, 20]));
+        assert!(
+            stops(&[900, 1]) && stops(&[900, 40, 38]) && stops(&[900, 400, 200, 90, 40, 20, 9, 4])
+        );
+    }
 }

@@ -229,13 +229,13 @@ routes! {
     /// List the guests
     Guests = get "/v1/guests", ReadOnly, guests() -> Vec<Guest>;
     /// Create a guest, wholly or not at all
-    CreateGuest = post "/v1/guests", Admin, create_guest(CreateGuest) -> Created;
+    CreateGuest = post "/v1/guests", Operator, create_guest(CreateGuest) -> Created;
     /// Describe a guest
     Guest(guest: String) = get "/v1/guests/{guest}", ReadOnly, guest() -> Guest;
     /// Destroy a guest, and wait until its domain and XenStore nodes are gone
-    DestroyGuest(guest: String) = delete "/v1/guests/{guest}", Admin, destroy_guest() -> ();
+    DestroyGuest(guest: String) = delete "/v1/guests/{guest}", Operator, destroy_guest() -> ();
     /// Act on a guest, without waiting for it
-    GuestAction(guest: String, action: GuestAction) = post "/v1/guests/{guest}/{action}", Admin,
+    GuestAction(guest: String, action: GuestAction) = post "/v1/guests/{guest}/{action}", Operator,
         guest_action() -> ();
     /// Rename a guest, and the stored guest of that name
     RenameGuest(guest: String) = post "/v1/guests/{guest}/rename", Admin,
@@ -308,19 +308,19 @@ routes! {
     Restore(?query: RestoreQuery) = post "/v1/restore", Admin,
         restore(Upload as "application/octet-stream") -> Created;
     /// Describe a guest for the host that is to take it
-    Migrant(guest: String) = get "/v1/guests/{guest}/migration", Admin, migrant() -> Migrant;
+    Migrant(guest: String) = get "/v1/guests/{guest}/migration", Operator, migrant() -> Migrant;
     /// Check that such a guest can run here, and set aside what it needs
-    Invite = post "/v1/moves", Admin, invite(Migrant) -> Invitation;
+    Invite = post "/v1/moves", Operator, invite(Migrant) -> Invitation;
     /// Begin to send a guest to the host that has invited it
-    Migrate(guest: String) = post "/v1/guests/{guest}/migration", Admin, migrate(Migrate) -> Move;
+    Migrate(guest: String) = post "/v1/guests/{guest}/migration", Operator, migrate(Migrate) -> Move;
     /// Read a saved guest, or a migration's next round
-    SendRound(id: String, ?query: RoundQuery) = post "/v1/moves/{id}/round", Admin,
+    SendRound(id: String, ?query: RoundQuery) = post "/v1/moves/{id}/round", Operator,
         send_round() -> Download as "application/octet-stream";
     /// Write a migration's next round
-    ReceiveRound(id: String) = put "/v1/moves/{id}/round", Admin,
+    ReceiveRound(id: String) = put "/v1/moves/{id}/round", Operator,
         receive_round(Upload as "application/octet-stream") -> ();
     /// Take a step toward the end of a save or a migration
-    MoveStep(id: String, step: MoveStep) = post "/v1/moves/{id}/{step}", Admin, move_step() -> MoveState;
+    MoveStep(id: String, step: MoveStep) = post "/v1/moves/{id}/{step}", Operator, move_step() -> MoveState;
     /// List the saves and migrations that are not over
     Moves = get "/v1/moves", ReadOnly, moves() -> Vec<Move>;
 
@@ -344,18 +344,18 @@ routes! {
     /// List the volumes
     Volumes(?query: VolumeQuery) = get "/v1/volumes", ReadOnly, volumes() -> Vec<Volume>;
     /// Make a volume of zeros
-    CreateVolume = post "/v1/volumes", Admin, create_volume(CreateVolume) -> Volume;
+    CreateVolume = post "/v1/volumes", Operator, create_volume(CreateVolume) -> Volume;
     /// Describe a volume
     Volume(volume: String, ?query: VolumeQuery) = get "/v1/volumes/{volume}", ReadOnly,
         volume() -> Volume;
     /// Make a volume from the body, or apply a difference to it, wholly or not at all
-    ImportVolume(volume: String, ?query: ImportQuery) = put "/v1/volumes/{volume}/content", Admin,
+    ImportVolume(volume: String, ?query: ImportQuery) = put "/v1/volumes/{volume}/content", Operator,
         import_volume(Upload as "application/octet-stream") -> Volume;
     /// Read a volume as it is at one instant
     ExportVolume(volume: String, ?query: ExportQuery) = get "/v1/volumes/{volume}/content", Admin,
         export_volume() -> Download as "application/octet-stream";
     /// Make a writable copy of a volume, which shares its blocks
-    CloneVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/clone", Admin,
+    CloneVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/clone", Operator,
         clone_volume(CloneVolume) -> Volume;
     /// Make a read-only copy of a volume, which shares its blocks
     SnapshotVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/snapshot",
@@ -370,10 +370,10 @@ routes! {
     ThinVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/thin", Admin,
         thin_volume() -> Volume;
     /// Grow a volume, also one in use
-    ResizeVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/resize", Admin,
+    ResizeVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/resize", Operator,
         resize_volume(ResizeVolume) -> Volume;
     /// Delete a volume
-    DeleteVolume(volume: String, ?query: DeleteQuery) = delete "/v1/volumes/{volume}", Admin,
+    DeleteVolume(volume: String, ?query: DeleteQuery) = delete "/v1/volumes/{volume}", Operator,
         delete_volume() -> ();
     /// Show the room in the BlkBacks' pools
     Pools(?query: VolumeQuery) = get "/v1/pools", ReadOnly, pools() -> Vec<Pool>;

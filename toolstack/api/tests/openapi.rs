@@ -17,7 +17,7 @@ fn operations() -> Vec<(String, String, Value)> {
 }
 
 #[test]
-fn every_operation_is_a_route_with_its_role_and_only_an_admin_changes_anything() {
+fn every_operation_is_a_route_with_its_role_and_no_reader_changes_anything() {
     for (method, path, operation) in operations() {
         let parameters = operation["parameters"].as_array().unwrap().iter();
         let needed = parameters.filter(|it| it["in"] == "query" && it["required"] == true);
@@ -26,8 +26,15 @@ fn every_operation_is_a_route_with_its_role_and_only_an_admin_changes_anything()
         let route = Route::parse(&method, &(path.replace(['{', '}'], "") + &query)).unwrap();
         assert_eq!(Route::parse(&method, &route.request_line().1).as_ref(), Ok(&route));
         assert_eq!(operation["x-role"], serde_json::json!(route.role()), "{path}");
-        assert!(method == "GET" || route.role() == Role::Admin, "{method} {path}");
+        assert!(method == "GET" || route.role() > Role::ReadOnly, "{method} {path}");
     }
+}
+
+#[test]
+fn an_operator_changes_only_guests_their_volumes_and_their_migrations() {
+    let own = operations().into_iter().filter(|(.., operation)| operation["x-role"] == "operator");
+    let places = own.map(|(_, path, _)| path.split('/').nth(2).unwrap().to_owned());
+    assert_eq!(Vec::from_iter(BTreeSet::from_iter(places)), ["guests", "moves", "volumes"]);
 }
 
 #[test]

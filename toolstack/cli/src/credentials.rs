@@ -22,6 +22,9 @@ pub enum Command {
         /// It changes nothing, and sees no guest's disk, console or screen
         #[arg(long)]
         read_only: bool,
+        /// It makes, migrates and deletes guests and volumes, and changes nothing of the host
+        #[arg(long, conflicts_with = "read_only")]
+        operator: bool,
         #[command(flatten)]
         lifetime: Lifetime,
     },
@@ -73,8 +76,12 @@ pub fn run(session: &Session, command: Command) -> Result<()> {
             });
             table(["Name", "Role", "State", "Key id", "Expires"], rows);
         }),
-        Command::Issue { name, folder, read_only, lifetime } => {
-            let role = if read_only { Role::ReadOnly } else { Role::Admin };
+        Command::Issue { name, folder, read_only, operator, lifetime } => {
+            let role = match (read_only, operator) {
+                (true, _) => Role::ReadOnly,
+                (_, true) => Role::Operator,
+                _ => Role::Admin,
+            };
             let issued = signer(lifetime)?.issue(&name, role, &folder)?;
             session.show(&issued, |_| {
                 let end = expiry(issued.expires_s);

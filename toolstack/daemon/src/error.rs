@@ -20,6 +20,10 @@ pub enum Error {
     Revoked,
     #[error("this certificate is read-only")]
     ReadOnly,
+    #[error("this certificate is an operator's, and that needs an administrator's")]
+    NotForOperators,
+    #[error("the volume {0} is the host's own, and needs an administrator's certificate")]
+    HostsVolume(String),
     #[error("this certificate may send {} requests a second, or {} at once", .0.per_second, .0.burst)]
     OverRate(Rate),
     #[error(
@@ -307,8 +311,9 @@ impl Fault for Error {
             | ChecksumWithExtents
             | WrongChecksum { .. } => ErrorKind::Invalid,
             NotUpgradable(_) | NoConsole | NoVnc | StateNewer { .. } => ErrorKind::Unsupported,
-            Revoked | ReadOnly | NotTheAuthority | NotTheHosts(_) | NodeDenied(_)
-            | SerialLineOff | NotItsManager(_) | LogIsConsole(_) => ErrorKind::Forbidden,
+            Revoked | ReadOnly | NotForOperators | HostsVolume(_) | NotTheAuthority
+            | NotTheHosts(_) | NodeDenied(_) | SerialLineOff | NotItsManager(_)
+            | LogIsConsole(_) => ErrorKind::Forbidden,
             Expired { .. } | OlderThanList(_) => ErrorKind::Expired,
             NoListOnDisk
             | NoSuchNode(_)

@@ -7,7 +7,7 @@ use xoar_api::body::{Body, Call, Download, EventStream, Input, Metrics, Reply, U
 use xoar_api::*;
 use xoar_guests::Guests;
 
-use crate::access::revocations::Access;
+use crate::access::{operators, revocations::Access};
 use crate::audit::log::AuditLog;
 use crate::console::{reader::Console, screen::Screens};
 use crate::counters::DeviceCounters;
@@ -162,7 +162,8 @@ impl Handlers for Routes {
         Ok(self.guests.list()?.into_iter().map(|guest| self.waiting.mark(guest)).collect())
     }
 
-    fn create_guest(&self, _: &mut Call, request: CreateGuest) -> Result<Created> {
+    fn create_guest(&self, call: &mut Call, request: CreateGuest) -> Result<Created> {
+        operators::check_config(&call.caller, &request.config, &request.overrides)?;
         Ok(self.guests.create(&request)?)
     }
 
@@ -317,7 +318,8 @@ impl Handlers for Routes {
         self.moves.describe(&guest)
     }
 
-    fn invite(&self, _: &mut Call, migrant: Migrant) -> Result<Invitation> {
+    fn invite(&self, call: &mut Call, migrant: Migrant) -> Result<Invitation> {
+        operators::check_migrant(&call.caller, &migrant)?;
         self.moves.invite(migrant)
     }
 
@@ -374,17 +376,19 @@ impl Handlers for Routes {
         self.storage.volumes.list(query.backend.as_deref())
     }
 
-    fn create_volume(&self, _: &mut Call, request: CreateVolume) -> Result<Volume> {
+    fn create_volume(&self, call: &mut Call, request: CreateVolume) -> Result<Volume> {
+        operators::check_volume(&call.caller, &request.name)?;
         self.storage.volumes.create(&request)
     }
 
     fn import_volume(
         &self,
-        _: &mut Call,
+        call: &mut Call,
         name: String,
         query: ImportQuery,
         content: Upload,
     ) -> Result<Volume> {
+        operators::check_volume(&call.caller, &name)?;
         Ok(self.storage.volumes.describe(self.storage.imports.import(&name, &query, content.0)?))
     }
 
@@ -394,11 +398,13 @@ impl Handlers for Routes {
 
     fn clone_volume(
         &self,
-        _: &mut Call,
+        call: &mut Call,
         name: String,
         query: VolumeQuery,
         copy: CloneVolume,
     ) -> Result<Volume> {
+        operators::check_volume(&call.caller, &name)?;
+        operators::check_volume(&call.caller, &copy.name)?;
         self.storage.volumes.copy(&name, query.backend.as_deref(), &copy.name, false)
     }
 
@@ -442,15 +448,17 @@ impl Handlers for Routes {
 
     fn resize_volume(
         &self,
-        _: &mut Call,
+        call: &mut Call,
         name: String,
         query: VolumeQuery,
         new: ResizeVolume,
     ) -> Result<Volume> {
+        operators::check_volume(&call.caller, &name)?;
         self.storage.volumes.resize(&name, query.backend.as_deref(), new.size_bytes)
     }
 
-    fn delete_volume(&self, _: &mut Call, name: String, query: DeleteQuery) -> Result<()> {
+    fn delete_volume(&self, call: &mut Call, name: String, query: DeleteQuery) -> Result<()> {
+        operators::check_volume(&call.caller, &name)?;
         self.storage.volumes.delete(&name, &query)
     }
 

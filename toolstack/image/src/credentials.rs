@@ -21,7 +21,7 @@ use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use vm_settings::{Clients, Tls};
 use x509_parser::extensions::GeneralName;
-use xoar_api::{READ_ONLY_NAME, Role, SERVER_NAME, is_key_id};
+use xoar_api::{Role, SERVER_NAME, is_key_id};
 
 use crate::Error;
 use crate::file::read_text;
@@ -99,12 +99,12 @@ impl Authority {
     }
 
     fn establish(&self, whose: &str) -> Result<(), Error> {
-        let mut params = named(&format!("Xoar authority of {whose}"), None)?;
+        let mut params = named(&format!("Xoar authority of {whose}"), &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = new_key()?;
         save_pair(&self.folder, "ca", &(params.self_signed(&key)?.pem(), key))?;
-        let (mut server, key) = (named("server", Some(SERVER_NAME))?, new_key()?);
+        let (mut server, key) = (named("server", &[SERVER_NAME])?, new_key()?);
         server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         save_pair(&self.folder, "server", &(self.sign(server, &key)?, key))?;
         save_pair(&self.folder, Self::ADMIN, &self.sign_client(Self::ADMIN, Role::Admin)?)
@@ -127,7 +127,7 @@ impl Authority {
 
     /// A host takes the start of the validity as the time of issue, and never as too early.
     fn certify(&self, name: &str, role: Role, key: &impl PublicKeyData) -> Result<String, Error> {
-        let mut params = named(name, (role == Role::ReadOnly).then_some(READ_ONLY_NAME))?;
+        let mut params = named(name, role.names())?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         let now = SystemTime::now();
         (params.not_before, params.not_after) = (now.into(), (now + self.lifetime).into());
@@ -284,12 +284,11 @@ impl Certificate {
         let parsed = pem.parse_x509().map_err(|_| bad())?;
         let name = parsed.subject().iter_common_name().find_map(|name| name.as_str().ok());
         let others = parsed.subject_alternative_name().map_err(|_| bad())?;
-        let mark = GeneralName::DNSName(READ_ONLY_NAME);
-        let read_only = others.is_some_and(|names| names.value.general_names.contains(&mark));
+        let others = others.map_or(&[][..], |names| &names.value.general_names);
         let hash = digest(&SHA256, parsed.public_key().raw);
         Ok(Self {
             name: name.ok_or_else(bad)?.into(),
-            role: if read_only { Role::ReadOnly } else { Role::Admin },
+            role: Role::of_certificate(|name| others.contains(&GeneralName::DNSName(name))),
             key_id: hex::encode(hash),
             revoked: file.parent().is_some_and(|folder| folder.ends_with(REVOKED)),
             expires_s: xoar_api::expiry(parsed.validity().not_after.timestamp()),
@@ -306,8 +305,9 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 }
 
 /// It does not expire, unless the caller sets an end.
-fn named(common_name: &str, dns_name: Option<&str>) -> Result<CertificateParams, Error> {
-    let mut params = CertificateParams::new(Vec::from_iter(dns_name.map(String::from)))?;
+fn named(common_name: &str, dns_names: &[&str]) -> Result<CertificateParams, Error> {
+    let mut params =
+        CertificateParams::new(Vec::from_iter(dns_names.iter().map(|name| name.to_string())))?;
     params.distinguished_name.push(DnType::CommonName, common_name);
     Ok(params)
 }

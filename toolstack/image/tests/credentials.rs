@@ -46,6 +46,20 @@ fn a_name_has_one_valid_certificate_and_no_key_is_overwritten() {
 }
 
 #[test]
+fn an_operator_stays_one_and_is_read_only_to_a_host_that_lacks_the_role() {
+    let folder = tempfile::tempdir().unwrap();
+    let authority = Authority::create(folder.path(), "host", "toolstack").unwrap();
+    let first = authority.issue("fleet", Role::Operator, &folder.path().join("one")).unwrap();
+    let renewed = authority.renew(&first, None).unwrap();
+    let rotated = authority.rotate(&renewed, Some(&folder.path().join("two"))).unwrap();
+    assert_eq!([first.role, renewed.role, rotated.role], [Role::Operator; 3]);
+    let pem = fs::read(&rotated.file).unwrap();
+    let (_, pem) = x509_parser::pem::parse_x509_pem(&pem).unwrap();
+    let mark = xoar_api::READ_ONLY_NAME.as_bytes();
+    assert!(pem.contents.windows(mark.len()).any(|bytes| bytes == mark));
+}
+
+#[test]
 fn a_folder_that_has_been_through_windows_still_issues() {
     let folder = tempfile::tempdir().unwrap();
     let authority = Authority::create(folder.path(), "host", "toolstack").unwrap();

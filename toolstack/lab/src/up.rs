@@ -149,8 +149,11 @@ impl Lab {
 
     /// Joins the NICs of a host of a pair to the shared networks.
     pub(crate) fn plug_in(&self, xoar: &Path, machine: &mut Machine, paired: bool) -> Result<()> {
-        for (index, nic) in machine.nics.iter_mut().enumerate().filter(|_| paired) {
-            nic.cable = Some(switch::plug(xoar, &self.home, &self.shared_network(&nic.id), nic)?);
+        for index in (0..machine.nics.len()).filter(|_| paired) {
+            let first = &machine.nics[if machine.one_network { 0 } else { index }];
+            let cable = switch::plug(xoar, &self.home, &self.shared_network(&first.id), first)?;
+            let nic = &mut machine.nics[index];
+            nic.cable = Some(cable);
             nic.mac = Some(format!("52:54:00:{:02x}:{index:02x}", self.number));
         }
         Ok(())

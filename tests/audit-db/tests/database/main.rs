@@ -1,6 +1,7 @@
 //! The audit log against a real PostgreSQL, over TLS on loopback.
 
 mod clocks;
+mod fleet;
 mod formats;
 mod history;
 mod integrity;

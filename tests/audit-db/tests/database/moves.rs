@@ -27,7 +27,7 @@ fn send(from: &mut Boot, to: &mut Boot, guest: &Party, hour: u64, id: u8, outcom
     copy
 }
 
-fn migrate(from: &mut Boot, to: &mut Boot, guest: &Party, hour: u64, id: u8) -> Party {
+pub fn migrate(from: &mut Boot, to: &mut Boot, guest: &Party, hour: u64, id: u8) -> Party {
     let copy = send(from, to, guest, hour, id, "done");
     to.network("link", &copy);
     to.unpause(&copy);
@@ -71,7 +71,7 @@ fn travels() -> Log {
 }
 
 /// The target's records come first.
-fn ship(alpha: &Boot, beta: &Boot) -> Log {
+pub fn ship(alpha: &Boot, beta: &Boot) -> Log {
     let log = Log::new();
     log.ship("beta", beta);
     log.ship("alpha", alpha);

@@ -12,7 +12,8 @@ const B: &str = "toolstack-b";
 struct Operation {
     method: String,
     path: String,
-    is_for_admins: bool,
+    /// The least that it needs.
+    role: String,
 }
 
 /// Each names things that do not exist, so one that gets through changes nothing.
@@ -35,7 +36,7 @@ fn operations() -> Vec<Operation> {
             all.push(Operation {
                 method: method.to_uppercase(),
                 path: path.replace(['{', '}'], "") + &query.unwrap_or_default(),
-                is_for_admins: operation["x-role"] == "admin",
+                role: operation["x-role"].as_str().unwrap().into(),
             });
         }
     }
@@ -70,16 +71,33 @@ fn a_read_only_certificate_is_refused_on_every_route_that_changes_something() {
     let viewer = HOST.issue(B, "viewer", &["--read-only"]);
     assert_eq!(viewer.json(&["credential", "whoami"])["role"], "read_only");
     for operation in operations() {
-        let Operation { method, path, is_for_admins } = &operation;
-        assert!(method == "GET" || *is_for_admins, "{method} {path}");
+        let Operation { method, path, role } = &operation;
+        let is_closed = role != "read_only";
+        assert!(method == "GET" || is_closed, "{method} {path}");
         let answer = operation.ask(Some("viewer")).ok();
-        assert_eq!(answer.contains("certificate is read-only"), *is_for_admins, "{path}: {answer}");
+        assert_eq!(answer.contains("certificate is read-only"), is_closed, "{path}: {answer}");
     }
 
     // `curl` sends one request for each number.
     let flood = || HOST.curl(B, Some("viewer"), ("GET", "/v1/guests/g[1-200]"), b"").ok();
     wait_until("the rate to be exceeded", || flood().contains("may send 10 requests a second"));
     viewer.xoar(&["list"]).ok();
+}
+
+#[test]
+fn an_operator_is_refused_on_every_route_and_volume_that_changes_the_host() {
+    let operator = HOST.issue(B, "fleet", &["--operator"]);
+    assert_eq!(operator.json(&["credential", "whoami"])["role"], "operator");
+    for operation in operations().iter().filter(|it| it.role != "read_only") {
+        let answer = operation.ask(Some("fleet")).ok();
+        let is_refused = answer.contains("certificate is an operator's");
+        assert_eq!(is_refused, operation.role == "admin", "{}: {answer}", operation.path);
+    }
+    for command in ["volume delete toolstack-state", "volume create host-updates 1M"] {
+        assert!(operator.run(command).fails().contains("is the host's own"), "{command}");
+    }
+    operator.run("volume create operators 1M").ok();
+    operator.run("volume delete operators").ok();
 }
 
 #[test]

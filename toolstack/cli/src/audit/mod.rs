@@ -37,6 +37,12 @@ enum Command {
     /// List the guests that depended on a service VM, and when
     Exposed {
         service: String,
+        /// Only the Guests of this Kubernetes namespace
+        #[arg(long, short)]
+        namespace: Option<String>,
+        /// Show each guest's Kubernetes namespace and Guest
+        #[arg(long, short = 'A', conflicts_with = "namespace")]
+        all_namespaces: bool,
         #[command(flatten)]
         period: Period,
         #[command(flatten)]
@@ -61,6 +67,9 @@ enum Command {
     #[command(mut_arg("host", |host| host.help("Only the guest of that name that has been on this host")))]
     Guest {
         name: String,
+        /// The name is that of a Guest in this Kubernetes namespace
+        #[arg(long, short, conflicts_with_all = ["owner", "records"])]
+        namespace: Option<String>,
         /// Only the guest of that name of this Toolstack
         #[arg(long, value_name = "TOOLSTACK")]
         owner: Option<String>,
@@ -202,13 +211,31 @@ pub fn run(session: &Session, Options { command, server }: Options) -> Result<()
         print(&report, &page, format)
     };
     match &command {
-        Command::Exposed { service, period, reach, view } => {
+        Command::Exposed { service, namespace, all_namespaces, period, reach, view }
+            if namespace.is_some() || *all_namespaces =>
+        {
+            let (namespace, window) = (namespace.as_deref(), period.window());
+            ask(view, &|it| it.fleet_exposed(service, namespace, window, reach.via_toolstacks))
+        }
+        Command::Guest {
+            name,
+            namespace: Some(namespace),
+            services,
+            via_toolstacks,
+            period,
+            view,
+            ..
+        } => ask(view, &|analyst| match services {
+            true => analyst.fleet_exposure_of(namespace, name, period.window(), *via_toolstacks),
+            false => analyst.fleet_lineage(namespace, name, period.window()),
+        }),
+        Command::Exposed { service, period, reach, view, .. } => {
             ask(view, &|analyst| analyst.exposed(service, period.window(), reach.via_toolstacks))
         }
         Command::Version { wanted, service, reach, view } => {
             ask(view, &|analyst| analyst.version(wanted, service.as_deref(), reach.via_toolstacks))
         }
-        Command::Guest { name, owner, services, via_toolstacks, records, period, view } => {
+        Command::Guest { name, owner, services, via_toolstacks, records, period, view, .. } => {
             let (guest, window) = (Guest { name, owner: owner.as_deref() }, period.window());
             ask(view, &|analyst| match (services, records) {
                 (true, _) => analyst.exposure_of(guest, window, *via_toolstacks),

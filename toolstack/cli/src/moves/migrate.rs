@@ -17,9 +17,6 @@ use xoar_client::Client;
 use crate::session::Session;
 use crate::volumes::progress::{Transfer, counter};
 
-/// The guest is suspended once a round has been this small, or after so many rounds.
-const LITTLE: u64 = 1 << 20;
-const MAX_LIVE_ROUNDS: usize = 8;
 /// So many bytes go to the target at once.
 const PIECE: usize = 256 << 10;
 
@@ -119,7 +116,7 @@ impl Migration<'_> {
     fn copy(&mut self, request: Migrate) -> Result<()> {
         self.source.send::<Move>(&Route::Migrate(self.report.guest.clone()), &request)?;
         loop {
-            let last = is_time_to_stop(&self.report.rounds);
+            let last = handover::is_time_to_stop(&self.report.rounds);
             let bytes = self.relay(last)?;
             self.report.rounds.push(bytes);
             if last {
@@ -181,26 +178,3 @@ impl Migration<'_> {
 
 type Host<'a> = handover::Host<'a, xoar_client::Error>;
 type Steps = fn(Host, Host) -> Result<Outcome, xoar_client::Error>;
-
-/// Another live round helps only while the rounds shrink.
-fn is_time_to_stop(rounds: &[u64]) -> bool {
-    match *rounds {
-        [] => false,
-        [.., before, last] if last > before / 4 * 3 => true,
-        [.., last] => last <= LITTLE || rounds.len() >= MAX_LIVE_ROUNDS,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn live_rounds_go_on_while_they_shrink_and_much_is_left() {
-        let stops = |mib: &[u64]| is_time_to_stop(&Vec::from_iter(mib.iter().map(|mib| mib << 20)));
-        assert!(!stops(&[]) && !stops(&[900]) && !stops(&[900, 40, 20]));
-        assert!(
-            stops(&[900, 1]) && stops(&[900, 40, 38]) && stops(&[900, 400, 200, 90, 40, 20, 9, 4])
-        );
-    }
-}

@@ -1,6 +1,8 @@
 //! Describes guests and their devices in the API's terms. It changes nothing, and takes no lock
 //! on a guest's name.
 
+use std::net::IpAddr;
+
 use xen_abi::{DomId, Info, PAGE_SIZE};
 use xoar_api::{Connection, ConsoleType, Disk, Schedule, Size, Vcpu, Vif};
 use xoar_config::CpuSet;
@@ -11,6 +13,10 @@ use crate::domain::{self, mib};
 use crate::error::{Error, Result};
 use crate::lifecycle::{Hotplug, Phase, Record};
 use crate::qemu;
+use crate::store::read_foreign;
+
+/// The node in which a NetBack keeps the addresses that a vif has taken or leased.
+const ADDRESS_NOTE: &str = "addresses";
 
 /// One console of one run of a guest.
 pub struct RunConsole {
@@ -102,10 +108,20 @@ pub fn vifs(cx: &Context, record: &Record) -> Result<Vec<Vif>> {
     for (device, backend) in record.devices() {
         if let Kind::Vif { mac, bridge, ip, .. } = device.kind.clone() {
             let connection = connection(cx, record, device, backend)?;
-            vifs.push(Vif { mac: mac.to_string(), bridge, ip: address_list(&ip), connection });
+            let note = format!("{}/{ADDRESS_NOTE}", connection.backend_path);
+            let note: Option<String> = read_foreign(&mut cx.store.connect()?, &note)?;
+            let (mac, addresses) = (mac.to_string(), noted_addresses(&note.unwrap_or_default()));
+            vifs.push(Vif { mac, bridge, ip: address_list(&ip), addresses, connection });
         }
     }
     Ok(vifs)
+}
+
+/// Reads a NetBack's note, such as `1 192.0.2.4@3600 fe80::1`. Its first word is the format.
+fn noted_addresses(note: &str) -> Vec<String> {
+    let words = note.strip_prefix("1 ").unwrap_or_default().split(' ');
+    let addresses = words.filter_map(|word| word.split('@').next()?.parse::<IpAddr>().ok());
+    addresses.map(|address| address.to_string()).collect()
 }
 
 fn connection(

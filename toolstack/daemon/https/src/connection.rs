@@ -55,8 +55,8 @@ async fn converse(server: Rc<Server>, tls: &Tls, peer: &Rc<Peer>) -> io::Result<
 fn admit(server: &Server, caller: &Caller) -> Result<(), Error> {
     server.service().admit(caller)?;
     let role = Some(caller.role);
-    if caller.role == Role::ReadOnly && server.peers().is_full(role) {
-        let why = format!("read-only clients have their {} connections", capacity(role));
+    if caller.role != Role::Admin && server.peers().is_full(role) {
+        let why = format!("{} have their {} connections", caller.role.clients(), capacity(role));
         return Err(ErrorKind::TooMany.because(why));
     }
     Ok(())

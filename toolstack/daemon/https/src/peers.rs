@@ -42,7 +42,7 @@ const READ_AHEAD: usize = 64 << 10;
 pub fn capacity(role: Option<Role>) -> usize {
     match role {
         None => 512,
-        Some(Role::ReadOnly) => 256,
+        Some(Role::ReadOnly | Role::Operator) => 256,
         Some(Role::Admin) => 1200,
     }
 }
@@ -293,7 +293,7 @@ impl Peers {
             }
             !is_overdue
         });
-        [None, Some(Role::ReadOnly), Some(Role::Admin)]
+        [None, Some(Role::ReadOnly), Some(Role::Operator), Some(Role::Admin)]
             .into_iter()
             .for_each(|role| self.make_room(role));
     }

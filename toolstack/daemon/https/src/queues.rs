@@ -85,7 +85,7 @@ impl Queue {
         let Self::Stream(role) = self else {
             return ErrorKind::TooMany.because("earlier requests are still served; send it again");
         };
-        let whose = if role == Role::Admin { "administrators" } else { "read-only clients" };
+        let whose = role.clients();
         ErrorKind::Exhausted.because(format!(
             "{whose} have {} streams open, which is their limit; end a `logs -f`, `console`, \
              `events`, `wait` or `vncviewer`",

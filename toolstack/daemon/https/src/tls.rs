@@ -16,7 +16,7 @@ use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 use tokio_rustls::TlsAcceptor;
-use xoar_api::{Caller, READ_ONLY_NAME, Role};
+use xoar_api::{Caller, Role};
 
 pub struct Tls {
     config: Arc<ServerConfig>,
@@ -58,11 +58,13 @@ impl Tls {
     pub(crate) fn identify(&self, session: &ServerConnection) -> Option<Caller> {
         let bytes = session.peer_certificates()?.first()?;
         let certificate = ParsedCertificate::try_from(bytes).ok()?;
-        let read_only = verify_server_name(&certificate, &READ_ONLY_NAME.try_into().ok()?).is_ok();
+        let has_name = |name: &str| {
+            name.try_into().is_ok_and(|name| verify_server_name(&certificate, &name).is_ok())
+        };
         let (_, fields) = x509_parser::parse_x509_certificate(bytes).ok()?;
         let key_id = key_id(&certificate);
         Some(Caller {
-            role: if read_only { Role::ReadOnly } else { Role::Admin },
+            role: Role::of_certificate(has_name),
             is_authority: key_id == self.authority,
             issued_s: fields.validity().not_before.timestamp().try_into().unwrap_or(0),
             expires_s: xoar_api::expiry(fields.validity().not_after.timestamp()),

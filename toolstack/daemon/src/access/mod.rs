@@ -1,5 +1,6 @@
 //! Who may use the API: roles, rates, expiry and revocations.
 
+pub mod operators;
 pub mod policy;
 mod rates;
 pub mod revocations;

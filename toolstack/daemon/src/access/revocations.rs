@@ -59,10 +59,11 @@ impl Access {
     /// Is asked for each request of a client that is admitted.
     pub fn authorize(&self, caller: &Caller, route: &Route) -> Result<()> {
         self.rates.count(caller, route.is_stream(), Instant::now())?;
-        if caller.role == Role::ReadOnly && route.role() == Role::Admin {
-            return Err(Error::ReadOnly);
+        match caller.role {
+            role if role >= route.role() => Ok(()),
+            Role::Operator => Err(Error::NotForOperators),
+            _ => Err(Error::ReadOnly),
         }
-        Ok(())
     }
 
     /// Spares the clients that come just after a boot a refusal.

@@ -27,6 +27,8 @@ pub struct LabFile {
     pub disk_mib: u32,
     /// By BlkBack.
     pub disks: BTreeMap<String, DiskOptions>,
+    /// In a lab of two hosts, every NetBack is on the first one's network.
+    pub one_network: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -94,6 +96,7 @@ impl Default for LabFile {
             option_rom: None,
             disk_mib: 16 << 10,
             disks: BTreeMap::new(),
+            one_network: false,
         }
     }
 }

@@ -31,6 +31,7 @@ pub struct Machine {
     /// In a quick boot, this is set once the files are written.
     pub multiboot: Option<Multiboot>,
     pub nics: Vec<Nic>,
+    pub one_network: bool,
     root_bus: Vec<String>,
     switch: Vec<String>,
     iommu: Option<IommuVendor>,
@@ -92,6 +93,7 @@ impl Machine {
             memory_mib: file.memory_mib,
             disks: vec![],
             nics: vec![],
+            one_network: file.one_network,
             slots: vec![],
         };
         for vm in host.services.iter().filter(|vm| !vm.devices.is_empty()) {
@@ -132,6 +134,11 @@ impl Machine {
             machine.add(model, format!("extra_{index}"), &file, Vec::new(), None);
         }
         ensure!(machine.slots.len() <= PORT_SLOTS.len(), "the lab has {} slots", PORT_SLOTS.len());
+        ensure!(
+            !machine.one_network || machine.nics.iter().skip(1).all(|nic| nic.apis.is_empty()),
+            "{}: one_network needs every Toolstack's API on the first NetBack",
+            in_file()
+        );
         Ok(machine)
     }
 

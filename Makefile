@@ -6,11 +6,13 @@ LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
 SERVICE_PROGRAMS := bootstrapper pciback builder mover xenstore-logic xenstore-state console \
 	netback blkback qemu toolstack
 PREFIX ?= /usr/local
+FLEET_BUILD := cargo build --locked --release --target-dir target/fleet --package xoar-fleet
 
 # Each step uses every core by itself.
 .NOTPARALLEL:
 .PHONY: all iso drivers install deb test-deb packages parts xen linux firmware microcode nanos linux-programs guest test-parts \
 	demo lint host-tests system-tests test soak soak-parts fuzz bench tcb abi clean
+.PHONY: fleet fleet-deb fleet-demo fleet-bench
 
 all: drivers iso
 
@@ -65,6 +67,21 @@ test-parts: parts
 demo: iso
 	@scripts/demo.sh
 
+# The controller for Kubernetes. It is built by itself, so that no host gets its libraries' features.
+fleet: packages
+	$(FLEET_BUILD)
+	@install -D target/fleet/release/xoar-fleet out/bin/xoar-fleet
+
+fleet-deb: fleet
+	packaging/fleet-deb.sh
+
+fleet-demo: parts fleet
+	@scripts/fleet-demo.sh
+
+fleet-bench: packages
+	$(FLEET_BUILD) --example scale
+	@target/fleet/release/examples/scale $(HOSTS)
+
 lint: xen
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
@@ -82,7 +99,8 @@ system-tests: iso test-deb test-parts
 test: lint host-tests system-tests
 
 soak: export XOAR_SOAK = 1
-soak: drivers soak-parts system-tests
+soak: drivers soak-parts system-tests fleet
+	@scripts/fleet-demo.sh --power-cut
 
 # What only the slow tests need.
 soak-parts: packages

@@ -4,7 +4,7 @@
 # shellcheck source=scripts/test-lib.sh
 . "$(dirname "$0")/test-lib.sh"
 
-LONGEST=(api_server menus database lifecycle images)
+LONGEST=(fleet api_server menus database lifecycle images)
 
 run() {
     local folder=${1%$'\t'*} program=${1#*$'\t'} name

@@ -86,5 +86,8 @@ unpack_package() {
     (cd "$1" && logged log apt-get download "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
 }
 
+# Prints a TCP port of the loopback that nothing listens on.
+free_port() { python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'; }
+
 # Prints the programs that Cargo's JSON messages on standard input name.
 executables() { sed -nE 's/.*"executable":"([^"]+)".*/\1/p'; }

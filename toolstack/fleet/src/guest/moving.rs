@@ -1,0 +1,115 @@
+//! Migrates a guest whose room has been evicted. That room stays until the guest has left, so
+//! `kubectl drain` waits for it.
+
+use std::time::Duration;
+
+use xoar_api::handover::Outcome;
+
+use super::carrying::{End, carry, departures, judge};
+use super::look::{Halt, LONGEST, Look, Result};
+use super::placing::Offer;
+use super::plan::Plan;
+use crate::line::{Line, blocking};
+use crate::resources::{Format, State};
+use crate::toolstack;
+
+impl Look<'_> {
+    pub async fn migrate(&mut self, line: &Line) -> Result<Duration> {
+        if self.status.state != State::Running {
+            self.say(State::Running, "Running", "");
+        }
+        self.await_retry()?;
+        let (guest, source, from) = (self.guest.clone(), self.source(), self.place());
+        let plan = Plan::new(&guest, &source).map_err(|why| self.invalid("BadSpec", &why))?;
+        let to = match self.offer(self.status.spare(), &plan, State::Running).await? {
+            Offer::Place(place) => place,
+            Offer::None(why) => {
+                return Err(self.wait(LONGEST, State::Running, "NoRoomToMove", &why));
+            }
+            Offer::Void => {
+                self.status.spares_dropped += 1;
+                return Err(self.soon());
+            }
+        };
+        let target = self.line(&to)?.ok_or(self.soon())?;
+        let peers = [&from, &to].map(|place| self.fleet.peer(&place.host));
+        let turns = peers.each_ref().map(|peer| peer.migrations.try_acquire().ok());
+        if turns.iter().any(Option::is_none) {
+            return Err(self.soon());
+        }
+        let files = source.spec.boot_files().map(|(_, file)| (file, Format::Raw));
+        if let Err(error) = self.stock(&target, &to, files.collect()).await? {
+            return Err(self.give_up_target(&to.host, &error));
+        }
+        let _transfer = self.fleet.transfers.try_acquire().map_err(|_| self.soon())?;
+
+        self.status.target = Some(to.clone());
+        self.say(State::Migrating, "Migrating", &format!("from {} to {}", from.node, to.node));
+        self.confirm().await?;
+        let (id, line) = (self.id.clone(), line.clone());
+        let carried = blocking(move || carry(&id, &source.spec, (&line, &from), (&target, &to)));
+        self.settle(carried.await.err()).await?;
+        Ok(Duration::ZERO)
+    }
+
+    fn give_up_target(&mut self, host: &str, error: &toolstack::Error) -> Halt {
+        let why = self.explain(&format!("the move to {host}"), error);
+        self.say(State::Running, "CannotMove", &why);
+        self.status.spares_dropped += 1;
+        self.status.avoid = Some(host.into());
+        self.back_off()
+    }
+
+    /// Ends the migration in the status, whoever began it and however far it came.
+    pub async fn settle(&mut self, failure: Option<toolstack::Error>) -> Result<()> {
+        let (from, to) = (self.place(), self.status.target.clone().unwrap_or_default());
+        let source = End { line: self.line(&from)?, place: from.clone() };
+        let target = End { line: self.line(&to)?, place: to.clone() };
+        let (is_source_silent, target_line) = (source.line.is_none(), target.line.clone());
+        self.confirm().await?;
+        let id = self.id.clone();
+        let outcome = blocking(move || judge(&id, &source, &target)).await;
+        let outcome = outcome
+            .map_err(|error| self.retry(State::Unknown, "a host of its migration", &error))?;
+        let count = |outcome| self.fleet.metrics.migrations.with_label_values(&[outcome]).inc();
+        match outcome {
+            Outcome::Moved => {
+                if let Some(line) = target_line.filter(|_| is_source_silent) {
+                    self.note_leftover(&from).await?;
+                    let id = self.id.clone();
+                    let forgotten = line.run(move |line| departures(line, &id)).await;
+                    forgotten.map_err(|error| self.retry(State::Unknown, &to.host, &error))?;
+                }
+                self.fleet.peer(&from.host).known().running.remove(&self.id.vm);
+                let status = &mut self.status;
+                (status.room, status.spares_dropped) = (status.spare(), 0);
+                (status.place, status.avoid, status.failures) = (status.target.take(), None, 0);
+                self.say(State::Running, "Running", "");
+                self.save().await?;
+                self.fleet.metrics.migrations.with_label_values(&["moved"]).inc();
+                self.release_old_rooms().await?;
+                self.tell("Normal", "Migrated", &format!("from {} to {}", from.node, to.node))
+                    .await;
+                Ok(())
+            }
+            Outcome::Stayed => {
+                count("stayed");
+                if target_line.is_none() {
+                    self.note_leftover(&to).await?;
+                }
+                self.status.target = None;
+                failure.map_or(Ok(()), |error| Err(self.give_up_target(&to.host, &error)))
+            }
+            Outcome::Unknown if is_source_silent || target_line.is_none() => {
+                self.outlast_silence().await.map(drop)
+            }
+            Outcome::Unknown => {
+                let why = format!(
+                    "{} has given it away, and {} knows nothing of that; see `xoar move list`",
+                    from.host, to.host
+                );
+                Err(self.wait(3, State::Unknown, "HandOverLost", &why))
+            }
+        }
+    }
+}

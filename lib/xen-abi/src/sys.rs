@@ -343,6 +343,7 @@ pub const XOAR_MAX_IMAGES: u32 = 16;
 pub const XOAR_IMAGE_MAX: u32 = 268435456;
 pub const XOAR_set_clock: u32 = 26;
 pub const XOAR_note_guest: u32 = 45;
+pub const XOAR_note_verdict: u32 = 46;
 pub const XOAR_rename: u32 = 27;
 pub const XOAR_changed: u32 = 28;
 pub const XOAR_MAX_CHANGED: u32 = 31;
@@ -4119,6 +4120,22 @@ pub struct xen_xoar_note_guest {
     pub detail: [core::ffi::c_char; 64usize],
 }
 impl Default for xen_xoar_note_guest {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct xen_xoar_note_verdict {
+    pub hash: [u8; 32usize],
+    pub name: [core::ffi::c_char; 64usize],
+    pub detail: [core::ffi::c_char; 64usize],
+}
+impl Default for xen_xoar_note_verdict {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {

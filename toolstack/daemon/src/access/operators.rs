@@ -22,6 +22,10 @@ pub fn check_config(caller: &Caller, config: &str, overrides: &[String]) -> Resu
     }
     let (config, overrides) = (config.into(), overrides.into());
     let guest = Definition::new(DefineGuest { config, overrides }).parse()?;
+    // Its scanner could name any volume, and no operator could end it.
+    if guest.transaction.is_some() {
+        return Err(Error::NotForOperators);
+    }
     let disks = guest.disks.iter().flat_map(|disk| disk.base.iter().chain([&disk.target]));
     let mut paths = disks.cloned().chain(guest.other_volumes().map(|(_, path)| path));
     paths.try_for_each(|path| check_volume(caller, &path))
@@ -47,6 +51,7 @@ mod tests {
         let config = "name = 'a'\nkernel = 'vmlinuz'\n";
         let check = |caller, setting: &str| check_config(caller, config, &[setting.into()]);
         assert!(check(&operator, "disk=['web,raw,xvda,rw']").is_ok());
+        assert!(check(&operator, "transaction=1").is_err());
         let admin = caller("admin");
         for setting in [
             "disk=['host-updates,raw,xvda,rw']",

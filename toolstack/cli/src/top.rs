@@ -63,6 +63,7 @@ fn sample(client: &Client, services: bool) -> Result<Vec<Guest>> {
             disks: 0,
             vifs: 0,
             waits_for_space: false,
+            spare_of: None,
         });
     }
     Ok(vms)

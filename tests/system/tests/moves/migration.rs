@@ -67,18 +67,27 @@ fn a_guest_goes_there_and_back_and_loses_no_write_and_no_connection() {
     let moves = audited_moves(two, "nomad", 2 * trips);
     assert_eq!(moves.iter().filter(|row| *row == "migrate done").count(), 2 * trips, "{moves:?}");
 
-    // These two have carried all of the guest's memory, again and again.
-    for service in &["netback", "toolstack"][..soak(1, 2)] {
-        let file = path(one, "carrier.core");
-        one.xoar(&["service", "dump-core", service, &file]).ok();
-        let core = std::fs::read(file).unwrap();
-        assert!(
-            core.windows(13).any(|it| it == b"Linux version") && !has_secret(&core),
-            "{service}"
-        );
-    }
+    assert_has_no_secret(one, "netback");
     one.xoar(&["forget", "nomad"]).ok();
     guest.end(one);
+}
+
+/// The service VM has carried all of a traveller's memory.
+fn assert_has_no_secret(host: &Xoar, service: &str) {
+    let file = path(host, "carrier.core");
+    host.xoar(&["service", "dump-core", service, &file]).ok();
+    let core = std::fs::read(file).unwrap();
+    assert!(core.windows(13).any(|it| it == b"Linux version") && !has_secret(&core), "{service}");
+}
+
+#[test]
+#[ignore = "slow, so `make soak` runs it"]
+fn a_toolstack_holds_nothing_of_a_guest_that_it_has_sent() {
+    let [one, two] = &*PAIR;
+    let mut guest = Traveller::start(one, "passenger", light);
+    migrate(&mut guest, one, two);
+    guest.end(two);
+    assert_has_no_secret(one, "toolstack");
 }
 
 #[test]

@@ -296,6 +296,7 @@ impl Host for Sim {
                 disks: 0,
                 vifs: 0,
                 waits_for_space: false,
+                spare_of: None,
             }
         })
     }

@@ -34,7 +34,7 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 6] = [
+const OTHERS: [Topic; 7] = [
     ("spares", spares::run),
     ("manifests", manifests::run),
     ("moves", moves::run),

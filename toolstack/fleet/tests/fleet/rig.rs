@@ -259,7 +259,8 @@ impl Rig {
 
     /// Does to a Guest's room what a drain does.
     pub fn evict(&self, guest: &Guest) {
-        let api = Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.admin.clone(), "xoar-system");
+        let api =
+            Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.admin.clone(), "xoar-system");
         let room = Identity::of(guest).room(guest.status.room);
         self.runtime.block_on(api.evict(&room, &Default::default())).unwrap();
     }

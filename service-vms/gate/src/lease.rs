@@ -1,5 +1,5 @@
 //! The network's mask, router and resolvers. The guest must not choose them, so they come from the
-//! Toolstack or from DHCP. The Gate reads them from an offer to its guest's MAC, and takes no lease.
+//! Toolstack or from DHCP. The Gate asks in its guest's name, and takes no lease.
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -12,9 +12,11 @@ use smoltcp::wire::{
 
 use crate::link::{Link, Wire};
 
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_millis(500);
+/// That many only ask for the settings. Some servers tell them only in the offer of a lease.
+const INFORMS: u32 = 2;
 /// After that many it goes on with what it has, and takes every address to be on its link.
-const ATTEMPTS: u32 = 6;
+const ATTEMPTS: u32 = 12;
 const LIFETIME: Duration = Duration::from_secs(3600);
 const LIFETIME_OF_SILENCE: Duration = Duration::from_secs(30);
 /// The options for the mask, the router and the resolvers.
@@ -45,7 +47,12 @@ impl Lease {
     }
 
     /// Asks DHCP if that is due. `None` while it is too early to go on.
-    pub fn refresh(&mut self, link: &mut Link<impl Wire>, now: Duration) -> Option<()> {
+    pub fn refresh(
+        &mut self,
+        link: &mut Link<impl Wire>,
+        own: Ipv4Addr,
+        now: Duration,
+    ) -> Option<()> {
         if self.given.prefix.is_some() && !self.given.dns.is_empty() {
             return Some(());
         } else if now >= self.due && self.attempts == ATTEMPTS {
@@ -53,25 +60,29 @@ impl Lease {
             (self.attempts, self.due) = (0, now + LIFETIME_OF_SILENCE);
         } else if now >= self.due {
             (self.attempts, self.due) = (self.attempts + 1, now + RETRY);
-            self.discover(link);
+            self.ask(link, own);
         }
         self.offered.as_ref().map(drop)
     }
 
-    fn discover(&self, link: &mut Link<impl Wire>) {
+    fn ask(&self, link: &mut Link<impl Wire>, own: Ipv4Addr) {
         let nobody = Ipv4Addr::UNSPECIFIED;
+        let (message_type, client_ip) = match self.attempts {
+            ..=INFORMS => (DhcpMessageType::Inform, own),
+            _ => (DhcpMessageType::Discover, nobody),
+        };
         let request = DhcpRepr {
-            message_type: DhcpMessageType::Discover,
+            message_type,
             transaction_id: self.id,
             secs: 0,
             client_hardware_address: link.guest,
-            client_ip: nobody,
+            client_ip,
             your_ip: nobody,
             server_ip: nobody,
             router: None,
             subnet_mask: None,
             relay_agent_ip: nobody,
-            broadcast: true,
+            broadcast: client_ip == nobody,
             requested_ip: None,
             client_identifier: None,
             server_identifier: None,
@@ -85,7 +96,7 @@ impl Lease {
         };
         let mut message = vec![0; MESSAGE_BYTES];
         if request.emit(&mut DhcpPacket::new_unchecked(&mut message)).is_ok() {
-            let from = SocketAddrV4::new(nobody, DHCP_CLIENT_PORT);
+            let from = SocketAddrV4::new(client_ip, DHCP_CLIENT_PORT);
             let to = SocketAddrV4::new(Ipv4Addr::BROADCAST, DHCP_SERVER_PORT);
             link.send_udp([link.guest, EthernetAddress::BROADCAST], from, to, &message);
         }
@@ -94,7 +105,8 @@ impl Lease {
     pub fn take_offer(&mut self, message: &[u8], now: Duration) {
         let Ok(packet) = DhcpPacket::new_checked(message) else { return };
         let is_answer = |it: &DhcpRepr| {
-            (it.message_type, it.transaction_id) == (DhcpMessageType::Offer, self.id)
+            matches!(it.message_type, DhcpMessageType::Offer | DhcpMessageType::Ack)
+                && it.transaction_id == self.id
         };
         let Some(offer) =
             DhcpRepr::parse(&packet).ok().filter(is_answer).filter(|_| self.attempts > 0)

@@ -56,6 +56,8 @@ fn run(boot: Boot) -> Result<(), Error> {
                 let asked = store.read_as(&format!("{path}/{ASKED}")).unwrap_or_default();
                 // Rules that cannot be read allow nothing.
                 gate.set_rules(store.read_as(&path).unwrap_or_default().unwrap_or_default());
+                gate.poll(time::now());
+                gate.wire().0.queues.flush();
                 report(&mut store, &path, &mut gate.log, asked)?;
             } else if gate.wire().0.follow_backend(&mut store)? == State::Closed {
                 return Ok(());

@@ -71,7 +71,7 @@ impl Outside {
         to: Ipv4Addr,
         now: Duration,
     ) -> Option<Hop> {
-        self.lease.refresh(link, now)?;
+        self.lease.refresh(link, own, now)?;
         let mac = self.neighbours.find(link, own, self.lease.next_hop(own, to), now)?;
         Some([link.guest, mac])
     }
@@ -84,7 +84,7 @@ impl Outside {
         name: &str,
         now: Duration,
     ) -> Option<Vec<Ipv4Addr>> {
-        self.lease.refresh(link, now)?;
+        self.lease.refresh(link, own, now)?;
         let resolvers = self.lease.resolvers().to_vec();
         if resolvers.is_empty() {
             return Some(Vec::new());

@@ -5,7 +5,7 @@ mod names;
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use system_harness::{Guest, Host, Shared, part};
+use system_harness::{Guest, Host, Shared, part, wait_until};
 
 /// The site's address on the link, and those that it has as the world beyond its router.
 const ROUTER: &str = "192.0.2.1";
@@ -37,13 +37,19 @@ fn allow_only(rules: &[&str]) {
     HOST.xoar(&[&["network-allow", "job", "--only"], rules].concat()).ok();
 }
 
-/// Fails unless the job's log has each of these as `VERDICT DIRECTION PROTOCOL PEER PORT`.
+/// Waits until the job's log has each of these as `VERDICT DIRECTION PROTOCOL PEER PORT`.
 #[track_caller]
 fn assert_logged(lines: &[&str]) {
-    let table = HOST.xoar(&["network-log", "job"]).ok();
-    let plain = Vec::from_iter(table.split_whitespace()).join(" ");
+    let log =
+        || Vec::from_iter(HOST.xoar(&["network-log", "job"]).ok().split_whitespace()).join(" ");
+    let mut known = log();
     for line in lines {
-        assert!(plain.contains(&format!(" {line} ")), "no `{line}` in\n{table}");
+        wait_until(&format!("`{line}` in {known}"), || {
+            known.contains(&format!(" {line} ")) || {
+                known = log();
+                false
+            }
+        });
     }
 }
 
@@ -88,9 +94,14 @@ impl Scene {
         self.site.run("cat /tmp/seen; : >/tmp/seen").ok()
     }
 
-    /// Whether the site's greeting reaches the job.
-    fn calls(&mut self, host: &str, port: u16) -> bool {
-        self.job.run(&format!("nc -w 1 {host} {port}")).stdout.contains("welcome")
+    #[track_caller]
+    fn reaches(&mut self, host: &str, port: u16) {
+        assert_eq!(self.job.run(&format!("nc {host} {port}")).ok(), "welcome");
+    }
+
+    #[track_caller]
+    fn misses(&mut self, host: &str, port: u16) {
+        self.job.run(&format!("nc -w 1 {host} {port}")).fails();
     }
 
     /// Opens a connection that sends what is written to the descriptor 7, and ends in `/tmp/echoed`.

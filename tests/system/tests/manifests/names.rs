@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use system_harness::{soak, wait_until};
+use system_harness::soak;
 
 use crate::{HOST, JOB, ROUTER, RULES, SERVER, SERVER_6, allow_only, assert_logged, scene};
 
@@ -27,7 +27,7 @@ fn an_allowed_name_works_and_another_name_the_bare_address_and_ipv6_fail_and_are
     let _ = scene.job.run(&hello("other.test"));
     scene.job.run("wget -q -O - --header 'Host: other.test' http://www.example.org/page").fails();
     for (host, port) in [("db.example.org", 8080), (SERVER, 5432), (SERVER_6, 5432)] {
-        assert!(!scene.calls(host, port), "{host}");
+        scene.misses(host, port);
     }
     assert_eq!(scene.seen(), "");
     assert_logged(&[
@@ -43,7 +43,8 @@ fn an_allowed_name_works_and_another_name_the_bare_address_and_ipv6_fail_and_are
 
     // Nothing but the rules has stopped those.
     allow_only(&["tcp:any:5432"]);
-    assert!(scene.calls(SERVER, 5432) && scene.calls(SERVER_6, 5432));
+    scene.reaches(SERVER, 5432);
+    scene.reaches(SERVER_6, 5432);
 }
 
 #[test]
@@ -53,7 +54,8 @@ fn a_refused_name_never_reaches_the_resolver() {
         let answer = scene.job.run(&format!("nslookup secret.other.test {resolver}")).fails();
         assert!(answer.contains("NXDOMAIN"), "{answer}");
     }
-    assert!(!scene.calls("example.org.other.test", 5432) && !scene.calls(ROUTER, 53));
+    scene.misses("example.org.other.test", 5432);
+    scene.misses(ROUTER, 53);
     scene.job.run(&format!("timeout 1 nslookup secret.other.test {SERVER_6}")).fails();
     assert_eq!(scene.seen(), "");
     assert_logged(&[
@@ -102,7 +104,7 @@ fn nothing_leaks_while_netback_restarts_every_second_or_after_the_gate_dies() {
 
     scene.await_echo("ended");
     scene.job.run("kill -- -$(cat /tmp/tries); ! grep lost /tmp/echoed").ok();
-    wait_until("the next Gate", || scene.calls("db.example.org", 5432));
+    scene.reaches("db.example.org", 5432);
     assert_logged(&[
         &format!("refused out icmp {SERVER} -"),
         &format!("refused out udp {SERVER} 9"),
@@ -113,7 +115,8 @@ fn nothing_leaks_while_netback_restarts_every_second_or_after_the_gate_dies() {
 fn a_revoked_name_loses_its_open_connections() {
     let mut scene = scene();
     scene.hold_open("db.example.org", 5432);
-    HOST.xoar(&["network-revoke", "job", RULES[2]]).ok();
+    HOST.xoar(&["network-revoke", "job", "--all"]).ok();
     scene.await_echo("ended");
-    assert!(!scene.calls("db.example.org", 5432));
+    allow_only(&RULES[..2]);
+    scene.misses("db.example.org", 5432);
 }

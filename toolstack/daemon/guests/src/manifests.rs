@@ -118,7 +118,8 @@ pub fn enforce(cx: &Context, record: &mut Record) -> Result<()> {
     for (device, enforcer) in &enforcers {
         device.manifest().map_or(Ok(()), |manifest| enforcer.set_rules(store, &manifest.rules))?;
     }
-    for (_, enforcer) in &enforcers {
+    // The Gate comes first, so that NetBack still passes its resets of the revoked connections.
+    for (_, enforcer) in enforcers.iter().rev() {
         match enforcer.ask(cx, if enforcer.is_gate() { gate::PATIENCE } else { PATIENCE }) {
             // The guest may have taken it over, and it would go on with the old rules.
             Err(_) if enforcer.is_gate() => gate::stop(cx, record)?,

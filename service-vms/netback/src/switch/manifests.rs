@@ -248,7 +248,7 @@ fn a_recorded_vif_passes_only_what_its_recorder_gets() {
         scene.gets(with(answer.clone(), 0, &to).split_at(14).0.to_vec());
     }
     assert_eq!(frames(&mut recorder), [allowed.clone(), refused, answer.clone()]);
-    let own = with(arp(mac(7), "10.0.0.7"), 0, &[BROADCAST, mac(7)].concat());
+    let own = arp(7, "10.0.0.7", "10.0.0.8");
     recorder.send(&own, None);
     assert!(!scene.is_on_wire(&own), "a recorder sends nothing");
 

@@ -157,7 +157,7 @@ fn press(guest: &str, key: &str) {
 #[test]
 fn an_install_that_touches_one_forbidden_folder_loses_all_its_writes() {
     let disks = Disks::new("forbidden");
-    let mut guest = disks.guest().vif("").set("tx_deny=['write:/usr/local/bin']").start();
+    let mut guest = disks.guest().set("vif=['']").set("tx_deny=['write:/usr/local/bin']").start();
     assert_eq!(guest.run("ls /sys/class/net").ok(), "lo", "a vif with no manifest is left out");
     let install =
         "echo a >/mnt/usr/local/share/doc; echo b >/mnt/usr/local/bin/vim; echo c >/b/etc/rc";

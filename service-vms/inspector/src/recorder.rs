@@ -77,6 +77,7 @@ pub fn run(store: &mut Store, disk: &Vbd, capture: Capture) -> Result<(), Error>
             is_quiet = false;
         }
         file.save()?;
+        disk.clear_event();
         match end {
             _ if !is_quiet => end = end.map(|_| time::now() + QUIET),
             Some(end) if end <= time::now() => return Ok(()),

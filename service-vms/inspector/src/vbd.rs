@@ -104,6 +104,11 @@ impl Vbd {
         if self.ring.load(place + 8).map(|word| word >> 16).is(0) { Ok(()) } else { Err(Error::Io) }
     }
 
+    /// Takes an event that has come after its reply was seen, which would end every wait at once.
+    pub fn clear_event(&self) {
+        self.port.take();
+    }
+
     pub fn read_all(&self, offset: u64, to: &mut [u8]) -> Result<(), Error> {
         let size = self.data.size();
         for (offset, piece) in (offset..).step_by(size).zip(to.chunks_mut(size)) {

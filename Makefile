@@ -6,7 +6,7 @@ LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
 SERVICE_PROGRAMS := bootstrapper pciback builder mover xenstore-logic xenstore-state console \
 	netback blkback qemu toolstack
 PREFIX ?= /usr/local
-FLEET_BUILD := cargo build --locked --release --target-dir target/fleet --package xoar-fleet
+FLEET_BUILD := cargo build --locked --release --package xoar-fleet
 
 # Each step uses every core by itself.
 .NOTPARALLEL:
@@ -70,7 +70,7 @@ demo: iso
 # The controller for Kubernetes. It is built by itself, so that no host gets its libraries' features.
 fleet: packages
 	$(FLEET_BUILD)
-	@install -D target/fleet/release/xoar-fleet out/bin/xoar-fleet
+	@install -D target/release/xoar-fleet out/bin/xoar-fleet
 
 fleet-deb: fleet
 	packaging/fleet-deb.sh
@@ -80,7 +80,7 @@ fleet-demo: parts fleet
 
 fleet-bench: packages
 	$(FLEET_BUILD) --example scale
-	@target/fleet/release/examples/scale $(HOSTS)
+	@target/release/examples/scale $(HOSTS)
 
 lint: xen
 	cargo fmt --all --check

@@ -172,6 +172,17 @@ cut_power() {
     require_one_copy_of_each
     on blue/web wait --for 'guest: ready' --timeout 600
     require_checksum rebooted
+
+    say "Moving blue/web by its disks alone, after it has ended"
+    on blue/web pause
+    await "blue/web to be paused" says blue/web NotRunning
+    kubectl delete pods --namespace xoar-system --selector "fleet.xoar/guest=$(field blue/web .metadata.uid)" --wait=false
+    on blue/web destroy
+    await "blue/web to run again" runs blue/web
+    [ "$(field blue/web .status.place.host)" != "$host" ] || die "blue/web has not moved"
+    require_one_copy_of_each
+    on blue/web wait --for 'guest: ready' --timeout 600
+    require_checksum carried
 }
 
 cd "$ROOT"

@@ -58,7 +58,7 @@ bin=$(realpath "$bin")
 umask 077
 mkdir "$1"
 cd "$1"
-trap 'cat ./*.pid | xargs kill -KILL 2>/dev/null; wait 2>/dev/null; rm -rf etcd' EXIT
+trap '{ cat ./*.pid | xargs kill -KILL; wait; rm -rf etcd; } 2>/dev/null' EXIT
 ln -s "$bin/kubectl" kubectl
 export KUBECONFIG=$PWD/admin.conf KUBECACHEDIR=$PWD/cache
 

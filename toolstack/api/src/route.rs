@@ -352,7 +352,7 @@ routes! {
     ImportVolume(volume: String, ?query: ImportQuery) = put "/v1/volumes/{volume}/content", Operator,
         import_volume(Upload as "application/octet-stream") -> Volume;
     /// Read a volume as it is at one instant
-    ExportVolume(volume: String, ?query: ExportQuery) = get "/v1/volumes/{volume}/content", Admin,
+    ExportVolume(volume: String, ?query: ExportQuery) = get "/v1/volumes/{volume}/content", Operator,
         export_volume() -> Download as "application/octet-stream";
     /// Make a writable copy of a volume, which shares its blocks
     CloneVolume(volume: String, ?query: VolumeQuery) = post "/v1/volumes/{volume}/clone", Operator,

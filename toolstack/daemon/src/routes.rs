@@ -392,7 +392,8 @@ impl Handlers for Routes {
         Ok(self.storage.volumes.describe(self.storage.imports.import(&name, &query, content.0)?))
     }
 
-    fn export_volume(&self, _: &mut Call, name: String, query: ExportQuery) -> Result<Download> {
+    fn export_volume(&self, call: &mut Call, name: String, query: ExportQuery) -> Result<Download> {
+        operators::check_volume(&call.caller, &name)?;
         self.storage.exports.export(&name, &query)
     }
 

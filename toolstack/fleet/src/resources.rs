@@ -132,7 +132,7 @@ fields! {
         pub room: u64,
         /// The Pod for its next move has the number `room + 1 + spares_dropped`.
         pub spares_dropped: u64,
-        /// The scheduler is asked to prefer any other host.
+        /// This host has just failed it, and is tried again only if no other has room.
         pub avoid: Option<String>,
         pub restarts: u64,
         pub failures: u64,

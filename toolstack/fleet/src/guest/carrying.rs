@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Read};
 
 use xoar_api::handover::{self, Outcome};
+use xoar_api::{ExportQuery, ImportQuery};
 use xoar_api::{Invitation, Migrant, Migrate, Move, MoveState, MoveStep, RoundQuery, Route};
 use xoar_config::quoted;
 
@@ -75,8 +76,37 @@ pub fn carry(
         .map(drop)
 }
 
-/// Ends the guest's migrations as far as the hosts that answer allow, and says where it is.
+/// Moves the `count` disks of a guest that does not run. The first arrives last and leaves first, so
+/// [`judge`] can tell by it, and must follow however this ends.
+pub fn carry_disks(
+    id: &Identity,
+    count: usize,
+    (source, from): (&Line, &Place),
+    (target, to): (&Line, &Place),
+) -> Result<()> {
+    for name in (0..count).rev().map(|index| id.disk(index)) {
+        let export =
+            ExportQuery { backend: Some(from.blkback.clone()), stream: true, ..Default::default() };
+        let import =
+            ImportQuery { backend: Some(to.blkback.clone()), stream: true, ..Default::default() };
+        let mut content = source.download(Route::ExportVolume(name.clone(), export))?;
+        target.upload(Route::ImportVolume(name, import), &mut content)?;
+    }
+    source.volume(&id.disk(0), &from.blkback)?.map_or(Ok(()), |first| source.delete_volume(first))
+}
+
+/// Ends the guest's move as far as the hosts that answer allow, and says where the guest is.
 pub fn judge(id: &Identity, source: &End, target: &End) -> Result<Outcome> {
+    let outcome = locate(id, source, target)?;
+    let other = match outcome {
+        Outcome::Moved => &source.line,
+        Outcome::Stayed => &target.line,
+        Outcome::Unknown => &None,
+    };
+    other.iter().try_for_each(|line| line.clear(id)).map(|()| outcome)
+}
+
+fn locate(id: &Identity, source: &End, target: &End) -> Result<Outcome> {
     // The root disk is on the target once the guest has arrived, and goes from the source after that.
     let has_it = |line: &Line, end: &End| {
         Result::Ok(

@@ -36,6 +36,14 @@ impl Look<'_> {
         Ok(note_leftover(self.fleet, &place.host, &self.id).await?)
     }
 
+    /// A host must first delete what it has left of the guest, which has the same names.
+    pub async fn await_clearing(&self, place: &Place) -> Result<()> {
+        match self.fleet.cluster.get::<Host>(None, &place.host).await? {
+            Some(host) if host.status.leftovers.contains_key(&self.id.uid) => Err(self.soon()),
+            _ => Ok(()),
+        }
+    }
+
     /// Returns those of the guest's places whose hosts are silent, if all of those are off.
     async fn require_off(&mut self, state: State) -> Result<Vec<Place>> {
         let mut silent = Vec::new();

@@ -172,7 +172,11 @@ impl<'a> Look<'a> {
         if let Some(Condition { reason, message, .. }) =
             self.status.conditions.first().filter(is_news)
         {
-            let kind = if self.status.state == State::Migrating { "Normal" } else { "Warning" };
+            let kind = if ["Migrating", "Moving"].contains(&reason.as_str()) {
+                "Normal"
+            } else {
+                "Warning"
+            };
             self.tell(kind, reason, message).await;
         }
         Ok(())

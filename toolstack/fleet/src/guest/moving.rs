@@ -5,26 +5,47 @@ use std::time::Duration;
 
 use xoar_api::handover::Outcome;
 
-use super::carrying::{End, carry, departures, judge};
+use super::carrying::{End, carry, carry_disks, departures, judge};
 use super::look::{Halt, LONGEST, Look, Result};
 use super::placing::Offer;
 use super::plan::Plan;
 use crate::line::{Line, blocking};
-use crate::resources::{Format, State};
+use crate::resources::{Format, Pod, State};
 use crate::toolstack;
 
 impl Look<'_> {
+    fn state(&self) -> State {
+        if self.status.started_ms.is_some() { State::Running } else { State::Stopped }
+    }
+
+    /// Whether a guest that does not run should wait for its move, and not start where it is.
+    pub fn can_move(&self) -> bool {
+        let is_stuck =
+            |room: &Pod| room.spec.node_name.is_none() && room.status.get("PodScheduled").is_some();
+        self.status.avoid.is_none()
+            && !self.room(self.status.spare()).is_some_and(|it| is_stuck(&it))
+    }
+
+    /// A guest that runs is migrated live. Of any other only the disks move.
     pub async fn migrate(&mut self, line: &Line) -> Result<Duration> {
-        if self.status.state != State::Running {
-            self.say(State::Running, "Running", "");
+        let (state, is_live) = (self.state(), self.status.started_ms.is_some());
+        if self.status.state != state {
+            self.say(state, if is_live { "Running" } else { "Moving" }, "");
         }
-        self.await_retry()?;
+        if is_live {
+            self.await_retry()?;
+        }
         let (guest, source, from) = (self.guest.clone(), self.source(), self.place());
         let plan = Plan::new(&guest, &source).map_err(|why| self.invalid("BadSpec", &why))?;
-        let to = match self.offer(self.status.spare(), &plan, State::Running).await? {
+        let to = match self.offer(self.status.spare(), &plan, state).await? {
             Offer::Place(place) => place,
             Offer::None(why) => {
-                return Err(self.wait(LONGEST, State::Running, "NoRoomToMove", &why));
+                return Err(self.wait(
+                    if is_live { LONGEST } else { 0 },
+                    state,
+                    "NoRoomToMove",
+                    &why,
+                ));
             }
             Offer::Void => {
                 self.status.spares_dropped += 1;
@@ -44,17 +65,22 @@ impl Look<'_> {
         let _transfer = self.fleet.transfers.try_acquire().map_err(|_| self.soon())?;
 
         self.status.target = Some(to.clone());
-        self.say(State::Migrating, "Migrating", &format!("from {} to {}", from.node, to.node));
+        let (state, reason) =
+            if is_live { (State::Migrating, "Migrating") } else { (state, "Moving") };
+        self.say(state, reason, &format!("from {} to {}", from.node, to.node));
         self.confirm().await?;
-        let (id, line) = (self.id.clone(), line.clone());
-        let carried = blocking(move || carry(&id, &source.spec, (&line, &from), (&target, &to)));
+        let (id, line, disks) = (self.id.clone(), line.clone(), plan.disk_bytes.len());
+        let carried = blocking(move || match is_live {
+            true => carry(&id, &source.spec, (&line, &from), (&target, &to)),
+            false => carry_disks(&id, disks, (&line, &from), (&target, &to)),
+        });
         self.settle(carried.await.err()).await?;
         Ok(Duration::ZERO)
     }
 
     fn give_up_target(&mut self, host: &str, error: &toolstack::Error) -> Halt {
         let why = self.explain(&format!("the move to {host}"), error);
-        self.say(State::Running, "CannotMove", &why);
+        self.say(self.state(), "CannotMove", &why);
         self.status.spares_dropped += 1;
         self.status.avoid = Some(host.into());
         self.back_off()
@@ -65,13 +91,18 @@ impl Look<'_> {
         let (from, to) = (self.place(), self.status.target.clone().unwrap_or_default());
         let source = End { line: self.line(&from)?, place: from.clone() };
         let target = End { line: self.line(&to)?, place: to.clone() };
+        // An earlier look has decided against a host that was silent, and that must hold.
+        for end in [&source, &target].into_iter().filter(|end| end.line.is_some()) {
+            self.await_clearing(&end.place).await?;
+        }
         let (is_source_silent, target_line) = (source.line.is_none(), target.line.clone());
         self.confirm().await?;
         let id = self.id.clone();
         let outcome = blocking(move || judge(&id, &source, &target)).await;
         let outcome = outcome
             .map_err(|error| self.retry(State::Unknown, "a host of its migration", &error))?;
-        let count = |outcome| self.fleet.metrics.migrations.with_label_values(&[outcome]).inc();
+        let fleet = self.fleet;
+        let count = |outcome| fleet.metrics.migrations.with_label_values(&[outcome]).inc();
         match outcome {
             Outcome::Moved => {
                 if let Some(line) = target_line.filter(|_| is_source_silent) {
@@ -84,9 +115,11 @@ impl Look<'_> {
                 let status = &mut self.status;
                 (status.room, status.spares_dropped) = (status.spare(), 0);
                 (status.place, status.avoid, status.failures) = (status.target.take(), None, 0);
-                self.say(State::Running, "Running", "");
+                status.retry_ms = 0;
+                let state = self.state();
+                self.say(state, if state == State::Running { "Running" } else { "Starting" }, "");
                 self.save().await?;
-                self.fleet.metrics.migrations.with_label_values(&["moved"]).inc();
+                count("moved");
                 self.release_old_rooms().await?;
                 self.tell("Normal", "Migrated", &format!("from {} to {}", from.node, to.node))
                     .await;

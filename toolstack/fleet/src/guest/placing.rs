@@ -7,7 +7,7 @@ use super::look::{Halt, LONGEST, Look, Result};
 use super::plan::Plan;
 use crate::cluster::{self, is_deleted};
 use crate::names::{self, BLKBACK, BRIDGES, NETBACK};
-use crate::resources::{Host, Place, Source, State};
+use crate::resources::{Place, Source, State};
 
 /// What has become of a room.
 pub enum Offer {
@@ -106,8 +106,11 @@ impl Look<'_> {
         let Some(node) = &room.spec.node_name else {
             let verdict =
                 room.status.get("PodScheduled").ok_or(Halt::Later(self.fleet.options.poll * 3))?;
-            // No guest has a priority, so what the scheduler says about preemption is of no use.
-            let why = verdict.message.split(" preemption:").next().unwrap_or_default();
+            if self.status.avoid.take().is_some() {
+                return Ok(Offer::Void);
+            }
+            // The rest is about preemption and devices, of which a guest has neither.
+            let why = verdict.message.split(". ").next().unwrap_or_default();
             return Ok(Offer::None(why.into()));
         };
         let (host, found) = (names::host_of(node).to_owned(), self.fleet.nodes.get(None, node));
@@ -119,12 +122,8 @@ impl Look<'_> {
         if self.line(&place)?.is_none() {
             return Ok(Offer::Void);
         }
-        // The host must first delete what it has left of this guest, which has the same names.
         if number > 0 {
-            let host = self.fleet.cluster.get::<Host>(None, &place.host).await?;
-            if host.is_some_and(|host| host.status.leftovers.contains_key(&self.id.uid)) {
-                return Err(self.soon());
-            }
+            self.await_clearing(&place).await?;
         }
         Ok(Offer::Place(place))
     }

@@ -111,17 +111,12 @@ impl Look<'_> {
             ]},
         });
         // It goes to one of the fleet's Nodes, and a host cannot migrate a guest to itself.
+        let shunned = self.status.place.iter().map(|it| &it.host).chain(&self.status.avoid);
         let not_on = |host| json!({"key": HOST, "operator": "NotIn", "values": [host]});
         let mut rules = vec![json!({"key": HOST, "operator": "Exists"})];
-        rules
-            .extend(self.status.place.iter().filter(|_| node.is_none()).map(|it| not_on(&it.host)));
+        rules.extend(shunned.filter(|_| node.is_none()).map(not_on));
         affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
             json!({"nodeSelectorTerms": [{"matchExpressions": rules}]});
-        if let Some(host) = &self.status.avoid {
-            affinity["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] =
-                json!([{"weight": 100, "preference": {"matchExpressions": [not_on(host)]}}]);
-            affinity["podAffinity"].take();
-        }
 
         let mut spec = placeholder(plan.memory_mib + plan.overhead_mib(), plan.disk_mib());
         spec["nodeSelector"] = json!(plan.node_selector());

@@ -20,7 +20,7 @@ use crate::toolstack::{self, Error};
 const STEADY: u32 = 60;
 
 impl Look<'_> {
-    /// Returns once the guest runs.
+    /// Returns once the guest runs, or has ended and had better move before it starts again.
     pub async fn keep_running(&mut self, line: &Line, is_evicted: bool) -> Result<()> {
         let Place { host, .. } = self.place();
         let peer = self.fleet.peer(&host);
@@ -50,6 +50,7 @@ impl Look<'_> {
                 self.vacate(State::Stopped).await?;
                 return Err(self.unplace());
             }
+            None if is_evicted && self.can_move() => return Ok(()),
             None => self.start(line).await?,
         }
         peer.known().running.insert(self.id.vm.clone());

@@ -62,7 +62,7 @@ fn a_controller_that_is_killed_at_any_step_of_a_create_or_a_delete_leaves_one_gu
         }
     }
     println!("killed at {} steps of a create and {} of a delete", kills[0], kills[1]);
-    assert!(kills[0] >= 11 && kills[1] >= 7, "{kills:?}");
+    assert!(kills[0] >= 10 && kills[1] >= 7, "{kills:?}");
 }
 
 #[test]
@@ -114,9 +114,7 @@ fn a_power_cut_or_a_cut_link_at_any_step_of_a_move_leaves_one_guest_with_its_dis
             }
             cuts += 1;
 
-            let is_silent =
-                |it: &Host| it.metadata.name == Some(victim.clone()) && it.status.state == "Silent";
-            wait_until("the silence to show", || rig.list::<Host>().iter().any(is_silent));
+            rig.await_silence(&victim);
             wait_until("the Guest to run or to say why not", || {
                 let (guest, world) = (rig.guest("blue/web").unwrap(), rig.world());
                 let vm = world.hosts[&host_of(&guest)].vms.get(&Identity::of(&guest).vm);
@@ -140,6 +138,56 @@ fn a_power_cut_or_a_cut_link_at_any_step_of_a_move_leaves_one_guest_with_its_dis
     }
     println!("cut at {cuts} steps of a move");
     assert!(cuts >= 40, "{cuts}");
+    rig.clear();
+}
+
+#[test]
+fn a_guest_that_has_ended_moves_by_its_disks_whatever_fails_at_any_step() {
+    let (rig, mut controller) = rig::take();
+    rig.create("blue/web", json!({"dataDisks": ["1Gi"]}));
+    let (_, data) = rig.only_copy(&rig.await_running("blue/web"));
+    let mut faults = 0;
+    for victim in ["the controller", "the source", "the target"] {
+        for steps in 1.. {
+            let before = rig.await_running("blue/web");
+            let (source, vm) = (host_of(&before), Identity::of(&before).vm);
+            let target = if source == "alpha" { "beta" } else { "alpha" };
+            rig.patch("blue/web", json!({"spec": {"nodeSelector": {"rack": target}}})).unwrap();
+            // A paused guest neither migrates nor starts again, so it ends only after its eviction.
+            rig.world().host(&source).vms.get_mut(&vm).unwrap().runs = false;
+            rig.await_reason("blue/web", "NotRunning");
+            rig.evict(&before);
+            let end = || drop(rig.world().host(&source).vms.remove(&vm));
+            let has_moved = || rig.settled("blue/web").is_some_and(|it| host_of(&it) == target);
+            let has_failed = if victim == "the controller" {
+                kill_after(&rig, &mut controller, steps, end, has_moved)
+            } else {
+                let host = if victim == "the source" { source.clone() } else { target.into() };
+                let (simulated, own) = (rig.simulated.clone(), host.clone());
+                controller.trap.act_after(steps, move || simulated.world().cut_power(&own));
+                end();
+                wait_until("the trap or the end", || controller.trap.has_sprung() || has_moved());
+                let was_cut = !controller.trap.disarm();
+                if was_cut {
+                    rig.await_silence(&host);
+                    rig.world().host(&host).is_off = false;
+                }
+                was_cut
+            };
+            let after = wait_for("the move to end", || {
+                let is_there = rig.world().host(target).vms.contains_key(&vm);
+                rig.settled("blue/web").filter(|it| is_there && host_of(it) == target)
+            });
+            rig.await_no_leftovers();
+            assert_eq!(rig.only_copy(&after).1, data, "{victim} failed after step {steps}");
+            faults += usize::from(has_failed);
+            if !has_failed {
+                break;
+            }
+        }
+    }
+    println!("{faults} faults in moves of disks");
+    assert!(faults >= 20, "{faults}");
     rig.clear();
 }
 

@@ -259,7 +259,8 @@ impl Rig {
 
     /// Does to a Guest's room what a drain does.
     pub fn evict(&self, guest: &Guest) {
-        let api = Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.admin.clone(), "xoar-system");
+        let api =
+            Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.admin.clone(), "xoar-system");
         let room = Identity::of(guest).room(guest.status.room);
         self.runtime.block_on(api.evict(&room, &Default::default())).unwrap();
     }
@@ -315,6 +316,11 @@ impl Rig {
         let (host, vm) = (&world.hosts[&place.host], &world.hosts[&place.host].vms[&id.vm]);
         assert!(vm.runs && vm.netback == place.netback && vm.disks[0].0 == place.blkback);
         (vm.boot, vm.disks.iter().map(|disk| host.volumes[disk].1).collect())
+    }
+
+    pub fn await_silence(&self, host: &str) {
+        let is_silent = |it: &Host| it.name_any() == host && it.status.state == "Silent";
+        wait_until("the silence to show", || self.list::<Host>().iter().any(is_silent));
     }
 
     pub fn await_no_leftovers(&self) {

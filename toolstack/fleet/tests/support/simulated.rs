@@ -10,6 +10,7 @@ use serde_json::{Value, from_value, json};
 use xoar_api::ErrorKind::{Conflict, Constraint, Exhausted, Forbidden, Invalid, NotFound};
 use xoar_api::MoveState::{Arrived, Discarded, Given, Over, Receiving, Sending};
 use xoar_api::{Invitation, Migrant, Migrate, MoveState, MoveStep, Role, Route};
+use xoar_fleet::names::DISK_PREFIX;
 use xoar_fleet::toolstack::{Connect, Credentials, Error, Result, Toolstack};
 
 type Answer<T = Value> = std::result::Result<T, xoar_api::Error>;
@@ -100,9 +101,9 @@ impl Toolstack for Api {
 
     fn upload(&self, route: &Route, body: &mut dyn Read) -> Result<Value> {
         let body = match route {
-            Route::ImportVolume(..) => {
+            Route::ImportVolume(name, _) if !name.starts_with(DISK_PREFIX) => {
                 let mut stream = xoar_api::stream::Decoder::new(body).unwrap();
-                json!(stream.finish().unwrap().size_bytes)
+                json!([stream.finish().unwrap().size_bytes, 0])
             }
             _ => serde_json::from_reader(body).unwrap(),
         };
@@ -274,8 +275,9 @@ impl Host {
             Route::CreateVolume => self.make((text("backend"), text("name")), (body["size_bytes"].as_u64().unwrap(), fresh))?,
             Route::ImportVolume(name, query) => {
                 self.imports += 1;
-                self.make(key(&query.backend, name), (body.as_u64().unwrap(), fresh))?
+                self.make(key(&query.backend, name), from_value(body).unwrap())?
             }
+            Route::ExportVolume(name, query) => json!(self.volumes[&key(&query.backend, name)]),
             Route::CloneVolume(name, query) => {
                 let size = self.volume(&key(&query.backend, name))?["size_bytes"].as_u64().unwrap();
                 self.make(key(&query.backend, &text("name")), (size, fresh))?

@@ -100,6 +100,7 @@ test: lint host-tests system-tests
 
 soak: export XOAR_SOAK = 1
 soak: drivers soak-parts system-tests fleet
+	cargo test --locked --workspace --test fleet -- --ignored
 	@scripts/fleet-demo.sh --power-cut
 
 # What only the slow tests need.

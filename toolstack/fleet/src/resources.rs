@@ -127,6 +127,8 @@ fields! {
         pub image: Option<Box<Source>>,
         /// Its disks hold data, and are never made anew.
         pub has_disks: bool,
+        /// A host was silent at the end of its last move, so its own still keeps a note of that.
+        pub has_note: bool,
         /// The number of the Pod that holds its place. Numbers only rise, so that no stale view of
         /// an earlier Pod is taken for a later one.
         pub room: u64,

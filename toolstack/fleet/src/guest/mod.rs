@@ -57,6 +57,7 @@ impl Look<'_> {
             self.settle(None).await?;
         }
         let Some(line) = self.line(&self.place())? else { return self.outlast_silence().await };
+        self.drop_note(&line).await?;
         let is_evicted = self.room(self.status.room).is_some_and(|room| is_deleted(&*room));
         self.keep_running(&line, is_evicted).await?;
         if is_evicted {

@@ -86,6 +86,15 @@ impl Look<'_> {
         self.back_off()
     }
 
+    pub async fn drop_note(&mut self, line: &Line) -> Result<()> {
+        if self.status.has_note {
+            self.confirm().await?;
+            let id = self.id.clone();
+            self.status.has_note = line.run(move |line| departures(line, &id)).await.is_err();
+        }
+        Ok(())
+    }
+
     /// Ends the migration in the status, whoever began it and however far it came.
     pub async fn settle(&mut self, failure: Option<toolstack::Error>) -> Result<()> {
         let (from, to) = (self.place(), self.status.target.clone().unwrap_or_default());
@@ -95,7 +104,7 @@ impl Look<'_> {
         for end in [&source, &target].into_iter().filter(|end| end.line.is_some()) {
             self.await_clearing(&end.place).await?;
         }
-        let (is_source_silent, target_line) = (source.line.is_none(), target.line.clone());
+        let (is_source_silent, is_target_silent) = (source.line.is_none(), target.line.is_none());
         self.confirm().await?;
         let id = self.id.clone();
         let outcome = blocking(move || judge(&id, &source, &target)).await;
@@ -105,12 +114,10 @@ impl Look<'_> {
         let count = |outcome| fleet.metrics.migrations.with_label_values(&[outcome]).inc();
         match outcome {
             Outcome::Moved => {
-                if let Some(line) = target_line.filter(|_| is_source_silent) {
+                if is_source_silent {
                     self.note_leftover(&from).await?;
-                    let id = self.id.clone();
-                    let forgotten = line.run(move |line| departures(line, &id)).await;
-                    forgotten.map_err(|error| self.retry(State::Unknown, &to.host, &error))?;
                 }
+                self.status.has_note = is_source_silent || is_target_silent;
                 self.fleet.peer(&from.host).known().running.remove(&self.id.vm);
                 let status = &mut self.status;
                 (status.room, status.spares_dropped) = (status.spare(), 0);
@@ -127,13 +134,13 @@ impl Look<'_> {
             }
             Outcome::Stayed => {
                 count("stayed");
-                if target_line.is_none() {
+                if is_target_silent {
                     self.note_leftover(&to).await?;
                 }
                 self.status.target = None;
                 failure.map_or(Ok(()), |error| Err(self.give_up_target(&to.host, &error)))
             }
-            Outcome::Unknown if is_source_silent || target_line.is_none() => {
+            Outcome::Unknown if is_source_silent || is_target_silent => {
                 self.outlast_silence().await.map(drop)
             }
             Outcome::Unknown => {

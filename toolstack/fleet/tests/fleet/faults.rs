@@ -86,7 +86,7 @@ fn a_controller_that_is_killed_at_any_step_of_a_move_stops_no_guest_and_leaves_o
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_power_cut_or_a_cut_link_at_any_step_of_a_move_leaves_one_guest_with_its_disks() {
     let (rig, controller) = rig::take();
     rig.create("blue/web", json!({"dataDisks": ["1Gi"]}));
@@ -143,7 +143,7 @@ fn a_power_cut_or_a_cut_link_at_any_step_of_a_move_leaves_one_guest_with_its_dis
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "slow, so `make soak` runs it"]
 fn a_guest_that_has_ended_moves_by_its_disks_whatever_fails_at_any_step() {
     let (rig, mut controller) = rig::take();
     rig.create("blue/web", json!({"dataDisks": ["1Gi"]}));

@@ -278,9 +278,9 @@ impl Rig {
 
     /// Returns the Guest if it runs, with one room that is not evicted, and its claim.
     pub fn settled(&self, name: &str) -> Option<Guest> {
-        let guest = self
-            .guest(name)
-            .filter(|it| it.status.state == State::Running && it.status.address.is_some())?;
+        let guest = self.guest(name).filter(|it| {
+            it.status.state == State::Running && it.status.address.is_some() && !it.status.has_note
+        })?;
         let mut pods = self.list::<Pod>();
         pods.retain(|pod| pod.labels().get(names::GUEST) == guest.metadata.uid.as_ref());
         let node = guest.status.place.as_ref().map(|it| &it.node);

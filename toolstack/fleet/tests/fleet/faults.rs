@@ -222,6 +222,7 @@ fn a_silent_host_causes_no_second_copy_and_one_that_is_out_of_service_gives_up_w
     assert!(controller.metrics.text().contains("xoar_fleet_leader 1"));
 
     rig.world().cut_power("alpha");
+    rig.world().host("alpha").is_cut_off = false;
     rig.kubectl(&format!("taint nodes --selector fleet.xoar/host=alpha {OUT_OF_SERVICE}"));
     assert_ne!(host_of(&rig.await_running("blue/cache")), "alpha");
     rig.await_reason("blue/db", "HostOutOfService");

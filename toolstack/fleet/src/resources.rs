@@ -127,12 +127,14 @@ fields! {
         pub image: Option<Box<Source>>,
         /// Its disks hold data, and are never made anew.
         pub has_disks: bool,
+        /// A host was silent at the end of its last move, so its own still keeps a note of that.
+        pub has_note: bool,
         /// The number of the Pod that holds its place. Numbers only rise, so that no stale view of
         /// an earlier Pod is taken for a later one.
         pub room: u64,
         /// The Pod for its next move has the number `room + 1 + spares_dropped`.
         pub spares_dropped: u64,
-        /// The scheduler is asked to prefer any other host.
+        /// This host has just failed it, and is tried again only if no other has room.
         pub avoid: Option<String>,
         pub restarts: u64,
         pub failures: u64,

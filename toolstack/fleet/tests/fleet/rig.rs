@@ -278,9 +278,9 @@ impl Rig {
 
     /// Returns the Guest if it runs, with one room that is not evicted, and its claim.
     pub fn settled(&self, name: &str) -> Option<Guest> {
-        let guest = self
-            .guest(name)
-            .filter(|it| it.status.state == State::Running && it.status.address.is_some())?;
+        let guest = self.guest(name).filter(|it| {
+            it.status.state == State::Running && it.status.address.is_some() && !it.status.has_note
+        })?;
         let mut pods = self.list::<Pod>();
         pods.retain(|pod| pod.labels().get(names::GUEST) == guest.metadata.uid.as_ref());
         let node = guest.status.place.as_ref().map(|it| &it.node);
@@ -316,6 +316,11 @@ impl Rig {
         let (host, vm) = (&world.hosts[&place.host], &world.hosts[&place.host].vms[&id.vm]);
         assert!(vm.runs && vm.netback == place.netback && vm.disks[0].0 == place.blkback);
         (vm.boot, vm.disks.iter().map(|disk| host.volumes[disk].1).collect())
+    }
+
+    pub fn await_silence(&self, host: &str) {
+        let is_silent = |it: &Host| it.name_any() == host && it.status.state == "Silent";
+        wait_until("the silence to show", || self.list::<Host>().iter().any(is_silent));
     }
 
     pub fn await_no_leftovers(&self) {

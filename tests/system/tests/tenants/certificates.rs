@@ -94,10 +94,16 @@ fn an_operator_is_refused_on_every_route_and_volume_that_changes_the_host() {
         assert_eq!(is_refused, operation.role == "admin", "{}: {answer}", operation.path);
     }
     for command in ["volume delete toolstack-state", "volume create host-updates 1M"] {
-        assert!(operator.run(command).fails().contains("is the host's own"), "{command}");
+        assert!(
+            operator
+                .xoar(&Vec::from_iter(command.split(' ')))
+                .fails()
+                .contains("is the host's own"),
+            "{command}"
+        );
     }
-    operator.run("volume create operators 1M").ok();
-    operator.run("volume delete operators").ok();
+    operator.xoar(&Vec::from_iter("volume create operators 1M".split(' '))).ok();
+    operator.xoar(&Vec::from_iter("volume delete operators".split(' '))).ok();
 }
 
 #[test]

@@ -34,8 +34,13 @@ use requests::Devices;
 use screen::Screen;
 
 const QEMU: &str = "/usr/libexec/xen-qemu-system-i386";
-/// QEMU tries to give domain 0 the nodes of PV backends that it is never asked for.
-const HARMLESS: &[u8] = b"xen be core: xs_set_permissions";
+/// QEMU tries to give domain 0 the nodes of PV backends that it is never asked for, and says of a
+/// guest that has arrived that it has its memory already.
+const HARMLESS: [&[u8]; 3] = [
+    b"xen be core: xs_set_permissions",
+    b"xen_ram_alloc: do not alloc",
+    b"Replacing a dummy mapcache",
+];
 
 fn main() {
     let Err(error) = linux_agent::start().and_then(|()| emulate());
@@ -78,7 +83,7 @@ fn emulate() -> Result<Infallible> {
     spawn(|| requests::serve(store, Devices { qmp: Qmp::new(monitor)?, parking, flash }));
     for line in BufReader::new(qemu.stderr.take().context("no pipe")?).split(b'\n') {
         let line = line?;
-        if !line.starts_with(HARMLESS) {
+        if !HARMLESS.iter().any(|start| line.starts_with(start)) {
             linux_agent::log!("{}\r", String::from_utf8_lossy(&line));
         }
     }

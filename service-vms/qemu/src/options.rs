@@ -15,15 +15,19 @@ pub fn of(machine: &Machine, taps: &[RawFd], monitor: RawFd) -> Vec<String> {
     // With a version, a newer QEMU gives the guest the same PC.
     let board = if pc.platform_pci { "xenfv-3.1" } else { "pc-i440fx-7.2,accel=xen" };
     let (order, from_network) = (pc.boot_letters(), pc.boot.contains(&BootDevice::Network));
+    // SeaBIOS would try this ROM ahead of a NIC's, and UEFI runs no such ROM.
+    let has_last_resort = !from_network && !pc.uefi;
+    // QEMU gives that ROM the 256 KiB behind the RAM, and the video memory what follows. It can load
+    // a saved state only if the video memory starts at a whole MiB.
+    let ram_kib = u64::from(*ram_mib) * 1024 + if has_last_resort { 768 } else { 0 };
     let mut options = vec![format!(
         "-nodefaults -no-user-config -no-shutdown -display none -xen-domid {guest} \
-         -machine {board},max-ram-below-4g={hole} -m {ram_mib} -smp {vcpus} -boot order={order} \
+         -machine {board},max-ram-below-4g={hole} -m {ram_kib}k -smp {vcpus} -boot order={order} \
          -chardev socket,id=qmp,fd={monitor} -mon chardev=qmp,mode=control"
     )];
     let mut add = |wanted: bool, option: String| options.extend(wanted.then_some(option));
-    // SeaBIOS would try this ROM ahead of a NIC's, and UEFI runs no such ROM.
     add(
-        !from_network && !pc.uefi,
+        has_last_resort,
         format!(
             "-global PIIX4_PM.romfile={} -chardev file,id=resort,path=/dev/hvc0,append=on \
              -device isa-debugcon,iobase={},chardev=resort",

@@ -116,16 +116,17 @@ fn debian_migrates(name: &str, settings: &[&str]) {
     let [one, two] = &*PAIR;
     one.xoar(&["volume", "clone", "demo-hvm-disk", name]).ok();
     let own = [format!("name={name}"), format!("disk=['{name},raw,sda,rw']")];
-    one.xoar(&[&["create", "configs/guests/demo-hvm.cfg", &own[0], &own[1]], settings].concat())
-        .ok();
+    let create = ["create", "configs/guests/demo-hvm.cfg", "memory=192", &own[0], &own[1]];
+    one.xoar(&[&create, settings].concat()).ok();
     let mut shell: Shell = console(one, name);
     shell.await_guest();
-    let server = WebServer::paced(one, noise(1 << 14, 1), std::time::Duration::from_secs(1));
+    let server = WebServer::paced(one, noise(1 << 14, 1), std::time::Duration::from_secs(4));
     let save = "dd of=/mnt/file bs=16k iflag=fullblock oflag=direct 2>/dev/null";
     shell.run(&format!("( (wget -q -O - {} | {save}; touch /tmp/done) & )", WebServer::URL)).ok();
     shell.run("until [ -s /mnt/file ]; do sleep 0.2; done").ok();
 
-    println!("{}", one.json(&["migrate", name, "lab-2"]));
+    // This can take longer than the harness gives one command.
+    assert!(one.command(&["migrate", name, "lab-2"]).status().unwrap().success());
     let mut shell = console(two, name);
     let grows = "size=$(stat -c %s /mnt/file); until [ $(stat -c %s /mnt/file) -gt $size ]; do sleep 0.2; done";
     shell.run(grows).ok();

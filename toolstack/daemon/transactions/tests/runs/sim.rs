@@ -277,7 +277,8 @@ impl Host for Sim {
     fn create(&self, config: Config, _: bool) -> HostResult<xoar_api::Guest> {
         call(|world| {
             assert!(world.running(&config.name).is_none() && config.runnable().is_ok());
-            let is_inspector = config.kernel.as_deref() == Some(INSPECTOR_KERNEL);
+            let is_inspector =
+                config.kernel.as_deref() == Some(INSPECTOR_KERNEL) && config.vifs.is_empty();
             let (name, fate) = (
                 config.name.clone(),
                 if is_inspector { world.inspect(&config) } else { Fate::Runs },

@@ -85,6 +85,7 @@ fn a_read_only_certificate_is_refused_on_every_route_that_changes_something() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
 fn an_operator_is_refused_on_every_route_and_volume_that_changes_the_host() {
     let operator = HOST.issue(B, "fleet", &["--operator"]);
     assert_eq!(operator.json(&["credential", "whoami"])["role"], "operator");

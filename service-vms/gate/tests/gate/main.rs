@@ -16,6 +16,7 @@ fn bytes(count: usize) -> Vec<u8> {
 }
 
 fn hello(name: &str) -> Vec<u8> {
+    #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let config =
         rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();

@@ -61,9 +61,9 @@ impl Manifests {
     ) -> Result<(), Error> {
         let Some(id) = self.asked.pop_first() else { return Ok(()) };
         let answered = persistently(|| {
-            let Some(asked) = store.read_as(&format!("{}/{ASKED}", path(id)))? else {
-                return Ok(());
-            };
+            // The node is empty when the vif is new.
+            let asked = store.read_text(&format!("{}/{ASKED}", path(id)))?;
+            let Some(Ok(asked)) = asked.map(|text| text.parse()) else { return Ok(()) };
             let text = store.read_text(&path(id))?.unwrap_or_default();
             // Rules that cannot be read allow nothing.
             shared.lock().switch.set_rules(id, text.parse().unwrap_or_default());

@@ -2,27 +2,25 @@
 
 use system_harness::{sha256, wait_until};
 
-use crate::{HOST, JOB, ROUTER, SERVER, allow_only, assert_logged, scene};
+use crate::{HOST, JOB, ROUTER, SERVER, allow_only, assert_logged, is_dropped, scene};
 
 #[test]
 fn a_security_group_opens_one_port_inward_and_a_change_outlasts_a_rollback() {
     let mut scene = scene();
     scene.job.run("echo welcome >/tmp/page; httpd -h /tmp -p 80; httpd -h /tmp -p 81").ok();
-    let fetch = |port| format!("timeout 2 wget -q -O - http://{JOB}:{port}/page");
+    let fetch = |port| format!("wget -q -O - http://{JOB}:{port}/page");
     allow_only(&["in:tcp:192.0.2.0/24:80", &format!("tcp:{SERVER}:8080")]);
     assert_eq!(scene.site.run(&fetch(80)).ok(), "welcome");
-    scene.site.run(&fetch(81)).fails();
+    let refused = |port| format!("refused in tcp {ROUTER} {port}");
+    is_dropped(&mut scene.site, &fetch(81), &refused(81));
     scene.hold_open(SERVER, 8080);
 
     HOST.xoar(&["network-revoke", "job", "in:tcp:192.0.2.0/24:80"]).ok();
-    assert_logged(&[
-        &format!("allowed in tcp {ROUTER} 80"),
-        &format!("refused in tcp {ROUTER} 81"),
-    ]);
+    assert_logged(&[&format!("allowed in tcp {ROUTER} 80")]);
     HOST.xoar(&["service", "restart", "netback"]).ok();
     scene.job.run("echo survived >&7").ok();
     scene.await_echo("survived");
-    scene.site.run(&fetch(80)).fails();
+    is_dropped(&mut scene.site, &fetch(80), &refused(80));
     assert!(!HOST.serial().contains("recovery box was wrong"));
     scene.job.run("killall nc").ok();
     scene.await_echo("ended");

@@ -53,6 +53,14 @@ fn assert_logged(lines: &[&str]) {
     }
 }
 
+/// Runs a command whose packets NetBack drops, until the job's log has that line.
+#[track_caller]
+fn is_dropped(guest: &mut Guest, command: &str, line: &str) {
+    guest.run(&format!("({command} >/tmp/dropped 2>&1 & echo $! >/tmp/pid)")).ok();
+    assert_logged(&[line]);
+    guest.run("kill $(cat /tmp/pid); ! grep welcome /tmp/dropped").ok();
+}
+
 impl Scene {
     fn start() -> Self {
         HOST.xoar(&["bridge", "add", "name=sites", "uplink=no"]).ok();
@@ -99,9 +107,10 @@ impl Scene {
         assert_eq!(self.job.run(&format!("nc {host} {port}")).ok(), "welcome");
     }
 
+    /// For a call that the Gate refuses, which it does at once.
     #[track_caller]
     fn misses(&mut self, host: &str, port: u16) {
-        self.job.run(&format!("nc -w 1 {host} {port}")).fails();
+        self.job.run(&format!("nc {host} {port}")).fails();
     }
 
     /// Opens a connection that sends what is written to the descriptor 7, and ends in `/tmp/echoed`.

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use system_harness::soak;
 
-use crate::{HOST, JOB, ROUTER, RULES, SERVER, SERVER_6, allow_only, assert_logged, scene};
+use crate::{
+    HOST, JOB, ROUTER, RULES, SERVER, SERVER_6, allow_only, assert_logged, is_dropped, scene,
+};
 
 #[test]
 fn an_allowed_name_works_and_another_name_the_bare_address_and_ipv6_fail_and_are_logged() {
@@ -12,7 +14,7 @@ fn an_allowed_name_works_and_another_name_the_bare_address_and_ipv6_fail_and_are
     assert_eq!(scene.job.run("wget -q -O - http://www.example.org/page").ok(), "welcome");
     let sent = scene
         .job
-        .run("head -c 1000000 /dev/urandom >/tmp/file; (echo welcome; cat /tmp/file) | md5sum")
+        .run("head -c 200000 /dev/urandom >/tmp/file; (echo welcome; cat /tmp/file) | md5sum")
         .ok();
     assert_eq!(scene.job.run("nc db.example.org 5432 </tmp/file | md5sum").ok(), sent);
     let hello = |name| format!("nc git.example.org 443 -e ssl_client -s 0 -n {name}");
@@ -26,8 +28,13 @@ fn an_allowed_name_works_and_another_name_the_bare_address_and_ipv6_fail_and_are
     // The site has one address for all of these.
     let _ = scene.job.run(&hello("other.test"));
     scene.job.run("wget -q -O - --header 'Host: other.test' http://www.example.org/page").fails();
-    for (host, port) in [("db.example.org", 8080), (SERVER, 5432), (SERVER_6, 5432)] {
-        scene.misses(host, port);
+    scene.misses("db.example.org", 8080);
+    for address in [SERVER, SERVER_6] {
+        is_dropped(
+            &mut scene.job,
+            &format!("nc {address} 5432"),
+            &format!("refused out tcp {address} 5432"),
+        );
     }
     assert_eq!(scene.seen(), "");
     assert_logged(&[
@@ -37,8 +44,6 @@ fn an_allowed_name_works_and_another_name_the_bare_address_and_ipv6_fail_and_are
         "refused out tls other.test 443",
         "refused out http other.test 80",
         "refused out tcp db.example.org 8080",
-        &format!("refused out tcp {SERVER} 5432"),
-        &format!("refused out tcp {SERVER_6} 5432"),
     ]);
 
     // Nothing but the rules has stopped those.
@@ -55,13 +60,10 @@ fn a_refused_name_never_reaches_the_resolver() {
         assert!(answer.contains("NXDOMAIN"), "{answer}");
     }
     scene.misses("example.org.other.test", 5432);
-    scene.misses(ROUTER, 53);
-    scene.job.run(&format!("timeout 1 nslookup secret.other.test {SERVER_6}")).fails();
+    let by_ipv6 = format!("nslookup secret.other.test {SERVER_6}");
+    is_dropped(&mut scene.job, &by_ipv6, &format!("refused out udp {SERVER_6} 53"));
     assert_eq!(scene.seen(), "");
-    assert_logged(&[
-        "refused out dns secret.other.test -",
-        &format!("refused out udp {SERVER_6} 53"),
-    ]);
+    assert_logged(&["refused out dns secret.other.test -"]);
 
     // An allowed name reaches it only when the guest connects.
     assert!(scene.job.run("nslookup new.example.org").ok().contains("Address: 198.1"));

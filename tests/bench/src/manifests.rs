@@ -11,6 +11,8 @@ use crate::plan::Plan;
 use crate::results::{Results, Side};
 
 const MIB: usize = 16;
+/// The address in [`WebServer::URL`].
+const SERVER: &str = "10.0.2.2";
 const NAMED: &str = "http://files.example.org/file";
 
 pub fn run(plan: &Plan, results: &mut Results) {
@@ -28,12 +30,12 @@ pub fn run(plan: &Plan, results: &mut Results) {
         // The free guest is then the resolver, and is paused once the Gate has its answer.
         let mut free = xoar.guest("free").set("ramdisk='site'").vif("").start();
         let baseline = download.cost(&mut free, WebServer::URL, || ());
-        free.run(&format!("(site-probe {GATEWAY} >/dev/null &)")).ok();
+        free.run(&format!("(site-probe {SERVER} >/dev/null &)")).ok();
         let set_free = |action| _ = xoar.xoar(&[action, "free"]).ok();
 
         // The rule that allows the download is the last of ten.
         let others = (1..10).map(|host| format!("job: tcp:10.0.1.{host}:80"));
-        let rules = Vec::from_iter(others.chain([format!("job: tcp:{GATEWAY}:80")]));
+        let rules = Vec::from_iter(others.chain([format!("job: tcp:{SERVER}:80")]));
         let confined = xoar.guest("confined").vif("manifest=job").set(&format!("allow={rules:?}"));
         let mut confined =
             confined.set(&format!("gate='netmask=24,dns={}'", free.address())).start();

@@ -6,6 +6,8 @@ use crate::traveller::light;
 use crate::{PAIR, path};
 
 const NAME: &str = "confined";
+/// The address in [`WebServer::URL`].
+const SERVER: &str = "10.0.2.2";
 
 fn console(host: &Xoar) -> Shell {
     Shell::open(NAME, &mut host.command(&["console", NAME]), host.home())
@@ -17,7 +19,7 @@ fn check(host: &Xoar, shell: &mut Shell, hash: &str) -> String {
     shell.run(&format!("timeout 2 wget -q -O - {}", WebServer::URL)).fails();
     assert!(shell.run(&format!("nslookup other.test {GATEWAY}")).fails().contains("NXDOMAIN"));
     let log = host.xoar(&["network-log", NAME, "--refused"]).ok();
-    assert!(log.contains("other.test") && log.contains(&GATEWAY.to_string()), "{log}");
+    assert!(log.contains("other.test") && log.contains(SERVER), "{log}");
     assert_eq!(host.json(&["network-rules", NAME])[0]["hash"], hash);
     shell.run(&format!("nslookup git.example.org {GATEWAY} | grep 198")).ok()
 }
@@ -48,7 +50,7 @@ fn a_guests_rules_and_its_gate_follow_it_through_a_save_and_a_migration() {
         let records = one.json(&["audit", "log", "--vm", NAME, "--kind", "manifest"]);
         records.as_array().unwrap().iter().filter(|it| it["image_hash"] == hash).count() == 3
     });
-    two.xoar(&["network-allow", NAME, &format!("tcp:{GATEWAY}:80")]).ok();
+    two.xoar(&["network-allow", NAME, &format!("tcp:{SERVER}:80")]).ok();
     assert_eq!(shell.run(&format!("wget -q -O - {}", WebServer::URL)).ok(), "page");
     two.xoar(&["destroy", NAME]).ok();
 }

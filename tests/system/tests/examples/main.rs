@@ -18,8 +18,8 @@ const DIALOGUES: [(&str, &[(&str, &str)]); 4] = [
     (
         "demo-manifest.cfg",
         &[
-            ("guest: ready", "ping -c 1 10.0.2.2"),
-            ("1 packets received", "nslookup other.test 10.0.2.2"),
+            ("guest: ready", "ping -c 1 10.0.2.1"),
+            ("1 packets received", "nslookup other.test 10.0.2.1"),
             ("NXDOMAIN", LEAVE),
         ],
     ),

@@ -27,6 +27,9 @@ pub struct Header {
     pub flash: Mode,
 }
 
+/// The bytes are QEMU's.
+type Parked = (Header, Vec<u8>);
+
 pub struct Parking {
     guest: EmulatedGuest,
     hardware: Value,
@@ -44,7 +47,7 @@ impl Parking {
     /// Returns what is parked, if the guest has run before. The guest's memory alone decides that.
     /// A QEMU that started afresh, or with another machine, would take the guest's memory for
     /// video memory, and show it to the Toolstack.
-    pub fn open(machine: &Machine) -> Result<(Self, Option<(Header, Vec<u8>)>)> {
+    pub fn open(machine: &Machine) -> Result<(Self, Option<Parked>)> {
         let (guest, hardware) = (EmulatedGuest::open(machine.guest)?, hardware(machine));
         if guest.read(ADDRESS, &mut [0]).is_err() {
             guest.populate(ADDRESS, SIZE)?;
@@ -86,7 +89,7 @@ fn lengths_in(start: &[u8]) -> Result<[usize; 2]> {
     Ok(lengths)
 }
 
-fn unpack(bytes: &[u8], header_length: usize, hardware: &Value) -> Result<(Header, Vec<u8>)> {
+fn unpack(bytes: &[u8], header_length: usize, hardware: &Value) -> Result<Parked> {
     let (header, state) = bytes.split_at(header_length);
     let header: Header =
         serde_json::from_slice(header).ok().context("the state of its devices is damaged")?;

@@ -81,7 +81,9 @@ impl<M: Memory> Switch<M> {
     /// Takes back the sightings that could not be reported.
     pub fn keep_sightings(&mut self, id: DeviceId, tally: Tally) {
         let Some(vif) = self.vifs.get_mut(id) else { return };
-        vif.guard.as_mut().map(|guard| guard.tally.merge(tally));
+        if let Some(guard) = &mut vif.guard {
+            guard.tally.merge(tally);
+        }
         self.unreported.note(vif);
     }
 

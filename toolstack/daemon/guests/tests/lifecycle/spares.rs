@@ -83,7 +83,8 @@ fn a_take_that_is_refused_uses_no_spare_up() {
     let (sim, _) = filled();
     sim.launch("holder", "disk=['held,raw,xvda,rw']").unwrap();
     let before = spares(&sim);
-    let edits: [(fn(&mut Take), &str); 5] = [
+    type Edit = fn(&mut Take);
+    let edits: [(Edit, &str); 5] = [
         (|it| it.name = Some("holder".into()), "exists"),
         (|it| it.name = Some("a b".into()), "cannot be a guest's name"),
         (|it| it.allow.push("tcp:192.0.2.300:1".into()), "not a valid rule"),

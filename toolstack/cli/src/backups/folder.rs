@@ -23,7 +23,14 @@ const MAX_CHAIN: usize = 100;
 pub struct Folder {
     path: PathBuf,
     index: Index,
-    _lock: Option<File>,
+    lock: Option<File>,
+}
+
+/// Closing the file is not enough while a child that another thread is starting has a copy of it.
+impl Drop for Folder {
+    fn drop(&mut self) {
+        let _ = self.lock.as_ref().map(File::unlock);
+    }
 }
 
 fn hold(path: &Path, locked: Result<(), TryLockError>) -> Result<()> {
@@ -41,7 +48,7 @@ impl Folder {
     pub fn read(path: &Path) -> Result<Self> {
         let lock = File::open(path.join(LOCK)).ok();
         lock.iter().try_for_each(|lock| hold(path, lock.try_lock_shared()))?;
-        Ok(Self { path: path.into(), index: Index::read(path)?, _lock: lock })
+        Ok(Self { path: path.into(), index: Index::read(path)?, lock })
     }
 
     /// Opens a folder to add to it, and first makes it if need be.
@@ -51,7 +58,7 @@ impl Folder {
         let lock = lock.with_context(|| format!("cannot write to {}", path.display()))?;
         hold(path, lock.try_lock())?;
         let index = Index { series: fastrand::u16(..), backups: Vec::new() };
-        let mut folder = Self { path: path.into(), index, _lock: Some(lock) };
+        let mut folder = Self { path: path.into(), index, lock: Some(lock) };
         // Files of backups without their index are a damaged folder, and not a new one.
         if path.join(INDEX).exists() || folder.names()?.iter().any(|it| VolumeFile::is_name(it)) {
             folder.index = Index::read(path)?;

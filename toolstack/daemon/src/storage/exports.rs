@@ -21,14 +21,13 @@ pub struct Exports {
 /// The parts of an answer that a job produces. Its fields are dropped in this order, so the volume
 /// is detached before its snapshot goes, and the job is listed until both are done.
 pub struct Parts<F, K> {
-    next: F,
-    _kept: K,
+    work: Option<(F, K)>,
     job: Running,
 }
 
 impl<F, K> Parts<F, K> {
     pub fn new(next: F, kept: K, job: Running) -> Self {
-        Self { next, _kept: kept, job }
+        Self { work: Some((next, kept)), job }
     }
 }
 
@@ -36,7 +35,11 @@ impl<T, F: FnMut(&Running) -> Result<Option<T>>, K> Iterator for Parts<F, K> {
     type Item = io::Result<T>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let part = (self.next)(&self.job).inspect_err(|error| self.job.fail(error));
+        let part = (self.work.as_mut()?.0)(&self.job).inspect_err(|error| {
+            // Whoever sees the job's error can rely on its snapshots being gone.
+            self.work = None;
+            self.job.fail(error);
+        });
         part.map_err(|error| io::Error::other(error.to_string())).transpose()
     }
 }

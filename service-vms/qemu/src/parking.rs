@@ -11,8 +11,9 @@ use vm_settings::qemu::Machine;
 
 use crate::flash::Mode;
 
-/// The area is between the local APIC's range and the rings, which the firmware reserves.
-const ADDRESS: u64 = 0xfef0_0000;
+/// The area is between the local APIC's range and the rings, which the firmware reserves. OVMF
+/// takes the first page above the APIC's range for itself.
+const ADDRESS: u64 = 0xfef4_0000;
 /// The memory that a guest has for ROMs leaves this much.
 const SIZE: usize = 512 << 10;
 /// The last character is the format's version. The lengths of a [`Header`] and of QEMU's state

@@ -101,6 +101,26 @@ fn a_pc_goes_on_after_a_checkpoint_and_a_migration_and_xen_loads_no_hostile_reco
     end(one, "tally");
 }
 
+#[test]
+#[ignore = "slow, so `make soak` runs it"]
+fn a_uefi_guest_is_saved_and_migrates_with_its_variables() {
+    let [one, two] = &*PAIR;
+    let config = "name='modern'; type='hvm'; memory=128; firmware='uefi'; vga='none'; \
+                  xen_platform_pci=0";
+    let file = path(one, "modern.saved");
+    one.xoar(&["create", &one.file("modern.cfg", config)]).ok();
+    one.xoar(&["wait", "modern", "--for", "Press any key"]).ok();
+    one.xoar(&["save", "modern", &file]).ok();
+    one.xoar(&["restore", &file]).ok();
+    one.xoar(&["migrate", "modern", "lab-2"]).ok();
+    let mut console = console(two, "modern");
+    console.type_line(" ");
+    console.expect("Boot Maintenance Manager");
+    two.xoar(&["destroy", "modern"]).ok();
+    two.xoar(&["volume", "delete", "modern.nvram"]).ok();
+    one.xoar(&["volume", "delete", "modern.nvram"]).fails();
+}
+
 /// Returns where the first of Xen's records of that type has its body.
 fn record(stream: &[u8], kind: u16) -> usize {
     let header = [1, 0, 0, 0, 24, 0, 0, 0, 0x86, 0x12, 0x38, 0x54];

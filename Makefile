@@ -1,10 +1,10 @@
 # `make` writes out/xoar.iso and out/bin/xoar. docs/contributing.md describes the other targets.
 
 NANOS_PROGRAMS := bootstrapper pciback builder mover inspector xenstore-logic-vm xenstore-state-vm console-vm hello
-LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
+LINUX_PROGRAMS := netback nic blkback qemu-vm toolstack xoar
 # The programs of a host image, as out/parts/bin names them.
 SERVICE_PROGRAMS := bootstrapper pciback builder mover inspector xenstore-logic xenstore-state console \
-	netback blkback qemu toolstack gate
+	netback nic blkback qemu toolstack gate
 PREFIX ?= /usr/local
 FLEET_BUILD := cargo build --locked --release --package xoar-fleet
 

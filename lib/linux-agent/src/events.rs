@@ -133,11 +133,12 @@ impl Poller {
         Ok(epoll::add(&self.0, file, epoll::EventData::new_u64(key), epoll::EventFlags::IN)?)
     }
 
-    /// Chooses whether a file that was added also counts as ready while it is writable.
-    pub fn await_room(&self, file: impl AsFd, key: u64, awaits: bool) -> io::Result<()> {
-        let room = if awaits { epoll::EventFlags::OUT } else { epoll::EventFlags::empty() };
-        let data = epoll::EventData::new_u64(key);
-        Ok(epoll::modify(&self.0, file, data, epoll::EventFlags::IN | room)?)
+    /// Chooses whether a file that was added is ready while it is readable, and while it is writable.
+    pub fn choose(&self, file: impl AsFd, key: u64, read: bool, write: bool) -> io::Result<()> {
+        let mut flags = epoll::EventFlags::empty();
+        flags.set(epoll::EventFlags::IN, read);
+        flags.set(epoll::EventFlags::OUT, write);
+        Ok(epoll::modify(&self.0, file, epoll::EventData::new_u64(key), flags)?)
     }
 
     /// Waits until a file is readable or `timeout` has passed, and returns the keys of those that

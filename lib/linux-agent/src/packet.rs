@@ -59,6 +59,14 @@ impl PacketSocket {
         Ok(socket)
     }
 
+    /// Joins the sockets on `interface` that divide its frames among them, each flow to one.
+    pub fn share_by_flow(&self, interface: &str) -> Result<()> {
+        let group = libc::PACKET_FANOUT_HASH << 16 | network::index(interface)? & 0xffff;
+        self.set(libc::SOL_PACKET, libc::PACKET_FANOUT, group as i32)
+            .with_context(|| format!("cannot divide the frames of {interface}"))?;
+        Ok(())
+    }
+
     /// Returns the size of header and frame, even if that is more than `parts` hold, and the VLAN
     /// whose tag the kernel took off the frame.
     pub fn receive(&self, parts: &mut [IoSliceMut]) -> io::Result<(usize, Option<u16>)> {

@@ -53,10 +53,9 @@ pub fn snapshot() -> Result<u64> {
     Ok(xen.info(DOMID_SELF)?.restarts.count)
 }
 
-/// When Xen's timer will end this life, if the VM has a timer and nobody holds it meanwhile.
-pub fn next_rollback() -> Result<Option<Instant>> {
-    let xen = Privcmd::open()?;
-    let this = xen.info(DOMID_SELF)?;
+/// When Xen's timer will end a VM's life, if the VM has a timer and nobody holds it meanwhile.
+pub fn next_rollback(xen: &Xen<Privcmd>, domid: u16) -> Result<Option<Instant>> {
+    let this = xen.info(domid)?;
     if u32::from(this.identity.policy) != sys::XOAR_POLICY_timer {
         return Ok(None);
     }

@@ -53,6 +53,22 @@ impl SharedPages {
         Ok((Self { mapping }, request[4..][..pages].to_vec()))
     }
 
+    /// Sets how many pages [`Self::give`] may have granted at one time.
+    pub fn allow_giving(pages: usize) -> Result<()> {
+        std::fs::write("/sys/module/xen_gntalloc/parameters/limit", pages.to_string())
+            .context("cannot set the limit on granted pages")
+    }
+
+    /// Has Linux set up its pool of addresses for [`Self::map`], which costs as much as thousands of
+    /// mappings. Call it before the snapshot, so that no life has to.
+    pub fn prepare_mapping() -> Result<()> {
+        let (file, mut request) = (device::open("/dev/xen/gntdev")?, [1, 0, 0, 0, 0, 0u32]);
+        // SAFETY: as in `map`. Nothing is mapped, and closing the file gives the address back.
+        unsafe { device::ioctl(&file, MAP_GRANT_REF, &mut request) }
+            .context("cannot set addresses aside for grants")?;
+        Ok(())
+    }
+
     /// Zeroed pages of this program's own, as for a recovery box. It needs no Xen.
     pub fn private(pages: usize) -> Result<Self> {
         Ok(Self { mapping: Mapping::resident(pages)? })

@@ -25,7 +25,7 @@ pub const VERSION: u32 = 1;
 /// The format in which a Toolstack writes the volume `toolstack-state`.
 pub const STATE_FORMAT: u32 = 2;
 
-/// One VM's settings. `T` is [`NetBack`], [`BlkBack`] or [`Toolstack`].
+/// One VM's settings. `T` is [`NetBack`], [`Nic`], [`BlkBack`] or [`Toolstack`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings<T> {
     pub version: u32,
@@ -53,14 +53,27 @@ pub enum RestartMode {
 pub struct NetBack {
     /// The first one serves a vif that names none.
     pub bridges: Vec<Bridge>,
-    /// How many NICs it drives. Several are a bond.
+    /// How many NICs it has. Several are a bond.
     #[serde(default)]
     pub nics: usize,
+    /// The domain id of the NIC VM that drives them, unless NetBack does.
+    #[serde(default)]
+    pub nic_vm: Option<u16>,
     #[serde(default)]
     pub reservations: Vec<Reservation>,
     /// The domain id of the Toolstack that has the host-wide controls.
     #[serde(default)]
     pub host_toolstack: u16,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Nic {
+    /// The domain id of its NetBack.
+    pub netback: u16,
+    /// How many NICs it drives. Several are a bond.
+    pub nics: usize,
+    /// Its NetBack's declared bridges, for their MTUs.
+    pub bridges: Vec<Bridge>,
 }
 
 /// A Toolstack's addresses on a bridge, which no guest may have.
@@ -183,6 +196,8 @@ pub struct Service {
     pub class: String,
     /// Its `assign_pci_device` and `assign_pci_class` entries, as they are written in a config.
     pub devices: Vec<String>,
+    /// The name of the VM that has a NetBack's devices.
+    pub nic_vm: Option<String>,
     /// The Toolstacks that it is delegated to.
     pub delegated_to: Vec<String>,
     /// What it may do beyond what any guest may.

@@ -59,6 +59,14 @@ named! {
         Custom = XOAR_CLASS_custom, "custom";
         MoverOut = XOAR_CLASS_mover_out, "mover-out";
         MoverIn = XOAR_CLASS_mover_in, "mover-in";
+        Nic = XOAR_CLASS_nic, "nic";
+    }
+}
+
+impl Class {
+    /// Whether its VMs have Linux's drivers, and can be upgraded in place.
+    pub fn is_driver(self) -> bool {
+        matches!(self, Self::NetBack | Self::BlkBack | Self::Nic)
     }
 }
 

@@ -1,31 +1,28 @@
 //! Adds, connects and removes vifs as XenStore says. It trusts a Toolstack with the bridge and
 //! addresses of its own vifs, and a frontend with nothing.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use backend::{DeviceId, Driver, Nodes, Start};
-use linux_agent::{Bell, EventChannel, Poller, Privcmd, SharedPages};
+use linux_agent::{EventChannel, SharedPages};
 use serde::{Deserialize, Serialize};
 use vm_settings::Rate;
-use xen_abi::{Class, DOMID_SELF, Xen, sys};
 
-use crate::addresses::Client;
+use crate::copier::Worker;
 use crate::filter::Identity;
 use crate::frame::parse_mac;
-use crate::netif::{Fault, node};
+use crate::netif::node;
 use crate::offload::Abilities;
+use crate::shared::Shared;
 use crate::switch::wiring::Wanted;
-use crate::switch::{Domains, Switch};
 use crate::vif::Rings;
 
 /// The node in which NetBack keeps the addresses that a vif has taken or leased.
 pub const NOTE: &str = "addresses";
 
-/// One queue and one event channel: with one vCPU, more would only cost notifications.
+/// A queue has one event channel, since one worker serves both of its rings.
 const FEATURES: [&str; 5] = [
     "feature-sg",
     "feature-gso-tcpv4",
@@ -33,54 +30,6 @@ const FEATURES: [&str; 5] = [
     "feature-ipv6-csum-offload",
     "feature-rx-copy",
 ];
-
-/// What the thread that talks to XenStore shares with the one that moves frames.
-pub struct Shared {
-    state: Mutex<State>,
-    pub host: Host,
-    /// A moment of this run, and the time since the host's boot at that moment.
-    epoch: (Instant, Duration),
-    /// Has every vif's port, by its key.
-    pub poller: Poller,
-    /// Rung when the switch has work for which no port has an event.
-    pub changed: Bell,
-    /// Rung when a vif has failed, a link has changed, or a note or a sighting is to be written.
-    pub news: Bell,
-}
-
-pub struct State {
-    pub switch: Switch<SharedPages>,
-    pub ports: BTreeMap<DeviceId, EventChannel>,
-    pub failures: Vec<(DeviceId, Fault)>,
-    pub have_links_changed: bool,
-}
-
-impl Shared {
-    /// Call it after the snapshot, which would keep its clock.
-    pub fn new(switch: Switch<SharedPages>, host_toolstack: u16) -> Result<Self> {
-        let (ports, failures, have_links_changed) = Default::default();
-        let state = Mutex::new(State { switch, ports, failures, have_links_changed });
-        let xen = Privcmd::open()?;
-        let epoch = (Instant::now(), Duration::from_nanos(xen.host()?.uptime_ns));
-        let is_shared = xen.info(DOMID_SELF)?.delegates().len() > 1;
-        let host = Host { xen, host_toolstack, is_shared };
-        let (poller, changed, news) = (Poller::new()?, Bell::new()?, Bell::new()?);
-        Ok(Self { state, host, epoch, poller, changed, news })
-    }
-
-    /// The time since the host's boot, which no restart and no setting of the clock changes.
-    pub fn now(&self) -> Duration {
-        self.epoch.1 + self.epoch.0.elapsed()
-    }
-
-    /// The state, with the switch's time set.
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        // A panic ends the VM, so nobody sees a poisoned lock.
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        state.switch.now = self.now();
-        state
-    }
-}
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -125,47 +74,26 @@ impl Spec {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Link {
-    tx_ring: u32,
-    rx_ring: u32,
-    port: u32,
+    queues: Vec<QueueLink>,
     abilities: Abilities,
 }
 
-pub struct Host {
-    xen: Xen<Privcmd>,
-    host_toolstack: u16,
-    /// This NetBack is delegated to several Toolstacks.
-    is_shared: bool,
-}
-
-impl Host {
-    /// Names a vif for the log.
-    pub fn name(&self, id: DeviceId) -> String {
-        match self.xen.info(id.domid) {
-            Ok(info) => format!("{} (vif {id})", info.name().escape_debug()),
-            Err(_) => format!("vif {id}"),
-        }
-    }
-}
-
-impl Domains for Host {
-    fn describe(&self, domid: u16) -> Client {
-        let Ok(info) = self.xen.info(domid) else { return Client::default() };
-        Client {
-            is_qemu: info.class() == Class::Qemu,
-            is_paused: info.is(sys::XOAR_STATE_paused),
-            toolstack: (info.class() == Class::Toolstack).then(|| info.name().into()),
-            owner: info.owner(),
-            is_trusted: !self.is_shared || info.owner() == Some(self.host_toolstack),
-        }
-    }
-
-    fn are_one_machine(&self, a: u16, b: u16) -> bool {
-        self.xen.are_one_machine(a, b)
-    }
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct QueueLink {
+    tx_ring: u32,
+    rx_ring: u32,
+    port: u32,
 }
 
 pub struct Control(pub Arc<Shared>);
+
+impl Control {
+    fn require_queues(&self, count: usize) -> Result<()> {
+        let most = self.0.pollers.len();
+        ensure!((1..=most).contains(&count), "the frontend asks for {count} queues, of {most}");
+        Ok(())
+    }
+}
 
 impl Driver for Control {
     const KIND: &str = "vif";
@@ -200,12 +128,15 @@ impl Driver for Control {
                 frontend.flag("feature-gso-tcpv6")?,
             ],
         };
-        Ok(Link {
-            tx_ring: frontend.required(node::TX_RING)?,
-            rx_ring: frontend.required(node::RX_RING)?,
-            port: frontend.required(node::PORT)?,
-            abilities,
-        })
+        let count = frontend.optional("multi-queue-num-queues")?.unwrap_or(1);
+        self.require_queues(count)?;
+        let queue = |number| {
+            let folder = if count > 1 { format!("queue-{number}/") } else { String::new() };
+            let mut read = |node| frontend.required(&format!("{folder}{node}"));
+            let (tx_ring, rx_ring) = (read(node::TX_RING)?, read(node::RX_RING)?);
+            Ok(QueueLink { tx_ring, rx_ring, port: read(node::PORT)? })
+        };
+        Ok(Link { queues: (0..count).map(queue).collect::<Result<_>>()?, abilities })
     }
 
     fn admit(&self, id: DeviceId, spec: &Spec) -> Result<()> {
@@ -214,18 +145,25 @@ impl Driver for Control {
 
     fn open(&mut self, id: DeviceId, spec: &Spec) -> Result<Vec<(&'static str, String)>> {
         self.0.lock().switch.add(id, spec.wanted()?, &self.0.host)?;
-        Ok(FEATURES.map(|feature| (feature, "1".into())).into())
+        let workers = self.0.pollers.len();
+        let queues = (workers > 1).then(|| ("multi-queue-max-queues", workers.to_string()));
+        Ok(FEATURES.into_iter().map(|feature| (feature, "1".into())).chain(queues).collect())
     }
 
     fn connect(&mut self, id: DeviceId, link: &Link, start: Start) -> Result<()> {
         let map = |reference| SharedPages::map(id.domid, &[reference]);
-        let pages = [map(link.tx_ring)?, map(link.rx_ring)?];
-        let rings = Rings::attach(id.domid, pages, link.abilities, start)?;
-        let port = EventChannel::bind(id.domid, link.port)?;
-        let mut state = self.0.lock();
-        self.0.poller.add(&port, id.key())?;
+        self.require_queues(link.queues.len())?;
+        let pages = link.queues.iter().map(|it| Ok([map(it.tx_ring)?, map(it.rx_ring)?]));
+        let rings = Rings::attach(id.domid, pages.collect::<Result<_>>()?, link.abilities, start)?;
+        let ports =
+            link.queues.iter().map(|it| EventChannel::bind(id.domid, it.port).map(Arc::new));
+        let (ports, mut state) = (ports.collect::<Result<Vec<_>>>()?, self.0.lock());
+        for (queue, port) in ports.iter().enumerate() {
+            let worker = Worker::number_for(id.domid, queue, self.0.pollers.len());
+            self.0.pollers[worker].add(port, id.key())?;
+        }
         state.switch.set_rings(id, Some(rings));
-        state.ports.insert(id, port);
+        state.ports.insert(id, ports);
         self.0.changed.ring();
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Empties the switch before a rollback that it can foresee.
+//! Empties the switch before a rollback that resets the NIC, if it can foresee that.
 //!
 //! Frames in the NIC or in this VM's memory are lost at a rollback, and TCP then waits far longer
 //! than the outage before it sends again. So just before Xen's timer expires, NetBack leaves the
@@ -13,6 +13,7 @@ const LEAD: Duration = Duration::from_millis(60);
 /// After this the rollback is not coming, because the VM was held and its timer started anew.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+#[derive(Default)]
 pub struct Drain(Option<Range<Instant>>);
 
 impl Drain {

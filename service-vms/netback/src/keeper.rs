@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use backend::{Bus, DeviceId};
 use linux_agent::log;
-use xenstore_client::{Client, Errno, Error, Transport};
+use xenstore_client::{Client, Error, Transport, persistently};
 
-use crate::control::{Control, NOTE, Shared, State};
+use crate::control::{Control, NOTE};
+use crate::shared::{Shared, State};
 
 /// The least time between two rounds of writes, so that no guest keeps XenStore busy.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -31,21 +32,6 @@ pub struct Keeper {
 /// A bridge's name may have dots, and a path may not.
 fn path(bridge: &str) -> String {
     format!("{NOTE}/{}", bridge.replace('.', "@"))
-}
-
-/// Whether the request was only cut short.
-fn is_worth_repeating(error: &Error) -> bool {
-    matches!(error.errno(), Some(Errno::Io | Errno::Conflict))
-}
-
-/// Repeats a request for as long as it is only cut short.
-pub fn persistently<T>(mut request: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    loop {
-        match request() {
-            Err(error) if is_worth_repeating(&error) => {}
-            result => return result,
-        }
-    }
 }
 
 fn names(state: &State) -> Vec<(usize, String)> {
@@ -105,7 +91,7 @@ impl Keeper {
             };
             match written {
                 Ok(()) => {}
-                Err(error) if is_worth_repeating(&error) => {
+                Err(error) if error.is_worth_repeating() => {
                     _ = self.unwritten.insert(subject, note)
                 }
                 Err(error @ Error::Refused { .. }) => log!("cannot keep addresses: {error}"),

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use backend::{Bus, DeviceId};
 use linux_agent::log;
 use manifest::node::{ANSWERED, ASKED, Answer, REPORT_INTERVAL, RULES, TRAFFIC};
-use xenstore_client::{Client, Error, Event, Transport};
+use xenstore_client::{Client, Error, Event, Transport, persistently};
 
-use crate::control::{Control, Shared};
-use crate::keeper::persistently;
+use crate::control::Control;
+use crate::shared::Shared;
 
 /// The most vifs that report in one interval, so that no crowd of guests keeps XenStore busy.
 const REPORTS: usize = 8;

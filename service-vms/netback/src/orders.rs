@@ -11,11 +11,11 @@ use backend::Bus;
 use linux_agent::{Loaded, PAGE_SIZE, Record, log, recovery_box};
 use vm_settings::Bridge;
 use vm_settings::network::{Bridges, Order, RECEIPT, Receipt, Standing};
-use xenstore_client::{Client, Errno, Error, Event, Transport, xenbus};
+use xenstore_client::{Client, Errno, Error, Event, Transport, persistently, xenbus};
 
-use crate::control::{Control, Shared};
-use crate::keeper::{Keeper, persistently};
-use crate::nics::Nics;
+use crate::control::Control;
+use crate::keeper::Keeper;
+use crate::shared::Shared;
 use crate::switch::bridges::Rebuilt;
 
 const TOKEN: &str = "order";
@@ -39,11 +39,11 @@ impl Orders {
     }
 
     /// Adds the bridges that the recovery box has.
-    pub fn recall(&self, shared: &Shared, nics: &Nics) {
+    pub fn recall(&self, shared: &Shared) {
         let Loaded::Valid(bytes) = self.copy.load() else { return };
         let parse = |bytes| String::from_utf8(bytes).ok()?.parse::<Bridges>().ok();
         if let Ok(Bridges(bridges)) = bytes.validate(|bytes| parse(bytes).ok_or(())) {
-            rebuild(shared, nics, &bridges);
+            rebuild(shared, &bridges);
         }
     }
 
@@ -65,7 +65,6 @@ impl Orders {
         store: &mut Client<impl Transport>,
         bus: &mut Bus<Control>,
         driver: &mut Control,
-        nics: &Nics,
     ) -> Result<bool> {
         self.is_stale = false;
         let order = match persistently(|| store.read_as::<Order>(&self.path)) {
@@ -77,7 +76,7 @@ impl Orders {
             return Ok(false);
         }
         let bridges = order.as_ref().map(|order| order.bridges.clone()).unwrap_or_default();
-        let Rebuilt { removed, evicted, refused } = rebuild(&driver.0, nics, &bridges.0);
+        let Rebuilt { removed, evicted, refused } = rebuild(&driver.0, &bridges.0);
         self.copy.store(bridges.to_string().as_bytes())?;
         for id in evicted {
             bus.fail(driver, id, &anyhow!("its bridge has been removed"));
@@ -109,15 +108,10 @@ impl Orders {
 }
 
 /// Gives the switch those of the bridges that the NICs can serve.
-fn rebuild(shared: &Shared, nics: &Nics, bridges: &[Bridge]) -> Rebuilt {
+fn rebuild(shared: &Shared, bridges: &[Bridge]) -> Rebuilt {
     let (mut fit, mut unfit) = (Vec::new(), Vec::new());
     for bridge in bridges {
-        let prepared = match (bridge.uplink, nics.count()) {
-            (false, _) => Ok(()),
-            (true, 0) => Err(anyhow!("this NetBack has no NIC")),
-            (true, _) => nics.raise_mtu(bridge.mtu),
-        };
-        match prepared {
+        match if bridge.uplink { shared.nics.raise_mtu(bridge.mtu) } else { Ok(()) } {
             Ok(()) => fit.push(bridge.clone()),
             Err(error) => unfit.push((bridge.name.clone(), error)),
         }

@@ -4,7 +4,8 @@
 //! wire. A packet is answered only after it was passed on, so a rollback may repeat it but not
 //! lose it, unless it was waiting for a new address.
 //!
-//! A round looks only at the vifs that have sent an event or get a frame.
+//! A round looks only at the vifs that have sent an event or get a frame. It has three steps with
+//! Xen's copies between them, and the steps of several workers' rounds may come in any order.
 
 mod announcing;
 mod anticipation;
@@ -22,21 +23,21 @@ pub mod wiring;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::Result;
 use backend::{DeviceId, Memory};
 use vm_settings::{Bridge, Reservation};
 
 use crate::addresses::{Addresses, Client, Probe};
 use crate::backlog::Sender;
+use crate::copier::{Copier, Frame, Space, Worker};
 use crate::counts::Counters;
 use crate::neighbour::{self, SWITCH};
 use crate::netif::Packet;
 use crate::offload::Offload;
-use crate::vif::{Copier, Fetched, Frame, Space};
+use crate::queue::Fetched;
 use announcing::Announcing;
 use anticipation::Anticipation;
 use confinement::{Pair, Unreported};
-use outcome::Outcome;
+pub use outcome::Outcome;
 use ports::Ports;
 use shares::Shares;
 
@@ -70,6 +71,16 @@ pub trait Domains {
     fn describe(&self, domid: u16) -> Client;
     /// Whether one is the other's QemuVM.
     fn are_one_machine(&self, a: u16, b: u16) -> bool;
+}
+
+/// One worker's round, between its steps.
+pub struct Round {
+    worker: Worker,
+    turns: Vec<DeviceId>,
+    fetched: Vec<(DeviceId, Fetched)>,
+    /// What [`Switch::taking`] was at its start.
+    taking: bool,
+    outcome: Outcome,
 }
 
 pub struct Switch<M> {
@@ -121,53 +132,69 @@ impl<M: Memory> Switch<M> {
         }
     }
 
-    /// A vif's frontend has sent an event, so the next round looks at its rings.
-    pub fn wake(&mut self, id: DeviceId) {
+    /// What follows is this worker's doing.
+    fn enter(&mut self, worker: Worker) {
+        (self.vifs.worker, self.shares.worker) = (worker.number, worker.number);
+    }
+
+    /// A vif's frontend has sent an event, so the worker's next round looks at its rings.
+    pub fn wake(&mut self, worker: Worker, id: DeviceId) {
+        self.enter(worker);
         self.vifs.wake(id);
     }
 
-    /// Fails only if the copier does.
-    pub fn round(
-        &mut self,
-        copier: &mut impl Copier,
-        wire: &mut impl Wire,
-        domains: &impl Domains,
-    ) -> Result<Outcome> {
-        let mut outcome = Outcome::default();
+    /// Asks the copier for the guests' packets.
+    pub fn begin_round(&mut self, copier: &mut impl Copier, wire: &mut impl Wire) -> Round {
+        let (worker, mut outcome) = (copier.worker(), Outcome::default());
+        self.enter(worker);
         let turns = self.vifs.turns(self.now);
         self.shares.begin_round(wire.is_congested(), self.now);
         let fetched = self.fetch(&turns, copier, &mut outcome);
-        let copied = copier.run()?;
+        Round { worker, turns, fetched, taking: self.taking, outcome }
+    }
 
+    /// Passes those packets and the wire's frames on, and asks the copier to give guests theirs.
+    pub fn forward_round(
+        &mut self,
+        round: &mut Round,
+        copied: &[bool],
+        copier: &mut impl Copier,
+        wire: &mut impl Wire,
+        domains: &impl Domains,
+    ) {
+        let Round { worker, turns, fetched, outcome, .. } = round;
+        self.enter(*worker);
         let mut space = Space(0..QUARTER);
         let released = self.release(copier, &mut space);
-        for &id in &turns {
+        for &mut id in turns {
             self.vifs.rings(id).into_iter().for_each(|rings| rings.flush(copier, &mut space));
         }
         for (sender, frame) in released {
-            self.pass_on(sender, Some(frame), copier, wire, &mut outcome);
+            self.pass_on(sender, Some(frame), copier, wire, outcome);
         }
-        for (sender, mut fetched) in fetched {
-            let frame = port::frame_of(&fetched, &copied, copier.buffer());
+        for (sender, mut fetched) in fetched.drain(..) {
+            let frame = port::frame_of(&fetched, copied, copier.buffer());
             let may_go = frame.as_ref().is_none_or(|frame| self.record(sender, frame, copier));
-            if may_go && !self.pass_on(sender, frame, copier, wire, &mut outcome) {
+            if may_go && !self.pass_on(sender, frame, copier, wire, outcome) {
                 fetched.packet.refuse();
             }
-            if let Some(rings) = self.vifs.rings(sender) {
-                rings.answer(&fetched.packet);
+            if let Some(queue) = self.vifs.rings(sender).and_then(|rings| rings.queue(*worker)) {
+                queue.answer(&fetched.packet);
             }
         }
         outcome.busy = self.take_from_wire(copier, wire);
         self.send_probes(wire, domains);
         outcome.has_announced = self.go_on_announcing(wire);
+    }
 
-        let copied = copier.run()?;
-        let patience = self.publish(&copied, &mut outcome);
+    pub fn publish_round(&mut self, mut round: Round, copied: &[bool]) -> Outcome {
+        self.enter(round.worker);
+        let (patience, mut outcome) = (self.publish(&mut round, copied), round.outcome);
         let settling = self.addresses.iter().filter_map(Addresses::due).min();
         let settling = settling.filter(|_| self.has_recovered);
         let due = [settling, self.vifs.next_alarm(), self.announcing.map(|it| it.due), patience];
         outcome.again_in = due.into_iter().flatten().min().map(|it| it.saturating_sub(self.now));
-        Ok(outcome)
+        outcome
     }
 
     /// Tells the switch when its caller was done with the round that had this outcome.
@@ -178,11 +205,12 @@ impl<M: Memory> Switch<M> {
 
     /// Shows the round's work to the frontends, and lets those vifs rest that have no more. If
     /// some wait for the wire or for a neighbour, it says until when at the most.
-    fn publish(&mut self, copied: &[bool], outcome: &mut Outcome) -> Option<Duration> {
+    fn publish(&mut self, round: &mut Round, copied: &[bool]) -> Option<Duration> {
+        let (worker, outcome) = (round.worker, &mut round.outcome);
         let (awake, mut patience) = (self.vifs.take_awake(), None);
         let expected = self.shares.lowest_expected();
         for &id in &awake {
-            self.vifs.rings(id).into_iter().for_each(|rings| rings.publish_frames(copied));
+            self.vifs.rings(id).into_iter().for_each(|rings| rings.publish_frames(worker, copied));
         }
         for id in awake {
             let Some(vif) = self.vifs.get_mut(id) else { continue };
@@ -190,16 +218,15 @@ impl<M: Memory> Switch<M> {
             let (throttled, queued) =
                 (vif.throttled_until(self.now), self.shares.awaits_wire(vif.guest));
             let Some(rings) = &mut vif.rings else { continue };
-            if rings.publish_answers() {
-                outcome.notify.push(id);
-            }
+            outcome.notify.extend(rings.publish_answers(worker).map(|queue| (id, queue)));
             let is_ahead = expected.is_some_and(|other| self.shares.is_ahead(vif.guest, other));
-            let yields = is_ahead && throttled.is_none() && rings.has_packets();
-            let is_stopped = !self.taking || queued.is_some() || yields;
-            let busy = rings.arm(!is_stopped && throttled.is_none()).unwrap_or_else(|fault| {
-                vif.fail(fault, outcome);
-                false
-            });
+            let yields = is_ahead && throttled.is_none() && rings.has_packets(worker);
+            let is_stopped = !round.taking || queued.is_some() || yields;
+            let busy =
+                rings.arm(worker, !is_stopped && throttled.is_none()).unwrap_or_else(|fault| {
+                    vif.fail(fault, outcome);
+                    false
+                });
             outcome.busy |= busy;
             outcome.awaits_wire |= queued.is_some();
             outcome.awaits_neighbour |= yields;
@@ -222,10 +249,10 @@ impl<M: Memory> Switch<M> {
         copier: &mut impl Copier,
         outcome: &mut Outcome,
     ) -> Vec<(DeviceId, Fetched)> {
-        let (now, mut senders) = (self.now, Vec::new());
+        let (now, worker, mut senders) = (self.now, copier.worker(), Vec::new());
         for &id in turns.iter().filter(|_| self.taking) {
             if let Some(vif) = self.vifs.get_mut(id)
-                && vif.rings.as_ref().is_some_and(|rings| rings.has_packets())
+                && vif.rings.as_ref().is_some_and(|rings| rings.has_packets(worker))
                 && vif.throttled_until(now).or(self.shares.awaits_wire(vif.guest)).is_none()
             {
                 senders.push((vif.guest, vif.last_turn, id));
@@ -247,7 +274,8 @@ impl<M: Memory> Switch<M> {
                 throttle.iter().filter(|_| may_go).for_each(|it| it.pay(packet.size, now));
                 may_go
             };
-            match vif.rings.as_mut().map(|rings| rings.fetch(copier, &mut space, pay)) {
+            let queue = vif.rings.as_mut().and_then(|rings| rings.queue(worker));
+            match queue.map(|queue| queue.fetch(copier, &mut space, pay)) {
                 Some(Ok(packets)) => all.extend(packets.into_iter().map(|packet| (id, packet))),
                 Some(Err(fault)) => vif.fail(fault, outcome),
                 None => {}
@@ -325,6 +353,8 @@ mod fairness;
 mod frontend;
 #[cfg(test)]
 mod manifests;
+#[cfg(test)]
+mod queues;
 #[cfg(test)]
 mod servers;
 #[cfg(test)]

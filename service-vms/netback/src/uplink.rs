@@ -1,11 +1,13 @@
 //! The NIC that is in use, as the switch's wire. Frames cross a packet socket behind a `virtio_net_hdr`, so
-//! offloaded work passes both ways, and Linux does what the NIC cannot. The wire is not trusted.
+//! offloaded work passes both ways, and Linux does what the NIC cannot. Neither the wire nor a NIC VM,
+//! which passes frames on with that header, is trusted.
 
 use std::io::{ErrorKind, IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
-use linux_agent::PacketSocket;
+use linux_agent::Poller;
+use nic::Socket;
+use nic::connection::Connection;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::checksum;
@@ -14,10 +16,6 @@ use crate::offload::{Offload, Pending};
 use crate::segments::Segments;
 use crate::switch::{Arrival, Wire};
 
-/// The socket's queue is looked at whenever about this much has been added to it.
-const UNCHECKED_BYTES: usize = 128 << 10;
-/// What a frame takes of that queue beyond its bytes.
-const FRAME_OVERHEAD: usize = 1 << 10;
 /// Where a VLAN tag goes in a frame.
 const ADDRESSES: usize = 12;
 
@@ -77,23 +75,64 @@ impl Header {
     }
 }
 
+/// One worker's way to the NIC.
+pub enum Line {
+    Socket(Socket),
+    Pipes(Connection),
+}
+
+impl Line {
+    fn receive(&mut self, parts: &mut [IoSliceMut]) -> Option<(usize, Option<u16>)> {
+        match self {
+            Self::Pipes(connection) => connection.pipes.receive(parts),
+            Self::Socket(socket) => match socket.receive(parts) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+                received => Some(received.unwrap_or_default()),
+            },
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Uplink {
-    /// There is none in a NetBack that has no NIC.
-    socket: Option<PacketSocket>,
+    /// There is none in a NetBack that has no NIC, or whose NIC VM is away.
+    line: Option<Line>,
     /// The rest of the frame that is being cut, and its VLAN.
     cutting: Option<(Segments, Option<u16>)>,
-    /// What has been sent since the queue was last found short.
-    unchecked: usize,
+    /// The poller also wakes when the socket has room.
+    awaits_room: bool,
 }
 
 impl Uplink {
-    pub fn open(interface: Option<&str>) -> Result<Self> {
-        Ok(Self { socket: interface.map(PacketSocket::open).transpose()?, ..Self::default() })
+    pub fn open(line: Option<Line>, poller: &Poller, key: u64) -> Result<Self> {
+        match &line {
+            Some(Line::Socket(socket)) => poller.add(socket, key)?,
+            Some(Line::Pipes(connection)) => poller.add(&connection.port, key)?,
+            None => {}
+        }
+        Ok(Self { line, ..Self::default() })
     }
 
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.socket.as_ref().map(AsFd::as_fd)
+    /// Call it when the poller has found the uplink ready.
+    pub fn clear(&self) -> Result<()> {
+        if let Some(Line::Pipes(connection)) = &self.line {
+            connection.port.clear()?;
+        }
+        Ok(())
+    }
+
+    /// Ends a round. The poller will wake for frames, and if `room` also for that. True if it
+    /// must not be waited for.
+    pub fn rest(&mut self, room: bool, poller: &Poller, key: u64) -> Result<bool> {
+        match &mut self.line {
+            Some(Line::Pipes(connection)) => return Ok(connection.rest(true, room)),
+            Some(Line::Socket(socket)) if self.awaits_room != room => {
+                poller.choose(socket, key, true, room)?;
+                self.awaits_room = room;
+            }
+            _ => {}
+        }
+        Ok(false)
     }
 }
 
@@ -111,11 +150,8 @@ impl Wire for Uplink {
 
         let (mut header, mut excess) = (Header::default(), [0; EXCESS]);
         let mut parts = [header.as_mut_bytes(), buffer, &mut excess].map(IoSliceMut::new);
-        let (whole, vlan) = match self.socket.as_ref()?.receive(&mut parts) {
-            Ok((size, vlan)) => (size.saturating_sub(size_of::<Header>()), vlan),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
-            Err(_) => return Some(unusable),
-        };
+        let (whole, vlan) = self.line.as_mut()?.receive(&mut parts)?;
+        let whole = whole.saturating_sub(size_of::<Header>());
         let size = whole.min(buffer.len());
         let excess = excess.get(..whole - size);
         match excess.and_then(|excess| header.intake(&mut buffer[..size], excess)) {
@@ -129,8 +165,8 @@ impl Wire for Uplink {
     }
 
     fn send(&mut self, frame: &[u8], offload: Offload, vlan: Option<u16>) -> bool {
-        let (Some(socket), Some((addresses, rest))) =
-            (&self.socket, frame.split_at_checked(ADDRESSES))
+        let (Some(line), Some((addresses, rest))) =
+            (&mut self.line, frame.split_at_checked(ADDRESSES))
         else {
             return false;
         };
@@ -146,15 +182,19 @@ impl Wire for Uplink {
                 header.segment_size = size;
             }
         }
-        self.unchecked += frame.len() + FRAME_OVERHEAD;
-        socket.send(&[header.as_bytes(), addresses, tag, rest].map(IoSlice::new)).is_ok()
+        let parts = [header.as_bytes(), addresses, tag, rest].map(IoSlice::new);
+        match line {
+            Line::Socket(socket) => socket.send(&parts),
+            Line::Pipes(connection) => connection.pipes.send(&parts, None),
+        }
     }
 
     fn is_congested(&mut self) -> bool {
-        if self.unchecked >= UNCHECKED_BYTES && self.socket.iter().all(PacketSocket::is_writable) {
-            self.unchecked = 0;
+        match &mut self.line {
+            Some(Line::Socket(socket)) => socket.is_congested(),
+            Some(Line::Pipes(connection)) => connection.pipes.is_congested(),
+            None => false,
         }
-        self.unchecked >= UNCHECKED_BYTES
     }
 }
 

@@ -7,7 +7,7 @@
 
 HERE=$ROOT/tests/bench/guest
 PROGRAMS=(/usr/bin/{postmark,wget,make,gcc,as} "$(gcc -print-prog-name=cc1)" /usr/sbin/apache2
-    /usr/lib/apache2/modules/mod_{mpm_event,authz_core}.so "$PARTS/bin/xenstore-reader")
+    /usr/lib/apache2/modules/mod_{mpm_event,authz_core}.so "$PARTS"/bin/{xenstore-reader,gap-timer})
 if [ "${PROFILE:-}" = paper ]; then
     CONFIG=defconfig TARGETS=(vmlinux) DISK=8G
 else
@@ -60,7 +60,7 @@ build() {
     rm -r root
 }
 
-"$ROOT/scripts/build-rust.sh" linux xenstore-reader packet-flood
+"$ROOT/scripts/build-rust.sh" linux xenstore-reader packet-flood gap-timer
 cloud=$(debian_kernel linux-image-cloud-amd64)
 versions=$(dpkg-query --show linux-source-6.1 gcc-12 binutils)
 linux=$(cached bench-linux "$(hash_inputs <<<"$versions $CONFIG ${TARGETS[*]} $(declare -f build_linux)")" build_linux)

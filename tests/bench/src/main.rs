@@ -17,6 +17,7 @@ mod pool;
 mod qemu_log;
 mod restarts;
 mod results;
+mod rollbacks;
 mod samples;
 mod shares;
 mod spares;
@@ -34,11 +35,12 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 7] = [
+const OTHERS: [Topic; 8] = [
     ("spares", spares::run),
     ("manifests", manifests::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
+    ("rollbacks", rollbacks::run),
     ("microreboots", |_, results| microreboots::run(results)),
     ("storage", |_, results| storage::run(results)),
     ("audit", |_, results| audit::run(results)),

@@ -25,6 +25,12 @@ impl HostFolder {
         self.write(name, format!("{head}\nserviceVM {{\n{block}\n}}\n"));
     }
 
+    /// Gives the default host's NetBack another policy, and leaves it its NIC VM.
+    pub fn restart_netback(&self, policy: &str) {
+        let block = "assign_pci_class('network')\nallow_delegation('toolstack')\nnic_vm [event]";
+        self.write("netback", format!("serviceVM {{\n{block}\nrestart_policy [{policy}]\n}}\n"));
+    }
+
     /// Takes the other VMs from the default host, and adds `settings` to its own.
     pub fn finish(self, settings: &str) -> PathBuf {
         self.write("host", format!("base = {:?}\n{settings}\n", repository(HOST)));

@@ -33,9 +33,10 @@ pub fn run(session: &Session, options: Options) -> Result<Service> {
     // The Toolstack is silent for as long as its NetBack is away.
     let client = &session.client_with(session.patience + options.timeout)?;
     let Service { name, class, .. } = client.call(&Route::Service(options.name))?;
-    let Some(driver) = [Class::NetBack, Class::BlkBack].into_iter().find(|c| c.name() == class)
-    else {
-        bail!("{name} is no NetBack or BlkBack; to replace it, build an image and reboot the host");
+    let Some(driver) = Class::from_name(&class).filter(|class| class.is_driver()) else {
+        bail!(
+            "{name} is no NetBack, NIC VM or BlkBack; to replace it, build an image and reboot the host"
+        );
     };
     let mut image = xoar_image::driver_image(&Parts::find()?, driver, &options.image)?;
     if !image.linux {

@@ -9,12 +9,13 @@ use crate::settings::{self, choose, name_of, number};
 use crate::syntax::{Block, Entry};
 use crate::{Diagnostic, Located, Refusal, spec, spelling};
 
-const ENTRIES: [&str; 6] = [
+const ENTRIES: [&str; 7] = [
     "assign_pci_device",
     "assign_pci_class",
     "permit_hypercall",
     "allow_delegation",
     "restart_policy",
+    "nic_vm",
     "serve",
 ];
 
@@ -65,6 +66,13 @@ pub struct Restart {
     pub mode: RestartMode,
 }
 
+/// The VM that drives a NetBack's NICs for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NicVm {
+    pub restart: Restart,
+    pub memory_mib: Option<u32>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Privileges {
     pub devices: Vec<Located<Device>>,
@@ -72,6 +80,7 @@ pub struct Privileges {
     pub delegations: Vec<Located<String>>,
     pub clients: Vec<Located<String>>,
     pub restart: Option<Located<Restart>>,
+    pub nic_vm: Option<Located<NicVm>>,
 }
 
 impl Privileges {
@@ -103,6 +112,12 @@ impl Privileges {
                 ("restart_policy", parameters) => {
                     let restart = span.holds(restart(parameters).map_err(here)?);
                     if let Some(first) = privileges.restart.replace(restart) {
+                        return Err(here(spec::twice(&name)).against(&first.span));
+                    }
+                }
+                ("nic_vm", parameters) => {
+                    let nic_vm = span.holds(nic_vm(parameters).map_err(here)?);
+                    if let Some(first) = privileges.nic_vm.replace(nic_vm) {
                         return Err(here(spec::twice(&name)).against(&first.span));
                     }
                 }
@@ -188,6 +203,25 @@ fn restart(parameters: &[&str]) -> Result<Restart, Refusal> {
         return Err(Refusal::new("the timer has no period", usage));
     }
     Ok(Restart { policy, milliseconds: time.unwrap_or(0), mode: mode.unwrap_or_default() })
+}
+
+/// A restart policy, and perhaps `memory=`.
+fn nic_vm(parameters: &[&str]) -> Result<NicVm, Refusal> {
+    let (mut memory_mib, mut policy) = (None, Vec::new());
+    for parameter in parameters {
+        match parameter.split_once('=').map(|(key, value)| (key.trim(), value.trim())) {
+            Some(("memory", value)) if memory_mib.is_none() => {
+                memory_mib = Some(number("memory", value)?);
+            }
+            Some(_) => {
+                let usage =
+                    "write [event] or [timer, \"24h\"], and after that perhaps \"memory=64\"";
+                return Err(Refusal::new(format!("`{parameter}` has no place here"), usage));
+            }
+            None => policy.push(*parameter),
+        }
+    }
+    Ok(NicVm { restart: restart(&policy)?, memory_mib })
 }
 
 fn milliseconds(text: &str) -> Result<u32, Refusal> {

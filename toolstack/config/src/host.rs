@@ -10,7 +10,9 @@ use xen_abi::Sbdf;
 use crate::service::pick;
 use crate::settings::{self, Settings};
 use crate::spec::required;
-use crate::{Checked, Class, Diagnostic, Located, Refusal, Service, Source, network, spec, wiring};
+use crate::{
+    Checked, Class, Diagnostic, Located, Refusal, Service, Source, network, nic_vm, spec, wiring,
+};
 
 pub const HOST_FILE: &str = "host.cfg";
 const MAX_BASES: usize = 8;
@@ -140,6 +142,10 @@ impl Host {
         for text in &management {
             network::add_management(&mut services, &name, text).map_err(|r| r.at(&text.span))?;
         }
+        let nic_vms = services.iter_mut().filter_map(|vm| nic_vm::split_off(vm).transpose());
+        let nic_vms = nic_vms.collect::<Result<Vec<_>, _>>()?;
+        services.extend(nic_vms);
+        wiring::names(&services)?;
         let value = Self {
             name: name.value,
             services,
@@ -159,6 +165,21 @@ impl Host {
 
     pub fn service(&self, name: &str) -> Option<&Service> {
         self.services.iter().find(|service| *service.name == name)
+    }
+
+    pub fn domid(&self, vm: &Service) -> u16 {
+        1 + self.services.iter().take_while(|other| *other.name != *vm.name).count() as u16
+    }
+
+    pub fn nic_vm(&self, netback: &Service) -> Option<&Service> {
+        netback.nic_vm.as_ref().and_then(|_| self.service(&nic_vm::name(&netback.name)))
+    }
+
+    /// Each VM whose file assigns devices, with the VM that gets them: its NIC VM, or itself.
+    pub fn drivers(&self) -> impl Iterator<Item = (&Service, &Service)> {
+        let files = self.services.iter().filter(|vm| vm.class != Class::Nic);
+        let holders = files.map(|vm| (vm, self.nic_vm(vm).unwrap_or(vm)));
+        holders.filter(|(_, holder)| !holder.devices.is_empty())
     }
 
     pub fn of_class(&self, class: Class) -> impl Iterator<Item = &Service> {

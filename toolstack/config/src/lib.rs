@@ -15,6 +15,7 @@ mod guest;
 mod host;
 mod local;
 mod network;
+mod nic_vm;
 mod overrides;
 mod service;
 mod settings;

@@ -2,7 +2,7 @@
 
 use vm_settings::{Bridge, Management};
 
-use crate::block::Privileges;
+use crate::block::{NicVm, Privileges};
 use crate::settings::{self, Settings};
 use crate::{
     Checked, Class, Device, Diagnostic, Located, Refusal, Restart, Source, parse_size, show_size,
@@ -22,7 +22,7 @@ pub const CLASSES: [Class; 9] = [
     Class::Qemu,
 ];
 /// All of a service VM's memory lies below the BARs of its devices.
-const MAX_MEMORY_MIB: u32 = 2048;
+pub(crate) const MAX_MEMORY_MIB: u32 = 2048;
 const LEAST_QUOTA: u64 = 32 << 20;
 
 #[derive(Clone, Debug)]
@@ -53,6 +53,8 @@ pub struct Service {
     /// The service VMs that are linked to this one from boot on.
     pub clients: Vec<Located<String>>,
     pub restart: Option<Located<Restart>>,
+    /// A NetBack's entry. Once the host is read, [`crate::Host::nic_vm`] has the devices.
+    pub(crate) nic_vm: Option<Located<NicVm>>,
     /// From `host.cfg`: whether this is the Toolstack with the host-wide controls.
     pub host: bool,
     /// From `host.cfg`: a NetBack's bridges.
@@ -91,7 +93,7 @@ impl Service {
             source.span(0..0).error("the file has no serviceVM block", help)
         })?;
         let block_span = block.span.clone();
-        let Privileges { devices, permits, delegations, clients, restart } =
+        let Privileges { devices, permits, delegations, clients, restart, nic_vm } =
             Privileges::read(block)?;
         let name = name.ok_or_else(|| settings::missing("name", "\"NAME\"", source))?;
         spec::check_service_name(&name).map_err(|refusal| refusal.at(&name.span))?;
@@ -119,6 +121,9 @@ impl Service {
                 .span
                 .error("only a BlkBack has a pool", "put it in a BlkBack's file"));
         }
+        if let Some(entry) = nic_vm.as_ref().filter(|_| class != Class::NetBack) {
+            return Err(entry.span.error("only a NetBack has a NIC VM", "remove the line"));
+        }
         let lines = devices.len() + permits.len() + delegations.len() + clients.len();
         if class == Class::Qemu && (lines > 0 || restart.is_some()) {
             let message = "a QemuVM has rights over its guest alone, and goes with it";
@@ -143,6 +148,7 @@ impl Service {
             delegations,
             clients,
             restart,
+            nic_vm,
             host: false,
             bridges: Vec::new(),
             is_bond: false,

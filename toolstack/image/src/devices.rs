@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use host_plan::{DeviceId, DeviceMatch, DevicePlan, DeviceRequest, Driver};
-use xen_abi::{Class, Sbdf};
+use xen_abi::Sbdf;
 use xoar_config::{Device, Host};
 
 use crate::file::read_text;
@@ -17,8 +17,9 @@ const VIRTIO_TRANSITIONAL: std::ops::RangeInclusive<u16> = 0x1000..=0x1009;
 
 /// `images` are those of the host's service VMs, in order.
 pub fn plan(host: &Host, images: &[Image], parts: &Parts) -> Result<DevicePlan, Error> {
-    let requests = (1..).zip(host.services.iter().zip(images)).flat_map(|(domid, (vm, image))| {
-        let is_backend = image.linux && matches!(vm.class, Class::NetBack | Class::BlkBack);
+    let requests = host.drivers().flat_map(|(_, vm)| {
+        let (domid, image) = (host.domid(vm), &images[usize::from(host.domid(vm)) - 1]);
+        let has_drivers = image.linux && vm.class.is_driver();
         vm.devices.iter().map(move |device| DeviceRequest {
             domid,
             name: vm.name.value.clone(),
@@ -28,7 +29,7 @@ pub fn plan(host: &Host, images: &[Image], parts: &Parts) -> Result<DevicePlan, 
                 }
                 Device::Class(class) => DeviceMatch::Class(class as u8),
             },
-            drivers: is_backend.then(|| image.drivers.clone()),
+            drivers: has_drivers.then(|| image.drivers.clone()),
         })
     });
     let aliases = read_text(&parts.path(&format!("{}/modules.alias", parts.all_modules()))?)?;

@@ -83,7 +83,7 @@ fn suits(class: Class, path: &str) -> bool {
         Class::Toolstack => return name.starts_with("xen-"),
         Class::Qemu => return name.starts_with("xen-") || name == "macvtap",
         _ if ["macvtap", "macvlan", "tap"].contains(&name) => return false,
-        Class::NetBack => &["net"],
+        Class::NetBack | Class::Nic => &["net"],
         Class::BlkBack => &["block", "nvme", "ata", "scsi"],
         _ => return false,
     };

@@ -142,6 +142,11 @@ fn links(host: &Host) -> Vec<Link> {
         }));
     }
     for (service, vm) in domains(host) {
+        links.extend(host.nic_vm(vm).map(|nic_vm| Link {
+            client: service,
+            service: host.domid(nic_vm),
+            service_grants: true,
+        }));
         let served = |other: &Service| vm.clients.iter().any(|name| **name == *other.name);
         let clients = domains(host).filter(|(_, other)| served(other));
         links.extend(clients.map(|(client, _)| Link { client, service, service_grants: false }));

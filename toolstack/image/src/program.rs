@@ -90,7 +90,7 @@ impl Image {
     }
 }
 
-/// A new image for a running NetBack or BlkBack. The Toolstack adds the VM's settings.
+/// A new image for a running NetBack, NIC VM or BlkBack. The Toolstack adds the VM's settings.
 pub fn driver_image(parts: &Parts, class: Class, program: &Path) -> Result<Image, Error> {
     load(parts, class, program, &[])
 }

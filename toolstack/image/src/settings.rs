@@ -1,7 +1,7 @@
 //! What each Linux service VM is told about its host.
 
 use serde::Serialize;
-use vm_settings::{AuditTarget, BlkBack, NetBack, Privilege, Settings, Toolstack, Upgrade};
+use vm_settings::{AuditTarget, BlkBack, NetBack, Nic, Privilege, Settings, Toolstack, Upgrade};
 use xen_abi::Class;
 use xoar_config::{Host, Service};
 
@@ -16,11 +16,17 @@ pub struct Context<'a> {
     pub edition: &'a Edition,
 }
 
+/// How many of its NICs a VM uses.
+fn nics(vm: &Service) -> usize {
+    if vm.is_bond { vm.devices.len() } else { vm.devices.len().min(1) }
+}
+
 impl Context<'_> {
     /// The archive with `vm`'s `/settings.json`.
     pub fn archive(&self, vm: &Service) -> Result<String, Error> {
         Ok(match vm.class {
             Class::NetBack => self.wrap(vm, self.netback(vm)),
+            Class::Nic => self.wrap(vm, self.nic(vm)),
             Class::Toolstack => self.wrap(vm, self.toolstack(vm)?),
             Class::BlkBack => self.wrap(vm, self.blkback(vm)),
             // No other class has settings of its own.
@@ -42,10 +48,17 @@ impl Context<'_> {
     fn netback(&self, vm: &Service) -> NetBack {
         NetBack {
             bridges: vm.bridges.clone(),
-            nics: if vm.is_bond { vm.devices.len() } else { vm.devices.len().min(1) },
+            nics: nics(self.host.nic_vm(vm).unwrap_or(vm)),
+            nic_vm: self.host.nic_vm(vm).map(|nic_vm| self.host.domid(nic_vm)),
             reservations: self.host.reservations(vm),
             host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
         }
+    }
+
+    fn nic(&self, vm: &Service) -> Nic {
+        let found = self.host.drivers().find(|(_, holder)| *holder.name == *vm.name);
+        let (netback, _) = found.expect("a NIC VM comes from a NetBack's file");
+        Nic { netback: self.host.domid(netback), nics: nics(vm), bridges: netback.bridges.clone() }
     }
 
     fn blkback(&self, vm: &Service) -> BlkBack {
@@ -91,7 +104,7 @@ impl Context<'_> {
     fn describe(&self, vm: &Service, image: Option<&Image>) -> Result<vm_settings::Service, Error> {
         let privileges = flask_policy::privileges(&policy::vm(vm)).into_iter();
         let upgrade = match (vm.class, image) {
-            (Class::NetBack | Class::BlkBack, Some(image)) => Some(Upgrade {
+            (class, Some(image)) if class.is_driver() => Some(Upgrade {
                 command_line: image.command_line(vm),
                 settings_archive: self.archive(vm)?,
             }),
@@ -101,6 +114,7 @@ impl Context<'_> {
             name: vm.name.value.clone(),
             class: vm.class.name().into(),
             devices: vm.devices.iter().map(|device| device.to_string()).collect(),
+            nic_vm: self.host.nic_vm(vm).map(|nic_vm| nic_vm.name.value.clone()),
             delegated_to: vm.delegations.iter().map(|name| name.value.clone()).collect(),
             privileges: privileges
                 .map(|p| Privilege { hypercall: p.hypercall.into(), reason: p.reason })

@@ -23,4 +23,19 @@ impl Error {
             _ => None,
         }
     }
+
+    /// Whether the request was only cut short.
+    pub fn is_worth_repeating(&self) -> bool {
+        matches!(self.errno(), Some(Errno::Io | Errno::Conflict))
+    }
+}
+
+/// Repeats a request for as long as it is only cut short.
+pub fn persistently<T>(mut request: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    loop {
+        match request() {
+            Err(error) if error.is_worth_repeating() => {}
+            result => return result,
+        }
+    }
 }

@@ -15,7 +15,7 @@ mod linux;
 mod requests;
 
 pub use connection::{Client, Event, Transport};
-pub use error::Error;
+pub use error::{Error, persistently};
 #[cfg(feature = "std")]
 pub use linux::Xenbus;
 pub use xenstore_wire::{Access, DomId, Errno, Kind, Permission, path, xenbus};

@@ -12,10 +12,10 @@ use super::Switch;
 use super::port::Port;
 use crate::addresses::Verdict;
 use crate::backlog::Sender;
+use crate::copier::{Copier, Frame};
 use crate::counts::REFUSALS;
 use crate::frame::{Ethernet, Mac};
 use crate::guard::{Guard, Passage};
-use crate::vif::{Copier, Frame};
 use crate::violation::Violation;
 
 /// What a Gate and its guest have in common: their Toolstack, their bridge and the guest's id.

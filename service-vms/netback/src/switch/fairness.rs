@@ -37,7 +37,8 @@ fn a_guest_with_sixteen_vifs_gets_no_more_than_one_with_one() {
         let (id, vif) = (DeviceId { domid: 2, number }, 100 + number as u8);
         let guest = Frontend::new(2, host.copies.grants.clone());
         host.switch.add(id, wanted(vif, None), &Numbered).unwrap();
-        let rings = Rings::attach(2, [guest.tx.clone(), guest.rx.clone()], LINUX, Start::Fresh);
+        let rings =
+            Rings::attach(2, vec![[guest.tx.clone(), guest.rx.clone()]], LINUX, Start::Fresh);
         host.switch.set_rings(id, rings.ok());
         (guest, vif)
     }));

@@ -9,11 +9,11 @@ use super::shares::Work;
 use super::{Arrival, QUARTER, Switch, Wire};
 use crate::addresses::Verdict;
 use crate::backlog::Sender;
+use crate::copier::{Copier, Frame, Space};
 use crate::counts::{SENT_BYTES, SENT_DROPS, SENT_PACKETS};
 use crate::frame::{Ethernet, MAX_FRAME, is_multicast};
 use crate::guard::Passage;
 use crate::neighbour::SWITCH;
-use crate::vif::{Copier, Frame, Space};
 use crate::violation::Violation;
 
 /// Where a frame has gone on its bridge.

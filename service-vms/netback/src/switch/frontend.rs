@@ -11,9 +11,9 @@ use xen_io::ring::{FIRST_SLOT, REQ_EVENT, REQ_PROD, RSP_PROD, needs_event};
 use zerocopy::transmute;
 
 use super::{Arrival, BUFFER_SIZE, Wire};
+use crate::copier::{Copier, Worker};
 use crate::netif::{self, Extra, RxReply, TxReply, TxRequest};
 use crate::offload::Offload;
-use crate::vif::Copier;
 
 const SLOTS: u32 = 256;
 
@@ -179,6 +179,7 @@ impl Frontend {
 }
 
 pub struct Copies {
+    pub worker: Worker,
     pub grants: Grants,
     buffer: Vec<u8>,
     batch: Vec<(bool, Grant, usize, usize)>,
@@ -186,11 +187,16 @@ pub struct Copies {
 
 impl Default for Copies {
     fn default() -> Self {
-        Self { grants: Grants::default(), buffer: vec![0; BUFFER_SIZE], batch: Vec::new() }
+        let worker = Worker { number: 0, of: 1 };
+        Self { worker, grants: Grants::default(), buffer: vec![0; BUFFER_SIZE], batch: Vec::new() }
     }
 }
 
 impl Copier for Copies {
+    fn worker(&self) -> Worker {
+        self.worker
+    }
+
     fn buffer(&mut self) -> &mut [u8] {
         &mut self.buffer
     }

@@ -9,7 +9,8 @@ use crate::violation::Violation;
 
 #[derive(Debug, Default)]
 pub struct Outcome {
-    pub notify: Vec<DeviceId>,
+    /// Each is a vif and one of its queues.
+    pub notify: Vec<(DeviceId, usize)>,
     /// The drops that are to be logged.
     pub violations: Vec<(DeviceId, Violation)>,
     /// These are disconnected.

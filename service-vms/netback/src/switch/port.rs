@@ -7,13 +7,15 @@ use backend::DeviceId;
 use super::outcome::Outcome;
 use super::throttle::Throttle;
 use crate::addresses::{Addresses, Verdict};
+use crate::copier::Frame;
 use crate::counts::{Meter, RECEIVED_BYTES, RECEIVED_DROPS, RECEIVED_PACKETS};
 use crate::filter::Identity;
 use crate::frame::Mac;
 use crate::guard::Guard;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
-use crate::vif::{Fetched, Frame, Rings};
+use crate::queue::Fetched;
+use crate::vif::Rings;
 use crate::violation::{Logged, Violation};
 
 /// The frames of one vif that may wait for a new address, and their bytes.

@@ -5,6 +5,7 @@ use std::ops::{Bound, RangeInclusive};
 use std::time::Duration;
 
 use backend::DeviceId;
+use nic::MAX_WORKERS;
 
 use super::port::Port;
 use crate::frame::Mac;
@@ -21,6 +22,14 @@ fn places(bridge: usize, macs: RangeInclusive<Mac>) -> RangeInclusive<Place> {
 pub struct Ports<M> {
     by_id: BTreeMap<DeviceId, Box<Port<M>>>,
     by_place: BTreeSet<Place>,
+    /// The worker whose agenda is meant.
+    pub worker: usize,
+    agendas: [Agenda; MAX_WORKERS],
+}
+
+/// The vifs that one worker has to look at.
+#[derive(Default)]
+struct Agenda {
     /// Those whose rings may hold work. All others have asked their frontends for an event.
     awake: BTreeSet<DeviceId>,
     /// Those that wake at a time, since no event would come for the packets that they hold.
@@ -31,8 +40,8 @@ pub struct Ports<M> {
 
 impl<M> Default for Ports<M> {
     fn default() -> Self {
-        let (by_id, by_place, awake, alarms, leader) = Default::default();
-        Self { by_id, by_place, awake, alarms, leader }
+        let (by_id, by_place, worker, agendas) = Default::default();
+        Self { by_id, by_place, worker, agendas }
     }
 }
 
@@ -49,6 +58,7 @@ impl<M> Ports<M> {
     pub fn remove(&mut self, id: DeviceId) -> Option<Box<Port<M>>> {
         let port = self.by_id.remove(&id)?;
         self.by_place.remove(&(port.bridge, port.identity.mac, id));
+        self.agendas.iter_mut().for_each(|agenda| _ = agenda.awake.remove(&id));
         Some(port)
     }
 
@@ -87,36 +97,41 @@ impl<M> Ports<M> {
         mut work: impl FnMut(&mut Port<M>),
     ) {
         for (.., id) in self.by_place.range(places(bridge, macs)) {
-            self.awake.insert(*id);
+            self.agendas[self.worker].awake.insert(*id);
             self.by_id.get_mut(id).into_iter().for_each(|port| work(port));
         }
     }
 
     pub fn wake(&mut self, id: DeviceId) {
-        self.awake.insert(id);
+        self.agendas[self.worker].awake.insert(id);
+    }
+
+    pub fn wake_everywhere(&mut self, id: DeviceId) {
+        self.agendas.iter_mut().for_each(|agenda| _ = agenda.awake.insert(id));
     }
 
     pub fn wake_at(&mut self, time: Duration, id: DeviceId) {
-        self.alarms.insert((time, id));
+        self.agendas[self.worker].alarms.insert((time, id));
     }
 
     pub fn next_alarm(&self) -> Option<Duration> {
-        self.alarms.first().map(|(time, _)| *time)
+        self.agendas[self.worker].alarms.first().map(|(time, _)| *time)
     }
 
     /// Those that are awake, in an order in which each comes first in turn.
     pub fn turns(&mut self, now: Duration) -> Vec<DeviceId> {
-        while self.next_alarm().is_some_and(|time| time <= now) {
-            self.awake.extend(self.alarms.pop_first().map(|(_, id)| id));
+        let Agenda { awake, alarms, leader } = &mut self.agendas[self.worker];
+        while alarms.first().is_some_and(|(time, _)| *time <= now) {
+            awake.extend(alarms.pop_first().map(|(_, id)| id));
         }
-        let mut turns = Vec::from_iter(self.awake.iter().copied());
-        let earlier = turns.partition_point(|id| Some(*id) <= self.leader);
+        let mut turns = Vec::from_iter(awake.iter().copied());
+        let earlier = turns.partition_point(|id| Some(*id) <= *leader);
         turns.rotate_left(earlier);
-        self.leader = turns.first().copied().or(self.leader);
+        *leader = turns.first().copied().or(*leader);
         turns
     }
 
     pub fn take_awake(&mut self) -> BTreeSet<DeviceId> {
-        std::mem::take(&mut self.awake)
+        std::mem::take(&mut self.agendas[self.worker].awake)
     }
 }

@@ -6,7 +6,7 @@ use backend::{DeviceId, Memory};
 use super::Switch;
 use super::port::Port;
 use crate::backlog::Sender;
-use crate::vif::{Copier, Frame};
+use crate::copier::{Copier, Frame};
 
 impl<M> Port<M> {
     pub fn is_recorder(&self) -> bool {

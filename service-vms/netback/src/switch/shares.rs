@@ -8,6 +8,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use nic::MAX_WORKERS;
+
 use super::anticipation::Anticipation;
 
 /// The work for a vif's turn, for a packet, for each slot of it, and for each segment that TCP's
@@ -33,8 +35,8 @@ const GROUP_BURST: Duration = Duration::from_secs(2);
 #[derive(Default)]
 struct Account {
     served: u64,
-    /// The work that it has put in the NIC's queue, and in which spell.
-    queued: (u64, u64),
+    /// The work that it has put in each worker's queue to the NIC, and in which spell.
+    queued: [(u64, u64); MAX_WORKERS],
     /// The time up to which it has used its rate of broadcasts.
     broadcast_until: Duration,
 }
@@ -45,11 +47,18 @@ pub struct Shares {
     accounts: BTreeMap<u16, Account>,
     /// The lowest account among the guests that had packets in the latest round.
     level: u64,
-    /// Each round that finds the NIC's queue short begins a new spell.
-    spell: u64,
-    /// When this spell ends at the latest, if the queue is long.
-    congested_until: Option<Duration>,
+    /// The worker whose queue to the NIC is meant.
+    pub worker: usize,
+    spells: [Spell; MAX_WORKERS],
     pub anticipation: Anticipation,
+}
+
+/// Each round that finds its queue to the NIC short begins a new one.
+#[derive(Clone, Copy, Default)]
+struct Spell {
+    number: u64,
+    /// When it ends at the latest, if the queue is long.
+    congested_until: Option<Duration>,
 }
 
 impl Shares {
@@ -63,18 +72,20 @@ impl Shares {
 
     pub fn begin_round(&mut self, is_congested: bool, now: Duration) {
         self.anticipation.begin_round(now);
-        if !is_congested || self.congested_until.is_some_and(|until| now >= until) {
-            (self.spell, self.congested_until) = (self.spell + 1, None);
+        let spell = &mut self.spells[self.worker];
+        if !is_congested || spell.congested_until.is_some_and(|until| now >= until) {
+            *spell = Spell { number: spell.number + 1, congested_until: None };
         } else {
-            self.congested_until.get_or_insert(now + PATIENCE);
+            spell.congested_until.get_or_insert(now + PATIENCE);
         }
     }
 
     /// Until when a guest has to wait for the NIC at the most, if it has to.
     pub fn awaits_wire(&self, guest: u16) -> Option<Duration> {
-        let until = self.congested_until?;
-        let (queued, spell) = self.accounts.get(&guest)?.queued;
-        (spell == self.spell && queued >= TRICKLE).then_some(until)
+        let Spell { number, congested_until } = self.spells[self.worker];
+        let until = congested_until?;
+        let (queued, spell) = self.accounts.get(&guest)?.queued[self.worker];
+        (spell == number && queued >= TRICKLE).then_some(until)
     }
 
     /// Takes note of the guests that have packets in this round.
@@ -95,7 +106,7 @@ impl Shares {
     }
 
     fn quantum(&self) -> u64 {
-        if self.congested_until.is_some() { TRICKLE } else { QUANTUM }
+        if self.spells[self.worker].congested_until.is_some() { TRICKLE } else { QUANTUM }
     }
 
     pub fn served(&self, guest: u16) -> u64 {
@@ -115,15 +126,16 @@ impl Shares {
 
     /// Charges for what a frame has caused beyond its first copy.
     pub fn charge(&mut self, guest: u16, frame: Work) {
-        let (spell, each) = (self.spell, frame.bytes as u64 + PACKET);
+        let worker = self.worker;
+        let (spell, each) = (self.spells[worker].number, frame.bytes as u64 + PACKET);
         let copies = (frame.receivers + usize::from(frame.is_on_wire)) as u64;
         self.anticipation.note_sent(each * copies.max(1));
         let account = self.account(guest);
         account.served +=
             copies.saturating_sub(1) * each + copies * SEGMENT * frame.segments as u64;
         if frame.is_on_wire {
-            let earlier = if account.queued.1 == spell { account.queued.0 } else { 0 };
-            account.queued = (earlier + each, spell);
+            let queued = &mut account.queued[worker];
+            *queued = (each + if queued.1 == spell { queued.0 } else { 0 }, spell);
         }
     }
 

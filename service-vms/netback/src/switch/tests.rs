@@ -121,14 +121,19 @@ impl Host {
     }
 
     pub fn attach(&mut self, guest: &Frontend, abilities: Abilities, start: Start) {
-        let pages = [guest.tx.clone(), guest.rx.clone()];
+        let pages = vec![[guest.tx.clone(), guest.rx.clone()]];
         let rings = Rings::attach(guest.domid, pages, abilities, start).unwrap();
         self.switch.set_rings(DeviceId { domid: guest.domid, number: 0 }, Some(rings));
     }
 
     pub fn round(&mut self) -> Outcome {
-        EVENTS.take().into_iter().for_each(|domid| self.switch.wake(DeviceId { domid, number: 0 }));
-        self.switch.round(&mut self.copies, &mut self.cable, &Numbered).unwrap()
+        let Self { switch, copies, cable } = self;
+        for domid in EVENTS.take() {
+            switch.wake(copies.worker, DeviceId { domid, number: 0 });
+        }
+        let mut round = switch.begin_round(copies, cable);
+        switch.forward_round(&mut round, &copies.run().unwrap(), copies, cable, &Numbered);
+        switch.publish_round(round, &copies.run().unwrap())
     }
 
     pub fn settle(&mut self) {

@@ -108,7 +108,7 @@ impl<M: Memory> Switch<M> {
         let (bridge, mac) = (vif.bridge, vif.identity.mac);
         self.supersede(bridge, mac);
         // Requests may be waiting already.
-        self.vifs.wake(id);
+        self.vifs.wake_everywhere(id);
     }
 
     pub fn remove(&mut self, id: DeviceId) {

@@ -131,6 +131,14 @@ impl Bench<'_> {
         self.recorder.record(Figure::rate(name, grown("-bytes:") / MIB / grown(" "), "MiB/s"));
     }
 
+    /// The rate of a download to nowhere, and its longest wait for more data.
+    pub fn download_with_gaps(&mut self, name: &str, mib: u32) {
+        let (report, _) = self.timed(&format!("gap-timer {} {mib}", self.peer.endless()));
+        let rate = Figure::rate(name, f64::from(mib) / number_after(&report, "seconds"), "MiB/s");
+        self.recorder.record(rate.doing(mib.into(), "MiB"));
+        self.recorder.record(Figure::cost(format!("{name}-gap"), number_after(&report, "gap"), "ms"));
+    }
+
     /// Runs Apache for as long as `load` takes. It is reached through the NetBack `backend`.
     pub fn apache(&mut self, name: &str, backend: &str, load: Load) {
         let server = self.start_apache(backend);

@@ -57,7 +57,9 @@ fn obey() -> Result<()> {
         let Some(order) = guest.name().strip_suffix(&ending) else { continue };
         let hang_seconds = order.strip_prefix("hang").map(str::parse).transpose()?;
         if let Some(seconds) = hang_seconds {
-            let end = linux_agent::next_rollback()?.context("a hang needs a timer")?;
+            let end =
+                linux_agent::next_rollback(&linux_agent::Privcmd::open()?, xen_abi::DOMID_SELF)?;
+            let end = end.context("a hang needs a timer")?;
             sleep(end.duration_since(Instant::now() + Duration::from_secs(seconds)));
         }
         log!("saboteur: {}", guest.name());

@@ -2,6 +2,7 @@
 
 mod cable;
 mod monitoring;
+mod nic_vm;
 mod probe;
 mod restarts;
 mod servers;

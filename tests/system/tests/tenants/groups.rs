@@ -95,6 +95,22 @@ fn a_backend_changes_group_only_after_its_last_link_and_a_rollback_with_an_empty
 }
 
 #[test]
+fn a_nic_vm_is_rolled_back_when_its_netback_changes_group() {
+    let (_, b) = Tenant::both();
+    let create = |name, group| {
+        let vif = format!("backend=netback-b,constraint_group={group}");
+        b.tiny_guest(name).vif(&vif).create(&["-q", "-p"]).ok()
+    };
+    create("sky", "blue");
+    b.run("destroy sky").ok();
+    let before = b.restarts("netback-b-nic");
+    create("rose", "red");
+    let status = b.service("netback-b-nic");
+    assert_eq!(status["restarts"], before + 1);
+    assert_eq!(status["rollbacks"]["last_cause"], "regroup");
+}
+
+#[test]
 fn a_tenant_cannot_join_anothers_group_by_naming_its_tag() {
     let (a, b) = Tenant::both();
     let red = "backend=netback-x,constraint_group=red";

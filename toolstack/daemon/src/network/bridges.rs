@@ -176,7 +176,7 @@ impl Bridges {
         };
         let delegates = self.vm.services().all().iter().filter(is_delegate);
         let toolstacks = &Vec::from_iter(delegates.map(|it| (it.name.as_str(), it.domain.id)));
-        let has_nic = settings.is_some_and(|netback| !netback.devices.is_empty());
+        let has_nic = settings.is_some_and(|it| !it.devices.is_empty() || it.nic_vm.is_some());
         look(&BridgeSite { name: &netback.name, has_nic, bridges, toolstacks })
     }
 

@@ -23,8 +23,7 @@ pub fn act(vm: &Vm, info: &Info, action: ServiceAction) -> Result<Service> {
         ServiceAction::Release => vm.xen().release(info.domid),
     };
     done.map_err(|errno| explain(errno, info))?;
-    let is_driver = matches!(info.class(), Class::NetBack | Class::BlkBack);
-    if action == ServiceAction::Restart && is_driver && !vm.is_store_held()? {
+    if action == ServiceAction::Restart && info.class().is_driver() && !vm.is_store_held()? {
         wait_until_serving(vm, info)?;
     }
     Ok(describe(vm, &vm.xen().info(info.domid)?))
@@ -50,7 +49,8 @@ pub fn begin_own_restart(
 }
 
 /// A Toolstack's rollback takes the backends of its own devices with it, even a held one. Xen
-/// spares only a backend that a tenant shares, and only if the tenant restarts itself.
+/// spares only a backend that a tenant shares, and only if the tenant restarts itself. A NIC VM's
+/// takes its NetBack.
 fn require_no_hold_ends(vm: &Vm, restarted: &Info) -> Result<()> {
     let is_tenant_itself = restarted.domid == vm.id() && !vm.has_host_controls();
     let is_at_risk = |backend: &Info| {
@@ -58,7 +58,12 @@ fn require_no_hold_ends(vm: &Vm, restarted: &Info) -> Result<()> {
             && backend.is(sys::XOAR_STATE_held)
             && !(is_tenant_itself && backend.delegates().len() > 1)
     };
-    let mut linked = restarted.links().iter().filter_map(|&domid| vm.xen().info(domid).ok());
+    let borrowers = match restarted.class() {
+        Class::Nic => Vec::from_iter(vm.services().all().iter().map(|it| it.domain.id)),
+        _ => restarted.links().into(),
+    };
+    let mut linked = (borrowers.into_iter().filter_map(|domid| vm.xen().info(domid).ok()))
+        .filter(|it| restarted.class() != Class::Nic || it.links().contains(&restarted.domid));
     linked.find(is_at_risk).map_or(Ok(()), |held| Err(Error::HeldAtRestart(held.name().into())))
 }
 

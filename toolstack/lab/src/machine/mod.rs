@@ -96,7 +96,7 @@ impl Machine {
             one_network: file.one_network,
             slots: vec![],
         };
-        for vm in host.services.iter().filter(|vm| !vm.devices.is_empty()) {
+        for (vm, holder) in host.drivers() {
             let usual = match vm.class {
                 Class::NetBack => Model::VirtioNet,
                 Class::BlkBack => Model::Nvme,
@@ -106,7 +106,7 @@ impl Machine {
             if model != Model::None && model.driver() != Some(vm.class) {
                 bail!("{}: {} cannot drive {model:?}; choose another model", in_file(), *vm.name);
             }
-            machine.add(model, vm.name.value.clone(), &file, apis(host, vm)?, Some(vm));
+            machine.add(model, vm.name.value.clone(), &file, apis(host, vm)?, Some(holder));
         }
         let absent = |name: &&String| machine.slots.iter().all(|(_, id)| id != *name);
         let placed = file.root_bus.iter().chain(&file.switch);

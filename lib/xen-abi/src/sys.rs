@@ -303,6 +303,7 @@ pub const XOAR_power: u32 = 13;
 pub const XOAR_exempt: u32 = 14;
 pub const XOAR_EXEMPT_recovery_box: u32 = 0;
 pub const XOAR_EXEMPT_ring: u32 = 1;
+pub const XOAR_EXEMPT_constant: u32 = 2;
 pub const XOAR_MAX_EXEMPT_PAGES: u32 = 2048;
 pub const XOAR_snapshot: u32 = 15;
 pub const XOAR_rollback: u32 = 16;

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod areas;
+mod constant;
 mod cost;
 mod faults;
 mod interrupts;
@@ -26,6 +27,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
         Some("subject") => subject::run(partner()?),
         Some("peer") => peer::serve(partner()?),
         Some("hollow") => subject::hollow(),
+        Some("constant") => constant::run(),
         Some("lender") => lending::lend(partner()?),
         Some("borrower") => lending::borrow(partner()?),
         Some("churn") => cost::churn(partner()?),

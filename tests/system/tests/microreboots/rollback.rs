@@ -149,3 +149,26 @@ fn retained_copies_decay() {
         decay = if *writes { (decay + 2).min(8) } else { decay }.saturating_sub(1);
     }
 }
+
+/// What the VM `constant` finds in that run, and how many pages Xen has set aside for it.
+fn found_by_constant(run: u32) -> (String, u32) {
+    let words = serial().words("constant", &format!("run {run}"));
+    let (found, reserved) = words.split_once(" reserved=").unwrap();
+    (found.into(), reserved.parse().unwrap())
+}
+
+#[test]
+fn zeros_and_constant_pages_have_no_copy_set_aside_and_are_restored() {
+    let (found, reserved) = found_by_constant(1);
+    assert_eq!(found, "declared=true again=false cause=self zeros=0 constant=0");
+    assert!(reserved < 200, "{reserved}");
+}
+
+#[test]
+fn a_vm_that_writes_many_constant_pages_is_rolled_back_whole() {
+    let (found, reserved) = found_by_constant(2);
+    assert_eq!(found, "declared=true again=false cause=crash zeros=0 constant=0");
+    assert!(!serial().read().contains("(constant) wrote in run 1"));
+    // Its next run has the few copies again.
+    assert_eq!(found_by_constant(3), (found.replace("crash", "self"), reserved));
+}

@@ -35,7 +35,7 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self.0 {
             Errno::EOPNOTSUPP => "it has neither MSI nor MSI-X; choose another with assign_pci_device",
-            Errno::ENOTTY => "it cannot be reset; remove the VM's restart_policy or use another slot",
+            Errno::ENOTTY => "it cannot be reset; remove the VM's restart_policy and nic_vm, or use another slot",
             Errno::ETIMEDOUT => "it did not come back from a reset; update its firmware, or give it more than 60 seconds with xen_extra = 'xoar-reset-timeout=SECONDS' in host.cfg",
             Errno::EISCONN => "firmware reserves memory for it, which no rollback restores; turn that off in the firmware, or list the device in allow_reserved_memory in host.cfg",
             Errno::EXDEV => "the IOMMU cannot keep it apart from another VM's device of its group; use another slot, turn ACS on in the firmware, or list both in allow_shared_group in host.cfg",

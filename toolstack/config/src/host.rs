@@ -177,9 +177,13 @@ impl Host {
 
     /// Each VM whose file assigns devices, with the VM that gets them: its NIC VM, or itself.
     pub fn drivers(&self) -> impl Iterator<Item = (&Service, &Service)> {
-        let files = self.services.iter().filter(|vm| vm.class != Class::Nic);
+        let files = self.services.iter().filter(|vm| self.netback_of(vm).is_none());
         let holders = files.map(|vm| (vm, self.nic_vm(vm).unwrap_or(vm)));
         holders.filter(|(_, holder)| !holder.devices.is_empty())
+    }
+
+    pub fn netback_of(&self, nic_vm: &Service) -> Option<&Service> {
+        self.services.iter().find(|vm| self.nic_vm(vm).is_some_and(|it| *it.name == *nic_vm.name))
     }
 
     pub fn of_class(&self, class: Class) -> impl Iterator<Item = &Service> {

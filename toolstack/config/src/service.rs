@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The classes that a file may have, in the order of the host plan.
-pub const CLASSES: [Class; 9] = [
+pub const CLASSES: [Class; 10] = [
     Class::XenstoreState,
     Class::XenstoreLogic,
     Class::Console,
@@ -19,6 +19,7 @@ pub const CLASSES: [Class; 9] = [
     Class::BlkBack,
     Class::Toolstack,
     Class::Custom,
+    Class::Nic,
     Class::Qemu,
 ];
 /// All of a service VM's memory lies below the BARs of its devices.
@@ -107,6 +108,10 @@ impl Service {
             spec::check_tag("a version", version).map_err(|refusal| refusal.at(&version.span))?;
         }
         let stock = CLASSES.into_iter().find(|class| class.name() == *image);
+        if stock == Some(Class::Nic) {
+            let help = "remove this file, and add nic_vm [event] to a NetBack's block";
+            return Err(image.span.error("a NIC VM has no file of its own", help));
+        }
         let class = class.map(|class| class.value).or(stock).unwrap_or(Class::Custom);
         if let Some(limit) = limits.iter().flatten().next().filter(|_| class != Class::Toolstack) {
             return Err(limit.span.error("only a Toolstack has guests", "remove the limit"));

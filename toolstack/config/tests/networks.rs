@@ -79,3 +79,51 @@ fn a_host_refuses_a_bond_or_a_grant_that_cannot_be() {
         assert!(refusal.contains(cause), "{refusal}");
     }
 }
+
+fn with_netback(text: &str) -> Result<Host, String> {
+    let base = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs/hosts/public-cloud");
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("host.cfg"), format!("base = {base:?}")).unwrap();
+    std::fs::write(folder.path().join("netback.cfg"), text).unwrap();
+    Host::read(folder.path()).map(|host| host.value).map_err(|error| error.to_string())
+}
+
+const NETBACK: &str = "assign_pci_class(network); allow_delegation(toolstack)";
+
+#[test]
+fn a_nic_vm_takes_its_netbacks_devices_and_drivers_and_none_of_its_permits() {
+    let block = "restart_policy [event]; permit_hypercall(sysctl.physinfo)";
+    let entry = "nic_vm [timer, '24h', ' memory = 64']";
+    let text = format!("drivers = ['igb']\nserviceVM {{ {NETBACK}; {block}; {entry} }}");
+    let host = with_netback(&text).unwrap();
+    let (netback, nic_vm) = (host.service("netback").unwrap(), host.service("netback-nic").unwrap());
+    assert!(netback.devices.is_empty() && netback.drivers.is_empty() && nic_vm.permits.is_empty());
+    assert_eq!((nic_vm.devices.len(), nic_vm.drivers.len(), *nic_vm.memory_mib), (1, 1, 64));
+    assert_eq!(nic_vm.restart.as_ref().unwrap().milliseconds, 86_400_000);
+    assert!(nic_vm.is_delegated_to("toolstack"));
+}
+
+#[test]
+fn a_block_of_the_first_release_still_gives_netback_the_nic() {
+    let host = with_netback(&format!("serviceVM {{ {NETBACK}; restart_policy [event] }}")).unwrap();
+    assert_eq!(host.service("netback").unwrap().devices.len(), 1);
+    assert!(host.service("netback-nic").is_none());
+}
+
+#[test]
+fn a_nic_vm_that_cannot_be_is_refused_with_its_line() {
+    let plain = format!("{NETBACK}; restart_policy [event]");
+    for (head, block, entry, cause) in [
+        ("", "allow_delegation(toolstack); restart_policy [event]", "[event]", "has no NIC"),
+        ("", &plain, "[event, 'watchdog=1s']", "no place here"),
+        ("", &plain, "[timer]", "no period"),
+        ("", &plain, "[event, 'memory=0']", "1 to 2048 MiB"),
+        ("", &plain, "[event]; nic_vm [event]", "twice"),
+        ("class = 'blkback'", &plain, "[event]", "only a NetBack"),
+    ] {
+        let refusal = with_netback(&format!("{head}\nserviceVM {{ {block}\nnic_vm {entry} }}"));
+        let refusal = refusal.unwrap_err();
+        assert!(refusal.contains(cause) && refusal.contains("netback.cfg:3"), "{refusal}");
+    }
+    assert!(with_netback("image = 'nic'").unwrap_err().contains("no file of its own"));
+}

@@ -55,10 +55,10 @@ impl Context<'_> {
         }
     }
 
-    fn nic(&self, vm: &Service) -> Nic {
-        let found = self.host.drivers().find(|(_, holder)| *holder.name == *vm.name);
-        let (netback, _) = found.expect("a NIC VM comes from a NetBack's file");
-        Nic { netback: self.host.domid(netback), nics: nics(vm), bridges: netback.bridges.clone() }
+    fn nic(&self, vm: &Service) -> Option<Nic> {
+        let netback = self.host.netback_of(vm)?;
+        let bridges = netback.bridges.clone();
+        Some(Nic { netback: self.host.domid(netback), nics: nics(vm), bridges })
     }
 
     fn blkback(&self, vm: &Service) -> BlkBack {

@@ -64,7 +64,8 @@ fn every_granted_permission_is_used() {
             "mover" => &["mover_out"],
             "host" => &["toolstack"],
             "restarted" => &["builder", "xenstore_logic", "netback", "blkback", "toolstack"],
-            "driver" => &["netback", "blkback"],
+            "driver" => &["netback_nic", "blkback"],
+            "nic" => &["netback_nic"],
             class => &[class],
         };
         let used = |holder: &&str| {

@@ -24,7 +24,7 @@ const PERMITS: &str = "permit_hypercall(sysctl.physinfo); permit_hypercall(domct
 
 /// Each probe's column, class, block and first commands, in the order in which they sweep. The
 /// last two destroy what the others aim at.
-const PROBES: [(&str, &str, &str, &str); 9] = [
+const PROBES: [(&str, &str, &str, &str); 10] = [
     ("custom", "custom", "", ""),
     ("permitted", "custom", PERMITS, ""),
     ("state", "xenstore-state", "", ""),
@@ -32,6 +32,7 @@ const PROBES: [(&str, &str, &str, &str); 9] = [
     ("console", "console", "", ""),
     ("netback", "netback", DELEGATED, ""),
     ("blkback", "blkback", DELEGATED, ""),
+    ("nic", "nic", "", ""),
     (
         "builder",
         "builder",
@@ -91,7 +92,7 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     let pair = offered + &running.expect("probe done");
 
     let columns = PROBES.map(|(column, ..)| column);
-    for together in [&columns[..7], &columns[7..8], &columns[8..]] {
+    for together in [&columns[..8], &columns[8..9], &columns[9..]] {
         start_probes(&host, together);
         for column in together {
             matrix.add(column, &probes::log(&host, &format!("probe-{column}")));
@@ -108,8 +109,8 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
 
 fn folder() -> Folder {
     let folder = Folder::new("public-cloud", "trace_privileges = 1");
-    for (backend, device) in [("netback", "network"), ("blkback", "storage")] {
-        let block = format!("assign_pci_class({device}); {ON_REQUEST}");
+    for (backend, device) in [("netback", "(network); nic_vm [event]"), ("blkback", "(storage)")] {
+        let block = format!("assign_pci_class{device}; {ON_REQUEST}");
         folder.write(&format!("{backend}.cfg"), &format!("serviceVM {{ {block} }}"));
     }
     folder.probe("denied", "custom", "", "ask;");

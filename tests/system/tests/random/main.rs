@@ -15,7 +15,7 @@ const BUILDER: &str = "serve(probe-toolstack); serve(probe-host); restart_policy
 const DRIVER: &str = "assign_pci_device(0, 3, 0); restart_policy [event]";
 
 /// Each probe's name, class, block and options.
-const PROBES: [(&str, &str, &str, &str); 10] = [
+const PROBES: [(&str, &str, &str, &str); 11] = [
     ("custom", "custom", "", ""),
     ("driver", "custom", DRIVER, "snapshot=call device=1"),
     ("state", "xenstore-state", "", ""),
@@ -23,6 +23,7 @@ const PROBES: [(&str, &str, &str, &str); 10] = [
     ("console", "console", "", ""),
     ("netback", "netback", TENANT, "snapshot=suspend"),
     ("blkback", "blkback", SHARED, "snapshot=suspend"),
+    ("nic", "nic", RESTARTED, "snapshot=suspend"),
     ("builder", "builder", BUILDER, "snapshot=call"),
     ("toolstack", "toolstack", "", ""),
     ("host", "toolstack", RESTARTED, "snapshot=call"),

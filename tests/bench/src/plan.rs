@@ -25,8 +25,17 @@ pub const COMPARED: [&str; 10] = [
 const OTHERS: [&str; 8] =
     ["spares", "manifests", "moves", "restarts", "rollbacks", "microreboots", "storage", "audit"];
 /// Topics that need an emulator to boot or to watch.
-const LAB_ONLY: [&str; 9] =
-    ["boot", "counts", "spares", "manifests", "moves", "restarts", "rollbacks", "microreboots", "storage"];
+const LAB_ONLY: [&str; 9] = [
+    "boot",
+    "counts",
+    "spares",
+    "manifests",
+    "moves",
+    "restarts",
+    "rollbacks",
+    "microreboots",
+    "storage",
+];
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 /// The topics that `pool` stands for, which also count instructions.

@@ -96,7 +96,8 @@ fn a_nic_vm_takes_its_netbacks_devices_and_drivers_and_none_of_its_permits() {
     let entry = "nic_vm [timer, '24h', ' memory = 64']";
     let text = format!("drivers = ['igb']\nserviceVM {{ {NETBACK}; {block}; {entry} }}");
     let host = with_netback(&text).unwrap();
-    let (netback, nic_vm) = (host.service("netback").unwrap(), host.service("netback-nic").unwrap());
+    let (netback, nic_vm) =
+        (host.service("netback").unwrap(), host.service("netback-nic").unwrap());
     assert!(netback.devices.is_empty() && netback.drivers.is_empty() && nic_vm.permits.is_empty());
     assert_eq!((nic_vm.devices.len(), nic_vm.drivers.len(), *nic_vm.memory_mib), (1, 1, 64));
     assert_eq!(nic_vm.restart.as_ref().unwrap().milliseconds, 86_400_000);

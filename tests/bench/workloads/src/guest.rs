@@ -136,7 +136,11 @@ impl Bench<'_> {
         let (report, _) = self.timed(&format!("gap-timer {} {mib}", self.peer.endless()));
         let rate = Figure::rate(name, f64::from(mib) / number_after(&report, "seconds"), "MiB/s");
         self.recorder.record(rate.doing(mib.into(), "MiB"));
-        self.recorder.record(Figure::cost(format!("{name}-gap"), number_after(&report, "gap"), "ms"));
+        self.recorder.record(Figure::cost(
+            format!("{name}-gap"),
+            number_after(&report, "gap"),
+            "ms",
+        ));
     }
 
     /// Runs Apache for as long as `load` takes. It is reached through the NetBack `backend`.

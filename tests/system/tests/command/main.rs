@@ -24,7 +24,9 @@ fn the_service_vms_are_given_at_most_256_mib() {
     classes.sort_unstable();
     assert_eq!(
         classes,
-        words("blkback builder console netback netback-nic toolstack xenstore-logic xenstore-state")
+        words(
+            "blkback builder console netback netback-nic toolstack xenstore-logic xenstore-state"
+        )
     );
     let listed: u64 = services.iter().map(|vm| vm["memory_mib"].as_u64().unwrap()).sum();
     assert!(listed <= 256, "{listed} MiB");

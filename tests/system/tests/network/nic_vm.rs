@@ -58,5 +58,8 @@ fn a_bond_in_netback_itself_fails_over_and_keeps_its_port_through_a_rollback() {
     wait_until("the failover", || uplink()["failovers"] == 1);
     host.xoar(&["service", "restart", "netback"]).ok();
     guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
-    assert_eq!((&uplink()["failovers"], &uplink()["ports"][1]["active"]), (&1.into(), &true.into()));
+    assert_eq!(
+        (&uplink()["failovers"], &uplink()["ports"][1]["active"]),
+        (&1.into(), &true.into())
+    );
 }

@@ -10,7 +10,7 @@ FLEET_BUILD := cargo build --locked --release --package xoar-fleet
 
 # Each step uses every core by itself.
 .NOTPARALLEL:
-.PHONY: all iso drivers install deb test-deb packages parts xen linux firmware microcode nanos linux-programs guest test-parts \
+.PHONY: all iso smp drivers install deb test-deb packages parts xen linux firmware microcode nanos linux-programs guest test-parts \
 	demo lint host-tests system-tests test soak soak-parts fuzz bench tcb abi clean
 .PHONY: fleet fleet-deb fleet-demo fleet-bench
 
@@ -20,8 +20,13 @@ iso: parts
 	out/bin/xoar image configs/hosts/public-cloud -o out/xoar.iso
 
 # The drivers of server hardware take long to compile, so the tests do without them.
-drivers: linux
+drivers: linux smp
 	@scripts/build-linux.sh drivers
+	@scripts/build-linux.sh smp drivers
+
+# So does a second kernel, which only driver VMs with several vCPUs run.
+smp: packages
+	@scripts/build-linux.sh smp
 
 # Only copies, so that it can run as root.
 install:
@@ -113,7 +118,7 @@ soak-parts: packages
 fuzz:
 	@scripts/fuzz.sh $(TARGETS)
 
-bench: iso test-parts
+bench: iso smp test-parts
 	@tests/bench/run.sh $(TOPICS)
 
 tcb: xen

@@ -22,9 +22,10 @@ complete_in() { "$xoar" completions "$1" | install -D --mode 644 /dev/stdin "$pr
 install -D "$xoar" "$prefix/bin/xoar"
 
 # Modules of an earlier kernel must not stay.
-rm -rf "$prefix/lib/xoar/linux"
+rm -rf "$prefix"/lib/xoar/linux{,-smp}
 cd "$PARTS"
 folders=(xen/{xen.gz,flask} linux firmware)
+[ ! -d linux-smp ] || folders+=(linux-smp)
 [ ! -d microcode ] || folders+=(microcode)
 mapfile -t files < <(find "${folders[@]}" -type f \
     \( -name modules.dep -o -name modules.alias -o ! -name 'modules.*' ! -name key \))

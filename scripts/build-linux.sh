@@ -1,12 +1,20 @@
 #!/usr/bin/env bash
-# Usage: build-linux.sh [drivers]
+# Usage: build-linux.sh [smp] [drivers]
 # Builds the kernel of the Linux service VMs into out/parts/linux: vmlinux, and in modules/ the
 # drivers that the lab needs. `drivers` adds all-modules/, which has those of drivers.config too.
+# With `smp` it builds out/parts/linux-smp instead, the kernel of VMs with several vCPUs.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 INPUTS=$ROOT/service-vms/linux
-CONFIGS=("$INPUTS/kernel.config" "$INPUTS/drivers.config")
+NAME=linux
+KERNEL_CONFIGS=("$INPUTS/kernel.config")
+if [ "${1:-}" = smp ]; then
+    NAME=linux-smp
+    KERNEL_CONFIGS+=("$INPUTS/smp.config")
+    shift
+fi
+CONFIGS=("${KERNEL_CONFIGS[@]}" "$INPUTS/drivers.config")
 TARBALL=/usr/src/linux-source-6.1.tar.xz
 version=$(dpkg-query --show --showformat '${Version}' linux-source-6.1)
 
@@ -45,7 +53,7 @@ configure() {
 
 enter_tree() {
     local tree
-    tree=$(cached linux-tree "$(hash_inputs <<<"$version")" unpack)
+    tree=$(cached "$NAME-tree" "$(hash_inputs <<<"$version")" unpack)
     cd "$tree"
     update_patches
     export KBUILD_BUILD_USER=xoar KBUILD_BUILD_HOST=xoar KBUILD_BUILD_VERSION=1
@@ -68,14 +76,14 @@ exports() { awk '$3 == "vmlinux" { print $2 }' Module.symvers | sort; }
 build_kernel() {
     local needed later
     enter_tree
-    say "Building Linux $version"
-    configure "$1/log" "$INPUTS/kernel.config"
+    say "Building Linux $version as $NAME"
+    configure "$1/log" "${KERNEL_CONFIGS[@]}"
     needed=$(grep '=m$' .config)
     configure "$1/log" "${CONFIGS[@]}"
     # An option that is empty on make's command line leaves its module out.
     mapfile -t later < <(grep '=m$' .config | grep -vxF "$needed" | sed 's/m$//')
-    compile "$1" "$1/linux/modules" "${later[@]}"
-    strip -o "$1/linux/vmlinux" vmlinux
+    compile "$1" "$1/$NAME/modules" "${later[@]}"
+    strip -o "$1/$NAME/vmlinux" vmlinux
     exports >"$1/exports"
 }
 
@@ -83,16 +91,16 @@ build_drivers() {
     enter_tree
     say "Building the drivers of server hardware"
     configure "$1/log" "${CONFIGS[@]}"
-    compile "$1" "$1/linux/all-modules"
+    compile "$1" "$1/$NAME/all-modules"
     exports | diff "$kernel/exports" - ||
         die "a driver adds to vmlinux; move the option that does so to kernel.config"
 }
 
 key=$(hash_inputs "$0" "${CONFIGS[@]}" "$INPUTS"/patches/*.patch <<<"$version")
-kernel=$(cached linux "$key" build_kernel)
-install_part linux "$key" "$kernel"
+kernel=$(cached "$NAME" "$key" build_kernel)
+install_part "$NAME" "$key" "$kernel"
 if [ "${1:-}" = drivers ]; then
     # The same name takes the same lock, which guards the tree.
-    drivers=$(cached linux "$key-drivers" build_drivers)
-    install_part linux/all-modules "$key" "$drivers"
+    drivers=$(cached "$NAME" "$key-drivers" build_drivers)
+    install_part "$NAME/all-modules" "$key" "$drivers"
 fi

@@ -70,6 +70,7 @@ pub struct Vm {
     pub version: String,
     pub image_hash: [u8; 32],
     pub memory_mib: u32,
+    pub vcpus: u32,
     /// An uncompressed PVH ELF.
     pub kernel: Blob,
     pub module: Option<Blob>,

@@ -236,6 +236,7 @@ pub const XOAR_HASH_SIZE: u32 = 32;
 pub const XOAR_MAX_LINKS: u32 = 16;
 pub const XOAR_MAX_DELEGATES: u32 = 8;
 pub const XOAR_MAX_DEVICES: u32 = 4;
+pub const XOAR_MAX_BACKEND_VCPUS: u32 = 16;
 pub const XOAR_MAX_DENIALS: u32 = 16;
 pub const XOAR_MAX_SHARED_GROUPS: u32 = 8;
 pub const XOAR_CLASS_guest: u32 = 0;

@@ -29,7 +29,7 @@ pub fn create(domid: DomId, vm: &Vm) -> Result<(), Error> {
         domid,
         sid: sid(&vm.context)?,
         identity,
-        vcpus: 1,
+        vcpus: vm.vcpus,
         platform: Platform::Pvh,
         devices: vm.devices,
     };
@@ -62,7 +62,7 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
         store: vm.has_rings() && has(Class::XenstoreState),
         console: vm.has_rings() && has(Class::Console),
     };
-    Blueprint::new(&mut images, Platform::Pvh, vm.memory_mib, 1, command_line.as_bytes())
+    Blueprint::new(&mut images, Platform::Pvh, vm.memory_mib, vm.vcpus, command_line.as_bytes())
         .and_then(|blueprint| {
             blueprint.populate(&XEN, domid)?;
             blueprint.load(&XEN, domid, &mut images)?;

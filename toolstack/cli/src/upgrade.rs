@@ -32,12 +32,13 @@ pub struct Options {
 pub fn run(session: &Session, options: Options) -> Result<Service> {
     // The Toolstack is silent for as long as its NetBack is away.
     let client = &session.client_with(session.patience + options.timeout)?;
-    let Service { name, class, .. } = client.call(&Route::Service(options.name))?;
+    let Service { name, class, vcpus, .. } = client.call(&Route::Service(options.name))?;
     let Some(driver) = [Class::NetBack, Class::BlkBack].into_iter().find(|c| c.name() == class)
     else {
         bail!("{name} is no NetBack or BlkBack; to replace it, build an image and reboot the host");
     };
-    let mut image = xoar_image::driver_image(&Parts::find()?, driver, &options.image)?;
+    let mut image =
+        xoar_image::driver_image(&Parts::find()?, driver, vcpus.into(), &options.image)?;
     if !image.linux {
         bail!(
             "{} is a kernel; name the program, and pass this as --kernel",

@@ -1,6 +1,7 @@
 //! One service VM's file.
 
 use vm_settings::{Bridge, Management};
+use xen_abi::sys::XOAR_MAX_BACKEND_VCPUS;
 
 use crate::block::Privileges;
 use crate::settings::{self, Settings};
@@ -40,6 +41,7 @@ pub struct Service {
     /// What the audit log calls this image.
     pub version: String,
     pub memory_mib: Located<u32>,
+    pub vcpus: u32,
     /// A Toolstack's limits.
     pub max_guests: Option<u32>,
     pub max_guest_memory_mib: Option<u32>,
@@ -73,9 +75,7 @@ impl Service {
         let limits = [file.count("max_guests")?, file.count("max_guest_memory")?];
         let disk_quota = file.text("disk_quota")?.map(quota).transpose()?;
         let overcommit = file.choice("overcommit", &[("0", false), ("1", true)])?;
-        if let Some(vcpus) = file.count("vcpus")?.filter(|vcpus| vcpus.value != 1) {
-            return Err(vcpus.span.error("a service VM has one vCPU", "remove vcpus"));
-        }
+        let vcpus = file.count("vcpus")?.filter(|vcpus| vcpus.value != 1);
         file.choice("type", &[("pvh", ())])?;
         for key in ["kernel", "disk", "vif", "pci"] {
             if let Some(value) = file.value(key) {
@@ -119,6 +119,16 @@ impl Service {
                 .span
                 .error("only a BlkBack has a pool", "put it in a BlkBack's file"));
         }
+        if let Some(vcpus) = &vcpus {
+            if !matches!(class, Class::NetBack | Class::BlkBack) {
+                let message = "only a NetBack or a BlkBack can have more than one vCPU";
+                return Err(vcpus.span.error(message, "remove vcpus"));
+            }
+            if vcpus.value > XOAR_MAX_BACKEND_VCPUS {
+                let message = format!("a driver VM has at most {XOAR_MAX_BACKEND_VCPUS} vCPUs");
+                return Err(vcpus.span.error(message, "give it fewer"));
+            }
+        }
         let lines = devices.len() + permits.len() + delegations.len() + clients.len();
         if class == Class::Qemu && (lines > 0 || restart.is_some()) {
             let message = "a QemuVM has rights over its guest alone, and goes with it";
@@ -134,6 +144,7 @@ impl Service {
             drivers,
             version: version.map_or(env!("CARGO_PKG_VERSION").into(), |version| version.value),
             memory_mib,
+            vcpus: vcpus.map_or(1, |vcpus| vcpus.value),
             max_guests,
             max_guest_memory_mib,
             disk_quota: disk_quota.map(|quota| quota.value),

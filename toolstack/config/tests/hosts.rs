@@ -213,6 +213,13 @@ fn a_toolstack_has_a_disk_quota_and_a_blkback_may_overcommit() {
 }
 
 #[test]
+fn only_a_driver_vm_has_several_vcpus() {
+    assert!(with("blkback.cfg", "vcpus = 16").unwrap().services.iter().any(|vm| vm.vcpus == 16));
+    refused(with("netback.cfg", "vcpus = 17"), "netback.cfg:1", "at most 16");
+    refused(with("toolstack.cfg", "vcpus = 2"), "toolstack.cfg:1", "only a NetBack or a BlkBack");
+}
+
+#[test]
 fn a_cpu_baseline_is_what_its_entries_have_in_common() {
     let [a, b] =
         ["0000000f-000000ff-00000001-00000003-00000007", " 00000003-000000F0-00000001-00000002"];

@@ -22,6 +22,8 @@ pub enum Error {
         .0.display()
     )]
     MissingPart(PathBuf),
+    #[error("{} is missing, which a VM with several vCPUs runs; run `make smp`", .0.display())]
+    NoSmp(PathBuf),
     #[error("{} {fault}; use a PVH kernel or a static x86-64 Linux program", path.display())]
     NotAProgram { path: PathBuf, fault: &'static str },
     #[error("Xoar's Linux has no driver named `{0}`")]

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use crate::Error;
 
-const ALL_MODULES: &str = "linux/all-modules";
-const LAB_MODULES: &str = "linux/modules";
+const LINUX: &str = "linux";
+const LINUX_SMP: &str = "linux-smp";
 const MICROCODE: &str = "microcode/microcode.cpio";
 
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct Parts {
     folder: PathBuf,
     /// A VM that names no drivers gets none for server hardware.
     lean: bool,
+    /// This is the folder of the kernel and its modules.
+    linux: &'static str,
 }
 
 impl Parts {
@@ -29,11 +31,23 @@ impl Parts {
     }
 
     pub fn at(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), lean: false }
+        Self { folder: folder.into(), lean: false, linux: LINUX }
     }
 
     pub(crate) fn lean(&self) -> Self {
         Self { lean: true, ..self.clone() }
+    }
+
+    /// Chooses the Linux for a VM with that many vCPUs.
+    pub(crate) fn for_vcpus(&self, vcpus: u32) -> Self {
+        Self { linux: if vcpus > 1 { LINUX_SMP } else { LINUX }, ..self.clone() }
+    }
+
+    pub(crate) fn kernel(&self) -> Result<Vec<u8>, Error> {
+        match self.read(&format!("{}/vmlinux", self.linux)) {
+            Err(Error::MissingPart(path)) if self.linux == LINUX_SMP => Err(Error::NoSmp(path)),
+            other => other,
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -42,16 +56,17 @@ impl Parts {
 
     /// They are a build step of their own, which the tests do without.
     pub fn has_server_drivers(&self) -> bool {
-        self.folder.join(ALL_MODULES).exists()
+        self.folder.join(self.linux).join("all-modules").exists()
     }
 
     /// The folder of modules for a VM that names `drivers`.
-    pub(crate) fn modules(&self, drivers: &[&str]) -> &'static str {
-        if self.lean && drivers.is_empty() { LAB_MODULES } else { self.all_modules() }
+    pub(crate) fn modules(&self, drivers: &[&str]) -> String {
+        let is_lean = self.lean && drivers.is_empty() || !self.has_server_drivers();
+        format!("{}/{}", self.linux, if is_lean { "modules" } else { "all-modules" })
     }
 
-    pub(crate) fn all_modules(&self) -> &'static str {
-        if self.has_server_drivers() { ALL_MODULES } else { LAB_MODULES }
+    pub(crate) fn all_modules(&self) -> String {
+        Self { lean: false, ..self.clone() }.modules(&[])
     }
 
     /// A build goes on without it if its mirror has none.

@@ -13,7 +13,6 @@ use xoar_config::{Located, Service};
 use crate::file::read;
 use crate::{Error, Parts, initrd};
 
-const LINUX: &str = "linux/vmlinux";
 const COMMAND_LINE: &str = "console=hvc0 xen_privcmd.unrestricted=1 xen.fifo_events=0 \
                             random.trust_cpu=on panic=-1 quiet";
 
@@ -38,6 +37,7 @@ impl Image {
     }
 
     pub(crate) fn of(vm: &Service, parts: &Parts) -> Result<Self, Error> {
+        let parts = &parts.for_vcpus(vm.vcpus);
         let beside = |name: &Located<String>| name.span.folder().join(&name.value);
         let blame = |name: &Located<String>, error: Error, help: &str| {
             Error::Config(name.span.error(error.to_string(), help))
@@ -91,8 +91,13 @@ impl Image {
 }
 
 /// A new image for a running NetBack or BlkBack. The Toolstack adds the VM's settings.
-pub fn driver_image(parts: &Parts, class: Class, program: &Path) -> Result<Image, Error> {
-    load(parts, class, program, &[])
+pub fn driver_image(
+    parts: &Parts,
+    class: Class,
+    vcpus: u32,
+    program: &Path,
+) -> Result<Image, Error> {
+    load(&parts.for_vcpus(vcpus), class, program, &[])
 }
 
 pub fn load(parts: &Parts, class: Class, path: &Path, drivers: &[&str]) -> Result<Image, Error> {
@@ -100,8 +105,9 @@ pub fn load(parts: &Parts, class: Class, path: &Path, drivers: &[&str]) -> Resul
     match is_kernel(&file).map_err(|fault| Error::NotAProgram { path: path.into(), fault })? {
         true => Ok(Image { kernel: file, initrd: Vec::new(), linux: false, drivers: Vec::new() }),
         false => {
+            let kernel = parts.kernel()?;
             let (initrd, drivers) = initrd::program(parts, class, &file, drivers)?;
-            Ok(Image { kernel: parts.read(LINUX)?, initrd, linux: true, drivers })
+            Ok(Image { kernel, initrd, linux: true, drivers })
         }
     }
 }

@@ -42,7 +42,7 @@ impl Directory {
             };
         }
         match &self.content {
-            Content::Whole(nodes) => Ok(nodes.get(name).cloned()),
+            Content::Whole(nodes) if !name.contains('/') => Ok(nodes.get(name).cloned()),
             _ => store.read_text(&format!("{}/{name}", self.path)),
         }
     }

@@ -14,7 +14,7 @@ pub struct Disks {
     unflushed: u64,
 }
 
-fn split(address: u64) -> (usize, u64) {
+pub fn split(address: u64) -> (usize, u64) {
     ((address >> OFFSET_BITS) as usize, address % (1 << OFFSET_BITS))
 }
 

@@ -37,6 +37,6 @@ pub use names::{check_name, names_for};
 pub use origin::Origin;
 pub use overlay::Overlay;
 pub use owner::Owner;
-pub use pool::{Host, Io, Key, Outcome, Policy, Pool, Progress, Use};
+pub use pool::{Extent, Host, Io, Key, Outcome, Policy, Pool, Progress, Use};
 pub use protocol::Volume;
 pub use stamp::Stamp;

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{Result, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// The most that is read or written at once.
 pub(crate) const CHUNK: u64 = 256 << 10;
@@ -56,6 +57,11 @@ pub trait Medium {
                 if *write { self.write_at(*offset, data) } else { self.read_at(*offset, data) };
             *succeeded = result.is_ok();
         }
+    }
+
+    /// Returns its file, if other threads may read and write that directly.
+    fn file(&self) -> Option<Arc<File>> {
+        None
     }
 
     /// Zeroes a range if the drive has a command for that, and says whether it has.

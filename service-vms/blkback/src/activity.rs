@@ -28,11 +28,15 @@ impl Questions {
     /// Call it after the rings have been served.
     pub fn answer(&mut self, store: &mut Client<Xenbus>, devices: &mut Devices) {
         for id in std::mem::take(&mut self.0) {
-            let Some(connection) = devices.connection(id) else { continue };
+            let Some(device) = devices.get(id).filter(|it| !it.connections.is_empty()) else {
+                continue;
+            };
+            let rings = device.connections.iter().map(|connection| connection.ring.answered());
+            let answered = rings.fold(0, u32::wrapping_add);
             let path = format!("backend/vbd/{id}/{ANSWERED}");
             // A plain write would bring a removed directory back.
             let _ = store.transaction(|store| match store.read_text(&path)?.as_deref() {
-                Some("") => store.write(&path, connection.ring.answered().to_string()),
+                Some("") => store.write(&path, answered.to_string()),
                 _ => Ok::<_, Error>(()),
             });
         }

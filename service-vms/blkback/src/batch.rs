@@ -7,28 +7,33 @@
 //! that has to wait stays on its ring in the same way, with all that follow it.
 //!
 //! A rollback resets the controller, which may empty the drive's cache, and the guest never learns
-//! of it. So the pool flushes every write before its reply, which leaves nothing for a guest's flush.
+//! of it. So every write is flushed before its reply, which leaves nothing for a guest's flush.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use backend::DeviceId;
-use linux_agent::{CopyBatch, CopyBuffer, Grant, PAGE_SIZE, Privcmd};
+use linux_agent::{CopyBatch, CopyBuffer, EventChannel, Grant, PAGE_SIZE, Privcmd};
+use parking_lot::MutexGuard;
 use tainted::Tainted;
 use volumes::protocol::column;
-use volumes::{Io, Key, Outcome, Pool};
+use volumes::{Extent, Io, Key, Operation, Outcome, Pool};
 use xen_abi::Xen;
 use zerocopy::FromBytes;
 
 use crate::blkif::{
     Access, Command, MAX_SEGMENTS, Reply, Request, Segment, Segments, Status, Transfer,
 };
-use crate::devices::{Devices, Pause};
+use crate::devices::{Devices, Pause, RingId};
 use crate::limit::Limit;
+use crate::queue::{DEPTH, Queue};
+use crate::shared::Shared;
+use crate::storage::Storage;
 use crate::turns::Party;
 
-pub const MAX_REQUESTS: usize = 128;
+const MAX_REQUESTS: usize = DEPTH / 2;
 const BUFFER_BYTES: usize = 512 * PAGE_SIZE;
 /// Behind those bytes the buffer has zeros, for the reads of unmapped blocks.
 const ZEROS: usize = BUFFER_BYTES;
@@ -40,15 +45,15 @@ pub const SHORT_TURN: u32 = 32;
 /// A party's part of a batch.
 pub struct Turn {
     pub party: Party,
-    /// These are its disks that have requests waiting, in the order in which they are served.
-    pub disks: VecDeque<DeviceId>,
+    /// These are its rings that have requests waiting, in the order in which they are served.
+    pub rings: VecDeque<RingId>,
     pub most_units: u32,
     pub units: u32,
 }
 
 /// One request of a batch.
 struct Job {
-    device: DeviceId,
+    ring: RingId,
     volume: Key,
     access: Access,
     is_guarded: bool,
@@ -82,47 +87,85 @@ impl Job {
 
 /// How far a batch has got into a ring.
 struct Cursor {
-    device: DeviceId,
+    ring: RingId,
     taken: usize,
     limit: Limit,
+}
+
+/// Where a batch's requests lie on the disks.
+#[derive(Default)]
+struct Located {
+    /// Each is the index of a job that has data, and its parts.
+    jobs: Vec<(usize, Vec<Extent>)>,
+    /// Each is the index of a disk that those name, and its file.
+    files: Vec<(usize, Arc<File>)>,
 }
 
 pub struct Batch {
     xen: Xen<Privcmd>,
     buffer: CopyBuffer,
+    queue: Queue,
     copies: CopyBatch,
     jobs: Vec<Job>,
-    /// Decides which party and which of its disks goes first.
+    /// Decides which party and which of its rings goes first.
     round: usize,
 }
 
 impl Batch {
     pub fn new() -> Result<Self> {
-        let buffer = CopyBuffer::new(BUFFER_BYTES / PAGE_SIZE + MAX_SEGMENTS)?;
+        let mut buffer = CopyBuffer::new(BUFFER_BYTES / PAGE_SIZE + MAX_SEGMENTS)?;
+        let queue = Queue::for_buffer(&mut buffer)?;
         let (xen, copies) = (Privcmd::open()?, CopyBatch::default());
-        Ok(Self { xen, buffer, copies, jobs: Vec::new(), round: 0 })
+        Ok(Self { xen, buffer, queue, copies, jobs: Vec::new(), round: 0 })
     }
 
-    /// Serves one batch, and counts each turn's units. Without a pool, every request fails.
+    /// Serves one batch, and counts each turn's units. It lets go of `storage` meanwhile. Says
+    /// whether it has kept the other lanes from the disks.
     pub fn serve(
         &mut self,
-        pool: Option<&mut Pool>,
-        devices: &mut Devices,
+        shared: &Shared,
+        storage: &mut MutexGuard<Storage>,
         turns: &mut [Turn],
         now: Duration,
-    ) -> Result<()> {
-        self.gather(devices, turns, now);
-        self.place()?;
-        self.copy(true)?;
-        match pool {
-            Some(pool) => {
+    ) -> Result<bool> {
+        self.gather(&mut storage.devices, turns, now);
+        let version = MutexGuard::unlocked(storage, || -> Result<_> {
+            self.place()?;
+            self.copy(true)?;
+            let version =
+                (!self.transfer_beside_others(shared)).then(|| self.transfer_alone(shared));
+            self.copy(false).map(|()| version)
+        })?;
+        // Another lane may have made room since, and nothing would wake a ring that paused now.
+        if version.is_some_and(|version| version != storage.version()) {
+            let full =
+                self.jobs.iter_mut().filter(|job| matches!(job.outcome, Outcome::Full { .. }));
+            full.for_each(|job| job.outcome = Outcome::Later);
+        }
+        let ports = self.reply(&mut storage.devices, now);
+        MutexGuard::unlocked(storage, || ports.iter().try_for_each(|port| port.notify()))?;
+        Ok(version.is_some())
+    }
+
+    /// Says whether it could.
+    fn transfer_beside_others(&mut self, shared: &Shared) -> bool {
+        let _blocks = shared.blocks.read();
+        let located = shared.storage.lock().pool.as_mut().and_then(|pool| self.locate(pool));
+        located.map(|located| self.transfer_located(located)).is_some()
+    }
+
+    /// Without a pool, every request fails. Returns the version of the pool that it has left.
+    fn transfer_alone(&mut self, shared: &Shared) -> (u64, u64) {
+        let (_blocks, mut storage) = (shared.blocks.write(), shared.storage.lock());
+        let _ = storage.pool();
+        match &mut *storage {
+            Storage { pool: Some(pool), devices, .. } => {
                 self.refuse_guarded(pool, devices);
                 self.transfer(pool)
             }
-            None => self.jobs.iter_mut().for_each(|job| job.note(Outcome::Failed)),
+            _ => self.jobs.iter_mut().for_each(|job| job.note(Outcome::Failed)),
         }
-        self.copy(false)?;
-        self.reply(devices, now)
+        storage.version()
     }
 
     /// Takes one request from each party in turn, until the batch is full.
@@ -130,10 +173,11 @@ impl Batch {
         self.round = self.round.wrapping_add(1);
         turns.rotate_left(self.round % turns.len().max(1));
         let mut cursors = |turn: &mut Turn| {
-            turn.disks.rotate_left(self.round % turn.disks.len().max(1));
-            let cursor =
-                |&device| Some(Cursor { device, taken: 0, limit: devices.get(device)?.limit });
-            VecDeque::from_iter(turn.disks.iter().filter_map(cursor))
+            turn.rings.rotate_left(self.round % turn.rings.len().max(1));
+            let cursor = |&ring: &RingId| {
+                Some(Cursor { ring, taken: 0, limit: devices.get(ring.device)?.limit })
+            };
+            VecDeque::from_iter(turn.rings.iter().filter_map(cursor))
         };
         let mut queue = VecDeque::from_iter(turns.iter_mut().map(|turn| (cursors(turn), turn)));
         let mut position = 0;
@@ -165,7 +209,7 @@ impl Batch {
         for job in &self.jobs {
             if let Ok(Command { segments: Segments::Indirect(reference), count, .. }) = job.command
             {
-                let list = Grant { domid: job.device.domid, reference, offset: 0 };
+                let list = Grant { domid: job.ring.device.domid, reference, offset: 0 };
                 self.copies.from_peer(list, job.position, count * size_of::<Segment>());
             }
         }
@@ -197,7 +241,7 @@ impl Batch {
         let chosen = |job: &Job| job.moves(write);
         let segments = |job: &Job| job.transfer.as_ref().map_or(0, |t| t.segments.len());
         for job in self.jobs.iter().filter(|job| chosen(job)) {
-            let (domid, mut position) = (job.device.domid, job.position);
+            let (domid, mut position) = (job.ring.device.domid, job.position);
             for segment in job.transfer.iter().flat_map(|transfer| &transfer.segments) {
                 let grant = Grant { domid, reference: segment.reference, offset: segment.offset() };
                 let add = if write { CopyBatch::from_peer } else { CopyBatch::to_peer };
@@ -217,7 +261,7 @@ impl Batch {
     /// Fails each read that its disk's guard forbids. That is on the disk before the guest hears of it.
     fn refuse_guarded(&mut self, pool: &mut Pool, devices: &mut Devices) {
         for job in self.jobs.iter_mut().filter(|job| job.is_guarded && job.moves(false)) {
-            let guard = devices.get(job.device).and_then(|device| device.guard.as_ref());
+            let guard = devices.get(job.ring.device).and_then(|device| device.guard.as_ref());
             let (Some(guard), Some(Transfer { offset, bytes, .. })) = (guard, &job.transfer) else {
                 continue;
             };
@@ -226,11 +270,66 @@ impl Batch {
                 if let Err(error) = guard.note(pool, tag) {
                     linux_agent::log!(
                         "cannot note that a read of {} is refused: {error}",
-                        job.device
+                        job.ring.device
                     );
                 }
-                devices.pause_changes += u64::from(devices.refused.insert(job.device));
+                devices.pause_changes += u64::from(devices.refused.insert(job.ring.device));
             }
+        }
+    }
+
+    /// Finds the places of all jobs, unless one of them needs the pool for more than that.
+    fn locate(&self, pool: &mut Pool) -> Option<Located> {
+        let mut located = Located::default();
+        for (index, job) in self.jobs.iter().enumerate() {
+            let Ok(Command { write, discard, .. }) = &job.command else { continue };
+            if discard.is_some() || job.is_guarded && !write {
+                return None;
+            }
+            let Some(Transfer { offset, bytes, .. }) = job.transfer else { continue };
+            let extents = pool.locate(job.volume, *write, offset..offset + bytes as u64)?;
+            for (disk, _) in extents.iter().filter_map(|extent| extent.place) {
+                if !located.files.iter().any(|(known, _)| *known == disk) {
+                    located.files.push((disk, pool.file(disk)?));
+                }
+            }
+            located.jobs.push((index, extents));
+        }
+        Some(located)
+    }
+
+    /// Carries out the jobs at their places, and flushes the disks that they have written.
+    fn transfer_located(&mut self, Located { jobs, files }: Located) {
+        let (mut rest, mut start, mut operations) = (&mut self.buffer[..], 0, Vec::new());
+        for (index, extents) in jobs {
+            let job = &mut self.jobs[index];
+            if let [Extent { place: None, .. }] = extents[..] {
+                (job.outcome, job.position) = (Outcome::Zeros, ZEROS);
+                continue;
+            }
+            (rest, start) = (&mut rest[job.position - start..], job.position);
+            for Extent { place, length } in extents {
+                let data;
+                ((data, rest), start) = (rest.split_at_mut(length), start + length);
+                let Some((disk, offset)) = place else {
+                    data.fill(0);
+                    continue;
+                };
+                let operation =
+                    Operation { write: job.moves(true), offset, data, succeeded: false };
+                operations.push((index, disk, operation));
+            }
+        }
+        for (disk, file) in files {
+            let own = operations.iter_mut().filter(|it| it.1 == disk).map(|it| &mut it.2);
+            let mut own = Vec::from_iter(own);
+            self.queue.run(&file, &mut own);
+            if own.iter().any(|it| it.write) && file.sync_data().is_err() {
+                own.iter_mut().for_each(|it| it.succeeded &= !it.write);
+            }
+        }
+        for (index, ..) in operations.iter().filter(|it| !it.2.succeeded) {
+            self.jobs[*index].note(Outcome::Failed);
         }
     }
 
@@ -263,11 +362,12 @@ impl Batch {
         }
     }
 
-    /// Answers each ring's requests up to the first that has to wait.
-    fn reply(&mut self, devices: &mut Devices, now: Duration) -> Result<()> {
-        self.jobs.sort_by_key(|job| job.device);
-        for jobs in self.jobs.chunk_by(|one, next| one.device == next.device) {
-            let Some(device) = devices.get(jobs[0].device) else { continue };
+    /// Answers each ring's requests up to the first that has to wait. Returns the ports to notify.
+    fn reply(&mut self, devices: &mut Devices, now: Duration) -> Vec<Arc<EventChannel>> {
+        let mut ports = Vec::new();
+        self.jobs.sort_by_key(|job| job.ring);
+        for jobs in self.jobs.chunk_by(|one, next| one.ring == next.ring) {
+            let Some(device) = devices.get(jobs[0].ring.device) else { continue };
             let (mut replies, mut pause) = (Vec::new(), Pause::None);
             for job in jobs {
                 let status = match job.outcome {
@@ -300,23 +400,24 @@ impl Batch {
                     device.meter.add(sum, bytes as u64);
                 }
             }
-            if let Some(connection) = &mut device.connection {
+            if let Some(connection) = device.connections.get_mut(jobs[0].ring.index) {
                 connection.ring.answer(&replies);
                 if connection.ring.needs_notification() {
-                    connection.port.notify()?;
+                    ports.push(connection.port.clone());
                 }
             }
-            devices.set_pause(jobs[0].device, pause);
+            devices.set_pause(jobs[0].ring, pause);
         }
         self.jobs.clear();
-        Ok(())
+        ports
     }
 }
 
 /// Returns the next request of a ring, if it may join the batch.
 fn next_job(devices: &mut Devices, cursor: &Cursor, position: usize, now: Duration) -> Option<Job> {
-    let device = devices.get(cursor.device)?;
-    let (volume, access, ring) = (device.volume, device.access, &device.connection.as_ref()?.ring);
+    let device = devices.get(cursor.ring.device)?;
+    let (volume, access, ring) =
+        (device.volume, device.access, &device.connections.get(cursor.ring.index)?.ring);
     let is_guarded = device.guard.is_some();
     // A ring that is broken is found to be so before the next batch.
     if cursor.taken >= ring.waiting().ok()? || cursor.limit.opens() > now {
@@ -324,10 +425,10 @@ fn next_job(devices: &mut Devices, cursor: &Cursor, position: usize, now: Durati
     }
     let request = ring.peek(cursor.taken);
     let command = request.validate(|request| Command::parse(request, &access));
-    let (device, transfer, outcome) = (cursor.device, None, Outcome::Done);
+    let (ring, transfer, outcome) = (cursor.ring, None, Outcome::Done);
     let is_late = cursor.taken > 0 && command.as_ref().is_ok_and(|it| it.discard.is_some());
     (!is_late).then_some(Job {
-        device,
+        ring,
         volume,
         access,
         is_guarded,

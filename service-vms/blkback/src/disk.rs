@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use linux_agent::PAGE_SIZE;
+use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate, ioctl_blksszget};
 use volumes::{Medium, Operation};
 
@@ -15,13 +16,14 @@ use crate::queue::Queue;
 
 #[derive(Clone)]
 pub struct Disk {
-    file: Rc<File>,
-    queue: Queue,
+    file: Arc<File>,
+    /// All disks share one.
+    queue: Arc<Mutex<Queue>>,
     sector_size: u64,
 }
 
 impl Disk {
-    pub fn open(path: &Path, queue: &Queue) -> io::Result<Self> {
+    pub fn open(path: &Path, queue: &Arc<Mutex<Queue>>) -> io::Result<Self> {
         let file =
             File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path)?;
         Ok(Self {
@@ -76,7 +78,11 @@ impl Medium for Disk {
     }
 
     fn run(&mut self, operations: &mut [&mut Operation]) {
-        self.queue.run(&self.file, operations);
+        self.queue.lock().run(&self.file, operations);
+    }
+
+    fn file(&self) -> Option<Arc<File>> {
+        Some(self.file.clone())
     }
 
     /// On a block device this guarantees zeros, and lets the drive free the blocks.

@@ -3,9 +3,11 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use volumes::protocol::{Identity, MAX_LABEL};
 use volumes::{Controller, Medium};
 
@@ -18,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const VPD_HEADER: usize = 4;
 
 /// Waits for the driver to find a disk.
-pub fn wait(queue: &Queue) -> Result<Controller<Disk>> {
+pub fn wait(queue: &Arc<Mutex<Queue>>) -> Result<Controller<Disk>> {
     let started = Instant::now();
     loop {
         let controller = all(queue);
@@ -33,7 +35,7 @@ pub fn wait(queue: &Queue) -> Result<Controller<Disk>> {
     }
 }
 
-pub fn all(queue: &Queue) -> Controller<Disk> {
+pub fn all(queue: &Arc<Mutex<Queue>>) -> Controller<Disk> {
     let entries = fs::read_dir(SYSFS).into_iter().flatten().flatten();
     let mut names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
     names.sort();

@@ -1,6 +1,8 @@
 //! BlkBack: the driver VM that has a disk controller. It serves the volumes of the pool on its
 //! disks to guests' block frontends, and makes and removes volumes for Toolstacks.
 //!
+//! Each vCPU serves some of the rings, in a [`Lane`]. The first does all other work too.
+//!
 //! Trusts Xen, XenStore-State and its disks. Everything after the snapshot runs again after each
 //! rollback, and finds its state on the disks, on the rings and in XenStore.
 
@@ -11,10 +13,13 @@ mod claims;
 mod devices;
 mod disk;
 mod drives;
+mod lane;
 mod limit;
 mod queue;
 mod requests;
 mod ring;
+mod rota;
+mod shared;
 mod status;
 mod storage;
 mod turns;
@@ -24,14 +29,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use backend::{Broken, Bus, Cache, Counters, DeviceId, Reporter};
-use linux_agent::{SharedPages, log};
+use backend::{Broken, Bus, Cache, Counters, Reporter};
+use linux_agent::{SharedPages, log, vcpus};
 use volumes::protocol::column;
 use xenstore_client::{Client, Xenbus, xenbus};
 
-use batch::{Batch, SHORT_TURN, Turn};
-use devices::Devices;
+use lane::{Lane, Round};
 use requests::Requests;
+use shared::Shared;
 use status::Status;
 use storage::Storage;
 use turns::Party;
@@ -44,15 +49,13 @@ const HEAD_START: u32 = 32;
 const STORE: u64 = u64::MAX;
 
 pub struct BlkBack {
-    batch: Batch,
+    lanes: Vec<Lane>,
     storage: Storage,
     counters: Arc<SharedPages>,
 }
 
-/// BlkBack from its snapshot or a rollback until the next rollback.
+/// The first lane's other work, from the snapshot or a rollback until the next rollback.
 struct Running {
-    batch: Batch,
-    storage: Storage,
     store: Client<Xenbus>,
     bus: Bus<Storage>,
     requests: Requests,
@@ -66,34 +69,56 @@ impl BlkBack {
     /// Does all that can be done before the snapshot. It reads nothing from the disks.
     pub fn new(settings: &vm_settings::BlkBack) -> Result<Self> {
         let counters = Counters::<{ column::COUNTERS }>::reserve(CACHED_DISKS)?;
-        Ok(Self { storage: Storage::new(settings)?, batch: Batch::new()?, counters })
+        let lanes = (0..vcpus::count()?).map(Lane::new).collect::<Result<Vec<_>>>()?;
+        if lanes.len() > 1 {
+            log!("serving on {} vCPUs", lanes.len());
+        }
+        let wakers = lanes.iter().map(|lane| lane.waker.clone()).collect();
+        Ok(Self { storage: Storage::new(settings, wakers)?, lanes, counters })
     }
 
     pub fn serve(self, cache: Cache, restarts: u64) -> Result<Infallible> {
-        let Self { batch, mut storage, counters } = self;
+        let Self { mut lanes, mut storage, counters } = self;
         storage.counters = Counters::recall(counters);
         if let (Err(error), 0) = (storage.pool(), restarts) {
             log!("{error}");
         }
         let (bus, store) = (Bus::start(cache, &mut storage), Client::open()?);
-        storage.devices.poller.add(&store, STORE)?;
+        let (first, shared) = (lanes.remove(0), Arc::new(Shared::new(storage)));
+        first.waker.poller.add(&store, STORE)?;
+        for lane in lanes {
+            let shared = shared.clone();
+            std::thread::spawn(move || {
+                let Err(error) = lane.run(&shared);
+                linux_agent::crash(&error)
+            });
+        }
+        vcpus::pin(0)?;
         let (requests, freeing) = (Requests::new(), Default::default());
-        Running { batch, storage, store, bus, requests, lead: 0, freeing }.run(restarts)
+        Running { store, bus, requests, lead: 0, freeing }.run(first, &shared, restarts)
     }
 }
 
 impl Running {
-    fn run(mut self, restarts: u64) -> Result<Infallible> {
+    fn run(mut self, mut lane: Lane, shared: &Shared, restarts: u64) -> Result<Infallible> {
         let (mut activity, mut status) = (activity::Questions::default(), Status::default());
         let (mut reporter, mut announced) = (None, false);
         loop {
-            let mut again = self.take_turn()?;
-            let Self { storage, store, bus, requests, lead, .. } = &mut self;
+            let chores = Vec::from_iter(self.chores(&mut shared.storage.lock()));
+            let round = lane.take_turn(shared, &chores)?;
+            let is_chosen = chores.iter().any(|chore| round.chosen.contains(chore));
+            let rings =
+                (is_chosen || round.has_broken || self.bus.is_busy()).then(|| shared.rings.write());
+            let mut guard = shared.storage.lock();
+            let storage = &mut *guard;
+            let mut again = self.do_chores(storage, round)?;
+            let Self { store, bus, requests, lead, .. } = &mut self;
             activity.answer(store, &mut storage.devices);
             if bus.is_busy() {
                 bus.step(store, storage)?;
                 (again, *lead) = (Some(Duration::ZERO), lead.saturating_add(1));
             }
+            drop(rings);
             let now = storage.now();
             if bus.has_recovered() {
                 if reporter.is_none() {
@@ -112,7 +137,8 @@ impl Running {
             }
             let until =
                 [again, status.due, store.has_events().then_some(now)].into_iter().flatten().min();
-            if wait(&mut storage.devices, until.map(|until| until.saturating_sub(now)))?
+            drop(guard);
+            if lane.wait(shared, until.map(|until| until.saturating_sub(now)))?.contains(&STORE)
                 || store.has_events()
             {
                 while let Some(event) = store.poll_event()? {
@@ -126,10 +152,10 @@ impl Running {
     }
 
     /// Lists the work that waits besides the rings.
-    fn chores(&mut self) -> impl Iterator<Item = Party> {
-        let version = self.storage.version();
+    fn chores(&mut self, storage: &mut Storage) -> impl Iterator<Item = Party> + use<> {
+        let version = storage.version();
         if self.freeing.0 != version {
-            let pool = self.storage.pool.as_mut();
+            let pool = storage.pool.as_mut();
             self.freeing = (version, pool.is_some_and(|pool| pool.is_freeing() == Ok(true)));
         }
         // Before the bus has recovered, a volume in use would seem free. While it is busy, one
@@ -141,74 +167,29 @@ impl Running {
         chores.into_iter().filter_map(|(party, waits)| waits.then_some(party))
     }
 
-    /// Serves those whose turn it is. If work is left, returns when to come back to it.
-    fn take_turn(&mut self) -> Result<Option<Duration>> {
-        let mut now = self.storage.now();
-        let demand = self.storage.devices.demand(now);
-        for &id in &demand.broken {
-            self.bus.fail(&mut self.storage, id, &Broken.into());
+    /// Does those whose turn it is. If work is left, returns when to come back to it.
+    fn do_chores(&mut self, storage: &mut Storage, round: Round) -> Result<Option<Duration>> {
+        while round.has_broken
+            && let Some(id) = storage.devices.broken.pop_first()
+        {
+            self.bus.fail(storage, id, &Broken.into());
         }
-        let mut waiting = Vec::from_iter(demand.ready.iter().map(|(party, _)| *party));
-        waiting.dedup();
-        waiting.extend(self.chores());
-        let choice = self.storage.turns.choose(now, &waiting);
-
-        let turn = |disks: &[(Party, DeviceId)]| {
-            let party = Some(disks[0].0).filter(|party| choice.chosen.contains(party))?;
-            let is_short = waiting.len() > 1 || self.storage.turns.has_company(party, now);
-            let (disks, most_units) = (
-                disks.iter().map(|(_, id)| *id).collect(),
-                if is_short { SHORT_TURN } else { u32::MAX },
-            );
-            Some(Turn { party, disks, most_units, units: 0 })
-        };
-        let mut turns =
-            Vec::from_iter(demand.ready.chunk_by(|one, next| one.0 == next.0).filter_map(turn));
-        if !turns.is_empty() {
-            let _ = self.storage.pool();
-            let Storage { pool, devices, .. } = &mut self.storage;
-            self.batch.serve(pool.as_mut(), devices, &mut turns, now)?;
-            now = self
-                .charge(now, &Vec::from_iter(turns.iter().map(|turn| (turn.party, turn.units))));
-        }
-        if choice.chosen.contains(&Party::Requests) {
-            self.lead = 0;
-            self.requests.step(&mut self.store, &mut self.storage)?;
-            now = self.charge(now, &[(Party::Requests, 1)]);
-        }
-        if choice.chosen.contains(&Party::Reclaiming) {
-            if let Err(error) = self.storage.pool().and_then(|pool| pool.reclaim()) {
+        for &party in &round.chosen {
+            let began = match party {
+                Party::Requests | Party::Reclaiming => storage.now(),
+                _ => continue,
+            };
+            if party == Party::Requests {
+                self.lead = 0;
+                self.requests.step(&mut self.store, storage)?;
+            } else if let Err(error) = storage.pool().and_then(|pool| pool.reclaim()) {
                 log!("cannot free a deleted volume: {error}");
                 self.freeing = Default::default();
                 self.requests.wake();
             }
-            now = self.charge(now, &[(Party::Reclaiming, 1)]);
+            storage.rota.charge(0, began..storage.now(), &[(party, 1)], true);
         }
-        // A ring that has no more requests goes to rest here, which saves a round of the loop.
-        let is_more = !choice.chosen.is_empty() && {
-            let next = self.storage.devices.demand(now);
-            !next.ready.is_empty()
-                || !next.broken.is_empty()
-                || next.opens.is_some()
-                || self.chores().next().is_some()
-        };
-        Ok([is_more.then_some(now), choice.again, demand.opens].into_iter().flatten().min())
+        let is_more = !round.chosen.is_empty() && self.chores(storage).next().is_some();
+        Ok(if is_more { Some(Duration::ZERO) } else { round.again })
     }
-
-    /// Returns the time at which the turn has ended.
-    fn charge(&mut self, began: Duration, shares: &[(Party, u32)]) -> Duration {
-        let now = self.storage.now();
-        self.storage.turns.charge(began, now, shares);
-        now
-    }
-}
-
-/// Sleeps until there is work or the time is up, and says whether XenStore has sent events.
-fn wait(devices: &mut Devices, timeout: Option<Duration>) -> Result<bool> {
-    let ready = devices.poller.wait(timeout)?;
-    for id in ready.iter().copied().filter_map(DeviceId::from_key) {
-        devices.connection(id).map(|connection| connection.port.clear()).transpose()?;
-        devices.awake.insert(id);
-    }
-    Ok(ready.contains(&STORE))
 }

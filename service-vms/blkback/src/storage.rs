@@ -1,24 +1,27 @@
 //! Holds the pool, and decides which frontend gets which of its volumes.
 //! Trusts Xen for who owns a domain, and no Toolstack with a volume of another.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use backend::{Counters, DeviceId, Driver, Nodes, Start};
-use linux_agent::{EventChannel, Privcmd, SharedPages};
+use linux_agent::{EventChannel, Privcmd, SharedPages, vcpus};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use volumes::protocol::{column, disk};
 use volumes::{BLOCK, Controller, Error, Guard, MAX_GUARDED, Owner, Policy, Pool};
-use xen_abi::{Class, Xen};
+use xen_abi::{Class, DOMID_SELF, Xen};
 
 use crate::blkif::{Access, MAX_SEGMENTS, SECTOR};
-use crate::devices::{Connection, Device, Devices, Pause};
+use crate::devices::{Connection, Device, Devices, MAX_RINGS, Waker};
 use crate::disk::Disk;
 use crate::drives;
 use crate::limit::Limit;
 use crate::queue::Queue;
 use crate::ring::{Layout, Ring};
-use crate::turns::{Party, Turns};
+use crate::rota::Rota;
+use crate::turns::Party;
 
 // The bits of the `info` node.
 const CDROM: u32 = 1;
@@ -39,15 +42,15 @@ pub struct Spec {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Link {
-    ring: u32,
-    port: u32,
+    /// Each is the grant of a ring, and its port.
+    rings: Vec<(u32, u32)>,
     layout: Layout,
 }
 
 /// The disks, their volumes and their users.
 pub struct Storage {
     pub xen: Xen<Privcmd>,
-    queue: Queue,
+    queue: Arc<Mutex<Queue>>,
     pub controller: Controller<Disk>,
     policy: Policy,
     /// `None` until it has been opened, and while the disks have none.
@@ -56,24 +59,27 @@ pub struct Storage {
     openings: u64,
     pub devices: Devices,
     pub counters: Counters<{ column::COUNTERS }>,
-    pub turns: Turns,
+    pub rota: Rota,
+    /// A frontend may have this many rings. It follows the vCPUs, which no upgrade changes.
+    max_rings: usize,
     started: Instant,
 }
 
 impl Storage {
-    pub fn new(settings: &vm_settings::BlkBack) -> Result<Self> {
+    pub fn new(settings: &vm_settings::BlkBack, wakers: Vec<Arc<Waker>>) -> Result<Self> {
         let quotas = settings.quotas.iter().map(|(name, quota)| (Owner::named(name), *quota));
-        let queue = Queue::new()?;
+        let (queue, xen) = (Arc::new(Queue::new()?.into()), Privcmd::open()?);
         Ok(Self {
-            xen: Privcmd::open()?,
+            max_rings: MAX_RINGS.min(xen.info(DOMID_SELF)?.vcpus.into()),
+            xen,
             controller: drives::wait(&queue)?,
             queue,
             policy: Policy { quotas: quotas.collect(), overcommit: settings.overcommit },
             pool: None,
             openings: 0,
-            devices: Devices::new()?,
+            rota: Rota::new(wakers.len()),
+            devices: Devices::new(wakers),
             counters: Counters::default(),
-            turns: Turns::default(),
             started: Instant::now(),
         })
     }
@@ -124,6 +130,15 @@ impl Storage {
         Ok(Owner::named(toolstack.name()))
     }
 
+    fn check_rings(&self, count: usize) -> Result<()> {
+        let most = self.max_rings;
+        ensure!(
+            (1..=most).contains(&count),
+            "the frontend has {count} queues, and may have 1 to {most}"
+        );
+        Ok(())
+    }
+
     /// Returns the counters and the gauges of a Toolstack's devices.
     pub fn rows(&mut self, toolstack: u16) -> Vec<(DeviceId, [u64; column::COUNT])> {
         let row = |(id, counters): (DeviceId, [u64; column::COUNTERS])| {
@@ -170,8 +185,17 @@ impl Driver for Storage {
             Some("x86_32-abi") => Layout::Narrow,
             Some(other) => bail!("{other:?} is no protocol of an x86 guest"),
         };
-        let (ring, port) = (frontend.required("ring-ref")?, frontend.required("event-channel")?);
-        Ok(Link { ring, port, layout })
+        let count = match self.max_rings {
+            1 => 1,
+            _ => frontend.optional("multi-queue-num-queues")?.unwrap_or(1),
+        };
+        self.check_rings(count)?;
+        let ring = |index| {
+            let folder = if count == 1 { String::new() } else { format!("queue-{index}/") };
+            let mut node = |name| frontend.required(&format!("{folder}{name}"));
+            Ok((node("ring-ref")?, node("event-channel")?))
+        };
+        Ok(Link { rings: (0..count).map(ring).collect::<Result<_>>()?, layout })
     }
 
     fn open(&mut self, id: DeviceId, spec: &Spec) -> Result<Vec<(&'static str, String)>> {
@@ -207,7 +231,7 @@ impl Driver for Storage {
             toolstack,
             limit: Limit::new(spec.max_iops, spec.max_bytes_per_second, self.now()),
             meter: self.counters.open(id, client.owner())?,
-            connection: None,
+            connections: Vec::new(),
             guard,
         };
         self.devices.add(id, device);
@@ -223,6 +247,8 @@ impl Driver for Storage {
         // A guest that knows of it aligns its writes, which then need no read.
         features
             .extend((physical != SECTOR).then(|| ("physical-sector-size", physical.to_string())));
+        let queues = Some(self.max_rings).filter(|count| *count > 1);
+        features.extend(queues.map(|count| ("multi-queue-max-queues", count.to_string())));
         if discard {
             features.extend([
                 ("feature-discard", "1".into()),
@@ -233,25 +259,26 @@ impl Driver for Storage {
     }
 
     fn connect(&mut self, id: DeviceId, link: &Link, start: Start) -> Result<()> {
-        // The port first: only a ring that is ours to serve may be written to.
-        let port = EventChannel::bind(id.domid, link.port)?;
-        let mut ring = Ring::attach(SharedPages::map(id.domid, &[link.ring])?, link.layout, start)?;
-        // A rollback may have come between a reply and its event.
-        if ring.needs_notification() {
-            port.notify()?;
+        self.check_rings(link.rings.len())?;
+        let mut connections = Vec::new();
+        for (&(grant, port), lane) in link.rings.iter().zip(self.devices.next_lanes()) {
+            if self.max_rings > 1 {
+                vcpus::steer_new_ports(lane)?;
+            }
+            // The port first: only a ring that is ours to serve may be written to.
+            let port = EventChannel::bind(id.domid, port)?;
+            let mut ring = Ring::attach(SharedPages::map(id.domid, &[grant])?, link.layout, start)?;
+            // A rollback may have come between a reply and its event.
+            if ring.needs_notification() {
+                port.notify()?;
+            }
+            connections.push(Connection { ring, port: port.into(), lane });
         }
-        self.devices.poller.add(&port, id.key())?;
-        let device = self.devices.get(id).context("the device is not open")?;
-        device.connection = Some(Connection { ring, port });
-        self.devices.awake.insert(id);
-        Ok(())
+        self.devices.connect(id, connections)
     }
 
     fn disconnect(&mut self, id: DeviceId) {
-        self.devices.set_pause(id, Pause::None);
-        if let Some(device) = self.devices.get(id) {
-            device.connection = None;
-        }
+        self.devices.disconnect(id);
     }
 
     fn close(&mut self, id: DeviceId) {
@@ -261,7 +288,7 @@ impl Driver for Storage {
     fn forget(&mut self, id: DeviceId) {
         self.counters.forget(id);
         if !self.devices.has_any_of(id.domid) {
-            self.turns.forget(Party::Guest(id.domid));
+            self.rota.forget(Party::Guest(id.domid));
         }
     }
 }

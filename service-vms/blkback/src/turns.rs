@@ -39,6 +39,12 @@ pub enum Party {
     Reclaiming,
 }
 
+impl Party {
+    pub fn is_background(self) -> bool {
+        !matches!(self, Self::Guest(_))
+    }
+}
+
 #[derive(Default)]
 struct Clock {
     spent: Duration,
@@ -70,6 +76,10 @@ pub struct Turns {
     clocks: BTreeMap<Party, Clock>,
     /// These guests may be expected.
     expected: Vec<Party>,
+    /// These guests are having their turn, which began then.
+    served: (Vec<Party>, Duration),
+    /// Other lanes have blocked that turn for this long.
+    blocked: Duration,
     /// This is the latest that the slowest clock of those that wanted a turn has been.
     floor: Duration,
     /// These are the two parties that had the last turns, and when.
@@ -106,7 +116,7 @@ impl Turns {
         let mut free = Vec::with_capacity(waiting.len());
         for &party in waiting {
             let Clock { spent, units, .. } = clocks[&party];
-            let is_background = !matches!(party, Party::Guest(_));
+            let is_background = party.is_background();
             let outranks = |other: &Clock| {
                 other.spent + TOLERANCE < spent && (is_background || 2 * other.units <= units)
             };
@@ -131,7 +141,53 @@ impl Turns {
                 choice.again = Some(now);
             }
         }
+        self.served.0.extend(choice.chosen.iter().filter(|party| !party.is_background()));
+        (self.served.1, self.blocked) = (now, Duration::ZERO);
         choice
+    }
+
+    /// Lists the guests that are having their turn or are expected.
+    fn active(&self, now: Duration) -> impl Iterator<Item = (Party, &Clock)> {
+        let clock = |party: &Party| Some((*party, self.clocks.get(party)?));
+        let expected = self.expected.iter().filter_map(clock);
+        self.served
+            .0
+            .iter()
+            .filter_map(clock)
+            .chain(expected.filter(move |it| now < it.1.expected_until))
+    }
+
+    /// Says until when a party of another lane must wait for this lane's guests, before a turn that
+    /// would block them. A guest that `blocks` too is waited for only by one that asks for much more.
+    pub fn holds(
+        &mut self,
+        now: Duration,
+        party: Party,
+        blocks: impl Fn(Party) -> bool,
+    ) -> Option<Duration> {
+        let &Clock { spent, units, .. } = self.clocks.get(&party)?;
+        let (other, clock) = self.active(now).find(|&(other, clock)| {
+            let outranks = party.is_background() || !blocks(other) || 2 * clock.units <= units;
+            other != party && clock.spent + TOLERANCE < spent && outranks
+        })?;
+        let lead = spent - clock.spent - TOLERANCE;
+        let until = clock.expected_until.clamp(now + TOLERANCE, now + lead.max(TOLERANCE));
+        self.clocks.get_mut(&other)?.is_awaited |= !self.served.0.contains(&other);
+        Some(until)
+    }
+
+    /// Counts the time of a turn in another lane, which has blocked this one.
+    pub fn bear(&mut self, now: Duration, party: Party, units: u32, time: Duration) {
+        let is_idle = self.active(now).next().is_none();
+        let clock = self.clocks.entry(party).or_default();
+        let weight = if party.is_background() { BACKGROUND_WEIGHT } else { 1 };
+        clock.spent = clock.spent.max(self.floor.saturating_sub(CREDIT)) + time * weight;
+        clock.units = units;
+        if is_idle {
+            self.floor = self.floor.max(clock.spent);
+        }
+        // The turn under way here has been waiting meanwhile, which is not its own time.
+        self.blocked += time.min(now.saturating_sub(self.served.1));
     }
 
     /// Whether `party` should keep its turn short, because another has had one lately.
@@ -142,9 +198,10 @@ impl Turns {
     /// Divides the time of a turn that has just ended among its parties, by their units of work.
     pub fn charge(&mut self, began: Duration, now: Duration, shares: &[(Party, u32)]) {
         let all: u32 = shares.iter().map(|(_, units)| units).sum();
+        let whole = (now - began).saturating_sub(std::mem::take(&mut self.blocked));
+        self.served.0.clear();
         for &(party, units) in shares.iter().filter(|(_, units)| *units > 0) {
-            let (time, clock) =
-                ((now - began) * units / all, self.clocks.entry(party).or_default());
+            let (time, clock) = (whole * units / all, self.clocks.entry(party).or_default());
             (clock.units, clock.turns) = (units, clock.turns.wrapping_add(1));
             if let Party::Guest(_) = party {
                 (clock.spent, clock.ended) = (clock.spent + time, now);

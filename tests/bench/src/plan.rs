@@ -30,9 +30,10 @@ const LAB_ONLY: [&str; 8] =
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 /// The topics that `pool` stands for, which also count instructions.
-const POOL: [&str; 6] = [
+const POOL: [&str; 7] = [
     "pool-transfer",
     "pool-thin",
+    "pool-queues",
     "pool-background",
     "pool-snapshot",
     "pool-volumes",

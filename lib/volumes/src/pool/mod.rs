@@ -15,6 +15,7 @@
 mod catalog;
 mod copies;
 mod create;
+mod direct;
 mod free;
 mod io;
 mod map;
@@ -31,6 +32,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use catalog::Key;
+pub use direct::Extent;
 pub use io::{Io, Outcome};
 pub use requests::{Host, Progress, Use};
 use roots::Total;

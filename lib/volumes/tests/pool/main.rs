@@ -3,6 +3,7 @@
 mod controller;
 mod conversion;
 mod damage;
+mod direct;
 mod disk;
 mod format;
 mod guards;

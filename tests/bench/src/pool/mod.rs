@@ -5,6 +5,7 @@
 //! would count for whatever the next topic measured first.
 
 mod background;
+mod queues;
 mod rig;
 mod scale;
 mod thin;
@@ -17,9 +18,10 @@ use rig::Rig;
 
 type Topic = (&'static str, fn(&mut Rig));
 
-const TOPICS: [Topic; 6] = [
+const TOPICS: [Topic; 7] = [
     ("pool-transfer", transfer::run),
     ("pool-thin", thin::run),
+    ("pool-queues", queues::run),
     ("pool-background", background::run),
     ("pool-snapshot", scale::snapshots),
     ("pool-volumes", scale::volumes),

@@ -18,7 +18,9 @@ pub struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub fn boot(plan: &Plan, topic: &str, results: &'a mut Results) -> Self {
-        let builder = xoar_lab(HOST).initrd_volume("load", &[part("bin/block-load")]);
+        let folder = if topic == "pool-queues" { super::queues::HOST } else { HOST };
+        let programs = ["bin/block-load", "bin/block-flood"].map(part);
+        let builder = xoar_lab(folder).initrd_volume("load", &programs);
         super::scale::prepare(topic, builder.home());
         let host = Host::boot_built(builder.counting_instructions());
         let Toolstack::Xoar(xoar) = &host.toolstack else { unreachable!("the lab runs Xoar") };

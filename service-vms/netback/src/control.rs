@@ -155,12 +155,15 @@ impl Driver for Control {
         self.require_queues(link.queues.len())?;
         let pages = link.queues.iter().map(|it| Ok([map(it.tx_ring)?, map(it.rx_ring)?]));
         let rings = Rings::attach(id.domid, pages.collect::<Result<_>>()?, link.abilities, start)?;
-        let ports =
-            link.queues.iter().map(|it| EventChannel::bind(id.domid, it.port).map(Arc::new));
+        let workers = self.0.pollers.len();
+        let worker = |queue| Worker::number_for(id.domid, queue, workers);
+        let ports = link.queues.iter().enumerate().map(|(queue, link)| {
+            nic::steer_new_ports(worker(queue), workers)?;
+            EventChannel::bind(id.domid, link.port).map(Arc::new)
+        });
         let (ports, mut state) = (ports.collect::<Result<Vec<_>>>()?, self.0.lock());
         for (queue, port) in ports.iter().enumerate() {
-            let worker = Worker::number_for(id.domid, queue, self.0.pollers.len());
-            self.0.pollers[worker].add(port, id.key())?;
+            self.0.pollers[worker(queue)].add(port, id.key())?;
         }
         state.switch.set_rings(id, Some(rings));
         state.ports.insert(id, ports);

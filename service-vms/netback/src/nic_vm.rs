@@ -68,8 +68,12 @@ impl NicVm {
             return Ok(false);
         }
         ensure!(offer.headers.len() == self.workers, "the NIC VM has other vCPUs than NetBack");
-        let accept = |grant: &u32| Connection::accept(self.domid, *grant);
-        let connections = offer.headers.iter().map(accept).collect::<Result<Vec<_>>>()?;
+        let accept = |(worker, grant): (usize, &u32)| {
+            nic::steer_new_ports(worker, self.workers)?;
+            Connection::accept(self.domid, *grant)
+        };
+        let connections =
+            offer.headers.iter().enumerate().map(accept).collect::<Result<Vec<_>>>()?;
         let (header, mtu) = (connections[0].header.clone(), *self.owed_mtu());
         if header.get(Word::Mtu) < mtu.into() {
             header.set(Word::WantedMtu, mtu.into());

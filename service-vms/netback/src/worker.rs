@@ -44,6 +44,7 @@ impl Forwarder {
     pub fn run(mut self, restarts: u64) -> Result<Infallible> {
         let (shared, worker) = (self.shared.clone(), self.copier.worker);
         let (poller, changed) = (&shared.pollers[worker.number], &shared.changed.0[worker.number]);
+        linux_agent::vcpus::pin(worker.number)?;
         poller.add(changed, CHANGED)?;
         let mut links = None;
         if let Nics::Own(adapter) = &shared.nics {

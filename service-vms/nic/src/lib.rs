@@ -22,5 +22,10 @@ pub const MAX_WORKERS: usize = 8;
 
 /// One thread moves frames on each vCPU.
 pub fn workers() -> std::io::Result<usize> {
-    Ok(std::thread::available_parallelism()?.get().min(MAX_WORKERS))
+    Ok(linux_agent::vcpus::count()?.min(MAX_WORKERS))
+}
+
+/// Sends the events of the next ports to that worker's vCPU.
+pub fn steer_new_ports(worker: usize, workers: usize) -> std::io::Result<()> {
+    if workers > 1 { linux_agent::vcpus::steer_new_ports(worker) } else { Ok(()) }
 }

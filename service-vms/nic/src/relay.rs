@@ -5,7 +5,7 @@ use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use linux_agent::{Bell, Poller};
+use linux_agent::{Bell, Poller, vcpus};
 
 use crate::adapter::Adapter;
 use crate::connection::{Connection, Word};
@@ -31,7 +31,8 @@ pub struct Relay<'a> {
 }
 
 impl Relay<'_> {
-    pub fn run(mut self) -> Result<Infallible> {
+    pub fn run(mut self, vcpu: usize) -> Result<Infallible> {
+        vcpus::pin(vcpu)?;
         let poller = Poller::new()?;
         poller.add(&self.connection.port, PORT)?;
         poller.add(self.failover, FAILOVER)?;

@@ -24,7 +24,10 @@ pub fn serve(settings: vm_settings::Nic) -> Result<Infallible> {
     adapter.await_link(restarts);
     adapter.follow_links();
 
-    let offers = (0..workers).map(|_| Connection::offer(settings.netback));
+    let offers = (0..workers).map(|worker| {
+        crate::steer_new_ports(worker, workers)?;
+        Connection::offer(settings.netback)
+    });
     let (connections, headers): (Vec<_>, _) = offers.collect::<Result<_>>()?;
     let header = connections[0].header.clone();
     let failovers = (0..workers).map(|_| Bell::new()).collect::<Result<Vec<_>, _>>()?;
@@ -61,9 +64,9 @@ pub fn serve(settings: vm_settings::Nic) -> Result<Infallible> {
         }
     };
     thread::scope(|scope| {
-        for (connection, failover) in connections.into_iter().zip(&failovers) {
+        for (vcpu, (connection, failover)) in connections.into_iter().zip(&failovers).enumerate() {
             scope.spawn(move || {
-                let Err(error) = Relay { connection, adapter, failover, request }.run();
+                let Err(error) = Relay { connection, adapter, failover, request }.run(vcpu);
                 linux_agent::crash(&error)
             });
         }

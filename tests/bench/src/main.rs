@@ -12,6 +12,7 @@ mod hosts;
 mod manifests;
 mod microreboots;
 mod moves;
+mod packets;
 mod plan;
 mod pool;
 mod qemu_log;
@@ -35,12 +36,13 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 8] = [
+const OTHERS: [Topic; 9] = [
     ("spares", spares::run),
     ("manifests", manifests::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
     ("rollbacks", rollbacks::run),
+    ("packets", packets::run),
     ("microreboots", |_, results| microreboots::run(results)),
     ("storage", |_, results| storage::run(results)),
     ("audit", |_, results| audit::run(results)),

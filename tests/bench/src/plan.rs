@@ -22,10 +22,19 @@ pub const COMPARED: [&str; 10] = [
     "counts",
 ];
 /// The topics that boot hosts of their own, or none.
-const OTHERS: [&str; 8] =
-    ["spares", "manifests", "moves", "restarts", "rollbacks", "microreboots", "storage", "audit"];
+const OTHERS: [&str; 9] = [
+    "spares",
+    "manifests",
+    "moves",
+    "restarts",
+    "rollbacks",
+    "packets",
+    "microreboots",
+    "storage",
+    "audit",
+];
 /// Topics that need an emulator to boot or to watch.
-const LAB_ONLY: [&str; 9] = [
+const LAB_ONLY: [&str; 10] = [
     "boot",
     "counts",
     "spares",
@@ -33,15 +42,17 @@ const LAB_ONLY: [&str; 9] = [
     "moves",
     "restarts",
     "rollbacks",
+    "packets",
     "microreboots",
     "storage",
 ];
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 /// The topics that `pool` stands for, which also count instructions.
-const POOL: [&str; 6] = [
+const POOL: [&str; 7] = [
     "pool-transfer",
     "pool-thin",
+    "pool-queues",
     "pool-background",
     "pool-snapshot",
     "pool-volumes",

@@ -39,7 +39,7 @@ pub fn run(plan: &Plan, results: &mut Results) {
 
 fn measure(side: Side, policy: &str, results: &mut Results) {
     let files = HostFolder::new();
-    files.restart_netback(policy);
+    files.change_netback("", policy);
     let builder = xoar_lab(files.finish("")).counting_instructions();
     let (Host { mut toolstack, network, lab }, sizes) = (Host::boot_built(builder), &Sizes::COST);
     let peer = &Peer::start(network, &folder().join("www"));

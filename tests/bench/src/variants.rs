@@ -25,10 +25,13 @@ impl HostFolder {
         self.write(name, format!("{head}\nserviceVM {{\n{block}\n}}\n"));
     }
 
-    /// Gives the default host's NetBack another policy, and leaves it its NIC VM.
-    pub fn restart_netback(&self, policy: &str) {
+    /// Gives the default host's NetBack other settings and another policy, and leaves it its NIC VM.
+    pub fn change_netback(&self, settings: &str, policy: &str) {
         let block = "assign_pci_class('network')\nallow_delegation('toolstack')\nnic_vm [event]";
-        self.write("netback", format!("serviceVM {{\n{block}\nrestart_policy [{policy}]\n}}\n"));
+        self.write(
+            "netback",
+            format!("{settings}\nserviceVM {{\n{block}\nrestart_policy [{policy}]\n}}\n"),
+        );
     }
 
     /// Takes the other VMs from the default host, and adds `settings` to its own.

@@ -28,7 +28,7 @@ pub fn split_off(netback: &mut Service) -> Result<Option<Service>, Diagnostic> {
         let message = format!("`{name}` is too long for the name of this NIC VM");
         return Err(span.error(message, "shorten the NetBack's name").against(&netback.name.span));
     }
-    let memory_mib = entry.memory_mib.unwrap_or(BASE_MIB + WORKER_MIB);
+    let memory_mib = entry.memory_mib.unwrap_or(BASE_MIB + WORKER_MIB * netback.vcpus);
     if !(1..=MAX_MEMORY_MIB).contains(&memory_mib) {
         let message = format!("a service VM has 1 to {MAX_MEMORY_MIB} MiB");
         return Err(span.error(message, "memory is in MiB"));

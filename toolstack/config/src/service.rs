@@ -1,6 +1,7 @@
 //! One service VM's file.
 
 use vm_settings::{Bridge, Management};
+use xen_abi::sys::XOAR_MAX_BACKEND_VCPUS;
 
 use crate::block::{NicVm, Privileges};
 use crate::settings::{self, Settings};
@@ -41,6 +42,7 @@ pub struct Service {
     /// What the audit log calls this image.
     pub version: String,
     pub memory_mib: Located<u32>,
+    pub vcpus: u32,
     /// A Toolstack's limits.
     pub max_guests: Option<u32>,
     pub max_guest_memory_mib: Option<u32>,
@@ -76,9 +78,7 @@ impl Service {
         let limits = [file.count("max_guests")?, file.count("max_guest_memory")?];
         let disk_quota = file.text("disk_quota")?.map(quota).transpose()?;
         let overcommit = file.choice("overcommit", &[("0", false), ("1", true)])?;
-        if let Some(vcpus) = file.count("vcpus")?.filter(|vcpus| vcpus.value != 1) {
-            return Err(vcpus.span.error("a service VM has one vCPU", "remove vcpus"));
-        }
+        let vcpus = file.count("vcpus")?.filter(|vcpus| vcpus.value != 1);
         file.choice("type", &[("pvh", ())])?;
         for key in ["kernel", "disk", "vif", "pci"] {
             if let Some(value) = file.value(key) {
@@ -129,6 +129,16 @@ impl Service {
         if let Some(entry) = nic_vm.as_ref().filter(|_| class != Class::NetBack) {
             return Err(entry.span.error("only a NetBack has a NIC VM", "remove the line"));
         }
+        if let Some(vcpus) = &vcpus {
+            if !matches!(class, Class::NetBack | Class::BlkBack) {
+                let message = "only a NetBack or a BlkBack can have more than one vCPU";
+                return Err(vcpus.span.error(message, "remove vcpus"));
+            }
+            if vcpus.value > XOAR_MAX_BACKEND_VCPUS {
+                let message = format!("a driver VM has at most {XOAR_MAX_BACKEND_VCPUS} vCPUs");
+                return Err(vcpus.span.error(message, "give it fewer"));
+            }
+        }
         let lines = devices.len() + permits.len() + delegations.len() + clients.len();
         if class == Class::Qemu && (lines > 0 || restart.is_some()) {
             let message = "a QemuVM has rights over its guest alone, and goes with it";
@@ -144,6 +154,7 @@ impl Service {
             drivers,
             version: version.map_or(env!("CARGO_PKG_VERSION").into(), |version| version.value),
             memory_mib,
+            vcpus: vcpus.map_or(1, |vcpus| vcpus.value),
             max_guests,
             max_guest_memory_mib,
             disk_quota: disk_quota.map(|quota| quota.value),

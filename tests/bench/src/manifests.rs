@@ -64,7 +64,7 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Checks one download, calls `then`, and returns the median of the next.
+    /// Checks one download, calls `then`, lets another pass, and returns the median of the next.
     fn cost(&self, guest: &mut Guest, url: &str, then: impl FnOnce()) -> Breakdown {
         assert!(
             guest.run(&format!("wget -q -O - {url} | sha256sum")).ok().starts_with(&self.checksum)
@@ -76,9 +76,12 @@ impl Download<'_> {
         };
         let domains = graph["nodes"].as_array().expect("an array").iter().filter_map(domain);
         let mut meter = Meter::new(self.lab, domains.collect());
+        // The Toolstack is still busy with the commands before this.
+        let fetch = format!("wget -q -O /dev/null {url}");
+        guest.run(&fetch).ok();
         for _ in 0..self.turns {
             meter.measuring(true);
-            guest.run(&format!("wget -q -O /dev/null {url}")).ok();
+            guest.run(&fetch).ok();
             meter.measuring(false);
             meter.record(Figure { work: Some((MIB as f64, "MiB")), ..Figure::cost(url, 0.0, "") });
         }

@@ -19,8 +19,8 @@ pub fn report(rows: &[Row]) -> String {
             let Some(median) = Breakdown::median(runs) else { continue };
             let Breakdown { host, wall_seconds, .. } = median;
             let [cost, exits, wall] = [host.cost(), host.exits, wall_seconds * 1000.0].map(short);
-            // A pool's row is compared with other work on the same host.
-            let is_baseline = name.starts_with("pool-") && *side != Side::Xoar;
+            // The other rows are compared with other work on the same host.
+            let is_baseline = !name.starts_with("cost-") && *side != Side::Xoar;
             let side = if is_baseline { "Its baseline" } else { side.title() };
             let (spread, shares) = (spread(runs), shares(median));
             let _ = writeln!(

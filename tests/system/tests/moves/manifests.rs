@@ -2,16 +2,12 @@
 
 use system_harness::{GATEWAY, Shell, WebServer, Xoar, wait_until};
 
-use crate::traveller::light;
+use crate::traveller::{console, light};
 use crate::{PAIR, path};
 
 const NAME: &str = "confined";
 /// The address in [`WebServer::URL`].
 const SERVER: &str = "10.0.2.2";
-
-fn console(host: &Xoar) -> Shell {
-    Shell::open(NAME, &mut host.command(&["console", NAME]), host.home())
-}
 
 /// Returns the stand-in that the guest's Gate gives it.
 fn check(host: &Xoar, shell: &mut Shell, hash: &str) -> String {
@@ -31,7 +27,7 @@ fn a_guests_rules_and_its_gate_follow_it_through_a_save_and_a_migration() {
     let _server = WebServer::new(one, b"page".into());
     let guest = light(one.guest(NAME)).vif("manifest=job").set("allow=['job: icmp:any']");
     guest.create(&[]).ok();
-    let mut shell = console(one);
+    let mut shell = console(one, NAME);
     shell.await_guest();
     let changed = one.json(&["network-allow", NAME, "tcp:*.example.org:443"]);
     let hash = changed["hash"].as_str().unwrap();
@@ -41,10 +37,10 @@ fn a_guests_rules_and_its_gate_follow_it_through_a_save_and_a_migration() {
     one.xoar(&["save", NAME, &file]).ok();
     assert!(!one.json(&["graph"]).to_string().contains("gate/"));
     one.xoar(&["restore", &file]).ok();
-    assert_eq!(check(one, &mut console(one), hash), stand_in);
+    assert_eq!(check(one, &mut console(one, NAME), hash), stand_in);
 
     one.xoar(&["migrate", NAME, &two.context_of("toolstack")]).ok();
-    let mut shell = console(two);
+    let mut shell = console(two, NAME);
     assert_eq!(check(two, &mut shell, hash), stand_in);
     wait_until("a record of the manifest for each of its three VMs", || {
         let records = one.json(&["audit", "log", "--vm", NAME, "--kind", "manifest"]);

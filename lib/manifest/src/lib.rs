@@ -9,6 +9,7 @@ mod peer;
 mod rule;
 mod rules;
 mod sighting;
+pub mod splice;
 
 use core::net::Ipv4Addr;
 use core::ops::RangeInclusive;

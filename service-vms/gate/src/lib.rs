@@ -2,7 +2,9 @@
 //!
 //! It answers the guest's DNS queries itself, with stand-in addresses for the names that are
 //! allowed. When the guest connects to one, the Gate looks the name up, makes a connection of its
-//! own from the guest's address, and copies between the two. So no packet of the guest's leaves.
+//! own from the guest's address, and copies the guest's bytes to that. So no packet of the guest's
+//! leaves. The server's segments need no check, and reach the guest with only their headers changed.
+//! NetBack does that for the Gate while it has a [splice](manifest::splice).
 //!
 //! It trusts its rules, NetBack's word on which frames are the guest's, and the network's DHCP
 //! server and resolver with their answers. It trusts the guest with nothing.
@@ -10,9 +12,10 @@
 
 extern crate alloc;
 
+mod callee;
+mod caller;
 mod connection;
 pub mod dns;
-mod end;
 pub mod http;
 pub mod inspection;
 mod lease;
@@ -20,6 +23,7 @@ mod link;
 mod neighbours;
 mod outside;
 mod resolver;
+mod segment;
 mod stand_ins;
 pub mod tls;
 
@@ -28,16 +32,17 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use manifest::{Carrier, DNS_PORT, Direction, Party, Rules, Sighting, Tally, Verdict};
-use smoltcp::wire::{ArpOperation, EthernetAddress};
+use smoltcp::wire::{ArpOperation, EthernetAddress, TcpControl};
 use tainted::Tainted;
 
-use connection::{Call, Connection, TCP};
-use end::Stack;
+use callee::Stack;
+use connection::{Connection, TCP};
 use inspection::Inspection;
 pub use lease::Settings;
-use link::{Content, Link, Segment};
+use link::{Content, Link, Origin};
 pub use link::{MAX_FRAME, Wire};
 use outside::Outside;
+use segment::Segment;
 use stand_ins::StandIns;
 
 /// What the Gate has allowed and refused.
@@ -60,6 +65,7 @@ pub struct Gate<W> {
     stand_ins: StandIns,
     outside: Outside,
     connections: Vec<Connection>,
+    random: fn() -> u64,
     pub log: Log,
 }
 
@@ -68,7 +74,15 @@ impl<W: Wire> Gate<W> {
     pub fn new(wire: W, mac: [u8; 6], settings: Settings, random: fn() -> u64) -> Self {
         let stack = Stack::new(Link::new(wire, EthernetAddress(mac), settings.mtu), random());
         let (rules, stand_ins, connections, log) = Default::default();
-        Self { stack, rules, stand_ins, outside: Outside::new(settings, random), connections, log }
+        Self {
+            stack,
+            rules,
+            stand_ins,
+            outside: Outside::new(settings, random),
+            connections,
+            random,
+            log,
+        }
     }
 
     pub fn wire(&mut self) -> &mut W {
@@ -86,11 +100,10 @@ impl<W: Wire> Gate<W> {
     pub fn receive(&mut self, frame: Tainted<&[u8]>, is_checked: bool, now: Duration) {
         self.stack.now = now;
         let link = &mut self.stack.link;
-        let Ok((is_guests, content)) = frame.validate(|it| link.read(it, is_checked).ok_or(()))
-        else {
+        let Ok((origin, content)) = frame.validate(|it| link.read(it, is_checked).ok_or(())) else {
             return;
         };
-        match (is_guests, content) {
+        match (origin == Origin::Guest, content) {
             (true, Content::Arp(ArpOperation::Request, (_, asker), wanted)) => {
                 link.stand_in(asker, wanted)
             }
@@ -107,10 +120,9 @@ impl<W: Wire> Gate<W> {
                 self.outside.take_datagram(from, to, data, now)
             }
             (false, Content::Tcp(segment)) => {
-                let found = self.connections.iter_mut().find(|it| it.is_own_call(&segment));
-                found
-                    .into_iter()
-                    .for_each(|it| it.take_from_server(&mut self.stack, segment.packet));
+                if let Some(it) = self.connections.iter_mut().find(|it| it.is_own_call(&segment)) {
+                    it.take_from_server(&mut self.stack, &segment, origin == Origin::Splice);
+                }
             }
             _ => {}
         }
@@ -122,8 +134,8 @@ impl<W: Wire> Gate<W> {
         stack.now = now;
         let due =
             connections.iter_mut().filter_map(|it| it.advance(stack, rules, outside, log)).min();
-        connections.retain(|connection| !connection.is_over(outside));
-        due
+        connections.retain_mut(|connection| !connection.is_over(outside));
+        due.filter(|_| stack.link.wire.has_room())
     }
 
     /// No query goes further than this, whatever it asks.
@@ -142,22 +154,18 @@ impl<W: Wire> Gate<W> {
     }
 
     fn take_from_guest(&mut self, segment: Segment) {
-        let call = Call { from: segment.from, to: segment.to };
-        let mut index = self.connections.iter().position(|connection| connection.call == call);
-        if index.is_none() && segment.opens {
-            index = self.accept(call).map(|connection| {
-                self.connections.push(connection);
-                self.connections.len() - 1
-            });
-        }
-        match index {
-            Some(index) => self.connections[index].take_from_guest(&mut self.stack, segment.packet),
-            None => self.stack.reset(segment.packet),
+        let opens = segment.tcp.control == TcpControl::Syn && segment.tcp.ack_number.is_none();
+        if let Some(known) = self.connections.iter_mut().find(|it| it.call() == segment.call) {
+            known.take_from_guest(&mut self.stack, &segment);
+        } else if opens && let Some(connection) = self.accept(&segment) {
+            self.connections.push(connection);
+        } else {
+            self.stack.link.refuse(&segment);
         }
     }
 
-    fn accept(&mut self, call: Call) -> Option<Connection> {
-        let (address, port) = (*call.to.ip(), call.to.port());
+    fn accept(&mut self, syn: &Segment) -> Option<Connection> {
+        let (address, port) = (*syn.call.to.ip(), syn.call.to.port());
         let (name, inspection) = (self.stand_ins.name_of(address), Inspection::on(port));
         let peer = name.map_or(Party::Address(address.into()), |it| Party::named(it.as_bytes()));
         // An earlier Gate may have given the address out. On the web's ports the name is said again.
@@ -170,8 +178,8 @@ impl<W: Wire> Gate<W> {
             return None;
         }
         let name = name.filter(|_| inspection.carrier().is_none()).map(String::from);
-        let connection =
-            Connection::accept(call, name, inspection, &self.connections, self.stack.now);
+        let first = (self.random)() as u32;
+        let connection = Connection::accept(syn, first, name, &self.connections, &self.stack);
         if connection.is_none() {
             self.log.add(Verdict::Unreachable, TCP, peer, port);
         }

@@ -1,21 +1,23 @@
 //! Reads and writes the frames of the Gate's one vif.
 //!
 //! NetBack gives the guest's frames the Gate's own MAC, and gives frames from that MAC to the guest.
-//! On the network the Gate uses the guest's MAC.
+//! On the network the Gate uses the guest's MAC. A frame that comes from its own is a splice's copy.
 
 use alloc::vec;
 use alloc::vec::Vec;
 use core::net::{Ipv4Addr, SocketAddrV4};
 
+use manifest::splice::{ORDER, Order};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, ETHERNET_HEADER_LEN, EthernetAddress, EthernetFrame,
-    EthernetProtocol, EthernetRepr, IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, UDP_HEADER_LEN,
-    UdpPacket, UdpRepr,
+    EthernetProtocol, EthernetRepr, IPV4_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv4Repr, TcpControl,
+    TcpPacket, TcpRepr, UDP_HEADER_LEN, UdpPacket, UdpRepr,
 };
 
+use crate::segment::{Call, HOPS, Segment, bare, emit, number};
+
 pub const MAX_FRAME: usize = 0xffff;
-const HOPS: u8 = 64;
 
 pub trait Wire {
     /// Whether the longest frame can be sent. If not, the Gate is polled again once it can.
@@ -27,13 +29,12 @@ pub trait Wire {
 /// A frame's source and destination.
 pub type Hop = [EthernetAddress; 2];
 
-#[derive(Clone, Copy)]
-pub struct Segment<'a> {
-    pub from: SocketAddrV4,
-    pub to: SocketAddrV4,
-    pub opens: bool,
-    /// With its IP header.
-    pub packet: &'a [u8],
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Guest,
+    Network,
+    /// It is from the network, and a splice has taken it to the guest already.
+    Splice,
 }
 
 pub enum Content<'a> {
@@ -69,13 +70,17 @@ impl<W: Wire> Link<W> {
         [self.own, self.guest]
     }
 
-    /// Returns whether a sound frame is the guest's, and what it holds.
-    pub fn read<'a>(&mut self, frame: &'a [u8], is_checked: bool) -> Option<(bool, Content<'a>)> {
+    /// Returns where a sound frame is from, and what it holds.
+    pub fn read<'a>(&mut self, frame: &'a [u8], is_checked: bool) -> Option<(Origin, Content<'a>)> {
         let frame = EthernetFrame::new_checked(frame).ok()?;
-        let is_guests = frame.dst_addr() == self.own;
-        if is_guests {
+        let origin = if frame.dst_addr() == self.own {
             self.guest = frame.src_addr();
-        }
+            Origin::Guest
+        } else if frame.src_addr() == self.own {
+            Origin::Splice
+        } else {
+            Origin::Network
+        };
         let content = match frame.ethertype() {
             EthernetProtocol::Ipv4 => read_ip(frame.payload(), is_checked)?,
             EthernetProtocol::Arp => {
@@ -93,7 +98,7 @@ impl<W: Wire> Link<W> {
             }
             _ => return None,
         };
-        Some((is_guests, content))
+        Some((origin, content))
     }
 
     /// Returns a frame with that header, and room for `size` bytes behind it.
@@ -125,6 +130,29 @@ impl<W: Wire> Link<W> {
         self.next_id = self.next_id.wrapping_add(segments as u16);
         self.wire.send(&self.frame[..ETHERNET_HEADER_LEN + size], true, segment_size);
         result
+    }
+
+    /// Data beyond `segment_size` is cut by the wire.
+    pub fn send_segment(&mut self, hop: Hop, call: Call, tcp: &TcpRepr, segment_size: Option<u16>) {
+        let segment_size = segment_size.filter(|each| tcp.payload.len() > usize::from(*each));
+        let size = IPV4_HEADER_LEN + tcp.buffer_len();
+        self.send_tcp(hop, size, segment_size, |packet| emit(packet, call, tcp));
+    }
+
+    /// Tells the guest that its segment belongs to no connection.
+    pub fn refuse(&mut self, Segment { call, tcp }: &Segment) {
+        if tcp.control != TcpControl::Rst {
+            let end = number(tcp.seq_number).wrapping_add(tcp.segment_len() as u32);
+            let reset = bare(call.back(), tcp.ack_number.map_or(0, number), end, 0);
+            let reset = TcpRepr { control: TcpControl::Rst, ..reset };
+            self.send_segment(self.inward(), call.back(), &reset, None);
+        }
+    }
+
+    pub fn send_order(&mut self, order: Order) {
+        let bytes = order.to_bytes();
+        self.start(self.inward(), ORDER.into(), bytes.len()).copy_from_slice(&bytes);
+        self.wire.send(&self.frame[..ETHERNET_HEADER_LEN + bytes.len()], false, None);
     }
 
     pub fn send_udp(&mut self, hop: Hop, from: SocketAddrV4, to: SocketAddrV4, data: &[u8]) {
@@ -191,10 +219,11 @@ fn read_ip(packet: &[u8], is_checked: bool) -> Option<Content<'_>> {
         }
         IpProtocol::Tcp => {
             let tcp = TcpPacket::new_checked(ip.payload()).ok()?;
-            let ((from, to), opens) =
-                (ends(tcp.src_port(), tcp.dst_port()), tcp.syn() && !tcp.ack());
-            let segment = Content::Tcp(Segment { from, to, opens, packet });
-            (is_checked || tcp.verify_checksum(&source, &destination)).then_some(segment)
+            let (from, to) = ends(tcp.src_port(), tcp.dst_port());
+            let sums =
+                if is_checked { ChecksumCapabilities::ignored() } else { Default::default() };
+            let tcp = TcpRepr::parse(&tcp, &source, &destination, &sums).ok()?;
+            Some(Content::Tcp(Segment { call: Call { from, to }, tcp }))
         }
         _ => None,
     }

@@ -65,7 +65,9 @@ fn run(boot: Boot) -> Result<(), Error> {
         }
         gate.wire().0.queues.port().take();
         let (now, mut taken) = (time::now(), 0);
+        // A frame may have to be sent on at once.
         while taken < BATCH
+            && gate.wire().has_room()
             && let Some((frame, is_checked)) = gate.wire().0.queues.receive(&mut frame)
         {
             gate.receive(frame, is_checked, now);

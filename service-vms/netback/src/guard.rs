@@ -5,18 +5,24 @@
 //! began, and a rollback makes it refuse answers until that end has sent again.
 
 mod flows;
+mod recent;
+mod segment;
+pub mod splices;
 mod upkeep;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use manifest::Direction::{self, In, Out};
+use manifest::splice::Splice;
 use manifest::{Carrier, DNS_PORT, GATE_PORTS, Party, Protocol, Rules, Sighting, Tally, Verdict};
 
 use crate::dhcp;
 use crate::frame::{self, Ethernet, Ip, TCP, UDP, UDP_HEADER, be16, is_multicast};
 use crate::neighbour::Arp;
 use flows::{Flow, Flows};
+use recent::Recent;
+use segment::Segment;
 
 const TCP_HEADER: usize = 20;
 const SYN: u8 = 0x02;
@@ -90,18 +96,21 @@ pub struct Guard {
     rules: Rules,
     has_names: bool,
     flows: Flows,
+    /// By direction.
+    recent: Box<[Recent; 2]>,
     pub tally: Tally,
 }
 
 impl Guard {
     pub fn new(rules: Rules) -> Self {
-        let (flows, tally) = Default::default();
-        Self { has_names: rules.has_names(), rules, flows, tally }
+        let (flows, recent, tally) = Default::default();
+        Self { has_names: rules.has_names(), rules, flows, recent, tally }
     }
 
     /// The new rules also hold for what is under way.
     pub fn set_rules(&mut self, rules: Rules) {
         self.flows.forget_fragments();
+        *self.recent = Default::default();
         (self.has_names, self.rules) = (rules.has_names(), rules);
     }
 
@@ -111,11 +120,37 @@ impl Guard {
 
     /// Judges a frame that the guest sends. `reaches` says whether the frame's MAC may be given a
     /// packet for that address.
+    #[inline]
     pub fn outgoing(
         &mut self,
         frame: &[u8],
         now: Duration,
-        reaches: impl FnOnce(IpAddr) -> bool,
+        reaches: impl Fn(IpAddr) -> bool,
+    ) -> Passage {
+        if let Some(segment) = Segment::parse(frame)
+            && let Some(passage) = self.recent[Out as usize].get(segment)
+            && (passage == Passage::Gate || reaches((*segment.destination().ip()).into()))
+        {
+            return passage;
+        }
+        let passage = self.judge_outgoing(frame, now, reaches);
+        self.recent[Out as usize].note(frame, passage)
+    }
+
+    /// Judges a frame that is on its way to the guest.
+    #[inline]
+    pub fn incoming(&mut self, frame: &[u8], now: Duration) -> Passage {
+        Segment::parse(frame).and_then(|it| self.recent[In as usize].get(it)).unwrap_or_else(|| {
+            let passage = self.judge_incoming(frame, now);
+            self.recent[In as usize].note(frame, passage)
+        })
+    }
+
+    fn judge_outgoing(
+        &mut self,
+        frame: &[u8],
+        now: Duration,
+        reaches: impl Fn(IpAddr) -> bool,
     ) -> Passage {
         let Some(packet) = Packet::parse(frame, Out) else {
             return match Arp::parse(frame).filter(|_| upkeep::is_arp(frame)) {
@@ -144,8 +179,7 @@ impl Guard {
         upkeep.map_or_else(|| self.refuse(&packet), |_| Passage::Ignored)
     }
 
-    /// Judges a frame that is on its way to the guest.
-    pub fn incoming(&mut self, frame: &[u8], now: Duration) -> Passage {
+    fn judge_incoming(&mut self, frame: &[u8], now: Duration) -> Passage {
         let shared = if self.has_names { Passage::Both } else { Passage::Open };
         let Some(packet) = Packet::parse(frame, In) else {
             return match Arp::parse(frame).filter(|_| be16(frame, 12) == Some(frame::ARP)) {
@@ -175,6 +209,11 @@ impl Guard {
         let Some(packet) = Packet::parse(frame, Out) else { return upkeep::is_arp(frame) };
         let [from, to] = packet.ports;
         upkeep::asks_for_lease(&packet) || packet.is_plain() && self.is_gates(&packet, from, to)
+    }
+
+    /// Whether the Gate could itself send all that NetBack would send for this splice.
+    pub fn lets_gate_splice(&self, splice: &Splice) -> bool {
+        GATE_PORTS.contains(&splice.port) && self.rules.has_names_on(splice.server.port())
     }
 
     fn is_gates(&self, packet: &Packet, own: u16, peers: u16) -> bool {

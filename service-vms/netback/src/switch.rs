@@ -16,6 +16,7 @@ mod port;
 mod ports;
 mod recording;
 mod shares;
+mod splicing;
 mod throttle;
 pub mod wiring;
 

@@ -19,6 +19,7 @@ mod pool;
 mod recovery_box;
 mod rings;
 mod saved_guest;
+mod splices;
 mod transactions;
 mod volume_stream;
 mod xenstore;
@@ -63,6 +64,8 @@ pub const TARGETS: &[Target] = &[
     target("dns", manifests::dns, manifests::dns_seeds),
     target("tls-hello", manifests::tls, manifests::tls_seeds),
     target("http-head", manifests::http, manifests::http_seeds),
+    target("splice", splices::splice, splices::splice_seeds),
+    target("gate-tcp", splices::connection, splices::connection_seeds),
     target("tx-rule", transactions::rule, transactions::rule_seeds),
     target("tx-report", transactions::report, transactions::report_seeds),
     target("tx-disk", transactions::disk, transactions::disk_seeds),

@@ -1,5 +1,6 @@
 //! The Gate with no hypervisor.
 
+mod splices;
 mod world;
 
 use std::net::Ipv4Addr;
@@ -44,7 +45,7 @@ fn a_slow_reader_gets_the_end_of_a_stream_and_a_reset_is_no_end() {
     let mut world = World::new(RULES);
     let [guest, server] = world.call("a.db.test", 5432);
     world.socket(guest).close();
-    let (sent, mut arrived) = (bytes(300 << 10), Vec::new());
+    let (sent, mut arrived) = (bytes(150 << 10), Vec::new());
     let mut rest = &sent[..];
     while !rest.is_empty() {
         rest = &rest[world.socket(server).send_slice(rest).unwrap()..];

@@ -1,4 +1,5 @@
-//! A Gate between a guest and a network, both of which are sockets of one smoltcp interface.
+//! A Gate and NetBack's splices between a guest and a network, both of which are sockets of one
+//! smoltcp interface.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -6,11 +7,14 @@ use std::time::Duration;
 
 use gate::dns::{self, Answer, Query};
 use gate::{Gate, Settings, Wire};
+use manifest::splice::{ORDER, Order};
+use netback::guard::splices::{Crossing, Splices};
+use netback::offload::Offload;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, ChecksumCapabilities, DeviceCapabilities, Medium};
 use smoltcp::socket::tcp::{Socket, SocketBuffer};
 use smoltcp::time::Instant;
-use smoltcp::wire::{HardwareAddress, IpProtocol, Ipv4Packet, Ipv4Repr};
+use smoltcp::wire::{HardwareAddress, IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket};
 use tainted::Tainted;
 
 const GATE: [u8; 6] = [2; 6];
@@ -19,6 +23,7 @@ const NETWORK: [u8; 6] = [6; 6];
 const OWN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 20);
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
 pub const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 80);
+const SYN: u8 = 0x02;
 const STEP: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -79,6 +84,15 @@ pub struct World {
     pub names: BTreeMap<String, Ipv4Addr>,
     /// One in that many of the interface's packets is lost.
     pub loss: Option<u64>,
+    /// NetBack forgets its splices after each that many of them.
+    pub rollback: Option<u64>,
+    /// Whether the server knows scales of windows.
+    pub knows_scales: bool,
+    /// The bytes of the frames that the Gate has been given.
+    pub handled: usize,
+    /// The interface's latest packet with data.
+    pub latest: Vec<u8>,
+    pub splices: Splices,
     interface: Interface,
     packets: Packets,
     sockets: SocketSet<'static>,
@@ -107,17 +121,46 @@ impl World {
         interface.set_any_ip(true);
         let (sockets, (names, loss, answer, now, sent)) =
             (SocketSet::new(Vec::new()), Default::default());
-        Self { gate, names, loss, interface, packets, sockets, answer, now, sent }
+        let (rollback, handled, latest, splices) = Default::default();
+        Self {
+            gate,
+            names,
+            loss,
+            rollback,
+            knows_scales: true,
+            handled,
+            latest,
+            splices,
+            interface,
+            packets,
+            sockets,
+            answer,
+            now,
+            sent,
+        }
     }
 
-    fn give(&mut self, packet: &[u8]) {
+    /// Does what NetBack does with a packet of the guest's or from the network.
+    pub fn give(&mut self, packet: &[u8]) {
         let is_guests = Ipv4Packet::new_unchecked(packet).src_addr() == OWN;
         let macs = if is_guests { [GATE, GUEST] } else { [GUEST, NETWORK] };
-        self.gate.receive(
-            Tainted::new(&[macs.as_flattened(), &[8, 0], packet].concat()),
-            false,
-            self.now,
-        );
+        let mut frame = [macs.as_flattened(), &[8, 0], packet].concat();
+        let crossing = match is_guests {
+            true if self.splices.outward(&mut frame, Offload::Nothing) => Crossing::Guest(None),
+            true => Crossing::Gate,
+            false => self.splices.inward(&mut frame, Offload::Nothing),
+        };
+        if let Crossing::Guest(copy) = crossing {
+            let ip = Ipv4Packet::new_checked(&frame[14..]).unwrap();
+            let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
+            assert!(TcpPacket::new_unchecked(ip.payload()).verify_checksum(&from, &to));
+            self.packets.0[0].push_back(frame[14..].into());
+            let Some(copy) = copy else { return };
+            frame = [&GUEST[..], &GATE, &copy[12..]].concat();
+        }
+        self.handled += frame.len();
+        self.gate.receive(Tainted::new(&frame), false, self.now);
+        self.take_all();
     }
 
     fn take(&mut self, frame: &[u8]) {
@@ -133,8 +176,15 @@ impl World {
                 &packet[8..18],
             ];
             self.gate.receive(Tainted::new(&reply.concat()), false, self.now);
+        } else if frame[12..14] == ORDER.to_be_bytes() {
+            self.splices.obey(Order::parse(packet).unwrap());
         } else if packet[9] == u8::from(IpProtocol::Tcp) {
-            self.packets.0[0].push_back(packet.into());
+            let mut packet = packet.to_vec();
+            if packet[33] == SYN && !self.knows_scales {
+                assert_eq!(packet[44..46], [3, 3]);
+                packet[44..47].fill(1);
+            }
+            self.packets.0[0].push_back(packet);
         } else if frame[..6] == GUEST {
             self.answer = packet[28..].into();
         } else {
@@ -157,11 +207,21 @@ impl World {
         self.interface.poll(now, &mut self.packets, &mut self.sockets);
         while let Some(packet) = self.packets.0[1].pop_front() {
             self.sent += 1;
+            if self.rollback.is_some_and(|each| self.sent.is_multiple_of(each)) {
+                self.splices = Splices::default();
+            }
+            if packet.len() > 60 {
+                self.latest = packet.clone();
+            }
             if self.loss.is_none_or(|loss| !self.sent.is_multiple_of(loss)) {
                 self.give(&packet);
             }
         }
         self.gate.poll(self.now);
+        self.take_all();
+    }
+
+    fn take_all(&mut self) {
         while let Some(frame) = self.gate.wire().0.pop_front() {
             self.take(&frame);
         }
@@ -181,15 +241,15 @@ impl World {
         Answer::parse(&self.answer, 1, name).unwrap().addresses.pop()
     }
 
-    fn add(&mut self) -> SocketHandle {
-        let buffer = || SocketBuffer::new(vec![0; 32 << 10]);
+    fn add(&mut self, size: usize) -> SocketHandle {
+        let buffer = || SocketBuffer::new(vec![0; size]);
         self.sockets.add(Socket::new(buffer(), buffer()))
     }
 
     /// Returns the guest's socket and the server's.
     pub fn connect(&mut self, to: Ipv4Addr, port: u16) -> [SocketHandle; 2] {
         let (guest, server, own) =
-            (self.add(), self.add(), 1000 + self.sockets.iter().count() as u16);
+            (self.add(128 << 10), self.add(64 << 10), 1000 + self.sockets.iter().count() as u16);
         self.socket(server).listen((SERVER, port)).unwrap();
         self.sockets
             .get_mut::<Socket>(guest)

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use backend::{DeviceId, Memory};
+use manifest::splice::ORDER;
 use manifest::{Rules, Tally};
 
 use super::Switch;
@@ -63,11 +64,13 @@ impl<M> Port<M> {
 }
 
 impl<M: Memory> Switch<M> {
-    /// A vif that has no manifest gets none.
+    /// A vif that has no manifest gets none. Its Gate renews the splices that are still allowed.
     pub fn set_rules(&mut self, id: DeviceId, rules: Rules) {
-        if let Some(guard) = self.vifs.get_mut(id).and_then(|vif| vif.guard.as_mut()) {
-            guard.set_rules(rules);
-        }
+        let Some(vif) = self.vifs.get_mut(id) else { return };
+        let Some(guard) = &mut vif.guard else { return };
+        guard.set_rules(rules);
+        let pair = vif.pair();
+        self.gate(pair).into_iter().for_each(|gate| gate.splices = Default::default());
     }
 
     /// Takes a vif's sightings, and says how many of its frames have been refused in all.
@@ -108,12 +111,14 @@ impl<M: Memory> Switch<M> {
             Passage::Open | Passage::Both => Course::Onward,
             Passage::Gate => {
                 let (pair, guest) = (vif.pair(), vif.guest);
-                let Some(mac) = self.gate(pair).map(|gate| gate.identity.mac) else {
-                    return Course::Dropped;
-                };
+                let Some(gate) = self.gate(pair) else { return Course::Dropped };
+                let data = &mut copier.buffer()[frame.bytes.clone()];
+                if gate.rings.is_some() && gate.splices.outward(data, frame.offload) {
+                    return Course::Onward;
+                }
                 // That is how the Gate tells its guest's frames from the network's.
-                copier.buffer()[frame.bytes.start..][..mac.len()].copy_from_slice(&mac);
-                self.give_to_gate(pair, Sender::Guest(guest), frame, copier);
+                data[..size_of::<Mac>()].copy_from_slice(&gate.identity.mac);
+                self.give_unspliced(pair, Sender::Guest(guest), frame, copier);
                 Course::Delivered
             }
             Passage::Ignored => Course::Dropped,
@@ -133,13 +138,14 @@ impl<M: Memory> Switch<M> {
     ) -> Result<Course, Violation> {
         let (_, bridge, guest) = pair;
         let data = &copier.buffer()[frame.bytes.clone()];
-        let Ethernet { destination, source, .. } =
+        let Ethernet { destination, source, kind } =
             Ethernet::parse(data).ok_or(Violation::Malformed)?;
         if source == own {
-            let is_its_guest =
-                |vif: &&Port<M>| vif.is_behind(pair) && !vif.superseded && vif.rings.is_some();
-            let found = self.vifs.with_mac(bridge, destination).find(is_its_guest);
+            let found = self.guest_of(pair, destination);
             let Some(id) = found.map(|vif| vif.id) else { return Ok(Course::Dropped) };
+            if kind == ORDER {
+                return self.obey(pair, id, data).map(|()| Course::Delivered);
+            }
             self.vifs.wake(id);
             self.give_recorded(id, Sender::Guest(guest), frame, copier);
             return Ok(Course::Delivered);
@@ -158,7 +164,20 @@ impl<M: Memory> Switch<M> {
         )
     }
 
+    /// Gives a Gate a frame from the network, unless a splice takes it to the guest.
     pub(super) fn give_to_gate(
+        &mut self,
+        pair: Pair,
+        sender: Sender,
+        frame: &Frame,
+        copier: &mut impl Copier,
+    ) {
+        if !self.splice_inward(pair, sender, frame, copier) {
+            self.give_unspliced(pair, sender, frame, copier);
+        }
+    }
+
+    fn give_unspliced(
         &mut self,
         pair: Pair,
         sender: Sender,
@@ -172,7 +191,13 @@ impl<M: Memory> Switch<M> {
         self.vifs.wake(id);
     }
 
-    fn gate(&mut self, pair: Pair) -> Option<&mut Port<M>> {
+    /// The vif of a Gate's guest that gets the frames for that MAC.
+    pub(super) fn guest_of(&self, pair: Pair, mac: Mac) -> Option<&Port<M>> {
+        let is_its = |vif: &&Port<M>| vif.is_behind(pair) && !vif.superseded && vif.rings.is_some();
+        self.vifs.with_mac(pair.1, mac).find(is_its)
+    }
+
+    pub(super) fn gate(&mut self, pair: Pair) -> Option<&mut Port<M>> {
         self.vifs.get_mut(*self.gates.get(&pair)?)
     }
 }

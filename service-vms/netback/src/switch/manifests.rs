@@ -1,5 +1,7 @@
 //! Guests with manifests, and their Gates.
 
+mod splices;
+
 use manifest::Sighting;
 
 use super::frontend::Frontend;
@@ -109,6 +111,23 @@ fn a_connection_opens_only_in_its_rules_direction() {
         4,refused,out,tcp,2001:db8::7,80 1,refused,out,udp,192.0.2.7,443 \
         1,refused,in,tcp,192.0.2.7,22 1,allowed,out,tcp,192.0.2.7,443 1,allowed,in,tcp,2001:db8::7,22 ";
     assert_eq!(scene.log(), (log.into(), 7));
+}
+
+#[test]
+fn a_verdict_on_a_connection_holds_for_no_other_frame_and_no_other_rules() {
+    let mut scene = Scene::new("tcp:192.0.2.7:443");
+    let mut neighbour = scene.host.plug(2, wanted(2, None));
+    let sent = outward("192.0.2.7", TCP, &header(5000, 443, ACK));
+    let answer = inward("192.0.2.7", TCP, &header(443, 5000, ACK));
+    assert!(scene.sends(sent.clone()) && scene.gets(answer.clone()));
+    for (at, bytes) in [(0, &mac(2)[..]), (0, &BROADCAST), (20, &[0x20]), (23, &[UDP]), (33, &[8])]
+    {
+        assert!(!scene.sends(with(sent.clone(), at, bytes)), "{at}");
+    }
+    assert!(frames(&mut neighbour).is_empty());
+    assert!(!scene.gets(with(answer.clone(), 47, &[SYN])));
+    scene.host.switch.set_rules(id(1), Default::default());
+    assert!(!scene.sends(sent) && !scene.gets(answer));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use crate::counts::{Meter, RECEIVED_BYTES, RECEIVED_DROPS, RECEIVED_PACKETS};
 use crate::filter::Identity;
 use crate::frame::Mac;
 use crate::guard::Guard;
+use crate::guard::splices::Splices;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
 use crate::vif::{Fetched, Frame, Rings};
@@ -31,6 +32,7 @@ pub struct Port<M> {
     pub guard: Option<Guard>,
     /// It is the Gate of that domain.
     pub gate_for: Option<u16>,
+    pub splices: Splices,
     /// The vif with that MAC records its frames. A recorder has its own here.
     pub recorder: Option<Mac>,
     pub owner: Option<u16>,
@@ -59,6 +61,7 @@ impl<M> Port<M> {
             meter,
             guard: None,
             gate_for: None,
+            splices: Splices::default(),
             recorder: None,
             owner: None,
             guest: id.domid,

@@ -114,6 +114,35 @@ fn nothing_leaks_while_netback_restarts_every_second_or_after_the_gate_dies() {
 }
 
 #[test]
+#[ignore = "slow, so `make soak` runs it"]
+fn a_transfer_by_name_arrives_whole_while_netback_restarts() {
+    let mut scene = scene();
+    let make = "head -c 4000000 /dev/urandom >/tmp/www/large; md5sum </tmp/www/large";
+    let page = scene.site.run(make).ok();
+    let fetch = "wget -q -O /tmp/large http://www.example.org/large; md5sum </tmp/large";
+    assert_eq!(scene.job.run(fetch).ok(), page);
+    let echo = scene.job.run("(echo welcome; cat /tmp/large) | md5sum").ok();
+
+    // It downloads, and then sends and receives at once.
+    let both = format!("{fetch}; nc db.example.org 5432 </tmp/large | md5sum");
+    let rounds = format!("until [ -e /tmp/enough ]; do {both}; done; echo ended");
+    scene.job.run(&format!("rm -f /tmp/enough; ( ({rounds}) >/tmp/echoed &)")).ok();
+    let before = HOST.restarts("netback");
+    while scene.job.run("wc -l </tmp/echoed").ok().parse::<u32>().unwrap() < 4 {
+        assert!(HOST.restarts("netback") < before + 200, "the transfers have stalled");
+        let began = Instant::now();
+        HOST.xoar(&["service", "restart", "netback"]).ok();
+        std::thread::sleep(Duration::from_secs(2).saturating_sub(began.elapsed()));
+    }
+    scene.job.run(": >/tmp/enough").ok();
+    scene.await_echo("ended");
+    let sums = scene.job.run("grep -v ended /tmp/echoed; rm /tmp/large").ok();
+    for (sum, wanted) in sums.lines().zip([page, echo].iter().cycle()) {
+        assert_eq!(sum, wanted);
+    }
+}
+
+#[test]
 fn a_revoked_name_loses_its_open_connections() {
     let mut scene = scene();
     scene.hold_open("db.example.org", 5432);

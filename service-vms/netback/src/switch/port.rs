@@ -12,6 +12,7 @@ use crate::counts::{Meter, RECEIVED_BYTES, RECEIVED_DROPS, RECEIVED_PACKETS};
 use crate::filter::Identity;
 use crate::frame::Mac;
 use crate::guard::Guard;
+use crate::guard::splices::Splices;
 use crate::netif::Fault;
 use crate::offload::{Offload, Pending};
 use crate::queue::Fetched;
@@ -33,6 +34,7 @@ pub struct Port<M> {
     pub guard: Option<Guard>,
     /// It is the Gate of that domain.
     pub gate_for: Option<u16>,
+    pub splices: Splices,
     /// The vif with that MAC records its frames. A recorder has its own here.
     pub recorder: Option<Mac>,
     pub owner: Option<u16>,
@@ -61,6 +63,7 @@ impl<M> Port<M> {
             meter,
             guard: None,
             gate_for: None,
+            splices: Splices::default(),
             recorder: None,
             owner: None,
             guest: id.domid,

@@ -6,21 +6,18 @@
 # They come from conda-forge, unless XOAR_KUBERNETES names a folder that has them.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
+# shellcheck source=scripts/conda.sh
+. "$ROOT/scripts/conda.sh"
 
 PACKAGES=(kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16)
 PROGRAMS=(etcd kube-apiserver kube-controller-manager kube-scheduler kubectl)
 CONTROLLERS=nodelifecycle,taint-eviction-controller,disruption,resourcequota,garbagecollector,podgc,namespace,serviceaccount
 
 install_programs() {
-    local client
-    client=$(type -P micromamba mamba conda | head -n 1) || true
-    [ -n "$client" ] || die "Kubernetes cannot be installed without micromamba, mamba or conda;" \
-        "install one, or name a folder with ${PROGRAMS[*]} in XOAR_KUBERNETES"
     say "Installing ${PACKAGES[*]}"
-    CONDA_PKGS_DIRS=$1/packages logged "$1/log" "$client" create --yes --copy --prefix "$1/prefix" \
-        --override-channels --channel conda-forge "${PACKAGES[@]}"
+    conda_install "$1" "$1/prefix" "${PACKAGES[@]}"
     mv "${PROGRAMS[@]/#/$1/prefix/bin/}" "$1"
-    rm -rf "$1/packages" "$1/prefix"
+    rm -rf "$1/prefix"
 }
 
 # start PROGRAM ARGUMENT...: it dies with this script, however that ends.
@@ -61,6 +58,8 @@ cd "$1"
 trap '{ cat ./*.pid | xargs kill -KILL; wait; rm -rf etcd; } 2>/dev/null' EXIT
 ln -s "$bin/kubectl" kubectl
 export KUBECONFIG=$PWD/admin.conf KUBECACHEDIR=$PWD/cache
+# These Go programs then spend less time on collecting garbage.
+export GOGC=400 GOMEMLIMIT=3GiB
 
 port=$(free_port)
 token=$(openssl rand -hex 32)

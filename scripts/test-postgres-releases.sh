@@ -1,27 +1,19 @@
 #!/usr/bin/env bash
 # Usage: test-postgres-releases.sh [CARGO-OPTION...]
 # Runs the audit log's tests on the oldest and the newest PostgreSQL that docs/audit.md names.
-# Debian has only one release, so these come from conda-forge, through whichever client is installed.
+# Debian has only one release, so these come from conda-forge.
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
+# shellcheck source=scripts/conda.sh
+. "$ROOT/scripts/conda.sh"
 
 RELEASES=(14 18)
-
-client=$(type -P micromamba mamba conda | head -n 1) || true
-if [ -z "$client" ]; then
-    missing="PostgreSQL ${RELEASES[*]} cannot be installed without micromamba, mamba or conda"
-    [ -z "${CI:-}" ] || die "$missing"
-    say "NOT TESTED: $missing. The audit log was tested on Debian's release alone."
-    exit 0
-fi
 
 # A conda environment holds its own path, so it is installed where it will run and then cached.
 install_release() {
     say "Installing PostgreSQL $release"
     rm -rf "$prefix"
-    CONDA_PKGS_DIRS=$1/packages logged "$1/log" "$client" create --yes --copy --prefix "$prefix" \
-        --override-channels --channel conda-forge "postgresql=$release"
-    rm -rf "$1/packages"
+    conda_install "$1" "$prefix" "postgresql=$release"
     mv "$prefix" "$1/files"
 }
 

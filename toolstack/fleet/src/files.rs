@@ -39,13 +39,16 @@ fn is_hash(text: &str) -> bool {
     xoar_api::is_key_id(text)
 }
 
+#[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 impl Files {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
-        #[allow(deprecated, reason = "ring has no post-quantum algorithms, but is light to build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider)
+            .unversioned_rustls_crypto_provider(provider())
             .root_certs(RootCerts::PlatformVerifier);
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
@@ -127,4 +130,73 @@ pub fn disk_size(file: &fs::File, format: Format) -> io::Result<u64> {
 /// Reads a file as a volume stream.
 pub fn stream(file: &fs::File, format: Format) -> io::Result<impl Read> {
     content(file, format).map(|(size, pieces)| PieceReader::new(encode(size, pieces)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::net::TcpListener;
+    use std::path::Path;
+    use std::process::Command;
+
+    use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+    use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+    use super::*;
+
+    const FOLDER: &str = "XOAR_TEST_CERTIFICATES";
+    const CONTENT: &str = "a disk";
+
+    fn make_certificate(folder: &Path, name: &str, address: &str) {
+        let arguments = format!(
+            "req -x509 -newkey ed25519 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem \
+             -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{address}"
+        );
+        let made = Command::new("openssl").args(arguments.split(' ')).current_dir(folder).output();
+        assert!(made.as_ref().unwrap().status.success(), "{made:?}");
+    }
+
+    /// Answers one request under the certificate with that name, and returns the URL.
+    fn serve(folder: &Path, name: &str) -> String {
+        let chain = CertificateDer::from_pem_file(folder.join(format!("{name}.pem"))).unwrap();
+        let key = PrivateKeyDer::from_pem_file(folder.join(format!("{name}.key"))).unwrap();
+        let config = ServerConfig::builder_with_provider(provider());
+        let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let config = Arc::new(config.with_single_cert(vec![chain], key).unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("https://{}/file", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            let connection = ServerConnection::new(config).unwrap();
+            let mut stream = StreamOwned::new(connection, listener.accept()?.0);
+            BufReader::new(&mut stream).lines().map_while(Result::ok).find(String::is_empty);
+            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{CONTENT}", CONTENT.len())
+        });
+        url
+    }
+
+    #[test]
+    fn a_file_comes_by_https_only_from_a_server_that_the_machine_trusts() {
+        // The environment names the trusted certificates, so the test runs in a process of its own.
+        let Some(folder) = std::env::var_os(FOLDER).map(PathBuf::from) else {
+            let folder = tempfile::tempdir().unwrap();
+            let (folder, trusted) = (folder.path(), folder.path().join("trusted"));
+            make_certificate(folder, "good", "127.0.0.1");
+            make_certificate(folder, "unknown", "127.0.0.1");
+            make_certificate(folder, "misnamed", "127.0.0.2");
+            let both = ["good.pem", "misnamed.pem"].map(|it| fs::read(folder.join(it)).unwrap());
+            fs::write(&trusted, both.concat()).unwrap();
+            let mut test = Command::new(std::env::current_exe().unwrap());
+            test.arg("by_https").env_clear().env(FOLDER, folder).env("SSL_CERT_FILE", trusted);
+            let said = String::from_utf8(test.output().unwrap().stdout).unwrap();
+            return assert!(said.contains("ok. 1 passed"), "{said}");
+        };
+        let files = Files::open(folder.join("cache")).unwrap();
+        let sha256 = hex::encode(ring::digest::digest(&SHA256, CONTENT.as_bytes()));
+        let get = |name| files.get(&File { url: serve(&folder, name), sha256: sha256.clone() });
+        for (name, cause) in [("unknown", "UnknownIssuer"), ("misnamed", "not valid for name")] {
+            let refusal = get(name).unwrap_err().to_string();
+            assert!(refusal.contains(cause), "{name}: {refusal}");
+        }
+        assert_eq!(io::read_to_string(get("good").unwrap()).unwrap(), CONTENT);
+    }
 }

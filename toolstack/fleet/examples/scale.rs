@@ -2,7 +2,8 @@
 //! controller's memory. The control plane and the controller are real. THE HOSTS ARE SIMULATED, and
 //! answer at once. Their tables are in the controller's process, and count toward its memory.
 //!
-//! Usage: scale [HOSTS...]. Each run has 50 Guests for each host, and a control plane of its own.
+//! Usage: scale [--no-groups] [HOSTS...]. Each run has 50 Guests for each host, and a control plane
+//! of its own. With `--no-groups` all Guests share their Nodes, and so are placed one at a time.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -29,6 +30,7 @@ const GUESTS_IN_A_NAMESPACE: usize = 50;
 /// The cost for each Guest may be this much higher in the large fleet.
 const TOLERANCE: f64 = 1.2;
 const PROGRAMS: [&str; 4] = ["etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"];
+const NODES_OF_ROOMS: &str = "get pods -n xoar-system -o jsonpath={.items[*].spec.nodeName}";
 
 /// Is the controller's process, until its standard input ends.
 async fn control(folder: &Path, hosts: usize) {
@@ -86,7 +88,7 @@ where
     }
 }
 
-async fn measure(hosts: usize) -> Value {
+async fn measure(hosts: usize, group: Option<&str>) -> Value {
     let (plane, guests) = (Plane::start("fleet-scale"), hosts * GUESTS_FOR_A_HOST);
     let client = plane::client(&plane.folder.join("admin.conf")).await;
     let namespaces = guests.div_ceil(GUESTS_IN_A_NAMESPACE);
@@ -107,7 +109,7 @@ async fn measure(hosts: usize) -> Value {
         (Instant::now(), Vec::from_iter(pids.iter().map(|it| cpu_seconds(&it.1))));
     let create = |number: usize| {
         let namespace = format!("tenant-{}", number / GUESTS_IN_A_NAMESPACE);
-        let spec = json!({"image": "os", "memory": "1Gi", "disk": "10Gi", "group": "all"});
+        let spec = json!({"image": "os", "memory": "1Gi", "disk": "10Gi", "group": group});
         let guest = object("Guest", &format!("{namespace}/guest-{number}"), spec).to_string();
         let api =
             kube::core::Request::new(format!("/apis/fleet.xoar/v1/namespaces/{namespace}/guests"));
@@ -129,6 +131,8 @@ async fn measure(hosts: usize) -> Value {
     );
     result["cpu_seconds"] = spent.iter().map(|it| it.1).sum::<f64>().into();
     spent.iter().for_each(|(name, seconds)| result["cpu_seconds_of"][name] = json!(seconds));
+    let nodes = plane.kubectl(NODES_OF_ROOMS, &Value::Null).unwrap();
+    result["nodes_used"] = HashSet::<&str>::from_iter(nodes.split(' ')).len().into();
     assert!(controller.wait().unwrap().success(), "see {}/controller.log", plane.folder.display());
     plane.stop();
     eprintln!("{result}");
@@ -144,10 +148,14 @@ async fn main() -> ExitCode {
         control(Path::new(folder), hosts.parse().unwrap()).await;
         return ExitCode::SUCCESS;
     }
+    let (group, arguments) = match &arguments[..] {
+        [option, rest @ ..] if option == "--no-groups" => (None, rest),
+        all => (Some("all"), all),
+    };
     let sizes = arguments.iter().map(|it| it.parse().expect("each argument is a number of hosts"));
     let mut runs = Vec::new();
     for hosts in if arguments.is_empty() { vec![20, 200] } else { sizes.collect() } {
-        runs.push(measure(hosts).await);
+        runs.push(measure(hosts, group).await);
     }
     let growth = |key| runs[runs.len() - 1][key].as_f64().unwrap() / runs[0][key].as_f64().unwrap();
     let keys = ["guests", "seconds", "cpu_seconds", "controller_peak_mib"];

@@ -87,6 +87,7 @@ async fn lead(
     let ((nodes, node_writer, _), (pods, pod_writer, _)) = (Cache::new(), Cache::new());
     let fleet = Arc::new(Fleet {
         options,
+        kubelet: Cluster::new(cluster.client.clone()),
         cluster,
         connector,
         lead,
@@ -97,6 +98,7 @@ async fn lead(
         images,
         nodes,
         pods,
+        groups: Default::default(),
         peers: Default::default(),
         transfers: Semaphore::new(TRANSFERS),
         owner: owned_by(home),
@@ -124,6 +126,8 @@ async fn lead(
         fleet.nodes.store.wait_until_ready(),
         fleet.pods.store.wait_until_ready(),
     );
+    // A cache is ready a moment before its watch tells of that.
+    fleet.groups.note_all(&fleet.pods);
 
     parts.spawn(serve(&fleet, &fleet.guests, guest_queue, GUESTS_AT_ONCE, guest::reconcile));
     // A silent host takes long to be given up, so each has a turn of its own.
@@ -132,6 +136,7 @@ async fn lead(
     parts.spawn(async move {
         loop {
             guest::clear_orphans(&fleet);
+            fleet.groups.end_long_turns(&fleet.guests);
             images::tidy_cache(&fleet).await;
             count(&fleet);
             tokio::time::sleep(fleet.options.poll).await;
@@ -196,6 +201,11 @@ fn node_changed(fleet: &Fleet, change: Change<Node>) {
 }
 
 fn pod_changed(fleet: &Fleet, change: Change<Pod>) {
+    match change {
+        Change::Written(_, pod) => fleet.groups.note(pod, true, &fleet.guests),
+        Change::Removed(pod) => fleet.groups.note(pod, false, &fleet.guests),
+        Change::Listed => fleet.groups.note_all(&fleet.pods),
+    }
     let pod = match change {
         // The controller has just made it, and nothing has become of it yet.
         Change::Written(None, _) => return,

@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 
 use crate::cluster::Cluster;
 use crate::files::Files;
+use crate::groups::Groups;
 use crate::leader::Lead;
 use crate::metrics::Metrics;
 use crate::peer::Peer;
@@ -44,6 +45,9 @@ impl Options {
 pub struct Fleet {
     pub options: Options,
     pub cluster: Cluster,
+    /// The requests for Hosts and Nodes have turns of their own. Behind a burst of Guests the
+    /// Leases would come late, and Kubernetes would take hosts that answer for unreachable.
+    pub kubelet: Cluster,
     pub connector: Arc<dyn Connect>,
     pub lead: Lead,
     pub metrics: Arc<Metrics>,
@@ -53,6 +57,7 @@ pub struct Fleet {
     pub images: Cache<Image>,
     pub nodes: Cache<Node>,
     pub pods: Cache<Pod>,
+    pub groups: Groups,
     pub peers: Mutex<HashMap<String, Arc<Peer>>>,
     pub transfers: Semaphore,
     /// The owner of the Pods that reserve room. `kubectl drain` refuses a Pod that has none.

@@ -8,6 +8,7 @@ mod cluster;
 mod controller;
 mod files;
 mod fleet;
+mod groups;
 mod guest;
 mod host;
 mod images;

@@ -16,6 +16,8 @@ pub const GUEST: &str = "fleet.xoar/guest";
 pub const GROUP: &str = "fleet.xoar/group";
 /// A Pod's annotation, whose value is [`Identity::vm`].
 pub const VM: &str = "fleet.xoar/vm";
+/// A room has this annotation if it can go only to Nodes that its group had already.
+pub const JOINS: &str = "fleet.xoar/joins";
 /// A Namespace's annotation, which lists the bridges that its Guests may name.
 pub const BRIDGES: &str = "fleet.xoar/bridges";
 /// Keeps other Pods off the fleet's Nodes.

@@ -134,6 +134,8 @@ fields! {
         pub room: u64,
         /// The Pod for its next move has the number `room + 1 + spares_dropped`.
         pub spares_dropped: u64,
+        /// Its group's Nodes have not taken it, so its next room may go to any Node.
+        pub looks_further: bool,
         /// This host has just failed it, and is tried again only if no other has room.
         pub avoid: Option<String>,
         pub restarts: u64,

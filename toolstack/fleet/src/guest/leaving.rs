@@ -95,6 +95,14 @@ impl Look<'_> {
         Err(halt)
     }
 
+    /// Its host answers. What follows may wait for long without saying anything.
+    pub fn forget_silence(&mut self) {
+        let reason = self.status.conditions.first().map(|it| it.reason.as_str());
+        if matches!(reason, Some("HostSilent" | "HostOutOfService")) {
+            self.say(State::Starting, "Starting", "");
+        }
+    }
+
     pub async fn delete(&mut self) -> Result<Duration> {
         if !self.guest.finalizers().iter().any(|it| it == names::FINALIZER) {
             return Err(Halt::Gone);

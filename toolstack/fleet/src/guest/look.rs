@@ -43,6 +43,8 @@ pub struct Look<'a> {
     pub id: Identity,
     /// The status that is to be saved.
     pub status: GuestStatus,
+    /// It waits for its turn to ask for a room, or is not done with that turn.
+    pub is_in_line: bool,
     /// The server has confirmed `guest` during this look.
     is_current: bool,
 }
@@ -50,7 +52,7 @@ pub struct Look<'a> {
 impl<'a> Look<'a> {
     pub fn new(fleet: &'a Fleet, guest: &Guest) -> Self {
         let (id, status) = (Identity::of(guest), guest.status.clone());
-        Self { fleet, guest: guest.clone(), id, status, is_current: false }
+        Self { fleet, guest: guest.clone(), id, status, is_in_line: false, is_current: false }
     }
 
     pub fn namespace(&self) -> Option<&str> {

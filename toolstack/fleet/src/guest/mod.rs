@@ -31,7 +31,11 @@ pub async fn reconcile(guest: Arc<Guest>, fleet: Arc<Fleet>) -> cluster::Result<
     let Some(_turn) = fleet.try_turn(look.id.uid.clone()) else {
         return Ok(Action::requeue(fleet.soon()));
     };
-    let next = match look.advance().await {
+    let outcome = look.advance().await;
+    if !look.is_in_line {
+        fleet.groups.end_turn(&look.group(), &look.id.vm, &fleet.guests);
+    }
+    let next = match outcome {
         Ok(next) | Err(Halt::Later(next)) => next,
         Err(Halt::Gone) => return Ok(Action::await_change()),
         Err(Halt::Cluster(error)) => return Err(error),
@@ -57,6 +61,7 @@ impl Look<'_> {
             self.settle(None).await?;
         }
         let Some(line) = self.line(&self.place())? else { return self.outlast_silence().await };
+        self.forget_silence();
         self.drop_note(&line).await?;
         let is_evicted = self.room(self.status.room).is_some_and(|room| is_deleted(&*room));
         self.keep_running(&line, is_evicted).await?;

@@ -9,6 +9,7 @@ use super::carrying::{End, carry, carry_disks, departures, judge};
 use super::look::{Halt, LONGEST, Look, Result};
 use super::placing::Offer;
 use super::plan::Plan;
+use super::pods::joins;
 use crate::line::{Line, blocking};
 use crate::resources::{Format, Pod, State};
 use crate::toolstack;
@@ -20,8 +21,11 @@ impl Look<'_> {
 
     /// Whether a guest that does not run should wait for its move, and not start where it is.
     pub fn can_move(&self) -> bool {
-        let is_stuck =
-            |room: &Pod| room.spec.node_name.is_none() && room.status.get("PodScheduled").is_some();
+        let is_stuck = |room: &Pod| {
+            room.spec.node_name.is_none()
+                && room.status.get("PodScheduled").is_some()
+                && !joins(room)
+        };
         self.status.avoid.is_none()
             && !self.room(self.status.spare()).is_some_and(|it| is_stuck(&it))
     }

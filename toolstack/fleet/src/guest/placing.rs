@@ -5,6 +5,7 @@ use kube::ResourceExt;
 
 use super::look::{Halt, LONGEST, Look, Result};
 use super::plan::Plan;
+use super::pods::joins;
 use crate::cluster::{self, is_deleted};
 use crate::names::{self, BLKBACK, BRIDGES, NETBACK};
 use crate::resources::{Place, Source, State};
@@ -94,18 +95,23 @@ impl Look<'_> {
 
     /// Asks for the room with that number if need be, and reads the scheduler's answer.
     pub async fn offer(&mut self, number: u64, plan: &Plan<'_>, state: State) -> Result<Offer> {
-        if self.room(number).is_none()
-            && let Err(error) = self.create_room(number, plan, None).await
-        {
-            return Err(self.refused(state, error));
+        if self.room(number).is_none() {
+            if !self.fleet.groups.take_turn(&self.group(), &self.id.vm) {
+                return Err(self.stay_in_line(LONGEST));
+            }
+            if let Err(error) = self.create_room(number, plan, None).await {
+                return Err(self.refused(state, error));
+            }
         }
-        let room = self.room(number).ok_or(self.soon())?;
+        let room = self.room(number).ok_or_else(|| self.stay_in_line(1))?;
         if is_deleted(&*room) || room.spec.node_selector != plan.node_selector() {
             return Ok(Offer::Void);
         }
         let Some(node) = &room.spec.node_name else {
-            let verdict =
-                room.status.get("PodScheduled").ok_or(Halt::Later(self.fleet.options.poll * 3))?;
+            let verdict = room.status.get("PodScheduled").ok_or_else(|| self.stay_in_line(3))?;
+            if joins(&room) {
+                return Ok(self.look_further());
+            }
             if self.status.avoid.take().is_some() {
                 return Ok(Offer::Void);
             }
@@ -113,6 +119,11 @@ impl Look<'_> {
             let why = verdict.message.split(". ").next().unwrap_or_default();
             return Ok(Offer::None(why.into()));
         };
+        // The Node may have passed to another group since the room named it. The watch shows the
+        // rooms in the order in which they were bound, so the later of two always sees the earlier.
+        if self.fleet.groups.has_another(node, &self.group()) {
+            return Ok(self.look_further());
+        }
         let (host, found) = (names::host_of(node).to_owned(), self.fleet.nodes.get(None, node));
         let label = |key| found.as_ref()?.labels().get(key).cloned();
         let (Some(netback), Some(blkback)) = (label(NETBACK), label(BLKBACK)) else {
@@ -125,7 +136,20 @@ impl Look<'_> {
         if number > 0 {
             self.await_clearing(&place).await?;
         }
+        self.status.looks_further = false;
         Ok(Offer::Place(place))
+    }
+
+    fn stay_in_line(&mut self, polls: u32) -> Halt {
+        self.is_in_line = true;
+        Halt::Later(self.fleet.options.poll * polls)
+    }
+
+    /// The rest of its group waits for the Node that it finds, so it asks again at once.
+    fn look_further(&mut self) -> Offer {
+        (self.status.looks_further, self.is_in_line) = (true, true);
+        self.fleet.guests.wake(self.namespace(), &self.guest.name_any());
+        Offer::Void
     }
 
     /// Gives up the place of a guest that no host has, and starts again.

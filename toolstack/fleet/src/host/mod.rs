@@ -40,11 +40,11 @@ pub async fn reconcile(host: Arc<Host>, fleet: Arc<Fleet>) -> Result<Action> {
         nodes::cordon(&fleet, &status.nodes).await?;
         let guests = &fleet.guests.store;
         if guests.find(|guest| guest.status.places().any(|it| it.host == name)).is_none() {
-            fleet.cluster.hold(&*host, false).await?;
+            fleet.kubelet.hold(&*host, false).await?;
             return Ok(Action::await_change());
         }
     } else {
-        fleet.cluster.hold(&*host, true).await?;
+        fleet.kubelet.hold(&*host, true).await?;
     }
 
     match ask(&fleet, &host, &peer).await? {
@@ -61,7 +61,7 @@ pub async fn reconcile(host: Arc<Host>, fleet: Arc<Fleet>) -> Result<Action> {
     }
     if status != host.status {
         crate::log(format_args!("host {name}: {} {}", status.state, status.message));
-        fleet.cluster.patch::<Host>(None, &name, json!({"status": status})).await?;
+        fleet.kubelet.patch::<Host>(None, &name, json!({"status": status})).await?;
         fleet.hosts.catch_up(None, &name, |it| it.status.state == status.state).await;
     }
     Ok(Action::requeue(fleet.options.poll))
@@ -79,7 +79,7 @@ async fn ask(fleet: &Fleet, host: &Host, peer: &Peer) -> Result<toolstack::Resul
         return Ok(guests.map(|guests| Answer { line: line.clone(), guests, survey: None }));
     }
 
-    let Some(secret) = fleet.cluster.get::<Secret>(fleet.namespace(), &host.spec.secret).await?
+    let Some(secret) = fleet.kubelet.get::<Secret>(fleet.namespace(), &host.spec.secret).await?
     else {
         let (namespace, name) = (&fleet.options.namespace, &host.spec.secret);
         return Ok(Err(Unfit(format!("there is no Secret {namespace}/{name}"))));

@@ -61,19 +61,19 @@ pub async fn keep(
                 "metadata": {"name": name, "labels": {names::HOST: host.name_any()}, "ownerReferences": owned_by(host)},
                 "spec": {"taints": [{"key": names::TAINT, "effect": "NoSchedule"}]},
             });
-            fleet.cluster.create::<Node>(None, node).await?;
+            fleet.kubelet.create::<Node>(None, node).await?;
         }
         if node.is_none_or(|node| node.annotations().get(EDITION) != Some(&edition)) {
-            fleet.cluster.patch::<Node>(None, &name, json!({"status": status})).await?;
+            fleet.kubelet.patch::<Node>(None, &name, json!({"status": status})).await?;
             let metadata =
                 json!({"name": name, "labels": labels, "annotations": {EDITION: edition}});
-            fleet.cluster.apply::<Node>(&name, metadata).await?;
+            fleet.kubelet.apply::<Node>(&name, metadata).await?;
             fleet.nodes.catch_up(None, &name, |it| it.annotations().contains_key(EDITION)).await;
         }
         kept.push(name);
     }
     for gone in host.status.nodes.iter().filter(|name| !kept.contains(name)) {
-        fleet.cluster.delete::<Node>(None, gone).await?;
+        fleet.kubelet.delete::<Node>(None, gone).await?;
     }
     Ok(kept)
 }
@@ -83,13 +83,13 @@ pub async fn keep(
 pub async fn put_in_service(fleet: &Fleet, nodes: &[String], has_returned: bool) -> Result<()> {
     for name in nodes {
         let node = match has_returned {
-            true => fleet.cluster.get::<Node>(None, name).await?.map(Into::into),
+            true => fleet.kubelet.get::<Node>(None, name).await?.map(Into::into),
             false => fleet.nodes.get(None, name),
         };
         if let Some(node) = node.filter(|node| is_out_of_service(node)) {
             let taints =
                 Vec::from_iter(node.spec.taints.iter().filter(|it| it.key != OUT_OF_SERVICE));
-            fleet.cluster.update(&*node, json!({"spec": {"taints": taints}})).await?;
+            fleet.kubelet.update(&*node, json!({"spec": {"taints": taints}})).await?;
             crate::log(format_args!("node {name}: its host answers, so it is in service again"));
         }
     }
@@ -106,7 +106,7 @@ pub async fn set_ready(fleet: &Fleet, nodes: &[String], is_ready: bool) -> Resul
                 "lastHeartbeatTime": now(), "lastTransitionTime": now(),
             });
             let patch = json!({"status": {"conditions": [condition]}});
-            fleet.cluster.patch::<Node>(None, &node.name_any(), patch).await?;
+            fleet.kubelet.patch::<Node>(None, &node.name_any(), patch).await?;
         }
     }
     Ok(())
@@ -121,8 +121,8 @@ pub async fn renew_leases(fleet: &Fleet, peer: &Peer, nodes: &[String]) -> Resul
             "metadata": {"name": name, "ownerReferences": owned_by(&*node)},
             "spec": {"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": now_precisely()},
         });
-        if if_found(fleet.cluster.patch::<Lease>(LEASES, name, lease.clone()).await)?.is_none() {
-            fleet.cluster.create::<Lease>(LEASES, lease).await?;
+        if if_found(fleet.kubelet.patch::<Lease>(LEASES, name, lease.clone()).await)?.is_none() {
+            fleet.kubelet.create::<Lease>(LEASES, lease).await?;
         }
         peer.known().renewed.insert(name.clone(), Instant::now());
     }
@@ -133,7 +133,7 @@ pub async fn cordon(fleet: &Fleet, nodes: &[String]) -> Result<()> {
     for name in
         nodes.iter().filter(|it| fleet.nodes.get(None, it).is_some_and(|it| !it.spec.unschedulable))
     {
-        fleet.cluster.patch::<Node>(None, name, json!({"spec": {"unschedulable": true}})).await?;
+        fleet.kubelet.patch::<Node>(None, name, json!({"spec": {"unschedulable": true}})).await?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The controller is killed, and hosts lose their link or their power.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use serde_json::json;
@@ -235,6 +236,38 @@ fn a_silent_host_causes_no_second_copy_and_one_that_is_out_of_service_gives_up_w
     assert_ne!(rig.only_copy(&rig.await_running("blue/cache")).1, cache.1);
     // A taint that stayed would make the next silence look like a power cut.
     assert!(!rig.kubectl("get nodes -o json").contains("out-of-service"));
+    rig.clear();
+}
+
+#[test]
+fn a_guest_that_waits_to_start_again_stops_blaming_a_host_that_is_back() {
+    let (rig, _controller) = rig::take();
+    rig.create("blue/web", json!({}));
+    let host = host_of(&rig.await_running("blue/web"));
+    rig.world().cut_power(&host);
+    rig.await_reason("blue/web", "HostSilent");
+    // This is the status of a guest that had ended before, and whose wait is not over.
+    let waits = json!({"status": {"startedMs": null, "retryMs": i64::MAX >> 20}});
+    rig.kubectl(&format!(
+        "patch guest web --namespace blue --subresource status --type merge --patch {waits}"
+    ));
+    rig.world().host(&host).is_off = false;
+    rig.await_reason("blue/web", "Starting");
+    assert!(rig.world().host(&host).vms.is_empty());
+    rig.clear();
+}
+
+#[test]
+fn a_burst_of_guests_holds_up_no_request_for_a_host() {
+    const TURNS: usize = 16;
+    let (rig, controller) = rig::take();
+    controller.trap.stalls_guests.store(true, SeqCst);
+    (0..=TURNS).for_each(|number| rig.create(&format!("blue/web-{number}"), json!({})));
+    wait_until("every turn to be taken", || controller.trap.stalled.load(SeqCst) == TURNS);
+    rig.world().host("gamma").is_cut_off = true;
+    rig.await_silence("gamma");
+    assert_eq!(controller.trap.stalled.load(SeqCst), TURNS, "a request had to time out first");
+    rig.world().host("gamma").is_cut_off = false;
     rig.clear();
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::json;
-use xoar_fleet::names::IMAGE_PREFIX;
+use xoar_fleet::names::{self, IMAGE_PREFIX};
 use xoar_fleet::resources::{Guest, Host, Node};
 
 use crate::rig::{self, HOSTS, host_of, wait_for, wait_until};
@@ -27,7 +27,7 @@ fn groups_and_namespaces_get_nodes_of_their_own_and_an_image_is_copied_once() {
     let nodes = names.map(|name| node_of(&rig.await_running(name)));
     assert!(nodes[0] == nodes[1] && nodes[1] == nodes[2] && nodes[2] != nodes[3], "{nodes:?}");
     assert!(nodes.iter().all(|node| node.starts_with("beta.")));
-    // Each of the two BlkBacks has got the disk and the kernel.
+    // One download has served both BlkBacks, and each has got the disk and the kernel once.
     assert_eq!((rig.world().host("beta").imports, rig.downloads.load(SeqCst)), (4, 1));
     let table = rig.kubectl("get guests --namespace red");
     let words = Vec::from_iter(table.split_whitespace());
@@ -43,6 +43,37 @@ fn groups_and_namespaces_get_nodes_of_their_own_and_an_image_is_copied_once() {
     });
     rig.delete("red/a");
     assert_eq!(node_of(&rig.await_running("blue/third")), nodes[3]);
+    rig.clear();
+}
+
+#[test]
+fn a_group_fills_its_nodes_and_only_the_first_room_on_each_has_an_affinity_to_pods() {
+    let (rig, _controller) = rig::take();
+    // A Node holds three of these.
+    let names = Vec::from_iter((0..7).map(|number| format!("blue/web-{number}")));
+    names.iter().for_each(|name| rig.create(name, json!({"group": "prod", "memory": "1Gi"})));
+    let nodes = BTreeSet::from_iter(names.iter().map(|name| node_of(&rig.await_running(name))));
+    let pods = rig.list::<k8s_openapi::api::core::v1::Pod>();
+    let affinities = pods.into_iter().filter_map(|it| it.spec?.affinity);
+    let costly =
+        affinities.filter(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some());
+    assert_eq!((nodes.len(), costly.count()), (3, 3));
+    rig.clear();
+}
+
+#[test]
+fn a_room_that_is_bound_beside_another_groups_is_given_up() {
+    let (rig, _controller) = rig::take();
+    rig.create("blue/a", json!({"group": "prod"}));
+    let node = node_of(&rig.await_running("blue/a"));
+    // The scheduler sees this if the Node passes to another group just after a room has named it.
+    let spec = json!({"nodeName": node, "containers": [{"name": "guest", "image": "none"}]});
+    let mut other = object("Pod", "xoar-system/other", spec);
+    other["metadata"]["labels"] = json!({names::GUEST: "other", names::GROUP: "other"});
+    rig.plane.apply([other]);
+    rig.create("blue/b", json!({"group": "prod"}));
+    assert_ne!(node_of(&rig.await_running("blue/b")), node);
+    rig.kubectl("delete pod other --namespace xoar-system --force");
     rig.clear();
 }
 

@@ -82,6 +82,9 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Trap {
     armed: Mutex<Option<Armed>>,
     is_dead: AtomicBool,
+    /// While this is set, no change to a Guest is answered, and `stalled` counts them.
+    pub stalls_guests: AtomicBool,
+    pub stalled: AtomicUsize,
 }
 
 struct Armed {
@@ -160,7 +163,12 @@ impl Rig {
             let (client, trap, path) = (client.clone(), own.clone(), request.uri().path());
             let is_step =
                 request.method() != "GET" && !path.contains("/leases") && !path.contains("/nodes");
+            let stalls = is_step && path.contains("/guests/") && trap.stalls_guests.load(SeqCst);
             async move {
+                if stalls {
+                    trap.stalled.fetch_add(1, SeqCst);
+                    std::future::pending::<()>().await;
+                }
                 let check = async || {
                     if trap.is_dead.load(SeqCst) {
                         std::future::pending().await

@@ -20,6 +20,7 @@ mod purgeable;
 mod record;
 mod restart;
 mod shared;
+mod slim;
 
 pub use copy::{CopyBatch, CopyBuffer, Grant};
 pub use discard::discard;

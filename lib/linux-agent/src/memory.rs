@@ -51,6 +51,14 @@ impl Mapping {
         Ok(Self { start: start.cast(), size, permanent: false })
     }
 
+    /// The file's own pages, present and read-only.
+    pub fn of_file(file: &File, pages: usize) -> io::Result<Self> {
+        let (size, flags) = (pages * PAGE_SIZE, MapFlags::SHARED | MapFlags::POPULATE);
+        // SAFETY: the kernel picks an address that is not in use.
+        let start = unsafe { mmap(null_mut(), size, ProtFlags::READ, flags, file, 0) }?;
+        Ok(Self { start: start.cast(), size, permanent: false })
+    }
+
     /// The guest frame number of each page.
     pub fn frames(&self) -> Result<Vec<u64>> {
         const PRESENT: u64 = 1 << 63;

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use xen_abi::{DOMID_SELF, Xen, sys};
 
-use crate::device;
 use crate::hypercall::Privcmd;
 use crate::shared::SharedPages;
+use crate::{device, slim};
 
 /// Added by the kernel patch `let-init-take-the-snapshot`.
 const SUSPEND: &str = "/sys/module/manage/parameters/snapshot";
@@ -43,6 +43,7 @@ pub fn snapshot() -> Result<u64> {
         return Ok(0);
     }
     let mut random = device::open("/dev/urandom")?;
+    slim::prepare(&xen)?;
     fs::write(SUSPEND, "1").context("cannot suspend for the snapshot")?;
 
     // Every life starts with the same generator. Linux adds the CPU's randomness as it reseeds,

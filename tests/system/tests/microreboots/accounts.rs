@@ -38,3 +38,11 @@ fn many_rollbacks_leave_free_memory_unchanged() {
     assert_eq!(HOST.free_kib(), before);
     assert_eq!(HOST.crashes("churn"), 0);
 }
+
+#[test]
+fn a_linux_vms_snapshot_is_far_smaller_than_the_vm() {
+    for name in ["netback", "blkback", "toolstack"] {
+        let pages = HOST.service(name)["rollbacks"]["reserved_pages"].as_u64().unwrap();
+        assert!((256..12 * 256).contains(&pages), "{name} has {pages} pages set aside");
+    }
+}

@@ -19,18 +19,19 @@ pub struct Purgeable {
 
 impl Purgeable {
     pub fn copy_of(bytes: &[u8]) -> io::Result<Self> {
-        let mapping = Mapping::on_demand(bytes.len().div_ceil(PAGE_SIZE).max(1))?;
-        let mut witnesses = Vec::new();
-        for (index, page) in bytes.chunks(PAGE_SIZE).enumerate() {
-            let witness = (page != &[0; PAGE_SIZE][..page.len()])
-                .then(|| page.iter().position(|byte| *byte != 0))
-                .flatten();
+        let witnesses = Vec::from_iter(bytes.chunks(PAGE_SIZE).map(|page| {
+            let has_any = page != &[0; PAGE_SIZE][..page.len()];
+            has_any.then(|| page.iter().position(|byte| *byte != 0).unwrap_or(0) as u16)
+        }));
+        // One call is cheaper than a fault for each page.
+        let map = if witnesses.contains(&None) { Mapping::on_demand } else { Mapping::resident };
+        let mapping = map(witnesses.len().max(1))?;
+        for (index, (page, witness)) in bytes.chunks(PAGE_SIZE).zip(&witnesses).enumerate() {
             if witness.is_some() {
                 let target = mapping.start.wrapping_add(index * PAGE_SIZE);
                 // SAFETY: the mapping has room for `bytes`, and nothing else points into it.
                 unsafe { target.copy_from_nonoverlapping(page.as_ptr(), page.len()) };
             }
-            witnesses.push(witness.map(|at| at as u16));
         }
         // SAFETY: the range is ours, and no reference points into it.
         unsafe { madvise(mapping.start.cast(), mapping.size, Advice::LinuxFree) }?;

@@ -25,6 +25,8 @@ const GOALS: &[(&str, Goal)] = &[
     ("cost-postmark", AtMost(1.0)),
     ("cost-kernel-build", AtMost(1.0)),
     ("cost-kernel-build-nfs", AtMost(1.0)),
+    ("cost-create-linux-first", AtMost(0.5)),
+    ("cost-create-linux", AtMost(1.0 / 3.0)),
     ("pool-import", AtMost(1.0 / 0.7)),
     ("pool-export", AtMost(1.0 / 0.7)),
     ("pool-thin-first-write", AtMost(1.0 / 0.9)),
@@ -68,11 +70,12 @@ const GOALS: &[(&str, Goal)] = &[
     ("ab-restart-1s", AtLeast(0.42)),
     ("ab-restart-1s-slow", AtLeast(0.42)),
     ("create-linux", AtMost(1.0 / 3.0)),
+    ("create-linux-first", AtMost(0.5)),
     ("create-unikernel", AtMost(0.2)),
     ("create-100th", AtMost(1.2)),
     ("xenstore-read", AtMost(2.0)),
     ("host-boot", AtMost(1.0)),
-    ("memory", Under(512.0)),
+    ("memory", Under(256.0)),
     ("share-cap", Within(0.1)),
     ("share-rate", Within(0.1)),
     ("share-xenstore-io", AtLeast(0.4)),
@@ -133,7 +136,7 @@ mod tests {
         };
         assert!(met("postmark", 98.0) && !met("postmark", 97.0));
         assert!(met("xenstore-read", 200.0) && !met("xenstore-read", 201.0));
-        assert!(met("memory", 511.0) && !met("memory", 512.0));
+        assert!(met("memory", 255.0) && !met("memory", 256.0));
         assert!(met("share-cap", 91.0) && !met("share-cap", 89.0) && !met("share-cap", 111.0));
     }
 }

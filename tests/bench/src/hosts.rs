@@ -122,19 +122,28 @@ impl Toolstack {
 
     /// The id and the name of each domain, while the workloads' guest runs.
     pub fn domains(&mut self) -> Vec<(u16, String)> {
-        let (mut domains, guest) = match self {
-            Self::Stock(dom0) => (vec![(0, "dom0".into())], dom0.domid(GUEST)),
+        let guest = match self {
+            Self::Stock(dom0) => dom0.domid(GUEST),
+            Self::Xoar(xoar) => xoar.xoar(&["domid", GUEST]).ok(),
+        };
+        let mut domains = self.control_plane();
+        domains.push((guest.parse().expect("a domain id"), "guest".into()));
+        domains
+    }
+
+    /// The id and the name of dom0, or of each service VM.
+    pub fn control_plane(&mut self) -> Vec<(u16, String)> {
+        match self {
+            Self::Stock(_) => vec![(0, "dom0".into())],
             Self::Xoar(xoar) => {
                 let services = xoar.json(&["list", "--services"]);
                 let services = services.as_array().expect("an array").iter().map(|vm| {
                     let id = vm["domid"].as_u64().expect("an id") as u16;
                     (id, vm["name"].as_str().expect("a name").to_owned())
                 });
-                (services.collect(), xoar.xoar(&["domid", GUEST]).ok())
+                services.collect()
             }
-        };
-        domains.push((guest.parse().expect("a domain id"), "guest".into()));
-        domains
+        }
     }
 
     /// In MiB: what the control plane takes, and that with Xen's own.

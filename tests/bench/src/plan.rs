@@ -28,7 +28,8 @@ const OTHERS: [&str; 7] =
 const LAB_ONLY: [&str; 8] =
     ["boot", "counts", "spares", "manifests", "moves", "restarts", "microreboots", "storage"];
 /// The topics that `cost` stands for. They need the emulator too.
-const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
+const COSTS: [&str; 5] =
+    ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build", "cost-create"];
 /// The topics that `pool` stands for, which also count instructions.
 const POOL: [&str; 6] = [
     "pool-transfer",

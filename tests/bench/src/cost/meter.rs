@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use workloads::{Figure, Recorder};
 use xoar_lab::icount::NANOSECONDS_PER_INSTRUCTION;
@@ -20,6 +20,9 @@ use crate::xen_memory::{Vcpu, XenMemory};
 /// With this item, QEMU logs each VMRUN instruction that it emulates, and the address of its VMCB.
 const LOG_ITEM: &str = "in_asm";
 const VMRUN: &str = "vmrun! ";
+/// A quiet host executes fewer instructions in this much real time.
+const QUIET_INSTRUCTIONS: u64 = 8_000_000;
+const QUIET_TIME: Duration = Duration::from_secs(2);
 
 /// For each workload and its unit of work, what a unit cost in each turn.
 type Turns = BTreeMap<(String, &'static str), Vec<Breakdown>>;
@@ -49,6 +52,16 @@ impl Meter {
         let domains = domains.into_iter().map(|(id, name)| (name, xen.vcpus(qemu, id))).collect();
         let home = lab.home.clone();
         Self { home, xen, domains, start: None, parts: Vec::new(), turns: BTreeMap::new() }
+    }
+
+    /// Waits for the end of what a boot leaves to do, such as the scrubbing of free memory.
+    pub fn await_quiet(&self) {
+        let qemu = &mut Lab::new(&self.home).monitor().expect("QEMU's monitor");
+        system_harness::wait_until("the host to be quiet", || {
+            let before = qemu.instructions().expect("a count");
+            std::thread::sleep(QUIET_TIME);
+            qemu.instructions().expect("a count") - before < QUIET_INSTRUCTIONS
+        });
     }
 
     /// What was recorded since the last call.

@@ -30,22 +30,44 @@ const PV_DOWNLOADS: usize = 4;
 
 pub fn run(plan: &Plan, results: &mut Results) {
     let wanted = Vec::from_iter(WORKLOADS.into_iter().filter(|(topic, _)| plan.has(topic)));
-    if wanted.is_empty() {
+    if wanted.is_empty() && !plan.has("cost-create") {
         return;
     }
     for run in 1..=plan.runs {
         for &side in &plan.sides {
             println!("==> costs of {side:?}, run {run} of {}", plan.runs);
-            measure(side, &wanted, plan.cost_turns, results);
+            let mut host = Host::boot(side, Clock::Instructions);
+            if plan.has("cost-create") {
+                measure_creates(side, &mut host, results);
+            }
+            if !wanted.is_empty() {
+                measure(side, host, &wanted, plan.cost_turns, results);
+            }
         }
     }
 }
 
-/// Boots the side, and records the median turn of each workload. That leaves out what happens only
+/// The host has made no guest yet.
+fn measure_creates(side: Side, Host { toolstack, lab, .. }: &mut Host, results: &mut Results) {
+    let mut meter = Meter::new(lab.as_ref().expect("a lab"), toolstack.control_plane());
+    meter.await_quiet();
+    control::first_create(toolstack.control(), &mut meter);
+    control::create(toolstack.control(), &Sizes::COST, &mut meter);
+    record(side, &mut meter, results);
+}
+
+fn record(side: Side, meter: &mut Meter, results: &mut Results) {
+    for ((name, unit), turns) in meter.take_turns() {
+        let median = Breakdown::median(&turns).expect("a turn").clone();
+        results.add_cost(side, &format!("cost-{name}"), unit, median);
+    }
+}
+
+/// Records the median turn of each workload. That leaves out what happens only
 /// once in a while, such as the filling of a cache or a driver VM's restart.
-fn measure(side: Side, wanted: &[Workload], turns: usize, results: &mut Results) {
+fn measure(side: Side, host: Host, wanted: &[Workload], turns: usize, results: &mut Results) {
     let sizes = &Sizes::COST;
-    let Host { mut toolstack, network, lab } = Host::boot(side, Clock::Instructions);
+    let Host { mut toolstack, network, lab } = host;
     let peer = &Peer::start(network, &folder().join("www"));
     let guest = &mut control::start_guest(toolstack.control(), &peer.network, sizes);
     let mut meter = Meter::new(lab.as_ref().expect("a lab"), toolstack.domains());
@@ -54,9 +76,6 @@ fn measure(side: Side, wanted: &[Workload], turns: usize, results: &mut Results)
         for _ in 0..times * turns {
             workload(&mut Bench { guest, peer, sizes, recorder: &mut meter });
         }
-        for ((name, unit), turns) in meter.take_turns() {
-            let median = Breakdown::median(&turns).expect("a turn").clone();
-            results.add_cost(side, &format!("cost-{name}"), unit, median);
-        }
+        record(side, &mut meter, results);
     }
 }

@@ -114,9 +114,10 @@ fn run_until(host: &mut dyn Control, name: &str, greeting: &str) {
 
 /// The first create after a boot, which has to read the kernel from the disk.
 pub fn first_create(host: &mut dyn Control, recorder: &mut dyn Recorder) {
-    host.define("first", &linux("first", 192, ""));
-    recorder.record(Figure::cost("create-linux-first", timed_create(host, "first"), "ms"));
-    host.destroy("first");
+    host.define("first", &linux("first", 192, "loglevel=7"));
+    let time = create_often(host, "first", 1, recorder);
+    recorder.record(Figure::cost("create-linux-first", time, "ms").doing(1.0, "create"));
+    run_until(host, "first", "Linux version");
 }
 
 /// Creates guests with no devices, several times over, as a host does from a kernel that it has.

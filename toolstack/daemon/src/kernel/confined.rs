@@ -5,7 +5,7 @@
 //! memory runs out.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
@@ -95,7 +95,7 @@ pub fn main(length: u64) -> ExitCode {
 fn confine_and_unpack(length: u64) -> io::Result<()> {
     std::fs::write("/proc/self/oom_score_adj", "1000")?;
     // Standard output would look for line ends.
-    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     set_thread_gid(Gid::from_raw(NOBODY))?;
     set_thread_uid(Uid::from_raw(NOBODY))?;
     for (resource, limit) in [
@@ -107,12 +107,14 @@ fn confine_and_unpack(length: u64) -> io::Result<()> {
         setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
     }
     let mut elf = unpack(io::stdin().lock().take(length))?;
-    let mut buffer = vec![0; PIPE_BYTES];
     loop {
-        match read_fully(&mut elf, &mut buffer)? {
-            0 => return Ok(()),
-            count => output.write_all(&buffer[..count])?,
+        let bytes = elf.fill_buf()?;
+        let count = bytes.len();
+        if count == 0 {
+            return Ok(());
         }
+        linux_agent::write_to_pipe(&output, PIPE_BYTES, bytes)?;
+        elf.consume(count);
     }
 }
 

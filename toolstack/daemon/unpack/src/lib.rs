@@ -3,7 +3,9 @@
 //! The image is a tenant's. The Toolstack runs [`unpack`] in a confined process, and the Builder
 //! checks the ELF file itself.
 
-use std::io::{self, BufReader, Read};
+mod lz4;
+
+use std::io::{self, BufRead, BufReader, Read};
 
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
@@ -87,13 +89,13 @@ impl Packing {
 }
 
 /// Unpacks a payload. Linux appends the unpacked length to it, which is skipped.
-pub fn unpack<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub fn unpack<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
     // The longest header of a zstd frame.
     let mut start = Vec::new();
     packed.by_ref().take(18).read_to_end(&mut start)?;
     let packing = Packing::of(&start).map_err(io::Error::other)?;
     let packed = BufReader::with_capacity(256 << 10, io::Cursor::new(start.clone()).chain(packed));
-    Ok(match packing {
+    let stream: Box<dyn Read> = match packing {
         Packing::None => Box::new(packed),
         Packing::Gzip => Box::new(flate2::bufread::GzDecoder::new(packed)),
         Packing::Xz => {
@@ -108,8 +110,9 @@ pub fn unpack<'a>(mut packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> 
             decoder.init(start.as_slice()).map_err(io::Error::other)?;
             Box::new(StreamingDecoder::new_with_decoder(packed, decoder).map_err(io::Error::other)?)
         }
-        Packing::Lz4 => Box::new(Lz4Legacy::new(packed)),
-    })
+        Packing::Lz4 => return Ok(Box::new(Lz4Legacy::new(packed))),
+    };
+    Ok(Box::new(BufReader::with_capacity(1 << 20, stream)))
 }
 
 /// The framing of `lz4 -l`: a magic number, then blocks that each follow their length.
@@ -146,21 +149,27 @@ impl<R: Read> Lz4Legacy<R> {
             read if read < length => return Err(io::ErrorKind::UnexpectedEof.into()),
             _ => {}
         }
-        let unpacked = lz4_flex::block::decompress_into(&self.packed, &mut self.block);
-        self.unread = 0..unpacked.map_err(io::Error::other)?;
+        let unpacked = lz4::decode(&self.packed, &mut self.block);
+        self.unread = 0..unpacked.ok_or_else(|| io::Error::other("an LZ4 block is malformed"))?;
         Ok(true)
+    }
+}
+
+impl<R: Read> BufRead for Lz4Legacy<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.unread.is_empty() && self.next_block()? {}
+        Ok(&self.block[self.unread.clone()])
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.unread.start += count;
     }
 }
 
 impl<R: Read> Read for Lz4Legacy<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.unread.is_empty() {
-            if !self.next_block()? {
-                return Ok(0);
-            }
-        }
-        let count = (&self.block[self.unread.clone()]).read(buffer)?;
-        self.unread.start += count;
+        let count = self.fill_buf()?.read(buffer)?;
+        self.consume(count);
         Ok(count)
     }
 }

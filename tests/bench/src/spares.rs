@@ -18,9 +18,12 @@ pub fn run(plan: &Plan, results: &mut Results) {
     let host = Host::lab(HOST).through_grub().counting_instructions().boot();
     host.xoar(&["define", CONFIG, "spares=1"]).ok();
     let (mut spares, mut colds) = (Vec::new(), Vec::new());
+    let await_spare = || wait_until("a spare", || host.json(&["spares"])[0]["ready"] == 1);
     for _ in 0..plan.runs {
-        wait_until("a spare", || host.json(&["spares"])[0]["ready"] == 1);
+        await_spare();
         colds.push(answer(&host, &["start", "job"]));
+        // The cold guest has written to the spare's base.
+        await_spare();
         spares.push(answer(&host, &["take", "job", "--as", "taken"]));
     }
     for (index, (name, unit)) in [("spare", "ms"), ("spare-instructions", "M")].iter().enumerate() {

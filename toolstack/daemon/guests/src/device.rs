@@ -9,7 +9,7 @@ use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 use vm_settings::qemu::NicModel;
 use vm_settings::{Permit, Rate};
-use xoar_config::{DiskOptions, Mac};
+use xoar_config::{Disk, DiskOptions, Mac};
 
 use crate::error::{Error, Result};
 
@@ -207,4 +207,17 @@ impl fmt::Display for Device {
             Kind::Vif { .. } => write!(f, "vif {}", self.devid),
         }
     }
+}
+
+/// Returns the first of `vdevs` that is no part of a disk in `taken`, and does not have its place
+/// in a PC.
+pub fn free_vdev(vdevs: impl IntoIterator<Item = String>, taken: &[u32]) -> Option<String> {
+    let whole = |number: u32| match number >> 8 {
+        3 | 22 => number & !0x3f,
+        8 | 202 => number & !0xf,
+        _ => number & !0xff,
+    };
+    let clash = |a, b| a == b || Disk::place(a).is_some_and(|place| Disk::place(b) == Some(place));
+    let is_free = |number| !taken.iter().any(|other| clash(whole(number), whole(*other)));
+    vdevs.into_iter().find(|vdev| Disk::number_of(vdev).is_ok_and(is_free))
 }

@@ -39,6 +39,13 @@ pub struct Gate {
     short_runs: u32,
 }
 
+/// How many Gates in a row could not be started, and the host's uptime at the last of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failures {
+    count: u32,
+    last_ns: u64,
+}
+
 pub fn is_needed_by(device: &Device) -> bool {
     device.manifest().is_some_and(|manifest| manifest.rules.has_names())
 }
@@ -54,15 +61,18 @@ fn served(record: &Record) -> Option<(&Device, DomId)> {
 }
 
 /// The host's uptime from which [`tend`] has work, if it has any. Each new Gate is a record in the
-/// audit log, so a guest that keeps crashing its own waits longer each time.
+/// audit log, so a guest that keeps crashing its own waits longer each time. So does one whose
+/// Gate cannot be started.
 pub fn due_ns(record: &Record, seen: &Observed) -> Option<u64> {
     let wanted = wanted(record).map(|(vif, _)| vif.devid);
-    let Some(gate) = record.run.gate else { return wanted.map(|_| 0) };
+    let Failures { count, last_ns } = record.run.gate_failures;
+    let soonest = wanted.map_or(0, |_| last_ns + backoff(count).as_nanos() as u64);
+    let Some(gate) = record.run.gate else { return wanted.map(|_| soonest) };
     if served(record).is_none() || wanted.is_some_and(|vif| vif != gate.vif) {
-        return Some(0);
+        return Some(soonest);
     }
     let has_ended = !seen.gate.as_ref().is_some_and(is_live);
-    has_ended.then(|| gate.started_ns + backoff(gate.short_runs).as_nanos() as u64)
+    has_ended.then(|| soonest.max(gate.started_ns + backoff(gate.short_runs).as_nanos() as u64))
 }
 
 /// Removes a Gate that is of no use any more, and starts one if that is needed.
@@ -72,8 +82,15 @@ pub fn tend(cx: &Context, record: &mut Record, patience: Duration) -> Result<()>
     }
     let old = Vec::from_iter(record.run.gate.map(|gate| gate.domain));
     cx.destroy(&[old, cx.orphans(record.name())?].concat(), patience)?;
-    start(cx, record)?;
-    cx.registry.save(record)?;
+    let started = start(cx, record);
+    record.run.gate_failures = match started {
+        Ok(()) => Failures::default(),
+        Err(_) => Failures {
+            count: record.run.gate_failures.count.saturating_add(1),
+            last_ns: cx.host.xen.host()?.uptime_ns,
+        },
+    };
+    started.and(cx.registry.save(record))?;
     enforcer(cx, record).map_or(Ok(()), |(_, gate)| gate.ask(cx, PATIENCE).map(drop))
 }
 

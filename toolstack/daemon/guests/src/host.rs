@@ -127,6 +127,9 @@ pub trait Volumes: Send + Sync {
     /// Is called before a guest can write to a volume. `path` is what its config calls the volume.
     fn prepare_to_write(&self, backend: DomId, volume: &str, path: Option<&str>) -> Result<()>;
 
+    /// Returns the present edition of each volume that a path means, which may be none.
+    fn editions(&self, path: &str, backend: Option<&str>) -> Result<Vec<Edition>>;
+
     /// Opens the kernel and the ramdisk that a config names, if it names a kernel. A volume for
     /// which `has_writer` is true may change, so its content must not be cached.
     fn open_boot_files(
@@ -134,6 +137,16 @@ pub trait Volumes: Send + Sync {
         config: &Config,
         has_writer: &dyn Fn(DomId, &str) -> bool,
     ) -> Result<Option<BootFiles<'_>>>;
+}
+
+/// It differs once the volume has been replaced or reverted, or been given to a writer.
+#[derive(Hash)]
+pub struct Edition {
+    pub backend: DomId,
+    pub volume: String,
+    pub id: u64,
+    pub bytes: u64,
+    pub since: std::time::SystemTime,
 }
 
 /// Makes the volumes that a guest gets without a command of their own.

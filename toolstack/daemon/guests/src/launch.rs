@@ -300,6 +300,7 @@ impl<'a> Launch<'a> {
             started_ns: self.cx.host.xen.host()?.uptime_ns,
             qemu: None,
             gate: None,
+            gate_failures: Default::default(),
             has_new_rules: false,
             refusals: None,
             hotplug: None,

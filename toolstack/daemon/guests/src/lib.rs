@@ -55,6 +55,7 @@ mod room;
 pub mod services;
 mod shares;
 mod shim;
+mod spare_version;
 mod spares;
 mod steps;
 pub mod store;

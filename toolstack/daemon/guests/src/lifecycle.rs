@@ -75,6 +75,8 @@ pub struct Run {
     pub qemu: Option<QemuVm>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub gate: Option<Gate>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gate_failures: gate::Failures,
     /// Whether its manifests have rules that may not be in force yet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_new_rules: bool,
@@ -111,7 +113,7 @@ pub struct Run {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spare {
-    /// The stored guest that it is a copy of, and a hash of that one's config.
+    /// The stored guest that it is a copy of, and a hash of that one's config and volumes.
     pub pattern: String,
     pub version: String,
     /// The vif that will get rules by name. Its Gate is built ahead.
@@ -446,6 +448,7 @@ pub mod tests {
             started_ns: 0,
             qemu: None,
             gate: None,
+            gate_failures: Default::default(),
             has_new_rules: false,
             refusals: None,
             hotplug: None,

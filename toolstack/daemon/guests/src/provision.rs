@@ -10,7 +10,7 @@ use xoar_config::{Cloud, Disk, Secrets};
 
 use crate::context::Context;
 use crate::device::{Device, Kind, NVRAM_DEVID, SEED_PREFIX, Usage, VOLUME_DIGITS};
-use crate::device::{is_temporary, made_up_name};
+use crate::device::{free_vdev, is_temporary, made_up_name};
 use crate::error::{Error, Result};
 use crate::guest::Config;
 use crate::lifecycle::Record;
@@ -156,13 +156,7 @@ fn seed_vdev(config: &Config, devices: &[&Device]) -> Option<(String, bool)> {
             ["xvdz".into()].into_iter().chain(('a'..='z').map(|it| format!("xvdz{it}"))).collect()
         }
     };
-    // The low byte of a large disk's number is its partition.
-    let clash =
-        |a: u32, b: u32| if is_cd { Disk::place(a) == Disk::place(b) } else { a >> 8 == b >> 8 };
-    let is_free = |vdev: &String| {
-        Disk::number_of(vdev).is_ok_and(|number| taken.iter().all(|other| !clash(number, *other)))
-    };
-    vdevs.into_iter().find(is_free).map(|vdev| (vdev, is_cd))
+    free_vdev(vdevs, &taken).map(|vdev| (vdev, is_cd))
 }
 
 fn seed_of(record: &Record) -> Option<(DomId, &str)> {

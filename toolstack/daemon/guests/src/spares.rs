@@ -4,9 +4,9 @@
 //! So it shares no memory, no random numbers and no address with another.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ring::digest::{SHA256, digest};
 use xen_abi::sys;
 use xoar_api::{ExitReason, SparePool, word};
 use xoar_config::SPARE_PREFIX;
@@ -19,8 +19,9 @@ use crate::guest::Config;
 use crate::launch::Launch;
 use crate::lifecycle::{Record, Spare, SpareStage, backoff};
 use crate::manager::Guests;
+use crate::spare_version::{Version, config_hash};
+use crate::steps;
 use crate::sync::{Monitor, NameGuard};
-use crate::{records, steps};
 
 /// So many spares of one pattern boot at a time.
 const MAX_BOOTING: usize = 2;
@@ -39,7 +40,9 @@ pub struct Keeper {
 
 #[derive(Clone, Default)]
 struct Upkeep {
-    version: String,
+    /// The pattern, with its hash.
+    config: Option<(Arc<Config>, String)>,
+    version: Version,
     /// For the serial number of each spare that boots, a recent uptime and its CPU time then.
     booting: BTreeMap<u64, (u64, u64)>,
     refill_at: Option<Instant>,
@@ -48,26 +51,27 @@ struct Upkeep {
     error: Option<String>,
 }
 
-pub fn version(pattern: &Config) -> String {
-    let mut pattern = pattern.clone();
-    pattern.spares.count = 0;
-    hex::encode(&digest(&SHA256, &records::json(&pattern)).as_ref()[..8])
-}
+/// A spare's stage, serial number and name.
+type Found = (SpareStage, u64, String);
 
 /// Returns the spares of that version of a pattern, with the one to take next first.
-pub fn of(cx: &Context, pattern: &str, version: &str) -> Vec<(SpareStage, u64, String)> {
+pub fn of(cx: &Context, pattern: &str, version: &Version) -> Vec<Found> {
     let table = cx.registry.table();
     let mut found = Vec::from_iter(table.spares().filter_map(|record| {
         let spare = record.run.spare.as_ref().filter(|_| record.run.phase.runs())?;
-        let found = (spare.stage, record.run.domain.serial, record.name().to_owned());
-        (spare.pattern == pattern && spare.version == version).then_some(found)
+        (spare.pattern == pattern && spare.version == version.text)
+            .then(|| (spare.stage, record.run.domain.serial, record.name().to_owned()))
     }));
     found.sort();
     found
 }
 
 /// Starts a spare, and returns it with the lock on its name.
-pub fn launch<'a>(guests: &'a Guests, pattern: &Config) -> Result<(NameGuard<'a>, Record)> {
+pub fn launch<'a>(
+    guests: &'a Guests,
+    pattern: &Config,
+    version: &Version,
+) -> Result<(NameGuard<'a>, Record)> {
     let (cx, mut config) = (&guests.0, pattern.clone());
     let scratch = || made_up_name(SCRATCH_PREFIX, VOLUME_DIGITS);
     config.name = made_up_name(&format!("{SPARE_PREFIX}{}+", pattern.name), 8)?;
@@ -85,7 +89,7 @@ pub fn launch<'a>(guests: &'a Guests, pattern: &Config) -> Result<(NameGuard<'a>
     }
     let (name, stage) = (config.name.clone(), SpareStage::Booting);
     let spare =
-        Spare { pattern: pattern.name.clone(), version: version(pattern), gated_vif, stage };
+        Spare { pattern: pattern.name.clone(), version: version.text.clone(), gated_vif, stage };
     let lock = cx.locks.lock(&[&name]);
     guests.require_unused(&name)?;
     let record = Launch::spare(cx, config, spare).inspect_err(|_| guests.tidy(&name))?;
@@ -105,7 +109,7 @@ impl Guests {
         }
     }
 
-    /// Destroys the spares of a stored guest, whose volumes may have changed since they booted.
+    /// Destroys the spares of a stored guest, so that new ones are booted.
     pub fn renew_spares(&self, pattern: &str) {
         self.discard_spares(|it| it.run.spare.as_ref().is_some_and(|it| it.pattern == pattern));
     }
@@ -115,42 +119,64 @@ impl Keeper {
     /// Takes the steps that are due for these patterns, and destroys every other spare. It is to be
     /// called about once a second.
     pub fn tend(&self, guests: &Guests, patterns: &[Config]) {
-        let (mut old, mut new, mut kept) =
-            (self.pools.lock().clone(), BTreeMap::<_, Upkeep>::new(), Vec::new());
+        let (mut old, mut new, mut kept) = (self.pools.lock().clone(), Vec::new(), Vec::new());
         for pattern in patterns {
-            let (name, version) = (&pattern.name, version(pattern));
-            let upkeep = old.remove(name).filter(|upkeep| upkeep.version == version);
-            let spares = of(&guests.0, name, &version).into_iter();
-            kept.extend(spares.take(pattern.spares.count as usize).map(|it| it.1));
-            new.insert(name.clone(), upkeep.unwrap_or(Upkeep { version, ..Upkeep::default() }));
+            let mut upkeep = old.remove(&pattern.name).unwrap_or_default();
+            let is_known = upkeep.follow(&guests.0, pattern);
+            let mut spares = of(&guests.0, &pattern.name, &upkeep.version);
+            spares.truncate(pattern.spares.count as usize);
+            kept.extend(spares.iter().map(|it| it.1));
+            new.push((pattern, upkeep, is_known.map(|()| spares)));
         }
         // `take` holds the lock on a spare that it has started for itself.
         let is_free = |record: &Record| guests.0.locks.try_lock(record.name()).is_some();
         guests.discard_spares(|it| !kept.contains(&it.run.domain.serial) && is_free(it));
-        for pattern in patterns {
-            let upkeep = new.entry(pattern.name.clone()).or_default();
-            if let Err(error) =
-                upkeep.watch(guests, pattern).and_then(|()| upkeep.refill(guests, pattern))
-            {
+        let tended = new.into_iter().map(|(pattern, mut upkeep, spares)| {
+            let outcome = spares.and_then(|spares| {
+                upkeep.watch(guests, pattern, &spares)?;
+                upkeep.refill(guests, pattern, &spares)
+            });
+            if let Err(error) = outcome {
                 upkeep.fail(&guests.0, pattern, error.to_string());
             }
-        }
-        *self.pools.lock() = new;
+            (pattern.name.clone(), upkeep)
+        });
+        let tended = tended.collect();
+        *self.pools.lock() = tended;
     }
 
     pub fn describe(&self, guests: &Guests, pattern: &Config) -> SparePool {
-        let (name, version) = (pattern.name.clone(), version(pattern));
-        let spares = of(&guests.0, &name, &version);
+        let name = pattern.name.clone();
+        let (spares, error) = match Version::of(&guests.0, pattern) {
+            Err(error) => (Vec::new(), Some(error.to_string())),
+            Ok(Version { writer: Some((guest, volume)), .. }) => {
+                (Vec::new(), Some(format!("none is kept while {guest} can write to `{volume}`")))
+            }
+            Ok(version) => {
+                let upkeep = self.pools.lock().get(&name).cloned();
+                let error = upkeep.filter(|it| it.version == version).and_then(|it| it.error);
+                (of(&guests.0, &name, &version), error)
+            }
+        };
         let count = |stage| spares.iter().filter(|it| it.0 == stage).count() as u32;
-        let pools = self.pools.lock();
-        let error =
-            pools.get(&name).filter(|it| it.version == version).and_then(|it| it.error.clone());
         let (ready, booting) = (count(SpareStage::Ready), count(SpareStage::Booting));
         SparePool { name, wanted: pattern.spares.count, ready, booting, error }
     }
 }
 
 impl Upkeep {
+    /// Starts afresh if the pattern or one of its volumes has changed. If the volumes cannot be
+    /// looked up, the spares of the last version stay.
+    fn follow(&mut self, cx: &Context, pattern: &Config) -> Result<()> {
+        let known = self.config.take().filter(|(config, _)| **config == *pattern);
+        let config = known.unwrap_or_else(|| (Arc::new(pattern.clone()), config_hash(pattern)));
+        let version = Version::with_hash(cx, pattern, &self.config.insert(config).1)?;
+        if version != self.version {
+            *self = Self { config: self.config.take(), version, ..Self::default() };
+        }
+        Ok(())
+    }
+
     fn fail(&mut self, cx: &Context, pattern: &Config, why: String) {
         if self.error.as_ref() != Some(&why) {
             cx.host.observer.log(format_args!("a spare of {}: {why}", pattern.name));
@@ -161,15 +187,12 @@ impl Upkeep {
     }
 
     /// Pauses the spares that have booted, and notes those that have ended instead.
-    fn watch(&mut self, guests: &Guests, pattern: &Config) -> Result<()> {
+    fn watch(&mut self, guests: &Guests, pattern: &Config, spares: &[Found]) -> Result<()> {
         let (cx, mut before) = (&guests.0, std::mem::take(&mut self.booting));
-        for (_, serial, name) in of(cx, &pattern.name, &self.version)
-            .into_iter()
-            .filter(|it| it.0 == SpareStage::Booting)
-        {
-            self.booting.insert(serial, before.remove(&serial).unwrap_or_default());
-            let Some(_lock) = cx.locks.try_lock(&name) else { continue };
-            let record = cx.registry.table().find(&name).cloned();
+        for (_, serial, name) in spares.iter().filter(|it| it.0 == SpareStage::Booting) {
+            self.booting.insert(*serial, before.remove(serial).unwrap_or_default());
+            let Some(_lock) = cx.locks.try_lock(name) else { continue };
+            let record = cx.registry.table().find(name).cloned();
             record.map_or(Ok(()), |record| self.pause_if_booted(cx, pattern, record))?;
         }
         for (serial, sample) in before {
@@ -236,15 +259,15 @@ impl Upkeep {
         cx.registry.save(&record)
     }
 
-    fn refill(&mut self, guests: &Guests, pattern: &Config) -> Result<()> {
-        let (cx, spares) = (&guests.0, of(&guests.0, &pattern.name, &self.version));
+    fn refill(&mut self, guests: &Guests, pattern: &Config, spares: &[Found]) -> Result<()> {
+        let (cx, is_full) = (&guests.0, spares.len() >= pattern.spares.count as usize);
         let now = cx.host.clock.now();
-        if spares.len() >= pattern.spares.count as usize || cx.require_open().is_err() {
+        if is_full || self.version.writer.is_some() || cx.require_open().is_err() {
             self.refill_at = None;
         } else if now >= *self.refill_at.get_or_insert(now + REFILL_DELAY)
             && spares.iter().filter(|it| it.0 == SpareStage::Booting).count() < MAX_BOOTING
         {
-            let (_, record) = launch(guests, pattern)?;
+            let (_, record) = launch(guests, pattern, &self.version)?;
             self.booting.insert(record.run.domain.serial, Default::default());
         }
         Ok(())

@@ -6,7 +6,7 @@ use xoar_api::{Attach, ChangeRules, Created, EventKind, Take};
 use xoar_config::{Disk, Refusal, SPARE_PREFIX};
 
 use crate::context::Context;
-use crate::device::{Bus, Kind, Slot, made_up_name};
+use crate::device::{Bus, Kind, Slot, free_vdev, made_up_name};
 use crate::domain::is_paused;
 use crate::error::{Error, Result};
 use crate::guest::Config;
@@ -15,6 +15,7 @@ use crate::lifecycle::{Phase, Record, SpareStage};
 use crate::manager::Guests;
 use crate::provision::Provision;
 use crate::resolve::Wanted;
+use crate::spare_version::Version;
 use crate::sync::NameGuard;
 use crate::{gate, handover, hotplug, link, manifests, spares, steps, view};
 
@@ -59,7 +60,8 @@ impl Guests {
     /// Takes the lock on the spare that has come furthest, or on a new one.
     fn choose_spare(&self, pattern: &Config) -> Result<(NameGuard<'_>, Record)> {
         let cx = &self.0;
-        for (_, _, name) in spares::of(cx, &pattern.name, &spares::version(pattern)) {
+        let version = Version::of(cx, pattern)?;
+        for (_, _, name) in spares::of(cx, &pattern.name, &version) {
             // Whoever takes it first gives it another name.
             let lock = cx.locks.lock(&[&name]);
             let record = cx.registry.table().find(&name).cloned();
@@ -69,7 +71,7 @@ impl Guests {
                 return Ok((lock, record));
             }
         }
-        spares::launch(self, pattern)
+        spares::launch(self, pattern, &version)
     }
 }
 
@@ -103,18 +105,11 @@ fn prepare(
         let spec = if text.contains([',', '=']) {
             text.clone()
         } else {
-            let has_place = |vdev: &String| {
-                let number = Disk::number_of(vdev).unwrap_or_default();
-                let mut places = record
-                    .guest
-                    .devices
-                    .iter()
-                    .filter(|it| it.bus() == Bus::Vbd)
-                    .map(|it| Disk::place(it.devid));
-                is_free(Slot(Bus::Vbd, number))
-                    && !places.any(|it| it.is_some() && it == Disk::place(number))
-            };
-            let vdev = ('a'..='y').map(|letter| format!("xvd{letter}")).find(has_place);
+            let devices = record.guest.devices.iter().chain(disks.iter().map(|it| &it.0.device));
+            let numbers = devices.filter(|it| it.bus() == Bus::Vbd).map(|it| it.devid);
+            let drives = record.guest.config.disks.iter().filter_map(|it| it.number().ok());
+            let vdevs = ('a'..='y').map(|letter| format!("xvd{letter}"));
+            let vdev = free_vdev(vdevs, &Vec::from_iter(numbers.chain(drives)));
             format!("vdev={},access=rw,target={text}", vdev.ok_or(Error::TooManyDevices)?)
         };
         let disk: Disk = spec.parse().map_err(Error::BadArgument)?;

@@ -16,6 +16,7 @@ use super::footprint;
 use super::image::Elf;
 use crate::error::{Error, Result};
 use crate::storage::catalog::{Catalog, Content, Located};
+use crate::storage::editions::Editions;
 
 const CHUNK: usize = 256 << 10;
 /// More of one image would only push its own start out of this VM's memory.
@@ -28,6 +29,8 @@ const MAX_LOADING: usize = 4;
 pub struct ImageCache {
     catalog: Arc<Catalog>,
     entries: Monitor<Entries>,
+    /// Whatever outdates a cached kernel outdates a spare too.
+    pub editions: Editions,
     /// One create at a time loads a volume, and the others then find it in the cache.
     volumes_loading: NameLocks,
     creates_loading: Monitor<usize>,
@@ -115,12 +118,13 @@ impl Drop for Loading<'_> {
 
 impl ImageCache {
     pub fn new(catalog: &Arc<Catalog>) -> Self {
-        let (entries, volumes_loading, creates_loading) = Default::default();
-        Self { catalog: catalog.clone(), entries, volumes_loading, creates_loading }
+        let (entries, editions, volumes_loading, creates_loading) = Default::default();
+        Self { catalog: catalog.clone(), entries, editions, volumes_loading, creates_loading }
     }
 
     pub fn forget(&self, backend: DomId, name: &str) {
         self.entries.lock().forget(backend, name);
+        self.editions.changed(backend, name);
     }
 
     /// Attaches whatever is not in the cache, so that the Builder does not wait for that.
@@ -214,22 +218,32 @@ impl Reader<'_> {
         Ok(&mut self.volume.insert(volume).0)
     }
 
-    /// Returns a chunk from the volume. Those that the unpacker passes on the way are cached too,
-    /// since the Builder reads a kernel's notes first and then goes back.
-    fn fetch(&mut self, wanted: u64) -> Result<Vec<u8>> {
-        let mut chunk = vec![0; CHUNK];
+    /// Reads a chunk from the volume, and says how long it is. Those that the unpacker passes on
+    /// the way are cached too, since the Builder reads a kernel's notes first and then goes back.
+    fn fetch(&mut self, wanted: u64, chunk: &mut [u8]) -> Result<usize> {
+        let mut count = 0;
         let first = self.attach()?.start_for(wanted * CHUNK as u64) / CHUNK as u64;
         for index in first..=wanted {
-            let count = self.attach()?.read(index * CHUNK as u64, &mut chunk)?;
-            chunk.truncate(count);
+            count = self.attach()?.read(index * CHUNK as u64, chunk)?;
             if count == 0 {
                 break;
             }
             if index < MAX_CHUNKS {
-                self.entry.chunks.lock().insert(index, Purgeable::copy_of(&chunk)?);
+                self.entry.chunks.lock().insert(index, Purgeable::copy_of(&chunk[..count])?);
             }
         }
-        Ok(chunk)
+        Ok(count)
+    }
+
+    /// The same for a part of a chunk. It still returns the whole chunk's length.
+    fn fetch_piece(&mut self, index: u64, start: usize, piece: &mut [u8]) -> Result<usize> {
+        if piece.len() == CHUNK {
+            return self.fetch(index, piece);
+        }
+        let mut chunk = vec![0; CHUNK];
+        let count = self.fetch(index, &mut chunk)?;
+        piece.copy_from_slice(&chunk[start..start + piece.len()]);
+        Ok(count)
     }
 }
 
@@ -245,9 +259,10 @@ impl Image for Reader<'_> {
             (piece, buffer) = buffer.split_at_mut(buffer.len().min(CHUNK - start));
             let cached = self.entry.chunks.lock().get(&index).and_then(|it| it.read(start, piece));
             if cached != Some(piece.len()) {
-                let chunk = self.fetch(index)?;
-                let cut_short = || Error::KernelCutShort(self.located.volume.name.clone());
-                piece.copy_from_slice(chunk.get(start..start + piece.len()).ok_or_else(cut_short)?);
+                let (end, count) = (start + piece.len(), self.fetch_piece(index, start, piece)?);
+                if count < end {
+                    return Err(Error::KernelCutShort(self.located.volume.name.clone()).into());
+                }
             }
             offset += piece.len() as u64;
         }

@@ -9,7 +9,7 @@ use volumes::{Origin, Volume};
 use xen_abi::DomId;
 use xoar_config::GuestType;
 use xoar_guests::guest::Config;
-use xoar_guests::host::{BootFiles, Footprint, Volumes};
+use xoar_guests::host::{BootFiles, Edition, Footprint, Volumes};
 use xoar_transactions::INSPECTOR_KERNEL;
 
 use super::catalog::{Catalog, Located};
@@ -103,6 +103,21 @@ impl Volumes for GuestVolumes {
     ) -> xoar_guests::Result<()> {
         self.images.forget(backend, volume);
         Ok(path.map_or(Ok(()), |path| self.tie_to_path(backend, volume, path))?)
+    }
+
+    fn editions(&self, path: &str, backend: Option<&str>) -> xoar_guests::Result<Vec<Edition>> {
+        let mut editions = Vec::new();
+        for name in volumes::names_for(path) {
+            for backend in self.catalog.backends(backend)? {
+                let volume = self.catalog.find(backend.domain.id, &name)?.filter(|it| it.complete);
+                let located = volume.map(|volume| Located { backend: backend.clone(), volume });
+                editions.extend(located.map(|it| self.images.editions.of(&it)));
+            }
+            if !editions.is_empty() {
+                break;
+            }
+        }
+        Ok(editions)
     }
 
     fn open_boot_files(

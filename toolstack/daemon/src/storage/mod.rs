@@ -7,6 +7,7 @@ pub mod backups;
 pub mod catalog;
 pub mod direct;
 pub mod disks;
+pub mod editions;
 pub mod exports;
 pub mod for_guests;
 pub mod imports;

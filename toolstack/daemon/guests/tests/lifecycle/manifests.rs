@@ -88,3 +88,17 @@ fn the_log_adds_up_reports_is_bounded_and_outlasts_its_guest() {
     let first = sim.network_log("web").unwrap().remove(0);
     assert_eq!((first.port, first.count), (Some(80), 5));
 }
+
+#[test]
+fn a_gate_that_its_netback_refuses_is_tried_ever_more_slowly() {
+    let sim = Sim::new();
+    sim.launch("web", "vif=['manifest=job']; allow=['job: tcp:a.test:443']").unwrap();
+    let first = sim.world().named("gate/web").unwrap();
+    sim.world().taken.insert(NETBACK);
+    sim.world().shut_down(first, sys::SHUTDOWN_crash);
+    sim.run_for(200);
+    sim.world().taken.clear();
+    sim.run_for(300);
+    let tries = sim.world().named("gate/web").unwrap() - first;
+    assert!((4..=12).contains(&tries), "{tries}");
+}

@@ -163,3 +163,35 @@ fn a_take_that_is_cut_off_at_any_step_leaves_an_untouched_spare_a_whole_guest_or
     }
     assert_eq!(outcomes, [(1, false), (1, true), (2, false)].into());
 }
+
+#[test]
+fn a_spare_from_before_a_change_of_its_volumes_is_replaced_and_not_handed_out() {
+    for volume in ["root", "tiny"] {
+        let (sim, keeper) = filled();
+        let old = Vec::from_iter(spares(&sim).iter().map(|it| it.serial));
+        sim.world().changes.insert(volume.into(), 1);
+        assert!(!old.contains(&sim.take(&pattern(""), &Take::default()).unwrap().guest.serial));
+        tend(&sim, &keeper, &[pattern("")], 12);
+        assert_eq!(keeper.describe(&sim, &pattern("")).ready, 2);
+        assert!(spares(&sim).iter().all(|it| !old.contains(&it.serial)));
+    }
+}
+
+#[test]
+fn no_spare_is_kept_while_a_guest_can_write_to_its_base() {
+    let (sim, keeper) = filled();
+    sim.launch("editor", "disk=['root,raw,xvda,rw']").unwrap();
+    tend(&sim, &keeper, &[pattern("")], 12);
+    assert!(spares(&sim).is_empty());
+    assert!(keeper.describe(&sim, &pattern("")).error.unwrap().contains("editor can write"));
+    sim.destroy("editor").unwrap();
+    tend(&sim, &keeper, &[pattern("")], 12);
+    assert_eq!(keeper.describe(&sim, &pattern("")).ready, 2);
+}
+
+#[test]
+fn a_taken_spares_disk_is_no_part_of_one_that_it_has() {
+    let sim = Sim::new();
+    sim.take(&pattern("disk=['root,raw,xvda1,rw']"), &request()).unwrap();
+    assert!(sim.disks("mine").unwrap().iter().any(|it| it.vdev == "xvdb"));
+}

@@ -273,8 +273,17 @@ impl Volumes for Port {
         Ok(self.call(|_| Ok((disk.target.clone(), vec![BLKBACK])))?)
     }
 
-    fn prepare_to_write(&self, _: DomId, _: &str, _: Option<&str>) -> Result<()> {
-        Ok(self.call(|_| Ok(()))?)
+    fn prepare_to_write(&self, _: DomId, volume: &str, _: Option<&str>) -> Result<()> {
+        Ok(self.call(|world| {
+            *world.changes.entry(volume.into()).or_default() += 1;
+            Ok(())
+        })?)
+    }
+
+    fn editions(&self, path: &str, _: Option<&str>) -> Result<Vec<xoar_guests::host::Edition>> {
+        let id = self.call(|world| Ok(world.changes.get(path).copied().unwrap_or(0)))?;
+        let (volume, since) = (path.into(), std::time::UNIX_EPOCH);
+        Ok(vec![xoar_guests::host::Edition { backend: BLKBACK, volume, id, bytes: 0, since }])
     }
 
     fn open_boot_files(

@@ -38,6 +38,8 @@ pub struct World {
     pub held: BTreeSet<DomId>,
     /// Xen refuses links to these, as if another Toolstack had just taken them.
     pub taken: BTreeSet<DomId>,
+    /// How often each volume has been changed.
+    pub changes: BTreeMap<String, u64>,
     /// The devices of each stored guest.
     pub stored: BTreeMap<String, BTreeSet<Slot>>,
     /// The configs of the stored guests that have been edited.
@@ -88,6 +90,7 @@ impl World {
             free_pages,
             held,
             taken,
+            changes: BTreeMap::new(),
             stored,
             edited,
             provided,

@@ -47,7 +47,8 @@ const LAB_ONLY: [&str; 10] = [
     "storage",
 ];
 /// The topics that `cost` stands for. They need the emulator too.
-const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
+const COSTS: [&str; 5] =
+    ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build", "cost-create"];
 /// The topics that `pool` stands for, which also count instructions.
 const POOL: [&str; 7] = [
     "pool-transfer",

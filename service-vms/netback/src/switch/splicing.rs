@@ -8,7 +8,7 @@ use super::confinement::Pair;
 use crate::backlog::Sender;
 use crate::frame::ETHERNET_HEADER;
 use crate::guard::splices::Crossing;
-use crate::vif::{Copier, Frame};
+use crate::copier::{Copier, Frame};
 use crate::violation::Violation;
 
 impl<M: Memory> Switch<M> {

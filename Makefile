@@ -1,10 +1,10 @@
 # `make` writes out/xoar.iso and out/bin/xoar. docs/contributing.md describes the other targets.
 
 NANOS_PROGRAMS := bootstrapper pciback builder mover inspector xenstore-logic-vm xenstore-state-vm console-vm hello
-LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar
-# The programs of a host image, as out/parts/bin names them.
+LINUX_PROGRAMS := netback blkback qemu-vm toolstack xoar xoar-host
+# The programs of a host image and of private applications, as out/parts/bin names them.
 SERVICE_PROGRAMS := bootstrapper pciback builder mover inspector xenstore-logic xenstore-state console \
-	netback blkback qemu toolstack gate
+	netback blkback qemu toolstack gate key-agent xoar-host
 PREFIX ?= /usr/local
 FLEET_BUILD := cargo build --locked --release --package xoar-fleet
 
@@ -42,17 +42,19 @@ parts: xen linux firmware microcode nanos linux-programs guest
 xen linux firmware microcode: packages
 	@scripts/build-$@.sh
 
-# The Gate is built apart, so that its TCP is not linked into `hello`.
+# The Gate and the SSH agent are built apart, so that no other program gets their libraries' features.
 nanos: packages
 	@scripts/build-rust.sh nanos $(NANOS_PROGRAMS)
 	@scripts/build-rust.sh nanos gate
+	@scripts/build-rust.sh nanos key-agent
 
 linux-programs: packages
 	@scripts/build-rust.sh linux $(LINUX_PROGRAMS)
 	@install -D out/parts/bin/xoar out/bin/xoar
 
-guest: packages
+guest: linux-programs
 	@tests/guest/build.sh
+	@tests/guest-ssh/build.sh
 
 # Probes and test builds, which only the hosts in tests/hosts name.
 test-parts: parts

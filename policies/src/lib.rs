@@ -11,7 +11,7 @@ mod vm;
 
 pub use compile::{Error, compile};
 pub use tables::{Right, operations, permissions, rights};
-pub use vm::{GUEST_CONTEXT, Vm, context};
+pub use vm::{GUEST_CONTEXT, PRIVATE_CONTEXT, Vm, context};
 
 /// Is in the reason of each privilege that a `permit_hypercall` line gives.
 pub const PERMITTED: &str = "its serviceVM block";

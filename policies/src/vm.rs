@@ -7,6 +7,7 @@ use crate::promise::{LOGIC, Promise};
 use crate::tables::{GATES, Gate, RIGHTS, Right};
 
 pub const GUEST_CONTEXT: &str = "system_u:system_r:guest_t";
+pub const PRIVATE_CONTEXT: &str = "system_u:system_r:private_t";
 
 /// What the policy needs to know of a VM in the host plan.
 #[derive(Clone, Debug)]
@@ -53,6 +54,7 @@ impl Vm {
     pub fn label(&self) -> String {
         match self.class {
             Class::Guest => "guest_t".into(),
+            Class::Private => "private_t".into(),
             _ => format!("{}_vm", identifier(&self.name)),
         }
     }
@@ -61,13 +63,14 @@ impl Vm {
     pub(crate) fn own_label(&self) -> String {
         match self.class {
             Class::Guest => "guest_self_t".into(),
+            Class::Private => "private_self_t".into(),
             _ => format!("{}_self", identifier(&self.name)),
         }
     }
 
     /// Its sections of `rights.txt`, which are also its attributes.
     pub(crate) fn kinds(&self) -> Vec<String> {
-        let passing = [Class::Guest, Class::Qemu, Class::Bootstrapper, Class::PciBack];
+        let passing = [Class::Guest, Class::Qemu, Class::Private, Class::Bootstrapper, Class::PciBack];
         let is_mover = matches!(self.class, Class::MoverOut | Class::MoverIn);
         let stays = !passing.contains(&self.class) && !is_mover;
         let kinds = [

@@ -7,7 +7,7 @@ use xen_abi::{DomId, sys};
 
 use crate::{ANSWER_SIZE, Error, Part, REQUEST_SIZE, WINDOW_SIZE};
 
-/// What to build. Only the first two take images; the rest come from the boot image.
+/// What to build. Only `Pvh`, `Pv` and `Private` take images; the rest come from the boot image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Pvh,
@@ -17,11 +17,12 @@ pub enum Kind {
     Hvm,
     QemuVm,
     HvmUefi,
+    Private,
 }
 
 impl Kind {
-    const ALL: [Self; 7] =
-        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm, Self::HvmUefi];
+    const ALL: [Self; 8] =
+        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm, Self::HvmUefi, Self::Private];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +57,7 @@ pub struct Content<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
-    /// Build a guest or a QemuVM that the Toolstack owns. It is left paused.
+    /// Build a guest, a QemuVM or a private application that the Toolstack owns. It is left paused.
     Create(Guest<'a>, Content<'a>),
     /// Load a service VM that `XOAR_upgrade` has handed to the Builder. It starts at once.
     Refill(DomId, Content<'a>),

@@ -21,6 +21,8 @@ pub struct Plan {
     pub links: Vec<Link>,
     /// The FLASK context that the Builder gives guests, such as `system_u:system_r:guest_t`.
     pub guest_context: String,
+    /// The same for private applications.
+    pub private_context: String,
     pub firmware: Firmware,
     /// Without it the host runs no HVM guest.
     pub qemu: Option<Qemu>,

@@ -59,6 +59,7 @@ named! {
         Custom = XOAR_CLASS_custom, "custom";
         MoverOut = XOAR_CLASS_mover_out, "mover-out";
         MoverIn = XOAR_CLASS_mover_in, "mover-in";
+        Private = XOAR_CLASS_private, "private";
     }
 }
 

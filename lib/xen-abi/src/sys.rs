@@ -252,6 +252,7 @@ pub const XOAR_CLASS_qemu: u32 = 10;
 pub const XOAR_CLASS_custom: u32 = 11;
 pub const XOAR_CLASS_mover_out: u32 = 12;
 pub const XOAR_CLASS_mover_in: u32 = 13;
+pub const XOAR_CLASS_private: u32 = 14;
 pub const XOAR_POLICY_none: u32 = 0;
 pub const XOAR_POLICY_timer: u32 = 1;
 pub const XOAR_POLICY_event: u32 = 2;

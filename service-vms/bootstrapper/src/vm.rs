@@ -49,7 +49,8 @@ pub fn fill(archive: &Archive, domid: DomId, vm: &Vm) -> Result<(), Error> {
             let qemu = qemu.map(|sid| format!(" qemu_sid={sid}")).unwrap_or_default();
             let [outgoing, incoming] = plan.movers.contexts.each_ref().map(|context| sid(context));
             let movers = format!("mover_out_sid={} mover_in_sid={}", outgoing?, incoming?);
-            format!("{} guest_sid={guest}{qemu} {movers} console={console}", vm.command_line)
+            let guests = format!("guest_sid={guest} private_sid={}", sid(&plan.private_context)?);
+            format!("{} {guests}{qemu} {movers} console={console}", vm.command_line)
         }
         _ => vm.command_line.clone(),
     };

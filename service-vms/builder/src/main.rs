@@ -19,6 +19,7 @@ nanos::entry!(run);
 
 struct Builder {
     guest_sid: u32,
+    private_sid: u32,
     qemu_sid: Option<u32>,
     /// Those of outgoing and of incoming Movers.
     mover_sids: [u32; 2],
@@ -30,6 +31,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
     let required = |name| sid(name).ok_or(Errno::EINVAL);
     let builder = Builder {
         guest_sid: required("guest_sid")?,
+        private_sid: required("private_sid")?,
         qemu_sid: sid("qemu_sid"),
         mover_sids: [required("mover_out_sid")?, required("mover_in_sid")?],
         has_console: boot.option("console") == Some("1"),
@@ -112,6 +114,10 @@ impl Builder {
                 self.qemu_sid.ok_or(Error::NoFirmware)?,
                 describe_qemu(&mut identity, &mut buffer)?,
             ),
+            Kind::Private => {
+                identity.vm_class = Class::Private as u8;
+                (self.private_sid, content.command_line.as_bytes())
+            }
             Kind::PvGrub | Kind::PvhGrub => (self.guest_sid, &[][..]),
             _ => (self.guest_sid, content.command_line.as_bytes()),
         };

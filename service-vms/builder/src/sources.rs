@@ -38,7 +38,7 @@ impl<'a> Sources<'a> {
         use {KeptImage::*, Source::*};
         let (kernel, ramdisk) = (Sent(Part::Kernel), Sent(Part::Module));
         let (platform, sources) = match kind {
-            Kind::Pvh => (Platform::Pvh, [kernel, ramdisk, Absent]),
+            Kind::Pvh | Kind::Private => (Platform::Pvh, [kernel, ramdisk, Absent]),
             Kind::Pv => (Platform::Shim, [Kept(Shim), kernel, ramdisk]),
             Kind::PvhGrub => (Platform::Pvh, [Kept(GrubPvh), Absent, Absent]),
             Kind::PvGrub => (Platform::Shim, [Kept(Shim), Kept(GrubPv), Absent]),

@@ -4,7 +4,7 @@ use xen_abi::{Class, Info};
 
 pub fn may_use(toolstack: &Info, vm: &Info) -> bool {
     match vm.class() {
-        Class::Guest | Class::Qemu => vm.owner() == Some(toolstack.domid),
+        Class::Guest | Class::Qemu | Class::Private => vm.owner() == Some(toolstack.domid),
         _ => {
             toolstack.is_host()
                 || vm.serial == toolstack.serial

@@ -160,7 +160,7 @@ impl<L: Link> Consoles<L> {
         self.history.append(serial, output);
         self.to_wake.append(&mut console.watchers);
         // A QemuVM's console is its guest's serial port.
-        if !matches!(console.vm.class(), Class::Guest | Class::Qemu) {
+        if !matches!(console.vm.class(), Class::Guest | Class::Qemu | Class::Private) {
             let mut lines = String::new();
             console.echo.feed(console.vm.name(), output, machine.now_ms(), &mut lines);
             if !lines.is_empty() {

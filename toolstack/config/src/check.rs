@@ -8,7 +8,7 @@ use crate::local::with_local_files;
 use crate::overrides::overridden;
 use crate::settings::Settings;
 use crate::{
-    Checked, Class, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring,
+    Application, Checked, Class, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring,
 };
 
 pub struct Report {
@@ -17,7 +17,7 @@ pub struct Report {
     reading: Value,
 }
 
-/// Reads a guest's file, a service VM's file, or a `host.cfg` with the rest of its folder.
+/// Reads a guest's file, a private application's, a service VM's, or a `host.cfg` with the rest of its folder.
 pub fn check(source: &Source) -> Report {
     match read(source) {
         Ok(Checked { value, warnings }) => Report { diagnostics: warnings, reading: value },
@@ -40,6 +40,9 @@ fn read(source: &Source) -> Result<Checked<Value>, Diagnostic> {
         // Only host.cfg says which Toolstack is the host's.
         wiring::promises(&Service { host: value.class == Class::Toolstack, ..value.clone() })?;
         return Ok(Checked { value: service_json(&value), warnings });
+    }
+    if Application::is_config(source)? {
+        return Ok(Checked { value: json!(Application::parse(source)?), warnings: Vec::new() });
     }
     let settings = overridden(source, &with_local_files(source, &[])?)?;
     let Checked { value: guest, mut warnings } = Guest::from_settings(settings, source)?;

@@ -37,6 +37,7 @@ pub use disk_options::DiskOptions;
 pub use guest::transaction;
 pub use guest::{Action, Guest, GuestType, MAX_DEVICES, Pygrub, QEMU_PREFIX, check_name};
 pub use guest::{Affinity, CpuSet, Schedule};
+pub use guest::{Application, MAX_PRIVATE, PRIVATE_PREFIX, PRIVATE_ROLE, split_private_name};
 pub use guest::{Clock, Cloud, Secrets, StaticIp};
 pub use guest::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
 pub use guest::{SPARE_PREFIX, Spares};

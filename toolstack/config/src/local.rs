@@ -1,12 +1,13 @@
 //! Reads what a guest's config takes from the machine of the user who runs `xoar`: the files that
-//! `user_data`, `ssh_keys` and `tx_check` name, and the time zone. A Toolstack never calls this.
+//! `user_data`, `ssh_keys`, `tx_check` and `private` name, and the time zone. A Toolstack never
+//! calls this.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::guest::{is_key, is_text, keys_in, transaction};
 use crate::overrides::{overridden, override_as_line, sole_assignment};
-use crate::{Clock, Diagnostic, Located, Refusal, Source, quoted, quoted_list};
+use crate::{Application, Clock, Diagnostic, Located, Refusal, Source, quoted, quoted_list};
 
 const ZONES: &str = "/usr/share/zoneinfo";
 const UTC: &str = "UTC0";
@@ -45,6 +46,15 @@ pub fn with_local_files(source: &Source, overrides: &[String]) -> Result<Vec<Str
     let check = settings.text("tx_check")?;
     if let Some(path) = check.filter(|text| !text.is_empty() && !text.contains('\n')) {
         set("tx_check", quoted(&scanner_text(&path)?));
+    }
+
+    let entries = settings.strings("private")?;
+    if entries.iter().any(|entry| !entry.contains('\n')) {
+        let text = |entry: &Located<String>| match entry.contains('\n') {
+            true => Ok(entry.value.clone()),
+            false => Application::parse(&read_source(entry)?).map(|it| it.to_config()),
+        };
+        set("private", quoted_list(&entries.iter().map(text).collect::<Result<Vec<_>, _>>()?));
     }
 
     let is_local = settings.text("localtime")?.is_some_and(|flag| flag.trim() != "0");

@@ -59,6 +59,11 @@ impl Settings {
         self.take(key).map(|setting| setting.value)
     }
 
+    /// Returns a string, and leaves its key untaken.
+    pub fn peek(&self, key: &str) -> Option<Located<String>> {
+        text(key, self.values.get(key)?.value.clone()).ok()
+    }
+
     pub fn text(&mut self, key: &'static str) -> Result<Option<Located<String>>, Diagnostic> {
         self.value(key).map(|value| text(key, value)).transpose()
     }

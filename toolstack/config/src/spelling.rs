@@ -3,7 +3,7 @@
 use crate::Refusal;
 
 /// Each protection's key and where it belongs.
-const PROTECTIONS: [(&str, &str); 13] = [
+const PROTECTIONS: [(&str, &str); 16] = [
     ("manifest", "write manifest=NAME inside each vif string"),
     ("allow", "write allow = [ 'NAME: RULE' ] in a guest's file"),
     ("constraint_group", "write constraint_group=TAG inside each disk or vif string"),
@@ -17,7 +17,13 @@ const PROTECTIONS: [(&str, &str); 13] = [
     ("tx_deny", "write tx_deny = [ 'write:PATH', 'read:PATH' ] in a guest's file"),
     ("tx_check", "write tx_check = \"FILE\" in a guest's file"),
     ("tx_end", "write tx_end = \"policy\", \"ask\" or \"abort\" in a guest's file"),
+    ("private", "write private = [ 'FILE' ] in a guest's file"),
+    ("routes", "write routes = [ 'disk:PATH=private' ] in a private application's file"),
+    ("files", "write files = [ 'PATH=VOLUME' ] in a private application's file"),
 ];
+
+/// Other keys may well contain these.
+const PLAIN_WORDS: [&str; 2] = ["routes", "files"];
 
 fn letters(word: &str) -> String {
     word.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
@@ -47,7 +53,7 @@ pub fn refuse_protection(key: &str) -> Result<(), Refusal> {
     let typed = letters(key);
     let resembles = |name: &str| {
         distance(key, name) <= name.len() / 4
-            || typed.contains(&letters(name))
+            || typed.contains(&letters(name)) && !PLAIN_WORDS.contains(&name)
             || name == "constraint_group" && (typed.starts_with("constr") || typed == "group")
             || name.starts_with("tx_") && (typed == "tx" || key.starts_with("tx_"))
     };

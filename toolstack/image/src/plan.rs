@@ -50,11 +50,12 @@ pub fn archive(
         ..plain(Class::PciBack.name(), Class::PciBack, PCIBACK_MIB, &pciback, &mut writer)
     });
     let guest_context = flask_policy::GUEST_CONTEXT.into();
+    let private_context = flask_policy::PRIVATE_CONTEXT.into();
     let firmware = firmware(parts, &mut writer)?;
     let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
     let toolstacks = domains(host).filter(|(_, vm)| vm.class == Class::Toolstack);
     let movers = movers::plan(&host.name, toolstacks, parts, options, &mut writer)?;
-    let plan = Plan { vms, links: links(host), guest_context, firmware, qemu, movers };
+    let plan = Plan { vms, links: links(host), guest_context, private_context, firmware, qemu, movers };
     Ok(writer.finish(&plan, &edition.key, keys::random()?))
 }
 

@@ -6,6 +6,7 @@ mod cloud;
 mod cpus;
 mod manifests;
 mod pc;
+mod private;
 mod pygrub;
 mod reader;
 mod shares;
@@ -26,6 +27,7 @@ pub use cloud::{Cloud, Secrets, StaticIp};
 pub(crate) use cloud::{SECRET_KEYS, is_key, is_text, keys_in};
 pub use cpus::{Affinity, CpuSet};
 pub use manifests::{GATE_PREFIX, GateNetwork, allow_entries, read_rule, rule_refusal};
+pub use private::{Application, MAX_PRIVATE, PRIVATE_PREFIX, PRIVATE_ROLE, split_private_name};
 pub use pygrub::Pygrub;
 pub use shares::Schedule;
 pub use spares::{SPARE_PREFIX, Spares};
@@ -93,6 +95,8 @@ pub struct Guest {
     /// What its Gate is told of the network, in place of asking DHCP.
     pub gate: GateNetwork,
     pub spares: Spares,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub private: Vec<Application>,
     pub on_poweroff: Action,
     pub on_reboot: Action,
     pub on_watchdog: Action,
@@ -129,6 +133,7 @@ impl Default for Guest {
             vifs: Vec::new(),
             gate: GateNetwork::default(),
             spares: Spares::default(),
+            private: Vec::new(),
             on_poweroff: Action::Destroy,
             on_reboot: Action::Restart,
             on_watchdog: Action::Destroy,
@@ -167,8 +172,8 @@ impl Guest {
         settings.script(vdevs.into_iter().map(guest_grub::device))
     }
 
-    /// Returns the keys and values that read as its PC, its UUID, its clock, its `cloud` and its
-    /// transaction.
+    /// Returns the keys and values that read as its PC, its UUID, its clock, its `cloud`, its
+    /// transaction and its private applications.
     pub fn machine_settings(&self) -> Vec<(&'static str, String)> {
         let mut settings = Vec::from_iter(self.pc.iter().flat_map(pc::settings));
         settings.extend(self.nvram.as_ref().map(|path| ("nvram", quoted(path))));
@@ -177,6 +182,7 @@ impl Guest {
         settings.extend(self.gate.setting());
         settings.extend(self.cloud.iter().flat_map(Cloud::settings));
         settings.extend(self.transaction.iter().flat_map(Transaction::settings));
+        settings.extend((!self.private.is_empty()).then(|| ("private", self.private_setting())));
         settings
     }
 
@@ -190,7 +196,10 @@ impl Guest {
     pub fn other_volumes(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
         let (kernel, ramdisk) = (self.kernel.clone(), self.ramdisk.clone());
         let paths = [("kernel", kernel), ("ramdisk", ramdisk), ("nvram", self.nvram())];
-        paths.into_iter().filter_map(|(key, path)| Some((key, path?)))
+        let mut private = self.private.clone();
+        let private = private.iter_mut().flat_map(Application::volumes);
+        let private = Vec::from_iter(private.map(|path| (PRIVATE_ROLE, std::mem::take(path))));
+        paths.into_iter().filter_map(|(key, path)| Some((key, path?))).chain(private)
     }
 
     /// Whether a host can run this, wherever it came from.
@@ -200,6 +209,7 @@ impl Guest {
         self.check_limits()?;
         self.check_shares()?;
         self.check_transaction()?;
+        self.check_private()?;
         self.cloud.as_ref().map_or(Ok(()), |cloud| cloud.check_against(&self.vifs))?;
         for (index, disk) in self.disks.iter().enumerate() {
             disk.runnable()?;
@@ -218,7 +228,7 @@ impl Guest {
             let help = format!("use {longest} bytes");
             return Err(Refusal::new("the name is too long for an HVM guest", help));
         }
-        Ok(())
+        self.check_private_names()
     }
 
     /// Refuses what a host would, once it had two of the guest's own devices side by side.

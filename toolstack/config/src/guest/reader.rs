@@ -53,6 +53,7 @@ impl Guest {
         }
         let name = settings.text("name")?;
         let mut reader = Reader { guest: Self::default(), settings };
+        reader.private()?;
         reader.kind()?;
         reader.shares()?;
         reader.boot()?;

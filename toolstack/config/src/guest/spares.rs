@@ -24,6 +24,9 @@ impl Guest {
         if self.name.len() > MAX_NAME {
             let help = format!("use {MAX_NAME} bytes");
             Err(Refusal::new("the name is too long for a guest with spares", help))
+        } else if self.private.iter().any(|it| self.name.len() + it.name.len() + 4 > MAX_NAME) {
+            let help = format!("use {} bytes for it and an application's together", MAX_NAME - 4);
+            Err(Refusal::new("the name is too long for spares with private applications", help))
         } else if self.transaction.is_some() {
             let help = "remove one of them; a spare's own disks are thrown away in any case";
             Err(Refusal::new("a transaction cannot have spares", help))

@@ -14,7 +14,7 @@ use crate::host::PATIENCE;
 use crate::launch::{self, Launch};
 use crate::lifecycle::{Phase, Record};
 use crate::manager::Guests;
-use crate::{qemu, steps};
+use crate::{private, qemu, steps};
 
 pub struct Arrival<'a> {
     pub id: &'a str,
@@ -57,6 +57,7 @@ impl Guests {
                 return Err(Error::OutOfStep);
             }
             launch::plug(cx, &record, |device| device.bus() != Bus::Vif)?;
+            private::start(cx, &mut record)?;
             qemu::equip(cx, &record)?;
             qemu::ask_own(cx, &record, QemuRequest::AwaitLoad)?;
             record.run.phase = Phase::Ready;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use xen_abi::{Class, DomId, Errno, Info, sys};
-use xoar_config::{GATE_PREFIX, QEMU_PREFIX};
+use xoar_config::{GATE_PREFIX, QEMU_PREFIX, split_private_name};
 
 use crate::domain::Domain;
 use crate::error::Result;
@@ -29,7 +29,7 @@ pub struct Changes {
 
 struct Owned {
     domain: Domain,
-    /// The name of the guest that the domain is, or whose QemuVM or Gate it is.
+    /// The name of the guest that the domain is, or that it serves alone.
     guest: String,
     is_qemu: bool,
 }
@@ -71,6 +71,7 @@ impl Changes {
         if let Some(info) = info.filter(is_ours) {
             let helped =
                 [QEMU_PREFIX, GATE_PREFIX].iter().find_map(|it| info.name().strip_prefix(it));
+            let helped = helped.or(split_private_name(info.name()).map(|(guest, _)| guest));
             let guest = helped.unwrap_or(info.name()).to_owned();
             self.by_guest.entry(guest.clone()).or_default().insert(id);
             self.due.insert(guest.clone());

@@ -85,7 +85,12 @@ impl Context {
     pub fn observe(&self, record: &Record) -> Result<Observed> {
         let (xen, qemu) = (&self.host.xen, record.run.qemu.as_ref());
         let is_replaced = self.registry.table().successor(record).is_some();
+        let mut private = [None; _];
+        for (seen, vm) in private.iter_mut().zip(&record.run.private) {
+            *seen = xen.find(vm.domain)?;
+        }
         Ok(Observed {
+            private,
             guest: xen.find(record.run.domain)?,
             qemu: qemu.map_or(Ok(None), |qemu| xen.find(qemu.domain))?,
             gate: record.run.gate.map_or(Ok(None), |gate| xen.find(gate.domain))?,

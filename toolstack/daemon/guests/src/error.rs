@@ -40,6 +40,11 @@ pub enum Error {
         kib = vm_settings::qemu::NVRAM_BYTES >> 10
     )]
     NotNvram(String),
+    #[error(
+        "with volume `{0}` its private files have more than {kib} KiB; leave large files to the guest",
+        kib = private_protocol::MAX_FILE_BYTES >> 10
+    )]
+    PrivateFilesTooLarge(String),
 
     // The request names something that does not exist.
     #[error("there is no guest `{0}`; `xoar list` shows those that exist")]
@@ -104,6 +109,10 @@ pub enum Error {
     NoPvDrivers(String),
     #[error("volume `{volume}` is in use by {guest}; only read-only disks can share one")]
     VolumeInUse { volume: String, guest: String },
+    #[error("volume `{volume}` is a private file of {guest}, which no guest may read")]
+    VolumeIsPrivate { volume: String, guest: String },
+    #[error("volume `{volume}` is a disk of {guest}, so it cannot be a private file")]
+    VolumeIsDisk { volume: String, guest: String },
     #[error("{guest} has a {device} already")]
     DeviceExists { guest: String, device: String },
     #[error("{device} is part of the emulated PC; take it out of the config and restart {guest}")]
@@ -243,7 +252,8 @@ impl Fault for Error {
     fn kind(&self) -> ErrorKind {
         use Error::*;
         match self {
-            Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_) => ErrorKind::Invalid,
+            Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_)
+            | PrivateFilesTooLarge(_) => ErrorKind::Invalid,
             CannotShrink { .. } | NoSuchCpu(_) => ErrorKind::Invalid,
             Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) => ErrorKind::Unsupported,
             Xen(Errno::EPERM | Errno::EACCES) => ErrorKind::Forbidden,
@@ -274,6 +284,8 @@ impl Fault for Error {
             | PausedAtSync
             | NoPvDrivers(_)
             | VolumeInUse { .. }
+            | VolumeIsPrivate { .. }
+            | VolumeIsDisk { .. }
             | DeviceExists { .. }
             | DeviceEmulated { .. }
             | SeedStays(_)

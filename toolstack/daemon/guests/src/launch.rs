@@ -19,7 +19,7 @@ use crate::resolve::{self, Wanted};
 use crate::room::Room;
 use crate::shim::DomainSize;
 use crate::xenbus::Readiness;
-use crate::{cd, gate, handover, link, manifests, qemu, shares, shim};
+use crate::{cd, gate, handover, link, manifests, private, qemu, shares, shim};
 
 /// A run that is to be started. The caller holds the lock on the guest's name.
 pub struct Launch<'a> {
@@ -94,6 +94,7 @@ impl<'a> Launch<'a> {
         let cx = self.cx;
         let qemu_mib = qemu::memory_mib(cx, &self.config)?;
         self.reserve_memory(self.config.memory(), qemu_mib)?;
+        private::reserve(cx, &self.config)?;
         self.resolve_devices()?;
         let backends = self.place_devices()?;
         let name = &self.config.name;
@@ -118,6 +119,7 @@ impl<'a> Launch<'a> {
         self.equip(&mut record, backends)?;
         record.run.qemu = qemu.map(|qemu| qemu::link(cx, &record, qemu, |_| true)).transpose()?;
         plug(cx, &record, |_| true)?;
+        private::start(cx, &mut record)?;
         qemu::start(cx, &record)?;
 
         if !self.paused {
@@ -202,6 +204,7 @@ impl<'a> Launch<'a> {
         let mut all = vifs.chain(self.devices.iter().flat_map(|it| it.device.manifest()));
         let has_gate = all.any(|manifest| manifest.rules.has_names());
         let asked_mib = asked_mib + if has_gate { gate::MEMORY_MIB.into() } else { 0 };
+        let asked_mib = asked_mib + private::memory_mib(&self.config);
         let room = Room::new(cx.services.toolstack(), &cx.host.xen.host()?);
         let reservations = &mut cx.registry.table().reservations;
         room.check(
@@ -294,12 +297,13 @@ impl<'a> Launch<'a> {
             domain,
             phase: Phase::Starting,
             backends: Vec::new(),
-            memory_mib,
+            memory_mib: memory_mib + private::memory_mib(&self.config),
             shim_mib,
             seen_mib: self.config.max_memory(),
             started_ns: self.cx.host.xen.host()?.uptime_ns,
             qemu: None,
             gate: None,
+            private: Vec::new(),
             has_new_rules: false,
             refusals: None,
             hotplug: None,

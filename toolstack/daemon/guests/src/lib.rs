@@ -14,6 +14,7 @@
 //! | `launch.rs`, `steps.rs`, `hotplug.rs`, `shares.rs` | The code that carries those steps out |
 //! | `manager.rs` | The operations that users ask for |
 //! | `manifests.rs`, `gate.rs`, `traffic.rs` | What a guest may reach, and what it has tried |
+//! | `private.rs` | The applications that keep secrets from it |
 //! | `spares.rs`, `take.rs` | Booted copies of a stored guest, and how one is handed out |
 //! | `departure.rs`, `arrival.rs`, `handover.rs` | A guest that is saved, restored or migrated |
 //!
@@ -45,6 +46,7 @@ mod manifests;
 mod monitor;
 mod movers;
 mod placement;
+mod private;
 mod provision;
 mod qemu;
 mod records;

@@ -15,7 +15,7 @@
 //!    are still missing.
 //! 2. It opens the kernel and the ramdisk, and has the Builder make the domains.
 //! 3. It links them to their backends, and plugs the devices in XenStore.
-//! 4. It starts the QemuVM of an HVM guest.
+//! 4. It starts the private applications, and the QemuVM of an HVM guest.
 //! 5. It saves the [`Record`].
 //!
 //! Before the last step there is no record, and a domain without one is destroyed. That is how a
@@ -34,13 +34,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use xen_abi::{DomId, Info, sys};
 use xoar_api::{Exit, ExitReason, MoveState};
-use xoar_config::{Action, GATE_PREFIX, QEMU_PREFIX};
+use xoar_config::{Action, GATE_PREFIX, MAX_PRIVATE, QEMU_PREFIX};
 
 use crate::device::{Device, Slot, is_default};
 use crate::domain::{Domain, is_live, is_suspended};
 use crate::error::{Error, Result};
 use crate::gate::{self, Gate};
 use crate::guest::Guest;
+use crate::private::{self, PrivateVm};
 use crate::shares::Shares;
 
 /// A run that lasts this long is not in a crash loop.
@@ -62,7 +63,8 @@ pub struct Run {
     pub phase: Phase,
     /// The backend of each of the guest's devices.
     pub backends: Vec<(Slot, DomId)>,
-    /// The memory of its domains, which includes the PV shim's, the QemuVM's and the Gate's.
+    /// The memory of its domains, which includes the PV shim's, the QemuVM's, the Gate's and that
+    /// of its private applications.
     pub memory_mib: u64,
     /// The PV shim's part of that.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -75,6 +77,8 @@ pub struct Run {
     pub qemu: Option<QemuVm>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub gate: Option<Gate>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private: Vec<PrivateVm>,
     /// Whether its manifests have rules that may not be in force yet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_new_rules: bool,
@@ -207,6 +211,8 @@ pub enum Step {
     EnforceRules,
     /// Starts, replaces or removes the guest's Gate.
     TendGate,
+    /// Replaces the private applications that have crashed or are gone.
+    TendPrivate,
 }
 
 /// What there is to see of a run at one moment.
@@ -216,6 +222,7 @@ pub struct Observed {
     pub guest: Option<Info>,
     pub qemu: Option<Info>,
     pub gate: Option<Info>,
+    pub private: [Option<Info>; MAX_PRIVATE],
     /// Whether a later run has replaced this one.
     pub is_replaced: bool,
     pub uptime_ns: u64,
@@ -228,7 +235,10 @@ impl Record {
         let guest = seen.guest.filter(|info| !info.is(sys::XOAR_STATE_dying));
         let stopped = self.stop_reason(seen);
         match self.run.phase {
-            Phase::Ending { .. } if seen.guest.or(seen.qemu).or(seen.gate).is_some() => {
+            Phase::Ending { .. }
+                if seen.guest.or(seen.qemu).or(seen.gate).is_some()
+                    || seen.private.iter().any(Option::is_some) =>
+            {
                 Some(Step::DestroyDomains)
             }
             Phase::Ending { reason, restart: true } if !seen.is_replaced => {
@@ -252,6 +262,9 @@ impl Record {
                     && gate::due_ns(self, seen).is_some_and(|due| due <= seen.uptime_ns) =>
             {
                 Some(Step::TendGate)
+            }
+            Phase::Running if private::due_ns(self, seen).is_some_and(|it| it <= seen.uptime_ns) => {
+                Some(Step::TendPrivate)
             }
             Phase::BackingOff { reason, until_ns } if seen.uptime_ns >= until_ns => {
                 Some(Step::EndBackoff(reason))
@@ -317,9 +330,10 @@ impl Record {
     pub fn misnamed(&self, seen: &Observed) -> impl Iterator<Item = (DomId, String)> {
         let domains =
             [(seen.guest, ""), (seen.qemu, QEMU_PREFIX), (seen.gate, GATE_PREFIX)].into_iter();
-        domains.filter_map(|(info, prefix)| {
+        let domains = domains.map(|(info, prefix)| (info, format!("{prefix}{}", self.name())));
+        let private = self.guest.config.private.iter().map(|it| it.vm_name(self.name()));
+        domains.chain(seen.private.into_iter().zip(private)).filter_map(|(info, name)| {
             let info = info.filter(|info| !info.is(sys::XOAR_STATE_dying))?;
-            let name = format!("{prefix}{}", self.name());
             (info.name() != name).then_some((info.domid, name))
         })
     }
@@ -340,13 +354,14 @@ impl Record {
         &self.guest.config.name
     }
 
-    /// Returns the guest's domain, and then its QemuVM's and its Gate's if it has those.
+    /// Returns the guest's domain, and then those that serve it alone.
     pub fn domains(&self) -> Vec<Domain> {
         let qemu = self.run.qemu.as_ref().map(|qemu| qemu.domain);
         [self.run.domain]
             .into_iter()
             .chain(qemu)
             .chain(self.run.gate.map(|gate| gate.domain))
+            .chain(self.run.private.iter().map(|vm| vm.domain))
             .collect()
     }
 
@@ -446,6 +461,7 @@ pub mod tests {
             started_ns: 0,
             qemu: None,
             gate: None,
+            private: Vec::new(),
             has_new_rules: false,
             refusals: None,
             hotplug: None,

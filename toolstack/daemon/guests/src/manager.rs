@@ -10,7 +10,7 @@ use xoar_api::{
     Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, GuestAction, Pin, Schedule,
     SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
 };
-use xoar_config::{GATE_PREFIX, Source};
+use xoar_config::{GATE_PREFIX, Source, split_private_name};
 
 use crate::context::{Context, Settings};
 use crate::device::{Bus, Device, Slot};
@@ -24,7 +24,7 @@ use crate::provision::{self, Provision};
 use crate::services::ServiceVms;
 use crate::sync::poll_deadline;
 use crate::view::{self, RunConsole};
-use crate::{cd, gate, hotplug, manifests, monitor, qemu, resolve, shares, steps};
+use crate::{cd, gate, hotplug, manifests, monitor, private, qemu, resolve, shares, steps};
 
 /// All guests of one Toolstack. Any number of threads may use it at once, and operations on
 /// different guests wait for each other only while the Builder builds.
@@ -118,9 +118,12 @@ impl Guests {
     }
 
     /// Returns once the guest's domains are gone. This also takes a QemuVM, whose guest then
-    /// counts as crashed, and a Gate, which is then replaced.
+    /// counts as crashed, and a Gate or a private application, which is then replaced.
     pub fn destroy(&self, guest: &str) -> Result<()> {
         let cx = &self.0;
+        if let Some((guest, name)) = split_private_name(guest) {
+            return self.change(guest, |mut record| private::restart(cx, &mut record, name, PATIENCE));
+        }
         if let Some(guest) = guest.strip_prefix(GATE_PREFIX) {
             return self.with_record(guest, &[], |record| match record.run.gate {
                 Some(_) => gate::stop(cx, &record),
@@ -460,6 +463,13 @@ impl Guests {
     /// Returns the serial number of a guest's newest run, also if that has ended lately.
     pub fn latest_run(&self, guest: &str) -> Result<u64> {
         self.0.registry.table().find_run(guest).ok_or_else(|| Error::NoSuchGuest(guest.into()))
+    }
+
+    /// Returns the serial number of the VM with a name such as `private/web/keys`, if it is one.
+    pub fn private_run(&self, vm: &str) -> Option<Result<u64>> {
+        let (guest, name) = split_private_name(vm)?;
+        let serial = |it: Record| Ok(it.run.private[private::find(&it, name)?].domain.serial);
+        Some(self.0.registry.find(guest).and_then(serial))
     }
 
     pub fn previous_run(&self, guest: &str) -> Result<u64> {

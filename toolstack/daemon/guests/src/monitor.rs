@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::lifecycle::{Phase, Record};
 use crate::sync::NameGuard;
-use crate::{gate, steps};
+use crate::{gate, private, steps};
 
 /// The most guests that take steps at one time, which bounds the memory for their threads.
 const MAX_THREADS: usize = 64;
@@ -112,7 +112,7 @@ fn time_until_work(cx: &Context, name: &str) -> Result<Option<Duration>> {
         }
         let until_ns = match record.run.phase {
             Phase::BackingOff { until_ns, .. } => Some(until_ns),
-            Phase::Running => gate::due_ns(&record, &seen),
+            Phase::Running => [gate::due_ns, private::due_ns].iter().filter_map(|due| due(&record, &seen)).min(),
             _ => None,
         };
         if let Some(until_ns) = until_ns {

@@ -14,8 +14,8 @@ use crate::device::{is_temporary, made_up_name};
 use crate::error::{Error, Result};
 use crate::guest::Config;
 use crate::lifecycle::Record;
-use crate::link;
 use crate::resolve::{self, Wanted};
+use crate::{link, private};
 
 /// Remembers what it has made. The caller holds the lock on the guest's name.
 pub struct Provision<'a> {
@@ -34,6 +34,7 @@ impl<'a> Provision<'a> {
     pub fn disk(&mut self, disk: &Disk) -> Result<Wanted> {
         let host = &self.cx.host;
         if let Some(base) = &disk.base {
+            private::require_public(self.cx, base)?;
             let cloned = host.provisioner.clone_base(disk, base);
             self.made.extend(cloned.map_err(|it| it.about(format_args!("disk {}", disk.vdev)))?);
         }

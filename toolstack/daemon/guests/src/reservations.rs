@@ -4,7 +4,7 @@
 //! each other. A reservation belongs to the guest's name, and so lasts across a reboot. Every
 //! question is answered from an index, and never by going through all guests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use xen_abi::DomId;
 
@@ -20,12 +20,15 @@ pub struct Reservations {
     volumes: BTreeMap<(DomId, String), BTreeMap<(String, Slot), bool>>,
     /// How many devices of each constraint group a backend has.
     groups: BTreeMap<DomId, BTreeMap<String, usize>>,
+    /// The guests that have a volume of that name as a private file.
+    private: BTreeMap<String, BTreeSet<String>>,
 }
 
 #[derive(Default)]
 struct Held {
     memory_mib: u64,
     devices: Vec<(Device, DomId)>,
+    private: BTreeSet<String>,
 }
 
 /// What a number of guests take from a Toolstack's limits.
@@ -58,6 +61,7 @@ impl Reservations {
         device: &Device,
         mut candidates: Vec<Candidate>,
     ) -> Result<DomId> {
+        device.volume().map_or(Ok(()), |volume| self.require_public(volume))?;
         self.remove_device(name, device.slot());
         // Xen does not know yet of the devices that are reserved and not linked.
         for candidate in candidates.iter_mut().filter(|it| it.group.is_none()) {
@@ -86,6 +90,28 @@ impl Reservations {
         }
     }
 
+    /// Keeps a volume from every guest, unless one has it already on one of those `backends`.
+    pub fn add_private(&mut self, name: &str, volume: &str, backends: &[DomId]) -> Result<()> {
+        if let Some((guest, _)) = backends.iter().find_map(|it| self.users(*it, volume).next()) {
+            return Err(Error::VolumeIsDisk { volume: volume.into(), guest: guest.into() });
+        }
+        self.keep_private(name, volume);
+        Ok(())
+    }
+
+    /// Reserves a private file that has been added before.
+    pub fn keep_private(&mut self, name: &str, volume: &str) {
+        self.guests.entry(name.into()).or_default().private.insert(volume.into());
+        self.private.entry(volume.into()).or_default().insert(name.into());
+    }
+
+    pub fn require_public(&self, volume: &str) -> Result<()> {
+        match self.private.get(volume).and_then(BTreeSet::first) {
+            Some(guest) => Err(Error::VolumeIsPrivate { volume: volume.into(), guest: guest.clone() }),
+            None => Ok(()),
+        }
+    }
+
     fn remove_device(&mut self, name: &str, slot: Slot) {
         let Some(Held { devices, .. }) = self.guests.get_mut(name) else { return };
         let Some(index) = devices.iter().position(|(it, _)| it.slot() == slot) else { return };
@@ -110,7 +136,14 @@ impl Reservations {
         for slot in Vec::from_iter(devices.map(|(device, _)| device.slot())) {
             self.remove_device(name, slot);
         }
-        self.memory_mib -= self.guests.remove(name).map_or(0, |held| held.memory_mib);
+        let held = self.guests.remove(name).unwrap_or_default();
+        self.memory_mib -= held.memory_mib;
+        for volume in held.private {
+            let guests = self.private.entry(volume.clone()).or_default();
+            if guests.remove(name) && guests.is_empty() {
+                self.private.remove(&volume);
+            }
+        }
     }
 
     /// Returns the guests that have a volume, each with whether it writes. A writer is alone.

@@ -15,7 +15,7 @@ use crate::host::PATIENCE;
 use crate::launch::Launch;
 use crate::lifecycle::{Observed, Phase, Record, Step, shutdown_reason};
 use crate::unbootable::boot_error;
-use crate::{gate, hotplug, link, manifests, movers, provision, qemu, shares, traffic};
+use crate::{gate, hotplug, link, manifests, movers, private, provision, qemu, shares, traffic};
 
 /// An exit holds this much of the error of a failed restart.
 const MAX_ERROR_CHARS: usize = 300;
@@ -97,6 +97,7 @@ fn take(
         Step::RenameDomains => rename_domains(cx, &record, seen),
         Step::EnforceRules => manifests::enforce(cx, &mut record),
         Step::TendGate => gate::tend(cx, &mut record, patience),
+        Step::TendPrivate => private::tend(cx, &mut record, seen, patience),
     }
 }
 

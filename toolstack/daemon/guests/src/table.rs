@@ -59,6 +59,9 @@ impl Table {
             for (device, backend) in record.devices() {
                 self.reservations.add_device(name, device, backend);
             }
+            for volume in record.run.private.iter().flat_map(|vm| &vm.volumes) {
+                self.reservations.keep_private(name, volume);
+            }
         }
     }
 

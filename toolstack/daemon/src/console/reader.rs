@@ -53,8 +53,8 @@ impl Console {
         let serial = match query.serial {
             Some(serial) => serial,
             None if query.previous => guests.previous_run(guest)?,
-            None => guests
-                .latest_run(guest)
+            None => (guests.private_run(guest))
+                .unwrap_or_else(|| guests.latest_run(guest))
                 .or_else(|it| console.client.lock().find(guest).or(Err(it)))?,
         };
         // This is asked before the wait, in which the run may go.
@@ -71,9 +71,11 @@ impl Console {
         mut input: &[u8],
     ) -> Result<()> {
         let console = self.0.as_ref().ok_or(Error::NoConsole)?;
-        let serial = query.serial.map_or_else(|| guests.describe(guest).map(|it| it.serial), Ok)?;
+        let private = guests.private_run(guest).transpose()?;
+        let serial = query.serial.or(private);
+        let serial = serial.map_or_else(|| guests.describe(guest).map(|it| it.serial), Ok)?;
         // The Console would also let this Toolstack type to a service VM, or to itself.
-        if !guests.console(serial, None)?.is_current {
+        if private != Some(serial) && !guests.console(serial, None)?.is_current {
             return Err(Error::RunEnded(guest.into()));
         }
         let writer = guests.console(serial, query.kind)?.writer;

@@ -7,7 +7,7 @@ use manifest::{Change, Manifest};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use xoar_api::DefineGuest;
-use xoar_config::{Checked, Disk, Guest, Mac, Refusal, Source, Vif};
+use xoar_config::{Application, PRIVATE_ROLE, Checked, Disk, Guest, Mac, Refusal, Source, Vif};
 use xoar_config::{add_override, allow_entries, quoted, quoted_list, rule_refusal};
 use xoar_guests::device::{Bus, Device, random_mac, random_uuid};
 
@@ -186,18 +186,25 @@ impl Definition {
     }
 
     /// Lets `redirect` change each path that means a volume, and a disk's backend. It is also given
-    /// the disk's vdev, or else `kernel`, `ramdisk`, `nvram` or `base`.
+    /// the disk's vdev, or else `kernel`, `ramdisk`, `nvram`, `private` or `base`.
     pub fn redirect(
         &mut self,
         redirect: impl Fn(&str, &mut String, &mut Option<String>),
     ) -> Result<()> {
         let before = self.parse()?;
-        for (key, old) in before.other_volumes() {
+        for (key, old) in before.other_volumes().filter(|(key, _)| *key != PRIVATE_ROLE) {
             let mut new = old.clone();
             redirect(key, &mut new, &mut None);
             if new != old {
                 self.set(key, &new);
             }
+        }
+        let mut after = before.clone();
+        for path in after.private.iter_mut().flat_map(Application::volumes) {
+            redirect(PRIVATE_ROLE, path, &mut None);
+        }
+        if after.private != before.private {
+            add_override(&mut self.overrides, &format!("private={}", after.private_setting()));
         }
         let mut disks = before.disks.clone();
         for disk in &mut disks {

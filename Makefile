@@ -60,8 +60,8 @@ guest: linux-programs
 test-parts: parts
 	@scripts/build-xen.sh --intel-lab
 	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe random-probe \
-		toolstack-probe
-	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur site-probe
+		toolstack-probe private-probe
+	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur site-probe lying-host
 	@tests/xenstored/build.sh
 	@tests/system/tests/network/fetch-prometheus.sh
 	@tests/guest/build-debian.sh

@@ -29,7 +29,8 @@ fn rule(out: &mut String, verb: &str, source: &str, targets: &str, what: &str) -
 
 /// Everything that follows Xen's own definitions. With `trace`, Xen logs each use of a privilege.
 pub fn source(plan: &[Vm], trace: bool) -> Result<String, fmt::Error> {
-    let implied = [Class::Guest, Class::Private, Class::Bootstrapper, Class::MoverOut, Class::MoverIn];
+    let implied =
+        [Class::Guest, Class::Private, Class::Bootstrapper, Class::MoverOut, Class::MoverIn];
     let implied = implied.map(|class| Vm::new(class.name(), class));
     let vms: Vec<&Vm> = implied.iter().chain(plan).collect();
     let mut text = String::new();

@@ -70,7 +70,8 @@ impl Vm {
 
     /// Its sections of `rights.txt`, which are also its attributes.
     pub(crate) fn kinds(&self) -> Vec<String> {
-        let passing = [Class::Guest, Class::Qemu, Class::Private, Class::Bootstrapper, Class::PciBack];
+        let passing =
+            [Class::Guest, Class::Qemu, Class::Private, Class::Bootstrapper, Class::PciBack];
         let is_mover = matches!(self.class, Class::MoverOut | Class::MoverIn);
         let stays = !passing.contains(&self.class) && !is_mover;
         let kinds = [

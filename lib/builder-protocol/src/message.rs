@@ -21,8 +21,16 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 8] =
-        [Self::Pvh, Self::Pv, Self::PvhGrub, Self::PvGrub, Self::Hvm, Self::QemuVm, Self::HvmUefi, Self::Private];
+    const ALL: [Self; 8] = [
+        Self::Pvh,
+        Self::Pv,
+        Self::PvhGrub,
+        Self::PvGrub,
+        Self::Hvm,
+        Self::QemuVm,
+        Self::HvmUefi,
+        Self::Private,
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -60,7 +60,10 @@ pub enum Call<'a> {
     OpenUi(Descriptor),
     Listen(Descriptor, #[serde(borrow)] Address<'a>),
     Connect(Descriptor, #[serde(borrow)] Address<'a>),
-    Accept { new: Descriptor, listener: Descriptor },
+    Accept {
+        new: Descriptor,
+        listener: Descriptor,
+    },
     Close(Descriptor),
     Read(Descriptor, u32),
     /// The data follows.
@@ -73,7 +76,10 @@ pub enum Call<'a> {
     Unlink(&'a str),
     Mkdir(&'a str),
     Rename(&'a str, &'a str),
-    Poll { wanted: Vec<(Descriptor, Interest)>, wait_ms: Option<u32> },
+    Poll {
+        wanted: Vec<(Descriptor, Interest)>,
+        wait_ms: Option<u32>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

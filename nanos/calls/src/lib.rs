@@ -17,7 +17,9 @@ mod xen;
 pub use error::Error;
 pub use machine::{Machine, Wait};
 pub use private_protocol::Side;
-pub use private_protocol::call::{Address, Interest, MAX_DATA, MAX_DESCRIPTORS, Mode, Seek, Status};
+pub use private_protocol::call::{
+    Address, Interest, MAX_DATA, MAX_DESCRIPTORS, Mode, Seek, Status,
+};
 pub use system::{Fd, System};
 pub use tainted::Tainted;
 pub use xen::{Xen, start};

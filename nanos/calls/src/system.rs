@@ -156,7 +156,8 @@ impl<'a, M: Machine> System<'a, M> {
         call: impl FnOnce(Descriptor) -> Call<'b>,
     ) -> Result<Fd> {
         let Fd(fd) = self.free()?;
-        self.guest.call(&call(fd), &[], |answer, _| (answer == Answer::Opened(fd)).then_some(()))?;
+        self.guest
+            .call(&call(fd), &[], |answer, _| (answer == Answer::Opened(fd)).then_some(()))?;
         self.add(Open::Guest(session))
     }
 
@@ -178,7 +179,8 @@ impl<'a, M: Machine> System<'a, M> {
 /// Calls on a descriptor.
 impl<'a, M: Machine> System<'a, M> {
     pub fn side(&mut self, fd: Fd) -> Result<Side> {
-        self.get(fd).map(|it| if matches!(it, Open::Guest(_)) { Side::Guest } else { Side::Private })
+        self.get(fd)
+            .map(|it| if matches!(it, Open::Guest(_)) { Side::Guest } else { Side::Private })
     }
 
     /// The descriptor is free afterwards, whatever the outcome.
@@ -230,7 +232,9 @@ impl<'a, M: Machine> System<'a, M> {
                 let bytes = &bytes[..bytes.len().min(MAX_DATA)];
                 let possible = bytes.len().min(1)..=bytes.len();
                 self.guest.call(&Call::Write(fd.0), bytes, |answer, _| match answer {
-                    Answer::Written(count) => Some(count as usize).filter(|it| possible.contains(it)),
+                    Answer::Written(count) => {
+                        Some(count as usize).filter(|it| possible.contains(it))
+                    }
                     _ => None,
                 })
             }

@@ -128,7 +128,9 @@ impl Machine for Xen {
             port.take();
             if buffer.load(ANSWERED).is(number) {
                 let length = buffer.load(ANSWER_LENGTH).at_most(answer.len() as u32);
-                return Ok(buffer.read(MESSAGE, &mut answer[..length.ok_or(Error::FalseAnswer)? as usize]));
+                return Ok(
+                    buffer.read(MESSAGE, &mut answer[..length.ok_or(Error::FalseAnswer)? as usize])
+                );
             } else if has_passed(deadline) {
                 return Err(Error::Silent);
             }

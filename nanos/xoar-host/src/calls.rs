@@ -56,7 +56,9 @@ impl Descriptors {
             Call::Null | Call::Poll { .. } => Answer::Done,
             Call::Open(fd, path, mode) => self.add(fd, |_| Ok(Open::File(open(path, mode)?)))?,
             Call::OpenUi(fd) => self.add(fd, |_| Ok(Open::Ui))?,
-            Call::Listen(fd, address) => self.add(fd, |_| sockets::listen(address).map(Open::File))?,
+            Call::Listen(fd, address) => {
+                self.add(fd, |_| sockets::listen(address).map(Open::File))?
+            }
             Call::Connect(fd, address) => {
                 self.add(fd, |_| sockets::connect(address).map(Open::File))?
             }
@@ -69,7 +71,9 @@ impl Descriptors {
                 let file = self.get(fd, Interest::Read)?;
                 if matches!(self.0[&fd], Open::Ui) {
                     let files = &mut [PollFd::new(&file, PollFlags::IN)];
-                    (poll(files, Some(&Timespec::default()))? > 0).then_some(()).ok_or(Errno::AGAIN)?;
+                    (poll(files, Some(&Timespec::default()))? > 0)
+                        .then_some(())
+                        .ok_or(Errno::AGAIN)?;
                 }
                 read.resize(MAX_DATA.min(most as usize), 0);
                 let count = retry_on_intr(|| rustix::io::read(file, &mut read[..]))?;
@@ -138,7 +142,8 @@ impl Descriptors {
             files.push(PollFd::from_borrowed_fd(self.get(fd, interest)?, flags));
         }
         files.extend(own.iter().map(|file| PollFd::new(file, PollFlags::IN)));
-        let limit = wait_ms.and_then(|ms| Timespec::try_from(Duration::from_millis(ms.into())).ok());
+        let limit =
+            wait_ms.and_then(|ms| Timespec::try_from(Duration::from_millis(ms.into())).ok());
         let count = retry_on_intr(|| poll(&mut files, limit.as_ref()))?;
         let ready = wanted.iter().zip(&files).filter(|(_, file)| !file.revents().is_empty());
         let ready = Vec::from_iter(ready.map(|((fd, _), _)| *fd));

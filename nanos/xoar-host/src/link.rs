@@ -42,7 +42,10 @@ impl Application {
         }
         for driver in ["evtchn", "gntalloc"] {
             let device = format!("/dev/xen/{driver}");
-            ensure!(Path::new(&device).exists(), "{device} is missing; run `modprobe xen-{driver}`");
+            ensure!(
+                Path::new(&device).exists(),
+                "{device} is missing; run `modprobe xen-{driver}`"
+            );
         }
         let node = format!("{NOTICES}/{name}");
         store.watch(&node, NOTICES)?;
@@ -61,9 +64,19 @@ impl Application {
             match notice.map(|notice| (notice, self.offer(notice))) {
                 Some((notice, Ok((offer, buffer, channel)))) => {
                     let (application, call, is_replaced) = (self, 0, false);
-                    return Ok(Link { application, notice, offer, buffer, channel, call, is_replaced });
+                    return Ok(Link {
+                        application,
+                        notice,
+                        offer,
+                        buffer,
+                        channel,
+                        call,
+                        is_replaced,
+                    });
                 }
-                Some((_, Err(error))) => eprintln!("xoar-host: {error:#}; waiting for its next start"),
+                Some((_, Err(error))) => {
+                    eprintln!("xoar-host: {error:#}; waiting for its next start")
+                }
                 None => {}
             }
             self.store.wait_event()?;

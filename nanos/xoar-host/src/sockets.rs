@@ -33,7 +33,8 @@ pub fn connect(address: Address) -> io::Result<OwnedFd> {
         Address::Tcp(address) => {
             let socket = TcpStream::connect_timeout(&address, CONNECT_TIME);
             let is_late = |error: &io::Error| error.kind() == io::ErrorKind::TimedOut;
-            let socket = socket.map_err(|it| if is_late(&it) { Errno::TIMEDOUT.into() } else { it })?;
+            let socket =
+                socket.map_err(|it| if is_late(&it) { Errno::TIMEDOUT.into() } else { it })?;
             socket.set_nonblocking(true).map(|()| socket.into())
         }
     }

@@ -31,7 +31,8 @@ nanos::entry!(run);
 
 fn run(boot: Boot) -> Result<Infallible, Error> {
     let system = &mut nanos_calls::start(&boot)?;
-    let (path, socket) = (boot.option("key").unwrap_or(KEY), boot.option("socket").unwrap_or(SOCKET));
+    let (path, socket) =
+        (boot.option("key").unwrap_or(KEY), boot.option("socket").unwrap_or(SOCKET));
     let (key, side) = loop {
         match load(system, path) {
             Err(Error::Unreadable(_, nanos_calls::Error::NoHost)) => {}

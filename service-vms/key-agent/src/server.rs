@@ -34,7 +34,8 @@ impl Server {
 
     /// Waits for work and does it. Returns how many signatures that took.
     pub fn turn(&mut self, system: &mut System<impl Machine>, key: &Key) -> Result<u64> {
-        let interest = |it: &Client| if it.unsent.is_empty() { Interest::Read } else { Interest::Write };
+        let interest =
+            |it: &Client| if it.unsent.is_empty() { Interest::Read } else { Interest::Write };
         let clients = self.clients.iter().map(|(fd, client)| (*fd, interest(client)));
         let wanted = Vec::from_iter(clients.chain([(self.listener, Interest::Read)]));
         let (ready, mut signatures) = (system.poll(&wanted, None)?, 0);

@@ -43,6 +43,7 @@ const GOALS: &[(&str, Goal)] = &[
     ("pool-snapshot-4g", AtMost(2.0)),
     ("manifest-address", AtMost(1.0 / 0.97)),
     ("manifest-name", AtMost(1.0 / 0.8)),
+    ("private-ssh-copy", AtMost(1.06)),
     ("tx-postmark", AtMost(1.0 / 0.9)),
     ("tx-postmark-used", AtMost(1.0 / 0.9)),
     ("migrate-downtime", AtMost(1.0)),

@@ -14,6 +14,7 @@ mod microreboots;
 mod moves;
 mod plan;
 mod pool;
+mod private;
 mod qemu_log;
 mod restarts;
 mod results;
@@ -34,9 +35,10 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 7] = [
+const OTHERS: [Topic; 8] = [
     ("spares", spares::run),
     ("manifests", manifests::run),
+    ("private", private::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
     ("microreboots", |_, results| microreboots::run(results)),

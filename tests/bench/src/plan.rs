@@ -22,11 +22,20 @@ pub const COMPARED: [&str; 10] = [
     "counts",
 ];
 /// The topics that boot hosts of their own, or none.
-const OTHERS: [&str; 7] =
-    ["spares", "manifests", "moves", "restarts", "microreboots", "storage", "audit"];
+const OTHERS: [&str; 8] =
+    ["spares", "manifests", "private", "moves", "restarts", "microreboots", "storage", "audit"];
 /// Topics that need an emulator to boot or to watch.
-const LAB_ONLY: [&str; 8] =
-    ["boot", "counts", "spares", "manifests", "moves", "restarts", "microreboots", "storage"];
+const LAB_ONLY: [&str; 9] = [
+    "boot",
+    "counts",
+    "spares",
+    "manifests",
+    "private",
+    "moves",
+    "restarts",
+    "microreboots",
+    "storage",
+];
 /// The topics that `cost` stands for. They need the emulator too.
 const COSTS: [&str; 4] = ["cost-wget", "cost-ab", "cost-postmark", "cost-kernel-build"];
 /// The topics that `pool` stands for, which also count instructions.

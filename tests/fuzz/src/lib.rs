@@ -16,6 +16,7 @@ mod kernel;
 mod manifests;
 mod net;
 mod pool;
+mod private;
 mod recovery_box;
 mod rings;
 mod saved_guest;
@@ -66,6 +67,9 @@ pub const TARGETS: &[Target] = &[
     target("tx-rule", transactions::rule, transactions::rule_seeds),
     target("tx-report", transactions::report, transactions::report_seeds),
     target("tx-disk", transactions::disk, transactions::disk_seeds),
+    target("private-text", private::text, private::text_seeds),
+    target("private-answers", private::answers, private::answer_seeds),
+    target("ssh-agent", private::agent, private::agent_seeds),
 ];
 
 impl Target {

@@ -79,11 +79,16 @@ impl HostBuilder {
 
     /// Adds a volume with the guests' initrd plus `programs` in `/bin`, with their libraries.
     pub fn initrd_volume(self, name: &str, programs: &[impl AsRef<Path>]) -> Self {
+        self.initrd_volume_from(name, "guest/initrd", programs)
+    }
+
+    /// Does the same with another of the built initrds.
+    pub fn initrd_volume_from(self, name: &str, base: &str, programs: &[impl AsRef<Path>]) -> Self {
         let mut pack = Command::new(repository("tests/guest/pack.sh"));
         pack.arg(self.xoar.home().join(format!("{name}.root")));
         let packed = pack.args(programs.iter().map(AsRef::as_ref)).output().expect("pack.sh");
         assert!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
-        let base = fs::read(part("guest/initrd")).expect("run `make guest`");
+        let base = fs::read(part(base)).expect("run `make guest`");
         let file = self.xoar.file(&format!("{name}.cpio"), [base, packed.stdout].concat());
         self.volume(name, file)
     }

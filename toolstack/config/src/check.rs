@@ -8,7 +8,8 @@ use crate::local::with_local_files;
 use crate::overrides::overridden;
 use crate::settings::Settings;
 use crate::{
-    Application, Checked, Class, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source, wiring,
+    Application, Checked, Class, Diagnostic, Guest, HOST_FILE, Host, Service, Severity, Source,
+    wiring,
 };
 
 pub struct Report {

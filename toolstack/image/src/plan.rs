@@ -55,7 +55,8 @@ pub fn archive(
     let qemu = host.qemu.as_ref().map(|vm| qemu(vm, parts, &mut writer)).transpose()?;
     let toolstacks = domains(host).filter(|(_, vm)| vm.class == Class::Toolstack);
     let movers = movers::plan(&host.name, toolstacks, parts, options, &mut writer)?;
-    let plan = Plan { vms, links: links(host), guest_context, private_context, firmware, qemu, movers };
+    let plan =
+        Plan { vms, links: links(host), guest_context, private_context, firmware, qemu, movers };
     Ok(writer.finish(&plan, &edition.key, keys::random()?))
 }
 

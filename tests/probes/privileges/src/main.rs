@@ -15,7 +15,7 @@ use alloc::string::String;
 use core::time::Duration;
 
 use attempt::{Operation, Outcome};
-use nanos::abi::{DOMID_SELF, Identity, Seal, sys, text};
+use nanos::abi::{Class, DOMID_SELF, Identity, Seal, sys, text};
 use nanos::event::Port;
 use nanos::{Boot, DomId, Shared, XEN, grant, log, ring, time};
 use nanos_heap as _;
@@ -46,7 +46,11 @@ fn run(boot: Boot) {
                 let linked = XEN.link(domains.get("client"), domains.get("service"), 0, "red");
                 log!("another group: {:?}", linked.err());
             }
-            "create" => create(&boot, domains.get("guest"), domains.get("owner")),
+            "link-private" => link_private(&domains),
+            "create" => create(&boot, Class::Guest, domains.get("guest"), domains.get("owner")),
+            "create-private" => {
+                create(&boot, Class::Private, domains.get("vm"), domains.get("owner"))
+            }
             "seal" => {
                 let seal = Seal { domid: domains.get("guest"), ..Default::default() };
                 XEN.seal(seal).expect("sealing");
@@ -84,16 +88,28 @@ fn chatter() {
     }
 }
 
-/// As a Builder: makes a guest with one page, and writes to it.
-fn create(boot: &Boot, domid: DomId, owner: DomId) {
+/// As a Toolstack: gives a private application its guest, and then tries for more.
+fn link_private(domains: &Domains) {
+    let [vm, own, third, backend] = ["vm", "own", "third", "backend"].map(|it| domains.get(it));
+    let link = |client, service| XEN.link(client, service, 0, "").err();
+    log!("private: itself {:?}, a backend {:?}", link(DOMID_SELF, vm), link(vm, backend));
+    log!("private: its guest {:?}, a third {:?}", link(own, vm), link(third, vm));
+    log!("private: unlink {:?}", XEN.unlink(own, vm).err());
+}
+
+/// As a Builder: makes a domain with one page, and writes to it.
+fn create(boot: &Boot, class: Class, domid: DomId, owner: DomId) {
     let identity = Identity {
         name: text::field(&alloc::format!("made-{domid}")).expect("a short name"),
         memory_pages: 256,
         owner,
+        vm_class: class as u8,
         ..Default::default()
     };
-    let sid =
-        boot.option("guest_sid").and_then(|sid| sid.parse().ok()).expect("a Builder's rights");
+    let sid = boot
+        .option(&alloc::format!("{class}_sid"))
+        .and_then(|sid| sid.parse().ok())
+        .expect("a Builder's rights");
     let platform = domain_builder::Platform::Pvh;
     let machine = domain_builder::Machine {
         domid,
@@ -145,7 +161,10 @@ fn emulate(boot: &Boot, domains: &Domains) {
 }
 
 fn operations(boot: &Boot) -> impl Iterator<Item = Operation> {
-    core::str::from_utf8(boot.module).expect("a list of operations").lines().map(Operation::parse)
+    // A private application has them as its one file.
+    let list =
+        private_protocol::Bundle::decode(boot.module).map_or(boot.module, |it| it.files[0].1);
+    core::str::from_utf8(list).expect("a list of operations").lines().map(Operation::parse)
 }
 
 /// Maps what the guest with the next id has granted this one.

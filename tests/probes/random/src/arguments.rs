@@ -186,13 +186,17 @@ fn text<const N: usize>(rng: &mut Rng) -> [c_char; N] {
 
 pub fn identity(rng: &mut Rng) -> Identity {
     let odd = rng.u8(..8) == 0;
-    let class = if rng.u8(..4) == 0 { sys::XOAR_CLASS_qemu } else { sys::XOAR_CLASS_guest };
+    let class = match rng.u8(..8) {
+        0..2 => sys::XOAR_CLASS_qemu,
+        2 => sys::XOAR_CLASS_private,
+        _ => sys::XOAR_CLASS_guest,
+    };
     Identity {
         name: text(rng),
         version: text(rng),
         memory_pages: if odd { edgy(rng) as u32 } else { 512 },
         owner: domains::toolstack(rng),
-        vm_class: if odd { rng.u8(..14) } else { class as u8 },
+        vm_class: if odd { rng.u8(..16) } else { class as u8 },
         policy: if odd { rng.u8(..4) } else { 0 },
         ..Default::default()
     }

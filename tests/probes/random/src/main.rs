@@ -39,7 +39,7 @@ fn run(boot: Boot) -> Result<(), Errno> {
         count(CALLS);
         let rng = &mut Rng::with_seed(u64::from(seed) << 32 | u64::from(call));
         match rng.u32(..8) {
-            0 => stock::act(rng, number("guest_sid"), number("qemu_sid")),
+            0 => stock::act(rng, ["guest_sid", "qemu_sid", "private_sid"].map(number)),
             1.. if boot.option("device").is_some() && rng.u8(..) > 16 => device::write(rng),
             _ => {
                 let command = rng.u32(..COMMANDS);

@@ -8,10 +8,15 @@ use nanos::abi::{DomainConfig, sys};
 use crate::arguments;
 use crate::domains::BUILT;
 
-/// The security ids are a Builder's.
-pub fn act(rng: &mut Rng, guest_sid: Option<u32>, qemu_sid: Option<u32>) {
+/// The security ids are those that a Builder has for guests, QemuVMs and private applications.
+pub fn act(rng: &mut Rng, [guest_sid, qemu_sid, private_sid]: [Option<u32>; 3]) {
     let domid = rng.u16(BUILT);
-    let sid = if rng.u8(..4) == 0 { qemu_sid } else { guest_sid }.unwrap_or_default();
+    let sid = match rng.u8(..8) {
+        0..2 => qemu_sid,
+        2 => private_sid,
+        _ => guest_sid,
+    };
+    let sid = sid.unwrap_or_default();
     let vcpus = rng.u32(1..=2);
     let _ = match rng.u8(..16) {
         0 => XEN.destroy(domid),

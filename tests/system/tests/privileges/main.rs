@@ -60,7 +60,10 @@ fn every_granted_permission_is_used() {
             }
             // This takes a transaction, which `storage` has.
             _ if right.permission == "xoar.note_verdict" => continue,
+            // These take a guest that answers calls, which `private` has.
+            "guest" | "private" if right.permission == "event.send" => continue,
             "guest" => &["guest_t"],
+            "private" => &["private_t"],
             "mover" => &["mover_out"],
             "host" => &["toolstack"],
             "restarted" => &["builder", "xenstore_logic", "netback", "blkback", "toolstack"],
@@ -146,6 +149,17 @@ fn two_guests_share_no_page_and_no_event_channel() {
     assert!(log.contains("offer: loopback None"), "{log}");
     assert!(log.contains("offer: channel Some(EACCES)"), "{log}");
     assert!(log.contains("take: map Some(EPERM)"), "{log}");
+}
+
+#[test]
+fn xen_links_a_private_application_to_one_guest_and_to_nothing_else() {
+    let lines = SEEN.toolstack_log.lines().filter_map(|line| line.strip_prefix("private: "));
+    let expected = [
+        "itself Some(EPERM), a backend Some(EPERM)",
+        "its guest None, a third Some(EPERM)",
+        "unlink Some(EPERM)",
+    ];
+    assert_eq!(Vec::from_iter(lines), expected);
 }
 
 #[test]

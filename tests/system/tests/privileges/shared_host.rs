@@ -2,7 +2,8 @@
 //!
 //! The targets are `guest`, a running guest of the real Toolstack; `service`, the real NetBack;
 //! `backend`, which is delegated to the Toolstack probe alone; `unsealed` and `sealed`, which the
-//! Builder probe makes for that Toolstack, the latter linked to both backend probes; and `dom0`.
+//! Builder probe makes for that Toolstack, the latter linked to both backend probes and to
+//! `private`, which is made likewise; `own`, the other of a guest and its private application; and `dom0`.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use system_harness::{Guest, Host, Output, Value, part};
+use system_harness::{Guest, Host, Output, Shell, Value, part};
 
 use crate::matrix::Matrix;
 use crate::probes::{self, Folder};
@@ -37,14 +38,17 @@ const PROBES: [(&str, &str, &str, &str); 9] = [
         "builder",
         "serve(probe-toolstack)",
         "create guest=100 owner={probe-toolstack}; create guest=101 owner={probe-toolstack}; \
-         seal guest=101; create guest=102 owner={probe-toolstack};",
+         seal guest=101; create guest=102 owner={probe-toolstack}; \
+         create-private vm=103 owner={probe-toolstack}; seal guest=103; \
+         create guest=104 owner={probe-toolstack}; seal guest=104;",
     ),
     (
         "toolstack",
         "toolstack",
         "",
         "link client=101 service={probe-netback}; link client=101 service={probe-blkback}; \
-         link-red client=101 service={probe-netback};",
+         link-red client=101 service={probe-netback}; link client=104 service={probe-blkback}; \
+         link-private vm=103 own=101 third=104 backend={probe-netback};",
     ),
 ];
 
@@ -70,6 +74,7 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
         .volume("half", half_a_kernel(&folder))
         .volume("sector", halting_disk(&folder))
         .volume("operations", folder.0.join("operations"))
+        .volume("private-operations", folder.0.join("operations"))
         .boot();
     let (info, services) = (host.json(&["info"]), host.json(&["list", "--services"]));
     let mut running = start_guest(&host, "victim", "await-hold; take;", "vif=['']");
@@ -79,11 +84,21 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     let mut matrix = Matrix::default();
     let service = host.service("netback")["domid"].clone();
     let targets = format!("guest={first_guest} service={service} sealed=101 unsealed=100 dom0=0");
-    let script = format!("offer peer={first_guest}; sweep {targets}; destroy {targets};");
-    let mut sweeper = start_guest(&host, "sweeper", &script, "vif=[]");
+    let sweep = |own| format!("sweep {targets} own={own}; destroy {targets} own={own};");
+    let application = format!(
+        "class='private'; image='probe'; extra='{}'\n\
+         files=['/operations=private-operations']; routes=['disk:*=private']",
+        sweep(first_guest + 1)
+    );
+    let private = format!("private={}", host.file("probe.cfg", application));
+    let script = format!("offer peer={first_guest}; {}", sweep(first_guest + 2));
+    let mut sweeper = start_guest(&host, "sweeper", &script, &private);
     assert_eq!(u64::from(sweeper.domid()), first_guest + 1, "the victim aims at another domain");
     let offered = sweeper.expect("probe done").replace('\r', "");
     matrix.add("guest", &offered);
+    let mut console = host.command(&["console", "private/sweeper/probe"]);
+    let log = Shell::open("private", &mut console, host.home()).expect("probe done");
+    matrix.add("private", &log.replace('\r', ""));
     running.expect("probe waits");
     host.xoar(&["pause", "victim"]).ok();
     host.wait_for_timers(NAP);
@@ -114,8 +129,8 @@ fn folder() -> Folder {
     }
     folder.probe("denied", "custom", "", "ask;");
     for (column, class, block, first) in PROBES {
-        let targets =
-            "guest={first-guest} service={netback} backend={probe-netback} sealed=101 dom0=0";
+        let targets = "guest={first-guest} service={netback} backend={probe-netback} sealed=101 \
+                       private=103 dom0=0";
         let intrude = match class {
             "toolstack" => format!("intrude console={{console}} {targets};"),
             _ => String::new(),

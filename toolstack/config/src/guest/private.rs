@@ -64,7 +64,9 @@ impl Application {
             || !name.chars().all(is_plain)
         {
             let message = format!("`{}` cannot be a private application's name", *name);
-            let help = format!("set `name` to {MAX_NAME} letters, digits, - and _ at most, a letter first");
+            let help = format!(
+                "set `name` to {MAX_NAME} letters, digits, - and _ at most, a letter first"
+            );
             return Err(name.span.error(message, help));
         }
         let image = settings.text("image")?.filter(|image| !image.is_empty());
@@ -153,11 +155,16 @@ fn read_files(
     at_most(MAX_FILES, "private files", entries)?;
     let mut files = Vec::<(String, String)>::new();
     for text in entries {
-        let parts = text.split_once('=').map(|(path, volume)| (normalise(path.trim()), volume.trim()));
-        let Some((Some(path), volume)) = parts.filter(|it| !it.1.is_empty() && !it.1.contains('=')) else {
-            return Err(text.span.error("this is no PATH=VOLUME", "write one such as '/keys/host=web-host-key'"));
+        let parts =
+            text.split_once('=').map(|(path, volume)| (normalise(path.trim()), volume.trim()));
+        let Some((Some(path), volume)) = parts.filter(|it| !it.1.is_empty() && !it.1.contains('='))
+        else {
+            return Err(text
+                .span
+                .error("this is no PATH=VOLUME", "write one such as '/keys/host=web-host-key'"));
         };
-        let holds = |folder: &str, file: &str| format!("{file}/").starts_with(&format!("{folder}/"));
+        let holds =
+            |folder: &str, file: &str| format!("{file}/").starts_with(&format!("{folder}/"));
         if let Some(index) = files.iter().position(|(it, _)| holds(it, &path) || holds(&path, it)) {
             let error = text.span.error("two files have one place", "give each a path of its own");
             return Err(error.against(&entries[index].span));
@@ -182,7 +189,10 @@ impl Guest {
             0 => Ok(()),
             more => {
                 let help = format!("shorten it, or the application's, by {more} bytes");
-                Err(Refusal::new("the name is too long for a guest with a private application", help))
+                Err(Refusal::new(
+                    "the name is too long for a guest with a private application",
+                    help,
+                ))
             }
         }
     }
@@ -199,7 +209,8 @@ impl Guest {
 
 impl Reader {
     pub(super) fn private(&mut self) -> Result<(), Diagnostic> {
-        if let Some(class) = self.settings.peek("class").filter(|it| it.eq_ignore_ascii_case(CLASS)) {
+        if let Some(class) = self.settings.peek("class").filter(|it| it.eq_ignore_ascii_case(CLASS))
+        {
             let help = "name this file in a guest's `private`, and create that guest";
             return Err(class.span.error("a private application cannot run by itself", help));
         }
@@ -207,14 +218,17 @@ impl Reader {
         at_most(MAX_PRIVATE, "private applications", &entries)?;
         for text in &entries {
             if !text.contains('\n') {
-                let help = "the host reads no files; let `xoar` read the config, or give the file's text";
-                let refusal = Refusal::new("an entry of `private` is not the text of a config", help);
+                let help =
+                    "the host reads no files; let `xoar` read the config, or give the file's text";
+                let refusal =
+                    Refusal::new("an entry of `private` is not the text of a config", help);
                 self.warn([refusal.clone()], &text.span);
                 self.guest.unsupported.push(refusal);
                 continue;
             }
             let application = Application::parse(&Source::new("", text)).map_err(|it| {
-                text.span.error(format!("in a private application's config: {}", it.message), it.help)
+                text.span
+                    .error(format!("in a private application's config: {}", it.message), it.help)
             })?;
             if self.guest.private.iter().any(|other| other.name == application.name) {
                 let message = format!("two private applications are called `{}`", application.name);

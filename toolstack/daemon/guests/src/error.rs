@@ -252,7 +252,10 @@ impl Fault for Error {
     fn kind(&self) -> ErrorKind {
         use Error::*;
         match self {
-            Config(_) | BadArgument(_) | TooLittleMemory { .. } | NotNvram(_)
+            Config(_)
+            | BadArgument(_)
+            | TooLittleMemory { .. }
+            | NotNvram(_)
             | PrivateFilesTooLarge(_) => ErrorKind::Invalid,
             CannotShrink { .. } | NoSuchCpu(_) => ErrorKind::Invalid,
             Unsupported(_) | NoHvm | NoScreen | NoCdDrives(_) => ErrorKind::Unsupported,

@@ -263,7 +263,9 @@ impl Record {
             {
                 Some(Step::TendGate)
             }
-            Phase::Running if private::due_ns(self, seen).is_some_and(|it| it <= seen.uptime_ns) => {
+            Phase::Running
+                if private::due_ns(self, seen).is_some_and(|it| it <= seen.uptime_ns) =>
+            {
                 Some(Step::TendPrivate)
             }
             Phase::BackingOff { reason, until_ns } if seen.uptime_ns >= until_ns => {

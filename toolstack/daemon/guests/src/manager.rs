@@ -122,7 +122,8 @@ impl Guests {
     pub fn destroy(&self, guest: &str) -> Result<()> {
         let cx = &self.0;
         if let Some((guest, name)) = split_private_name(guest) {
-            return self.change(guest, |mut record| private::restart(cx, &mut record, name, PATIENCE));
+            return self
+                .change(guest, |mut record| private::restart(cx, &mut record, name, PATIENCE));
         }
         if let Some(guest) = guest.strip_prefix(GATE_PREFIX) {
             return self.with_record(guest, &[], |record| match record.run.gate {

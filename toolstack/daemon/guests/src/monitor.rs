@@ -112,7 +112,9 @@ fn time_until_work(cx: &Context, name: &str) -> Result<Option<Duration>> {
         }
         let until_ns = match record.run.phase {
             Phase::BackingOff { until_ns, .. } => Some(until_ns),
-            Phase::Running => [gate::due_ns, private::due_ns].iter().filter_map(|due| due(&record, &seen)).min(),
+            Phase::Running => {
+                [gate::due_ns, private::due_ns].iter().filter_map(|due| due(&record, &seen)).min()
+            }
             _ => None,
         };
         if let Some(until_ns) = until_ns {

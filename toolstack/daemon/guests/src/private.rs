@@ -47,7 +47,10 @@ pub fn reserve(cx: &Context, config: &Config) -> Result<()> {
         reserve_files(cx, &config.name, application)
             .map_err(|error| error.about(application.vm_name(&config.name)))?;
     }
-    [&config.kernel, &config.ramdisk].into_iter().flatten().try_for_each(|it| require_public(cx, it))
+    [&config.kernel, &config.ramdisk]
+        .into_iter()
+        .flatten()
+        .try_for_each(|it| require_public(cx, it))
 }
 
 /// Refuses a path that could mean a private file's volume, as a kernel, a ramdisk or a base.
@@ -56,7 +59,11 @@ pub fn require_public(cx: &Context, path: &str) -> Result<()> {
     volumes::names_for(path).iter().try_for_each(|name| table.reservations.require_public(name))
 }
 
-fn reserve_files(cx: &Context, guest: &str, application: &Application) -> Result<Vec<(DomId, String)>> {
+fn reserve_files(
+    cx: &Context,
+    guest: &str,
+    application: &Application,
+) -> Result<Vec<(DomId, String)>> {
     let (mut found, mut bytes) = (Vec::new(), 0);
     for (path, volume) in &application.files {
         let disk = Disk { target: volume.clone(), writable: false, ..Disk::default() };
@@ -117,7 +124,12 @@ pub fn restart(cx: &Context, record: &mut Record, name: &str, patience: Duration
 }
 
 /// The inner error is that of the new start, which the record then has as a short run.
-fn replace(cx: &Context, record: &mut Record, index: usize, patience: Duration) -> Result<Result<()>> {
+fn replace(
+    cx: &Context,
+    record: &mut Record,
+    index: usize,
+    patience: Duration,
+) -> Result<Result<()>> {
     let old = record.run.private[index].domain;
     cx.destroy(&[vec![old], cx.orphans(record.name())?].concat(), patience)?;
     let launched = launch(cx, record, &record.guest.config.private[index]);
@@ -137,7 +149,11 @@ pub fn find(record: &Record, name: &str) -> Result<usize> {
     })
 }
 
-fn launch(cx: &Context, record: &Record, application: &Application) -> Result<(Domain, Vec<String>)> {
+fn launch(
+    cx: &Context,
+    record: &Record,
+    application: &Application,
+) -> Result<(Domain, Vec<String>)> {
     let (name, guest) = (application.vm_name(record.name()), record.run.domain);
     let steps = || {
         let volumes = reserve_files(cx, record.name(), application)?;

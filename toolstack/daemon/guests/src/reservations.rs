@@ -107,7 +107,9 @@ impl Reservations {
 
     pub fn require_public(&self, volume: &str) -> Result<()> {
         match self.private.get(volume).and_then(BTreeSet::first) {
-            Some(guest) => Err(Error::VolumeIsPrivate { volume: volume.into(), guest: guest.clone() }),
+            Some(guest) => {
+                Err(Error::VolumeIsPrivate { volume: volume.into(), guest: guest.clone() })
+            }
             None => Ok(()),
         }
     }

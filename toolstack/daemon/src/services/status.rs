@@ -19,7 +19,9 @@ fn policy(info: &Info) -> RestartPolicy {
 /// Describes the service VMs, with the QemuVMs.
 pub fn all(vm: &Vm) -> Result<Vec<Info>> {
     let mut domains = vm.all_domains()?;
-    domains.retain(|info| !matches!(info.class(), Class::Guest | Class::Private | Class::MoverOut | Class::MoverIn));
+    domains.retain(|info| {
+        !matches!(info.class(), Class::Guest | Class::Private | Class::MoverOut | Class::MoverIn)
+    });
     Ok(domains)
 }
 

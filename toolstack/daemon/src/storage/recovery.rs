@@ -161,7 +161,10 @@ impl Recovery {
             (false, _) => vec![volume.name.clone(), own_name],
         };
         // A config cannot say which BlkBack has its kernel, its ramdisk or its private files.
-        let boots = volume.uses.iter().any(|role| ["kernel", "ramdisk", xoar_config::PRIVATE_ROLE].contains(&role.as_str()));
+        let boots = volume
+            .uses
+            .iter()
+            .any(|role| ["kernel", "ramdisk", xoar_config::PRIVATE_ROLE].contains(&role.as_str()));
         let mut taken = None;
         for name in names {
             let found = match self.catalog.locate(&name, (!boots).then_some(&backend.name)) {

@@ -7,7 +7,7 @@ use manifest::{Change, Manifest};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use xoar_api::DefineGuest;
-use xoar_config::{Application, PRIVATE_ROLE, Checked, Disk, Guest, Mac, Refusal, Source, Vif};
+use xoar_config::{Application, Checked, Disk, Guest, Mac, PRIVATE_ROLE, Refusal, Source, Vif};
 use xoar_config::{add_override, allow_entries, quoted, quoted_list, rule_refusal};
 use xoar_guests::device::{Bus, Device, random_mac, random_uuid};
 

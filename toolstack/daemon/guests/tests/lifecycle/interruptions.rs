@@ -245,3 +245,9 @@ fn rules_change_wholly_or_not_at_all_and_leave_no_stray_gate() {
         |sim: &Sim| sim.change_rules("web", &crate::manifests::allow("tcp:a.test:1")).map(drop);
     interrupt(|| running(&confined), allow, |_, _| false);
 }
+
+#[test]
+fn a_guest_starts_with_its_private_application_or_not_at_all() {
+    let config = format!("{PVH}; {}", crate::private::KEYS);
+    interrupt(crate::private::with_secret, |sim| create(sim, &config, false), |_, _| false);
+}

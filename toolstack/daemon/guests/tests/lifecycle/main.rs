@@ -5,6 +5,7 @@ mod interruptions;
 mod manifests;
 mod moves;
 mod operations;
+mod private;
 mod provisioning;
 mod shares;
 #[path = "../sim/mod.rs"]

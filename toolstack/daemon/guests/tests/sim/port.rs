@@ -206,8 +206,11 @@ impl Builder for Port {
     }
 
     fn build(&self, domain: builder_protocol::Guest, _: Payload) -> Result<DomId> {
-        let is_qemu = domain.kind == builder_protocol::Kind::QemuVm;
-        let class = if is_qemu { Class::Qemu } else { Class::Guest };
+        let class = match domain.kind {
+            builder_protocol::Kind::QemuVm => Class::Qemu,
+            builder_protocol::Kind::Private => Class::Private,
+            _ => Class::Guest,
+        };
         let id = self.call(|world| world.build(domain.name, class, domain.memory_mib))?;
         // The answer may be lost although the domain is complete.
         Ok(self.call(|_| Ok(id))?)

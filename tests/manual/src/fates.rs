@@ -42,6 +42,7 @@ pub const RUN: &[(&str, &str, Runner)] = &[
     ("docs/spares.md", "xoar define", Lab),
     ("docs/manifests.md", "xoar create -c", Lab),
     ("docs/transactions.md", "xoar create -F", Lab),
+    ("docs/private-applications.md", "ssh-keygen", Lab),
     ("docs/storage.md", "$ xoar rescue list", Rescue),
     ("docs/lab.md", "{", LabFile),
     ("docs/networking.md", "xoar bridge add", Network),

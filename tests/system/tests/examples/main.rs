@@ -11,9 +11,10 @@ use system_harness::wait_until;
 const LEAVE: &str = "\x1d";
 
 /// For the guest of each config: what its console shows, and the line that is typed in reply.
-const DIALOGUES: [(&str, &[(&str, &str)]); 4] = [
+const DIALOGUES: [(&str, &[(&str, &str)]); 5] = [
     ("demo.cfg", &[("guest: ready", "echo $((6 * 7))nd"), ("42nd", LEAVE)]),
     ("hello.cfg", &[("Type a line", "hello")]),
+    ("demo-private.cfg", &[("sshd has the host key", LEAVE)]),
     ("demo-hvm.cfg", &[("Loading Debian's kernel", LEAVE)]),
     (
         "demo-manifest.cfg",
@@ -26,7 +27,7 @@ const DIALOGUES: [(&str, &[(&str, &str)]); 4] = [
 ];
 
 /// A part of a line, and a part of what that line must print.
-const ANSWERS: [(&str, &str); 11] = [
+const ANSWERS: [(&str, &str); 12] = [
     ("network-log", "other.test"),
     ("lab up", "public-cloud is ready"),
     ("service status", "timer 60s"),
@@ -37,6 +38,7 @@ const ANSWERS: [(&str, &str); 11] = [
     ("volume list", "web-root"),
     ("vncviewer", "RFB 003.008"),
     ("demo-install.cfg", "committed"),
+    ("logs private/", "in /keys/host is private"),
     ("tx diff", "/usr/local/bin/hello"),
 ];
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use system_harness::{Output, Shell, Xoar, repository, wait_until};
+use system_harness::{Guest, Output, Xoar, repository, wait_until};
 
 use crate::DESK;
 use crate::desk::{console, contains};
@@ -24,10 +24,9 @@ fn run(host: &Xoar, command: &str, more: &[&str]) -> Output {
 }
 
 /// Waits for `sshd`, and lets the user in.
-fn admit_user(host: &Xoar) -> Shell {
+fn admit_user(host: &Xoar) -> Guest {
     console(host, "web").expect("guest: sshd has the host key");
-    let mut shell = console(host, "web");
-    shell.await_guest();
+    let mut shell = host.guest("web").attach();
     let user = String::from_utf8(DESK.read("user.pub")).unwrap();
     shell.run(&format!("echo '{}' >/root/.ssh/authorized_keys", user.trim())).ok();
     shell
@@ -41,12 +40,12 @@ fn log_in(host: &Xoar) {
     agent.expect("signatures so far: 1");
 }
 
-/// Returns the public key, and all that would give the private one away: its seed, the two halves
-/// of the seed's hash that signing uses, and the lines of its file that hold the seed.
-fn key_material() -> (Vec<u8>, Vec<Vec<u8>>) {
+/// Returns all that would give a key away: its seed, the two halves
+/// of the seed's hash that signing uses, and a line of its file that holds part of the seed.
+fn secrets_of(key: &str) -> [Vec<u8>; 5] {
     let filter = |script: &str| {
         let mut shell = Command::new("sh");
-        let output = shell.args(["-c", script]).env("KEY", DESK.path("host")).output().unwrap();
+        let output = shell.args(["-c", script]).env("KEY", DESK.path(key)).output().unwrap();
         assert!(output.status.success());
         output.stdout
     };
@@ -57,10 +56,10 @@ fn key_material() -> (Vec<u8>, Vec<Vec<u8>>) {
     let hash = filter(
         r#"grep -v ^- "$KEY" | base64 -d | tail -c +162 | head -c 32 | openssl sha512 -binary"#,
     );
-    let text = DESK.read("host");
+    let text = DESK.read(key);
     let line = text.split(|byte| *byte == b'\n').nth(4).unwrap();
     let secrets = [&seed[..16], &seed[16..], &hash[1..31], &hash[32..], &line[6..46]];
-    (public.into(), secrets.map(Vec::from).into())
+    secrets.map(Vec::from)
 }
 
 #[test]
@@ -78,28 +77,20 @@ fn ssh_logs_in_and_the_host_key_is_nowhere_in_the_guests_memory_or_disk() {
     shell.run(&format!("{agent}; ssh-add -T /etc/ssh/host.pub")).ok();
     shell.run(&format!("{agent}; ssh-add -D")).fails();
     assert_eq!(shell.run("stat -c %a /run/key-agent.sock").ok(), "700");
-    shell.run("cp /etc/ssh/host.pub /mnt; sync").ok();
 
-    let (public, secrets) = key_material();
-    let search = || {
-        let [core, disk] = ["web.core", "web.disk"].map(|name| DESK.path(name));
-        [&core, &disk].iter().for_each(|file| _ = fs::remove_file(file));
-        host.xoar(&["dump-core", "web", &core]).ok();
-        host.xoar(&["volume", "export", "web-disk", &disk]).ok();
-        let [core, disk] = [core, disk].map(|file| fs::read(file).unwrap());
-        assert!(contains(&core, &public) && contains(&disk, &DESK.read("host.pub")[..60]));
-        [core, disk].map(|bytes| secrets.iter().filter(|it| contains(&bytes, it)).count())
+    // The guest gets the user's key, to show that the search finds one that is there.
+    let text = String::from_utf8(DESK.read("user")).unwrap().replace('\n', "\\n");
+    shell.run(&format!("printf -- '{text}' >/mnt/key; sync")).ok();
+    shell.run("grep -v ^- /mnt/key | base64 -d >/tmp/key").ok();
+    let [core, disk] = ["web.core", "web.disk"].map(|name| DESK.path(name));
+    host.xoar(&["dump-core", "web", &core]).ok();
+    host.xoar(&["volume", "export", "web-disk", &disk]).ok();
+    let searched = [core, disk].map(|file| fs::read(file).unwrap());
+    let found = |key| {
+        let secrets = secrets_of(key);
+        searched.each_ref().map(|bytes| secrets.iter().filter(|it| contains(bytes, it)).count())
     };
-    assert_eq!(search(), [0, 0]);
-
-    // The same search finds a key that the guest does have.
-    let text = String::from_utf8(DESK.read("host")).unwrap().replace('\n', "\\n");
-    shell
-        .run(&format!(
-            "printf -- '{text}' >/mnt/key; sync; grep -v ^- /mnt/key | base64 -d >/tmp/key"
-        ))
-        .ok();
-    assert_eq!(search(), [3, 1]);
+    assert_eq!([found("host"), found("user")], [[0, 0], [3, 1]]);
 
     host.xoar(&["dump-core", AGENT, &DESK.path("agent.core")]).fails();
     host.xoar(&["service", "dump-core", AGENT, &DESK.path("agent.core")]).fails();
@@ -107,7 +98,6 @@ fn ssh_logs_in_and_the_host_key_is_nowhere_in_the_guests_memory_or_disk() {
         let links = host.xoar(&["audit", "log", "--vm", AGENT, "--kind", "link"]).stdout;
         links.lines().any(|line| line.contains(" web") && line.contains(AGENT))
     });
-    host.xoar(&["destroy", "web"]).ok();
 }
 
 #[test]
@@ -118,7 +108,7 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
     run(one, "define", &[]).ok();
     assert!(one.xoar(&["volume", "delete", "web-host-key"]).fails().contains("web"));
     one.xoar(&["start", "web"]).ok();
-    drop(admit_user(one));
+    let _here = admit_user(one);
     assert!(has_agent(one) && one.guest_names() == ["web"]);
     log_in(one);
 
@@ -139,7 +129,6 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
     two.xoar(&["shutdown", "--wait", "web"]).ok();
     assert!(!has_agent(two));
     two.xoar(&["start", "web"]).ok();
-    drop(admit_user(two));
+    let _there = admit_user(two);
     log_in(two);
-    two.xoar(&["destroy", "web"]).ok();
 }

@@ -159,3 +159,25 @@ fn calls_go_on_after_either_side_restarts() {
     assert_eq!(Probe::of(host, "renamed").ask("cat /tmp/note"), r#"Ok("written")"#);
     host.xoar(&["rename", "renamed", "plain"]).ok();
 }
+
+#[test]
+#[ignore = "slow, so `make soak` runs it"]
+fn an_application_comes_back_with_a_reboot_and_from_a_backup() {
+    let [one, two] = &DESK.hosts;
+    let guest = DESK.with_probe("small", PRIVATE_KEYS).set("kernel='tiny'").set("ramdisk=''");
+    guest.set("memory=8").create(&[]).ok();
+    let (mut guest, first) = (one.guest("small").connect(), domid(one, "private/small/probe"));
+    guest.type_line("r");
+    wait_until("the next run", || {
+        domid(one, "private/small/probe").is_some_and(|id| Some(id) != first)
+            && one.xoar(&["logs", "private/small/probe"]).status == 0
+    });
+    let folder = DESK.path("backup");
+    one.xoar(&["backup", "small", &folder]).ok();
+    two.xoar(&["recover", &folder]).ok();
+    two.xoar(&["start", "small"]).ok();
+    let _copy = two.guest("small").connect();
+    for host in [one, two] {
+        assert_eq!(Probe::of(host, "small").ask("cat /keys/host"), format!("Ok({SECRET:?})"));
+    }
+}

@@ -105,5 +105,5 @@ impl Probe {
 }
 
 pub fn contains(bytes: &[u8], part: &[u8]) -> bool {
-    bytes.windows(part.len()).any(|window| window[0] == part[0] && window == part)
+    memchr::memmem::find(bytes, part).is_some()
 }

@@ -15,6 +15,7 @@ mod moves;
 mod packets;
 mod plan;
 mod pool;
+mod private;
 mod qemu_log;
 mod restarts;
 mod results;
@@ -36,9 +37,10 @@ use results::Results;
 /// The topics that boot hosts of their own, or none.
 type Topic = (&'static str, fn(&Plan, &mut Results));
 
-const OTHERS: [Topic; 9] = [
+const OTHERS: [Topic; 10] = [
     ("spares", spares::run),
     ("manifests", manifests::run),
+    ("private", private::run),
     ("moves", moves::run),
     ("restarts", restarts::run),
     ("rollbacks", rollbacks::run),

@@ -22,9 +22,10 @@ pub const COMPARED: [&str; 10] = [
     "counts",
 ];
 /// The topics that boot hosts of their own, or none.
-const OTHERS: [&str; 9] = [
+const OTHERS: [&str; 10] = [
     "spares",
     "manifests",
+    "private",
     "moves",
     "restarts",
     "rollbacks",
@@ -34,11 +35,12 @@ const OTHERS: [&str; 9] = [
     "audit",
 ];
 /// Topics that need an emulator to boot or to watch.
-const LAB_ONLY: [&str; 10] = [
+const LAB_ONLY: [&str; 11] = [
     "boot",
     "counts",
     "spares",
     "manifests",
+    "private",
     "moves",
     "restarts",
     "rollbacks",

@@ -6,9 +6,9 @@ use manifest::splice::Order;
 use super::Switch;
 use super::confinement::Pair;
 use crate::backlog::Sender;
+use crate::copier::{Copier, Frame};
 use crate::frame::ETHERNET_HEADER;
 use crate::guard::splices::Crossing;
-use crate::copier::{Copier, Frame};
 use crate::violation::Violation;
 
 impl<M: Memory> Switch<M> {

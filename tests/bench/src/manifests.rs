@@ -10,7 +10,8 @@ use crate::hosts::{Emulated, Host, Toolstack};
 use crate::plan::Plan;
 use crate::results::{Results, Side};
 
-const MIB: usize = 16;
+/// Each connection is reported to the log once, which is no part of a rate.
+const MIB: usize = 64;
 /// The address in [`WebServer::URL`].
 const SERVER: &str = "10.0.2.2";
 const NAMED: &str = "http://files.example.org/file";

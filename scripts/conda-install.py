@@ -7,10 +7,10 @@ import asyncio
 import sys
 from pathlib import Path
 
-from rattler import Gateway, VirtualPackage, install, solve
+from rattler import Gateway, VirtualPackage, install, solve  # type: ignore
 
 
-async def main(downloads, prefix, *packages):
+async def main(downloads: str, prefix: str, *packages: str) -> None:
     gateway = Gateway(cache_dir=Path(downloads, "index"))
     machine = VirtualPackage.detect()
     records = await solve(["conda-forge"], packages, gateway, virtual_packages=machine)

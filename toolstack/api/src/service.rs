@@ -57,7 +57,7 @@ pub struct Rollbacks {
     pub total_downtime_ns: u64,
     pub last_pages: u32,
     pub pages_restored: u64,
-    /// Copies that Xen holds now.
+    /// The pages that a rollback would compare now.
     pub retained_pages: u32,
     /// Memory set aside for copies.
     pub reserved_pages: u32,

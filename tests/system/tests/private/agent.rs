@@ -15,12 +15,21 @@ const AGENT: &str = "private/web/keys";
 fn web() -> Vec<String> {
     let extra = format!("extra+=\" {} address={ADDRESS}/24\"", system_harness::SHORTCUTS);
     let file = repository("configs/guests/demo-private.cfg").display().to_string();
-    vec![file, "name=web".into(), extra]
+    // The lab's gateway remembers which MAC has the address.
+    vec![file, "name=web".into(), "vif=['mac=00:16:3e:00:01:20']".into(), extra]
 }
 
 fn run(host: &Xoar, command: &str, more: &[&str]) -> Output {
     let web = web();
     host.xoar(&[&[command], &Vec::from_iter(web.iter().map(String::as_str))[..], more].concat())
+}
+
+/// Runs a command that carries all of the guest's memory, which on a busy machine outlasts the
+/// harness's deadline. `xoar` itself gives up if the host falls silent.
+#[track_caller]
+fn carry(host: &Xoar, arguments: &[&str]) {
+    let output = host.command(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 /// Waits for `sshd`, and lets the user in.
@@ -83,7 +92,7 @@ fn ssh_logs_in_and_the_host_key_is_nowhere_in_the_guests_memory_or_disk() {
     shell.run(&format!("printf -- '{text}' >/mnt/key; sync")).ok();
     shell.run("grep -v ^- /mnt/key | base64 -d >/tmp/key").ok();
     let [core, disk] = ["web.core", "web.disk"].map(|name| DESK.path(name));
-    host.xoar(&["dump-core", "web", &core]).ok();
+    carry(host, &["dump-core", "web", &core]);
     host.xoar(&["volume", "export", "web-disk", &disk]).ok();
     let searched = [core, disk].map(|file| fs::read(file).unwrap());
     let found = |key| {
@@ -116,12 +125,12 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
     log_in(one);
 
     let file = DESK.path("web.saved");
-    one.xoar(&["save", "web", &file]).ok();
+    carry(one, &["save", "web", &file]);
     assert!(!has_agent(one));
-    one.xoar(&["restore", &file]).ok();
+    carry(one, &["restore", &file]);
     log_in(one);
 
-    one.xoar(&["migrate", "web", &two.context_of("toolstack")]).ok();
+    carry(one, &["migrate", "web", &two.context_of("toolstack")]);
     assert!(!has_agent(one));
     log_in(two);
 

@@ -10,10 +10,7 @@ use crate::Monitor;
 pub const NANOSECONDS_PER_INSTRUCTION: u64 = 2;
 
 /// Properties of QEMU's devices without which the count misleads, or does not repeat.
-const PROPERTIES: [&str; 3] = [
-    // Each round of a string instruction counts as an instruction. With ERMS, Linux copies and
-    // clears memory in rounds of one byte, and without it in rounds of eight.
-    "max-x86_64-cpu.erms=off",
+const PROPERTIES: [&str; 2] = [
     // The NIC sends by the machine's clock, and not whenever another of QEMU's threads gets to run.
     "virtio-net-pci.tx=timer",
     "virtio-net-pci.ioeventfd=off",

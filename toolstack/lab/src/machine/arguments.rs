@@ -9,14 +9,12 @@ use crate::network;
 /// With other settings the emulator corrupts guests at random, or is several times slower.
 /// `docs/lab.md` has the reason for each.
 const SETTINGS: &str = "-accel tcg -M q35,sata=off \
-    -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave \
+    -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave,-erms \
     -nodefaults -no-user-config -display none";
 
 /// The emulator is some thirty times slower than a CPU. With Xen's defaults, a VM is therefore
 /// preempted before it has done a batch of work, and every switch empties QEMU's caches.
 const QUICK_XEN_OPTIONS: &str = "sched_ratelimit_us=5000 timer_slop=1000000";
-/// With fast string operations, Linux copies and clears memory by the byte, and QEMU emulates each.
-const QUICK_CPU: &str = "max-x86_64-cpu.erms=off";
 
 impl Machine {
     /// QEMU's arguments. Paths are relative to the lab's folder.
@@ -124,7 +122,6 @@ impl Machine {
             modules[0] += &format!(" {}", multiboot.bootstrapper_options);
             return vec![
                 usb,
-                ("-global", QUICK_CPU.into()),
                 ("-kernel", path(Multiboot::KERNEL)),
                 ("-append", format!("{tuning} {}", multiboot.xen_options)),
                 ("-initrd", modules.join(",")),

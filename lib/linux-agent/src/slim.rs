@@ -14,6 +14,8 @@ use crate::memory::Mapping;
 const KERNEL_MAP: usize = 0xffff_ffff_8000_0000;
 /// What the boot has used and freed besides the program's copy in the initrd, with a margin.
 const FREED_BY_BOOT: usize = 12 << 20;
+/// This stays free for page tables, Linux's watermarks and what a driver takes meanwhile.
+const MARGIN: usize = 2 << 20;
 
 pub fn prepare(xen: &Xen<Privcmd>) -> Result<()> {
     let file = File::open("/proc/self/exe")?;
@@ -59,8 +61,7 @@ fn spare_bytes(meminfo: &str) -> Option<usize> {
         value.trim().strip_suffix(" kB")?.parse::<usize>().ok()
     };
     let spare = kib("MemAvailable:")?.saturating_sub(kib("KReclaimable:")?).min(kib("MemFree:")?);
-    // The mapping needs page tables too.
-    Some((spare - spare / 64) << 10)
+    Some((spare << 10).saturating_sub(MARGIN))
 }
 
 #[cfg(test)]
@@ -77,6 +78,7 @@ mod tests {
     #[test]
     fn what_linux_would_have_to_reclaim_is_not_spare() {
         let text = "MemFree:   9000 kB\nMemAvailable:   7400 kB\nKReclaimable:  1000 kB\n";
-        assert_eq!(spare_bytes(text), Some(6300 << 10));
+        assert_eq!(spare_bytes(text), Some(4352 << 10));
+        assert_eq!(spare_bytes(&text.replace("7400", "2000")), Some(0));
     }
 }

@@ -4,7 +4,7 @@ use crate::service::MAX_MEMORY_MIB;
 use crate::{Class, Diagnostic, Service, spec};
 
 /// What Linux and one NIC's driver take, and what each worker's pipes and queues add.
-const BASE_MIB: u32 = 24;
+const BASE_MIB: u32 = 32;
 const WORKER_MIB: u32 = 4;
 
 pub fn name(netback: &str) -> String {

@@ -38,9 +38,10 @@ fn the_ready_hosts_read_without_a_warning() {
 }
 
 #[test]
-fn the_default_host_gives_its_service_vms_at_most_256_mib() {
+fn the_default_host_gives_its_service_vms_at_most_256_mib_and_its_nic_vm_36_more() {
     let host = Host::read(ready("public-cloud")).unwrap().value;
-    assert!(host.services.iter().map(|vm| *vm.memory_mib).sum::<u32>() <= 256);
+    assert_eq!(*host.service("netback-nic").unwrap().memory_mib, 36);
+    assert!(host.services.iter().map(|vm| *vm.memory_mib).sum::<u32>() <= 256 + 36);
 }
 
 /// Each folder is whole by itself, so that it can be copied.

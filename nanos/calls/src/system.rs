@@ -78,10 +78,12 @@ impl<'a, M: Machine> System<'a, M> {
     }
 
     /// A Unix socket takes the place of one that nobody listens on.
+    #[allow(clippy::redundant_closure, reason = "a variant alone is not generic over its lifetime")]
     pub fn listen(&mut self, address: Address) -> Result<Fd> {
         self.open_socket(address, |fd, address| Call::Listen(fd, address))
     }
 
+    #[allow(clippy::redundant_closure, reason = "a variant alone is not generic over its lifetime")]
     pub fn connect(&mut self, address: Address) -> Result<Fd> {
         self.open_socket(address, |fd, address| Call::Connect(fd, address))
     }

@@ -17,22 +17,20 @@ fn xoar(line: &str) -> Output {
 }
 
 #[test]
-fn the_service_vms_are_given_at_most_256_mib() {
+fn the_service_vms_are_given_at_most_256_mib_and_the_nic_vm_36_more() {
     let services = HOST.json(&["list", "--services"]);
     let services = services.as_array().unwrap();
     let mut classes: Vec<_> = services.iter().map(|vm| vm["class"].as_str().unwrap()).collect();
     classes.sort_unstable();
     assert_eq!(
         classes,
-        words(
-            "blkback builder console netback netback-nic toolstack xenstore-logic xenstore-state"
-        )
+        words("blkback builder console netback nic toolstack xenstore-logic xenstore-state")
     );
     let listed: u64 = services.iter().map(|vm| vm["memory_mib"].as_u64().unwrap()).sum();
-    assert!(listed <= 256, "{listed} MiB");
+    assert!(listed <= 256 + 36, "{listed} MiB");
     // Xen's own account, which no rounding by the Toolstack touches.
     let held = HOST.json(&["info"])["memory"]["service_kib"].as_u64().unwrap();
-    assert!((1..=256 << 10).contains(&held), "{held} KiB");
+    assert!((1..=(256 + 36) << 10).contains(&held), "{held} KiB");
 }
 
 #[test]
@@ -117,7 +115,7 @@ fn a_console_is_left_by_its_key_and_captured_after_the_end() {
     }
     assert!(!HOST.serial().contains("31mred"));
     // Stopping "all" reached no service VM.
-    assert_eq!(HOST.json(&["list", "--services"]).as_array().unwrap().len(), 7);
+    assert_eq!(HOST.json(&["list", "--services"]).as_array().unwrap().len(), 8);
 }
 
 #[test]

@@ -187,7 +187,8 @@ fn start_probes(host: &Host, columns: &[&str]) {
 /// Does what is left of a host's work, up to powering off, and returns the rights that were used.
 fn work(host: Host) -> BTreeSet<(String, String)> {
     host.xoar(&["dmesg"]).ok();
-    host.xoar(&["service", "restart", "netback"]).ok();
+    // That rolls NetBack back too.
+    host.xoar(&["service", "restart", "netback-nic"]).ok();
     // The probe is a small kernel and no driver VM, so Xen goes back to the old image.
     let [program, kernel] = ["bin/netback", "bin/privilege-probe"].map(part);
     let [program, kernel] = [&program, &kernel].map(|path| path.to_str().unwrap());

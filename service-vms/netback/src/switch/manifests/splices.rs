@@ -98,7 +98,7 @@ fn spliced() -> (Scene, Frontend) {
 #[test]
 fn a_splice_carries_the_servers_data_and_nothing_of_the_guests_but_acknowledgements() {
     let ((mut scene, mut gate), [data, arrived], [ack, passed]) = (spliced(), data(), ack());
-    assert_eq!(scene.got(data.clone()), [arrived.clone()]);
+    assert_eq!(scene.got(data.clone()), std::slice::from_ref(&arrived));
     assert_eq!(
         scene.got(with(data, 54, b"D")),
         [with(arrived, 54, b"D")],

@@ -37,7 +37,10 @@ fn obey(system: &mut System, ui: Fd, words: &[&str]) -> Result<String> {
     let number = |word: &str| word.parse::<u32>().expect("a number");
     let done = |()| String::new();
     match *words {
-        ["patience", ms] => Ok(done(system.set_patience(Duration::from_millis(number(ms).into())))),
+        ["patience", ms] => {
+            system.set_patience(Duration::from_millis(number(ms).into()));
+            Ok(String::new())
+        }
         ["cat", path] => with_file(system, path, Mode::Read, read),
         ["put", path, text] => with_file(system, path, Mode::Replace, |system, file| {
             system.write(file, text.as_bytes()).map(|count| format!("{count}"))

@@ -28,11 +28,9 @@ pub fn run(plan: &Plan, results: &mut Results) {
         let download = Download { xoar, lab, checksum: sha256(&body), turns: plan.cost_turns };
         let _server = WebServer::new(xoar, body);
 
-        // The free guest is then the resolver, and is paused once the Gate has its answer.
+        // The free guest is also the resolver.
         let mut free = xoar.guest("free").set("ramdisk='site'").vif("").start();
-        let baseline = download.cost(&mut free, WebServer::URL, || ());
         free.run(&format!("(site-probe {SERVER} >/dev/null &)")).ok();
-        let set_free = |action| _ = xoar.xoar(&[action, "free"]).ok();
 
         // The rule that allows the download is the last of ten.
         let others = (1..10).map(|host| format!("job: tcp:10.0.1.{host}:80"));
@@ -40,19 +38,21 @@ pub fn run(plan: &Plan, results: &mut Results) {
         let confined = xoar.guest("confined").vif("manifest=job").set(&format!("allow={rules:?}"));
         let mut confined =
             confined.set(&format!("gate='netmask=24,dns={}'", free.address())).start();
-        let by_address = download.cost(&mut confined, WebServer::URL, || set_free("pause"));
+        let by_address =
+            download.costs([(&mut confined, WebServer::URL), (&mut free, WebServer::URL)]);
 
-        set_free("unpause");
         xoar.xoar(&["network-allow", "confined", "--only", "tcp:files.example.org:80"]).ok();
         confined
             .run(&format!(
                 "ip route add default via {GATEWAY}; echo nameserver {GATEWAY} >/etc/resolv.conf"
             ))
             .ok();
-        let by_name = download.cost(&mut confined, NAMED, || set_free("pause"));
-        for (row, cost) in [("manifest-address", by_address), ("manifest-name", by_name)] {
+        let by_name = download.costs([(&mut confined, NAMED), (&mut free, WebServer::URL)]);
+        for (row, [cost, baseline]) in
+            [("manifest-address", by_address), ("manifest-name", by_name)]
+        {
             results.add_cost(Side::Xoar, row, "MiB", cost);
-            results.add_cost(Side::Stock, row, "MiB", baseline.clone());
+            results.add_cost(Side::Stock, row, "MiB", baseline);
         }
     }
 }
@@ -65,28 +65,30 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Checks one download, calls `then`, lets another pass, and returns the median of the next.
-    fn cost(&self, guest: &mut Guest, url: &str, then: impl FnOnce()) -> Breakdown {
-        assert!(
-            guest.run(&format!("wget -q -O - {url} | sha256sum")).ok().starts_with(&self.checksum)
-        );
-        then();
+    /// Checks the first guest's download, and returns each guest's median. They take turns, since
+    /// the size of a batch of packets drifts with the machine's load.
+    fn costs(&self, mut guests: [(&mut Guest, &str); 2]) -> [Breakdown; 2] {
+        let (guest, url) = &mut guests[0];
+        let found = guest.run(&format!("wget -q -O - {url} | sha256sum")).ok();
+        assert!(found.starts_with(&self.checksum));
         let graph = self.xoar.json(&["graph"]);
         let domain = |node: &serde_json::Value| {
             Some((node["domid"].as_u64()? as u16, node["name"].as_str()?.into()))
         };
         let domains = graph["nodes"].as_array().expect("an array").iter().filter_map(domain);
         let mut meter = Meter::new(self.lab, domains.collect());
-        // The Toolstack is still busy with the commands before this.
-        let fetch = format!("wget -q -O /dev/null {url}");
-        guest.run(&fetch).ok();
         for _ in 0..self.turns {
-            meter.measuring(true);
-            guest.run(&fetch).ok();
-            meter.measuring(false);
-            meter.record(Figure { work: Some((MIB as f64, "MiB")), ..Figure::cost(url, 0.0, "") });
+            for (index, (guest, url)) in guests.iter_mut().enumerate() {
+                meter.await_quiet();
+                meter.measuring(true);
+                guest.run(&format!("wget -q -O /dev/null {url}")).ok();
+                meter.measuring(false);
+                let figure = Figure::cost(index.to_string(), 0.0, "");
+                meter.record(Figure { work: Some((MIB as f64, "MiB")), ..figure });
+            }
         }
-        let turns = meter.take_turns().into_values().next().expect("a turn");
-        Breakdown::median(&turns).expect("a turn").clone()
+        let mut turns = meter.take_turns().into_values();
+        [(); 2]
+            .map(|()| Breakdown::median(&turns.next().expect("a guest")).expect("a turn").clone())
     }
 }

@@ -88,7 +88,12 @@ impl Meter {
         let instructions = (qemu.instructions().expect("a count") - start.host) as f64;
         let exits = exits_by_vmcb(&qemu_log::finish(qemu, &self.home));
         let host = Usage { instructions, exits: exits.values().sum() };
-        assert!(host.exits > 0.0, "this QEMU does not log `{VMRUN}` under `-d {LOG_ITEM}`");
+        // A PV dom0 makes no VM exit while it has no guest.
+        let may_have_none = self.domains.len() == 1;
+        assert!(
+            host.exits > 0.0 || may_have_none,
+            "this QEMU does not log `{VMRUN}` under `-d {LOG_ITEM}`"
+        );
 
         let spent = by_domain.iter().zip(start.domains).map(|(end, start)| (end - start) as f64);
         let domains = self.domains.iter().zip(spent).map(|((name, vcpus), instructions)| {

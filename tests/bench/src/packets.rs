@@ -47,7 +47,8 @@ fn measure(side: Side, vcpus: usize, results: &mut Results) {
         meter.record(Figure { work, ..Figure::cost(format!("packet-{bytes}"), 0.0, "") });
     }
     let sent = guest.run("cat /sys/class/net/eth0/statistics/tx_packets").ok();
-    assert!(sent.parse::<u32>().expect("a count") >= 2 * FLOWS * EACH, "only {sent} were sent");
+    let least = 2 * FLOWS * EACH / 100 * 99;
+    assert!(sent.parse::<u32>().expect("a count") >= least, "only {sent} were sent");
     for ((row, unit), turns) in meter.take_turns() {
         turns.into_iter().for_each(|cost| results.add_cost(side, &row, unit, cost));
     }

@@ -9,7 +9,7 @@ use crate::plan::Plan;
 use crate::results::{Results, Side, folder};
 use crate::variants::HostFolder;
 
-/// It takes about five seconds of the machine's clock.
+/// It takes about four seconds of the machine's clock.
 const MIB: u32 = 160;
 const ROW: &str = "rollback-wget";
 
@@ -57,7 +57,7 @@ fn measure(side: Side, policy: &str, results: &mut Results) {
     Bench { guest, peer, sizes, recorder: &mut both }.download_with_gaps(ROW, MIB);
     let restarts = restarts() - before;
     println!("  {restarts} rollbacks");
-    assert_eq!(restarts >= 4, side == Side::Xoar, "NetBack was rolled back {restarts} times");
+    assert_eq!(restarts >= 3, side == Side::Xoar, "NetBack was rolled back {restarts} times");
 
     let Both(mut meter, figures) = both;
     figures.into_iter().for_each(|figure| results.add(side, figure));

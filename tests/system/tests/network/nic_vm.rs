@@ -42,7 +42,7 @@ fn an_upgrade_and_a_failed_upgrade_of_the_nic_vm_keep_a_download_alive() {
         |program: &str| HOST.xoar(&["service", "upgrade", NIC_VM, part(program).to_str().unwrap()]);
     upgrade("bin/nic").ok();
     download.advances();
-    // It cannot read a NIC VM's settings, and crashes.
+    // It is no NIC VM's program, and never comes up.
     upgrade("bin/toolstack").fails();
     download.advances();
     download.finish();

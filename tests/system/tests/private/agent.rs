@@ -78,9 +78,10 @@ fn ssh_logs_in_and_the_host_key_is_nowhere_in_the_guests_memory_or_disk() {
     run(host, "create", &["disk=['web-disk,raw,xvda,rw']", "extra+=' mount=/dev/xvda'"]).ok();
     let mut shell = admit_user(host);
     log_in(host);
-    // Each change of the session's keys takes another signature.
-    let rekeyed = DESK.ssh(host, ADDRESS, &["-o", "RekeyLimit=64K"], "yes | head -c 300000");
-    assert_eq!(rekeyed.ok().len(), 299_999);
+    // Each change of the session's keys takes another signature. With less than a window of 2 MiB,
+    // the server could end the session before the client has changed them.
+    let rekeyed = DESK.ssh(host, ADDRESS, &["-o", "RekeyLimit=256K"], "yes | head -c 2500000");
+    assert_eq!(rekeyed.ok().len(), 2_499_999);
     console(host, AGENT).expect("signatures so far: 3");
     let agent = "export SSH_AUTH_SOCK=/run/key-agent.sock";
     shell.run(&format!("{agent}; ssh-add -T /etc/ssh/host.pub")).ok();

@@ -61,6 +61,15 @@ pub fn xoar_lab(folder: impl AsRef<Path>) -> HostBuilder {
     builder.volume("hello", part("bin/hello")).volume(DISK, part("bench/disk"))
 }
 
+/// The id and the name of each domain, also of Gates and private applications.
+pub fn all_domains(xoar: &Xoar) -> Vec<(u16, String)> {
+    let graph = xoar.json(&["graph"]);
+    let domain = |node: &serde_json::Value| {
+        Some((node["domid"].as_u64()? as u16, node["name"].as_str()?.into()))
+    };
+    graph["nodes"].as_array().expect("an array").iter().filter_map(domain).collect()
+}
+
 impl Host {
     pub fn boot(side: Side, clock: Clock) -> Self {
         match side {

@@ -6,7 +6,7 @@ use workloads::{Figure, Recorder};
 
 use crate::cost::meter::Meter;
 use crate::cost::model::Breakdown;
-use crate::hosts::{Emulated, Host, Toolstack};
+use crate::hosts::{Emulated, Host, Toolstack, all_domains};
 use crate::plan::Plan;
 use crate::results::{Results, Side};
 
@@ -71,12 +71,7 @@ impl Download<'_> {
         let (guest, url) = &mut guests[0];
         let found = guest.run(&format!("wget -q -O - {url} | sha256sum")).ok();
         assert!(found.starts_with(&self.checksum));
-        let graph = self.xoar.json(&["graph"]);
-        let domain = |node: &serde_json::Value| {
-            Some((node["domid"].as_u64()? as u16, node["name"].as_str()?.into()))
-        };
-        let domains = graph["nodes"].as_array().expect("an array").iter().filter_map(domain);
-        let mut meter = Meter::new(self.lab, domains.collect());
+        let mut meter = Meter::new(self.lab, all_domains(self.xoar));
         for _ in 0..self.turns {
             for (index, (guest, url)) in guests.iter_mut().enumerate() {
                 meter.await_quiet();

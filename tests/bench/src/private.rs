@@ -9,7 +9,7 @@ use workloads::{Better, Figure, Recorder};
 
 use crate::cost::meter::Meter;
 use crate::cost::model::Breakdown;
-use crate::hosts::{Emulated, Host, Toolstack};
+use crate::hosts::{Emulated, Host, Toolstack, all_domains};
 use crate::plan::Plan;
 use crate::results::{Results, Side};
 
@@ -117,12 +117,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     /// Returns the median cost of one of the `units` that `work` does.
     fn cost(&self, units: usize, mut work: impl FnMut()) -> Breakdown {
-        let graph = self.xoar.json(&["graph"]);
-        let domain = |node: &serde_json::Value| {
-            Some((node["domid"].as_u64()? as u16, node["name"].as_str()?.into()))
-        };
-        let domains = graph["nodes"].as_array().expect("an array").iter().filter_map(domain);
-        let mut meter = Meter::new(self.lab, domains.collect());
+        let mut meter = Meter::new(self.lab, all_domains(self.xoar));
         for _ in 0..self.turns {
             meter.measuring(true);
             work();

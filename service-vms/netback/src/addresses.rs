@@ -52,6 +52,8 @@ pub struct Addresses {
     stations: Stations,
     /// The stations that may have an address which is not settled yet.
     waiting: BTreeSet<Mac>,
+    /// The addresses that were waiting when NetBack was rolled back.
+    interrupted: Vec<(Mac, IpAddr)>,
     gateways: Gateways,
     departed: Departed,
     pub probes: Vec<Probe>,

@@ -291,7 +291,11 @@ impl<M: Memory> Switch<M> {
         // This VM may have stood still, and an objection that came in time must be heard first.
         let heard_until = std::mem::replace(&mut self.last_round, self.now);
         for (bridge, addresses) in self.addresses.iter_mut().enumerate() {
-            if !self.has_recovered || addresses.due().is_none_or(|due| heard_until < due) {
+            if !self.has_recovered {
+                continue;
+            }
+            addresses.resume(self.now);
+            if addresses.due().is_none_or(|due| heard_until < due) {
                 continue;
             }
             addresses.settle(heard_until);

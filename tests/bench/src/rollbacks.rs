@@ -44,10 +44,6 @@ fn measure(side: Side, policy: &str, results: &mut Results) {
     let (Host { mut toolstack, network, lab }, sizes) = (Host::boot_built(builder), &Sizes::COST);
     let peer = &Peer::start(network, &folder().join("www"));
     let guest = &mut control::start_guest(toolstack.control(), &peer.network, sizes);
-    // A rollback in the 300 ms for which a new address waits loses it, and ARP repeats at our pace.
-    guest
-        .run(&format!("until ping -c 1 -W 4 {}; do sleep 0.4; done", system_harness::GATEWAY))
-        .ok();
     Bench { guest, peer, sizes, recorder: &mut Vec::new() }.download_with_gaps(ROW, 1);
 
     let meter = Meter::new(lab.as_ref().expect("a lab"), toolstack.domains());

@@ -1,9 +1,10 @@
 //! What a bridge has learnt, as text that is kept in XenStore through a restart.
 //!
-//! A note is its format's number and then words. A vif's has `ADDRESS` for one that it took, and
-//! `ADDRESS@END` for a lease. A bridge's has `KIND,MAC,WORD`, for each `gateway`, for what a
-//! `toolstack` keeps while it has no vif, and for what a `departed` guest had. An earlier run may
-//! have written anything, so a note passes the checks that a lease does.
+//! A note is its format's number and then words. A vif's has `ADDRESS` for one that it took,
+//! `ADDRESS?` for one that it is taking, and `ADDRESS@END` for a lease. A bridge's has
+//! `KIND,MAC,WORD`, for each `gateway`, for what a `toolstack` keeps while it has no vif, and for
+//! what a `departed` guest had. An earlier run may have written anything, so a note passes the
+//! checks that a lease does.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -53,7 +54,8 @@ impl Station {
     }
 
     pub fn note(&self) -> String {
-        write(self.words())
+        let waiting = self.claims.iter().filter(|claim| claim.waits_until().is_some());
+        write(self.words().chain(waiting.map(|claim| format!("{}?", claim.address))))
     }
 }
 
@@ -89,6 +91,9 @@ impl Addresses {
     }
 
     pub(super) fn restore_note(&mut self, mac: Mac, note: &str, now: Duration) {
+        let waiting =
+            read(note).take(MAX_WORDS).filter_map(|it| it.strip_suffix('?')?.parse().ok());
+        self.interrupted.extend(waiting.map(|address| (mac, address)));
         for (address, end) in read(note).take(MAX_WORDS).filter_map(parse_word) {
             if !self.restore(mac, address, end.map_or(Origin::Taken, Origin::Leased), now) {
                 self.stations.edit(mac, |station| station.changed = true);

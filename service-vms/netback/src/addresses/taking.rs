@@ -112,9 +112,22 @@ impl Addresses {
         let origin = if is_listed { Origin::Listed } else { Origin::Taken };
         let claim = Claim::new(address, origin, now);
         self.assign(mac, if is_its_own { claim.undisputed() } else { claim });
+        self.stations.edit(mac, |station| station.changed = true);
         self.changed |= self.departed.remove(mac, address);
         self.wait_for(mac, now);
         Ok(())
+    }
+
+    /// Begins each wait anew that a rollback has cut short, and is for when every vif is back. A
+    /// guest that repeats its ARP in step with the rollbacks would otherwise never get its address.
+    pub fn resume(&mut self, now: Duration) {
+        for (mac, address) in std::mem::take(&mut self.interrupted) {
+            if self.stations.get(mac).is_some_and(|it| it.identity.may_have(address).is_ok()) {
+                // A refusal is logged when the address is used.
+                let _ = self.judge(mac, Use::Source(address), now);
+                self.stations.edit(mac, |station| station.changed = true);
+            }
+        }
     }
 
     /// Sees to it that a station's new address is settled in time.

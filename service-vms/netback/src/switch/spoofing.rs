@@ -180,6 +180,23 @@ fn no_guest_takes_the_address_of_a_toolstack_or_its_gateway() {
 }
 
 #[test]
+fn a_guest_that_asks_just_before_each_restart_gets_its_address_unless_the_wire_has_it() {
+    for is_free in [true, false] {
+        let mut lan = Lan::new(&[1]);
+        let first = lan.begin(1, arp(1, A, GATEWAY));
+        assert!(!lan.has_left(&first));
+        lan.restart();
+        lan.wait(Duration::ZERO);
+        if !is_free {
+            lan.arrive(arp(OUTSIDE, A, A), mac(1));
+        }
+        lan.wait(HOLD);
+        let second = lan.begin(1, arp(1, A, GATEWAY));
+        assert_eq!(lan.has_left(&second), is_free);
+    }
+}
+
+#[test]
 fn an_address_stays_with_its_first_user_through_a_restart_and_goes_with_the_vif() {
     for source in [A, A6] {
         let mut lan = Lan::new(&[1, 2, 3]);

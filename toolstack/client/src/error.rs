@@ -17,10 +17,21 @@ pub enum Error {
     Unreachable(SocketAddr, ureq::Error),
     #[error("no secure connection to {0}: {1}; are these credentials that Toolstack's?")]
     Tls(SocketAddr, ureq::Error),
-    #[error("lost the Toolstack at {0}: {1}; check whether the request took effect")]
+    #[error("lost the Toolstack at {0}: {cause}; check whether the request took effect", cause = cause(.1))]
     Interrupted(SocketAddr, ureq::Error),
     #[error("cannot read the Toolstack's answer: {0}; are xoar and the host of one release?")]
     Answer(#[from] serde_json::Error),
+}
+
+/// For a connection that ends early, rustls gives a link to its own manual.
+fn cause(error: &ureq::Error) -> String {
+    match error {
+        ureq::Error::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+            "it has closed the connection".into()
+        }
+        ureq::Error::Io(error) => error.to_string(),
+        other => other.to_string(),
+    }
 }
 
 impl Error {

@@ -154,14 +154,15 @@ impl Link {
 
     /// Fails if the Toolstack that took the last change is gone.
     fn check_not_restarted(&self) -> io::Result<()> {
-        let now: HostInfo =
-            self.read(&Route::Host).map_err(|_| io::Error::other("it does not answer"))?;
+        let now: HostInfo = self
+            .read(&Route::Host)
+            .map_err(|_| io::Error::other("the Toolstack does not answer"))?;
         let same =
             |then: &Proof| then.boot_id == now.boot_id && then.restarts == now.toolstack_restarts;
         if self.proof().as_ref().is_some_and(same) {
             Ok(())
         } else {
-            Err(io::Error::other("it has restarted"))
+            Err(io::Error::other("the Toolstack has restarted"))
         }
     }
 

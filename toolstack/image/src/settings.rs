@@ -45,13 +45,17 @@ impl Context<'_> {
         initrd::settings(&serde_json::to_string(&settings).expect("plain data always encodes"))
     }
 
+    fn host_toolstack(&self) -> u16 {
+        self.host.services.iter().find(|vm| vm.host).map_or(0, |vm| self.host.domid(vm))
+    }
+
     fn netback(&self, vm: &Service) -> NetBack {
         NetBack {
             bridges: vm.bridges.clone(),
             nics: nics(self.host.nic_vm(vm).unwrap_or(vm)),
             nic_vm: self.host.nic_vm(vm).map(|nic_vm| self.host.domid(nic_vm)),
             reservations: self.host.reservations(vm),
-            host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
+            host_toolstack: self.host_toolstack(),
         }
     }
 
@@ -86,7 +90,7 @@ impl Context<'_> {
         let authority = Authority::create(&self.options.credentials, &self.host.name, &vm.name)?;
         Ok(Toolstack {
             slot: earlier.count() as u8,
-            host_toolstack: 1 + self.host.services.iter().take_while(|vm| !vm.host).count() as u16,
+            host_toolstack: self.host_toolstack(),
             management,
             tls: authority.server()?,
             clients: authority.clients()?,

@@ -14,8 +14,8 @@ fn advance(guest: &mut Guest) {
 }
 
 /// Returns the events that each queue of each disk has had, over all of the guest's vCPUs.
-fn events(guest: &mut Guest) -> Vec<u64> {
-    let lines = guest.run("grep blkif /proc/interrupts").ok();
+fn events(guest: &mut Guest, device: &str) -> Vec<u64> {
+    let lines = guest.run(&format!("grep {device} /proc/interrupts")).ok();
     let sum = |line: &str| line.split_whitespace().flat_map(str::parse::<u64>).sum();
     lines.lines().map(sum).collect()
 }
@@ -38,7 +38,7 @@ fn several_vcpus_serve_several_queues_through_rollbacks_and_upgrades() {
     }
     let mut guest = guest.start();
     guest.run("await /dev/xvda /dev/xvdb; mkfifo /tmp/orders").ok();
-    let before = events(&mut guest);
+    let before = events(&mut guest, "blkif");
     assert_eq!(before.len(), 2 * QUEUES);
     let second = "block-verifier /dev/xvdb 1000 <>/tmp/orders >/tmp/verdict 2>&1; touch /tmp/ended";
     guest.run(&format!("(({second}) &)")).ok();
@@ -72,7 +72,7 @@ fn several_vcpus_serve_several_queues_through_rollbacks_and_upgrades() {
     let end = "echo stop >/tmp/orders; until [ -e /tmp/ended ]; do sleep 0.2; done";
     let verdict = guest.run(&format!("{end}; cat /tmp/verdict")).ok();
     assert!(verdict.starts_with("verified"), "{verdict}");
-    let after = events(&mut guest);
+    let after = events(&mut guest, "blkif");
     println!("{verdict}; events: {after:?}");
     assert!(before.iter().zip(&after).all(|(before, after)| *after > before + 20));
     // The upgraded image has started the other vCPUs again.

@@ -2,15 +2,10 @@
 
 use system_harness::{Guest, Host, WebServer, noise, sha256, soak};
 
+use crate::events;
+
 const QUEUES: usize = 3;
 const FLOWS: usize = 6;
-
-/// Returns the events that each queue of the guest's vif has had, over all of its vCPUs.
-fn events(guest: &mut Guest) -> Vec<u64> {
-    let lines = guest.run("grep eth0 /proc/interrupts").ok();
-    let sum = |line: &str| line.split_whitespace().flat_map(str::parse::<u64>).sum();
-    lines.lines().map(sum).collect()
-}
 
 /// Has several flows fetch a URL over and over, and note each copy's checksum.
 fn fetch(guest: &mut Guest, url: &str) {
@@ -44,8 +39,8 @@ fn several_vcpus_serve_a_vifs_queues_through_rollbacks() {
     let mut narrow = host.guest("narrow").vif("").start();
     let url = WebServer::URL;
     wide.run(&format!("mkdir /tmp/www; wget -q -O /tmp/www/file {url}; httpd -h /tmp/www")).ok();
-    let before = events(&mut wide);
-    assert_eq!((before.len(), events(&mut narrow).len()), (QUEUES, 1));
+    let before = events(&mut wide, "eth0");
+    assert_eq!((before.len(), events(&mut narrow, "eth0").len()), (QUEUES, 1));
 
     fetch(&mut narrow, &format!("http://{}/file", wide.address()));
     fetch(&mut wide, url);
@@ -57,7 +52,7 @@ fn several_vcpus_serve_a_vifs_queues_through_rollbacks() {
     }
     finish(&mut wide, &checksum);
     finish(&mut narrow, &checksum);
-    let after = events(&mut wide);
+    let after = events(&mut wide, "eth0");
     assert!(before.iter().zip(&after).all(|(before, after)| *after > before + 20), "{after:?}");
     assert_eq!(["netback", "netback-nic"].map(|service| host.crashes(service)), [0, 0]);
     host.assert_xen_is_well();

@@ -14,7 +14,9 @@ mod gpt;
 mod input;
 mod kernel;
 mod manifests;
+mod mover;
 mod net;
+mod pipes;
 mod pool;
 mod private;
 mod recovery_box;
@@ -22,6 +24,7 @@ mod rings;
 mod saved_guest;
 mod splices;
 mod transactions;
+mod updates;
 mod volume_stream;
 mod xenstore;
 
@@ -73,6 +76,10 @@ pub const TARGETS: &[Target] = &[
     target("private-text", private::text, private::text_seeds),
     target("private-answers", private::answers, private::answer_seeds),
     target("ssh-agent", private::agent, private::agent_seeds),
+    target("nic-pipes", pipes::peer, pipes::seeds),
+    target("mover-message", mover::message, mover::seeds),
+    target("update-head", updates::head, updates::head_seeds),
+    target("update-slots", updates::slots, updates::slot_seeds),
 ];
 
 impl Target {

@@ -6,6 +6,10 @@
 //! 3. The application maps the buffer. It writes one call at a time, and `xoar-host` its answer.
 //! 4. A session ends when the application sets [`CLOSED`], or when either node changes. All of its
 //!    descriptors end with it, and `xoar-host` goes back to step 2.
+//!
+//! Linux loses a program's ports when it is restored or migrates, and then takes their closing for
+//! a bug of its own. So the Toolstack removes the notice before it asks the guest to suspend, and
+//! waits until the offer's node is empty. `xoar-host` has a port only while that node is not.
 
 use core::fmt;
 use core::str::FromStr;

@@ -185,14 +185,14 @@ impl Client {
     }
 
     /// Gives each target the content, size and stamp of its source, which may be any other volume.
-    /// A target keeps its id, name and origin, and must be writable and unused. With `consume`
+    /// A target keeps its id, name and path, and must be writable and unused. With `consume`
     /// the same change deletes the sources, which must be unused too.
     pub fn revert(&mut self, pairs: Vec<Pair>, consume: bool) -> Result<Vec<Volume>, Error> {
         let names = targets(&pairs)?;
         self.ask_about_all(&names, &Request::Revert { pairs, consume })
     }
 
-    /// Renames a volume that is not attached. It forgets its origin.
+    /// Renames a volume that is not attached. It forgets its path.
     pub fn rename(&mut self, volume: &Volume, name: &str) -> Result<Volume, Error> {
         self.ask_about(name, |name| Request::Rename { volume: volume.handle(), name })
     }

@@ -1,4 +1,5 @@
 //! Which path a volume belongs to. Many paths lead to one name, and only one of them may write.
+//! A private application's file belongs to none.
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -23,6 +24,13 @@ impl From<Origin> for u64 {
 
 impl Origin {
     pub(crate) const BITS: u32 = 45;
+    /// That of a private application's file, which no guest may read. It is no path's hash.
+    pub const PRIVATE: Self = Self(1 << Self::BITS);
+
+    /// That of the same content under another name. A path is forgotten, and a secret stays one.
+    pub fn elsewhere(self) -> Self {
+        if self == Self::PRIVATE { self } else { Self::default() }
+    }
 
     /// That of a file on the administrator's machine. Only its own folder counts, because a copy of
     /// a guest's folder may lie anywhere.

@@ -74,7 +74,8 @@ impl Application {
                         is_replaced,
                     });
                 }
-                Some((_, Err(error))) => {
+                Some((notice, Err(error))) => {
+                    self.withdraw(notice);
                     eprintln!("xoar-host: {error:#}; waiting for its next start")
                 }
                 None => {}
@@ -84,12 +85,19 @@ impl Application {
     }
 
     fn offer(&mut self, notice: Notice) -> Result<(Offer, SharedPages, EventChannel)> {
+        self.store.write(&offer_node(notice), "coming")?;
+        ensure!(self.store.read_as(&self.node)? == Some(notice), "the application has gone");
         let channel = EventChannel::offer(notice.domid)?;
         let (buffer, grants) = SharedPages::give(notice.domid, PAGES)?;
         let grants = grants.try_into().map_err(|_| anyhow!("Linux gave too few grants"))?;
         let offer = Offer { session: RandomState::new().hash_one(0), port: channel.port(), grants };
         self.store.write(&offer_node(notice), offer.to_string())?;
         Ok((offer, buffer, channel))
+    }
+
+    /// Tells the Toolstack that no port is open. The node has gone if its application has.
+    fn withdraw(&mut self, notice: Notice) {
+        let _ = self.store.write(&offer_node(notice), "");
     }
 }
 
@@ -110,8 +118,7 @@ impl Link<'_> {
         if ready[1] {
             self.is_replaced |= self.application.notice()? != Some(self.notice);
         }
-        // After a move, the port is one of the last host's.
-        if ready[0] && !self.is_replaced {
+        if ready[0] {
             self.channel.clear()?;
         }
         Ok(!self.is_replaced && self.buffer.load_u32(CLOSED).is(0))
@@ -143,15 +150,20 @@ impl Link<'_> {
     pub fn announce(&self, length: u32) {
         self.buffer.store_u32(ANSWER_LENGTH, length);
         self.buffer.store_u32(ANSWERED, self.call);
-        // This fails only after a move, which the next look finds out.
+        // This fails only if the application has ended, which the next look finds out.
         let _ = self.channel.notify();
     }
 
     /// Fails if the session has ended for another `xoar-host`'s, since the two would take turns for ever.
     pub fn end(self) -> Result<()> {
-        let found = self.application.store.read_as::<Offer>(&offer_node(self.notice));
-        let is_other = !self.is_replaced && matches!(found, Ok(Some(it)) if it != self.offer);
+        let Self { application, notice, offer, channel, is_replaced, .. } = self;
+        drop(channel);
+        let found = application.store.read_as::<Offer>(&offer_node(notice));
+        let is_other = !is_replaced && matches!(found, Ok(Some(it)) if it != offer);
         ensure!(!is_other, "another xoar-host serves this application now");
+        if is_replaced {
+            application.withdraw(notice);
+        }
         Ok(())
     }
 }

@@ -203,6 +203,11 @@ pub enum Error {
          the path if they are the same disk"
     )]
     PathTaken { path: String, name: String, owner: String, cure: String },
+    #[error(
+        "volume `{0}` has been a private application's file, or is a copy of one, so no guest may \
+         read it; if it holds no secret, export it and import it again"
+    )]
+    VolumePrivate(String),
     #[error(transparent)]
     BadUpload(io::Error),
     #[error("ask for extents or for a volume stream, not for both")]
@@ -343,6 +348,7 @@ impl Fault for Error {
             | AmbiguousVolume { .. }
             | VolumeNeeded { .. }
             | PathTaken { .. }
+            | VolumePrivate(_)
             | VolumeRunning { .. }
             | OwnVolume(_)
             | WrongBase(_)

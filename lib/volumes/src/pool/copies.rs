@@ -5,7 +5,7 @@ use super::Pool;
 use super::catalog::{Record, State};
 use super::requests::{Asker, changeable, thin};
 use crate::protocol::Pair;
-use crate::{Error, MAX_TOGETHER, Stamp};
+use crate::{Error, MAX_TOGETHER, Origin, Stamp};
 
 /// Refuses pairs whose outcome would depend on their order. No other pair may name a target, nor a
 /// source that is consumed.
@@ -61,6 +61,7 @@ impl Pool {
         let mut copy = Record::new(source.account, asker.id, &pair.target, source.bytes)?;
         (copy.root, copy.mapped, copy.stamp) = (source.root, source.mapped, source.stamp);
         (copy.source, copy.read_only) = (Some(source.id), read_only);
+        copy.origin = source.origin.elsewhere();
         copy.state = if complete { State::Complete } else { State::Unfinished };
         self.place(&mut copy)?;
         self.add_reference(source.root)?;
@@ -87,6 +88,9 @@ impl Pool {
         std::mem::swap(&mut target.root, &mut old.root);
         std::mem::swap(&mut target.mapped, &mut old.mapped);
         (target.bytes, target.stamp, target.reverted_by) = (old.bytes, old.stamp, asker.id);
+        if old.origin == Origin::PRIVATE {
+            target.origin = old.origin;
+        }
         // Only a volume that has all of its blocks and no others is reserved.
         target.reserved &= target.mapped == target.blocks();
         self.save(&target)?;

@@ -6,7 +6,7 @@ use super::catalog::{Key, Record, State};
 use super::roots::Total;
 use super::shares::Account;
 use crate::protocol::{Answer, Handle, MAX_REPLY, Page, Request, encode};
-use crate::{Error, Origin, Owner};
+use crate::{Error, Owner};
 
 /// One request for a list looks at no more slots than this.
 const SLOTS_AT_ONCE: u64 = 2000;
@@ -211,7 +211,7 @@ impl Pool {
         let record = thin(self.by_handle(asker.owner, volume)?)?;
         asker.unused(&record)?;
         let mut record = self.unlist(record.slot)?.named(name)?;
-        record.origin = Origin::default();
+        record.origin = record.origin.elsewhere();
         self.list(&mut record).map(|()| asker.one(&record))
     }
 }

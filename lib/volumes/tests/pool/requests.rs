@@ -158,6 +158,26 @@ fn a_deleted_volume_leaves_none_of_its_bytes_on_the_disk() {
 }
 
 #[test]
+fn whatever_gets_the_content_of_a_private_file_is_private() {
+    let disk = Disk::blank(8);
+    let mut pool = new_pool(&disk);
+    ["key", "disk", "other"].iter().for_each(|name| pool.put(name, 700));
+    let volume = pool.volume("key").handle();
+    for request in [
+        Request::SetOrigin { volume: volume.clone(), origin: Origin::PRIVATE },
+        clone("key", "copy"),
+        revert("disk", "copy"),
+        revert("key", "other"),
+        Request::Rename { volume, name: "renamed".into() },
+    ] {
+        pool.ask(&request).unwrap();
+    }
+    let mut pool = Pool::open(disk).unwrap();
+    let is_private = |name| pool.volume(name).origin == Origin::PRIVATE;
+    assert_eq!(["renamed", "copy", "disk", "other"].map(is_private), [true, true, true, false]);
+}
+
+#[test]
 fn a_volume_remembers_its_path_and_its_clone_has_none() {
     let (disk, origin) = (Disk::blank(8), Origin::written("/xen/elm/disk"));
     let mut pool = new_pool(&disk);

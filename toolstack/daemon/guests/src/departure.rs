@@ -17,7 +17,7 @@ use crate::host::PATIENCE;
 use crate::lifecycle::{Moving, Phase, Record};
 use crate::manager::Guests;
 use crate::store::read_foreign;
-use crate::{link, provision, qemu, steps, view};
+use crate::{link, private, provision, qemu, steps, view};
 
 const SUSPEND: &str = "suspend";
 /// How long a guest has to take the request.
@@ -64,6 +64,7 @@ impl Guests {
         let suspend = |mut record: Record| {
             record.run.may_suspend = true;
             cx.registry.save(&record)?;
+            private::end_sessions(cx, &record)?;
             if qemu::is_deaf(cx, &record)? {
                 stop(cx, &record)?;
             } else {
@@ -150,6 +151,7 @@ fn describe(cx: &Context, mut record: Record) -> Result<Description> {
 /// Ends a guest's part in a move, and lets it go on.
 pub fn stay(cx: &Context, mut record: Record) -> Result<()> {
     if record.run.may_suspend && cx.live_domain(&record)?.is_some() {
+        private::renew_sessions(cx, &record)?;
         // If it has taken the request already, it is resumed once it has suspended.
         let node = request_node(&record);
         cx.store.connect()?.transaction(|store| {

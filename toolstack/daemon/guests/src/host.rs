@@ -118,11 +118,14 @@ pub trait Volumes: Send + Sync {
     /// There is at least one.
     fn find_disk(&self, disk: &xoar_config::Disk) -> Result<(String, Vec<DomId>)>;
 
-    /// Refuses a volume that is a transaction's, unless the guest is part of that. The guest has
-    /// reserved the volume, so no transaction takes it afterwards.
+    /// Refuses a volume that is private, or a transaction's unless the guest is part of that. The
+    /// guest has reserved the volume, so it becomes neither afterwards.
     fn admit(&self, _guest: &Config, _backend: DomId, _volume: &str) -> Result<()> {
         Ok(())
     }
+
+    /// Closes a volume and its later copies to every guest, for good.
+    fn make_private(&self, backend: DomId, volume: &str) -> Result<()>;
 
     /// Is called before a guest can write to a volume. `path` is what its config calls the volume.
     fn prepare_to_write(&self, backend: DomId, volume: &str, path: Option<&str>) -> Result<()>;

@@ -135,6 +135,9 @@ impl<'a> Launch<'a> {
         let memory_mib = self.config.memory().saturating_add(layout.extra_mib);
         let qemu_mib = qemu::memory_mib(cx, &self.config)?;
         self.reserve_memory(memory_mib, qemu_mib)?;
+        if !arrival.awaits_disks {
+            private::reserve(cx, &self.config)?;
+        }
         self.provision.awaits_volumes = arrival.awaits_disks;
         let is_coming = |disk: &mut Disk| arrival.awaits_disks && disk.format != Format::Empty;
         for disk in self.config.disks.extract_if(.., is_coming) {

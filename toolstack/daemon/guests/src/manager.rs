@@ -466,6 +466,11 @@ impl Guests {
         self.0.registry.table().find_run(guest).ok_or_else(|| Error::NoSuchGuest(guest.into()))
     }
 
+    /// Keeps the private files of a config that has been stored from every guest.
+    pub fn close_private_files(&self, config: &Config) -> Result<()> {
+        private::close_files(&self.0, config)
+    }
+
     /// Returns the serial number of the VM with a name such as `private/web/keys`, if it is one.
     pub fn private_run(&self, vm: &str) -> Option<Result<u64>> {
         let (guest, name) = split_private_name(vm)?;

@@ -21,9 +21,12 @@ use crate::error::{Error, Result};
 use crate::guest::Config;
 use crate::host::Payload;
 use crate::lifecycle::{Observed, Record, backoff, shutdown_reason};
+use crate::store::read_foreign;
 
 /// One that lasts this long is not in a crash loop.
 const LONG_RUN: Duration = Duration::from_secs(600);
+/// How long a guest that is to suspend has to end a session.
+const PARTING: Duration = Duration::from_secs(10);
 
 /// A record has one for each application in its config, in the same order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +56,25 @@ pub fn reserve(cx: &Context, config: &Config) -> Result<()> {
         .try_for_each(|it| require_public(cx, it))
 }
 
+/// Closes those volumes of a stored guest's private files that would serve as such now. Its start
+/// closes the others, or says what is wrong with them.
+pub fn close_files(cx: &Context, config: &Config) -> Result<()> {
+    for (_, path) in config.private.iter().flat_map(|application| &application.files) {
+        let Ok((volume, backends)) = find_file(cx, path) else { continue };
+        let bytes = cx.host.provisioner.look_up(backends[0], &volume)?.1;
+        let is_unused =
+            cx.registry.table().reservations.users(backends[0], &volume).next().is_none();
+        if is_unused && bytes.is_some_and(|bytes| bytes <= MAX_FILE_BYTES) {
+            cx.host.volumes.make_private(backends[0], &volume)?;
+        }
+    }
+    Ok(())
+}
+
+fn find_file(cx: &Context, path: &str) -> Result<(String, Vec<DomId>)> {
+    cx.host.volumes.find_disk(&Disk { target: path.into(), writable: false, ..Disk::default() })
+}
+
 /// Refuses a path that could mean a private file's volume, as a kernel, a ramdisk or a base.
 pub fn require_public(cx: &Context, path: &str) -> Result<()> {
     let table = cx.registry.table();
@@ -66,13 +88,13 @@ fn reserve_files(
 ) -> Result<Vec<(DomId, String)>> {
     let (mut found, mut bytes) = (Vec::new(), 0);
     for (path, volume) in &application.files {
-        let disk = Disk { target: volume.clone(), writable: false, ..Disk::default() };
-        let (volume, backends) = cx.host.volumes.find_disk(&disk).map_err(|it| it.about(path))?;
+        let (volume, backends) = find_file(cx, volume).map_err(|it| it.about(path))?;
         bytes += cx.host.provisioner.look_up(backends[0], &volume)?.1.unwrap_or(0);
         if bytes > MAX_FILE_BYTES {
             return Err(Error::PrivateFilesTooLarge(volume));
         }
         cx.registry.table().reservations.add_private(guest, &volume, &backends)?;
+        cx.host.volumes.make_private(backends[0], &volume)?;
         found.push((backends[0], volume));
     }
     Ok(found)
@@ -162,14 +184,46 @@ fn launch(
         cx.introduce(domain, &[(OFFER.into(), Vec::new())])?;
         let mut store = cx.store.connect()?;
         let rights = [Permission::owner(domain.id), Permission::both(guest.id)];
-        store.set_permissions(&format!("{}/{OFFER}", home(domain.id)), &rights)?;
-        let start = u128::from_le_bytes(random()?) as u64;
-        let node = format!("{}/{NOTICES}/{}", home(guest.id), application.name);
-        store.write(&node, Notice { domid: domain.id, start }.to_string())?;
+        store.set_permissions(&offer_node(domain), &rights)?;
+        announce(cx, record, application, domain)?;
         cx.host.xen.unpause(domain.id)?;
         Result::Ok((domain, volumes.into_iter().map(|(_, volume)| volume).collect()))
     };
     steps().map_err(|error| error.about(&name))
+}
+
+fn notice_node(record: &Record, application: &Application) -> String {
+    format!("{}/{NOTICES}/{}", home(record.run.domain.id), application.name)
+}
+
+fn announce(cx: &Context, record: &Record, application: &Application, vm: Domain) -> Result<()> {
+    let notice = Notice { domid: vm.id, start: u128::from_le_bytes(random()?) as u64 };
+    Ok(cx.store.connect()?.write(&notice_node(record, application), notice.to_string())?)
+}
+
+fn started(record: &Record) -> impl Iterator<Item = (&Application, &PrivateVm)> {
+    record.guest.config.private.iter().zip(&record.run.private)
+}
+
+/// Has the guest end its sessions before it suspends. One that does not is suspended all the same.
+pub fn end_sessions(cx: &Context, record: &Record) -> Result<()> {
+    for (application, vm) in started(record) {
+        cx.store.connect()?.rm(&notice_node(record, application))?;
+        let offer = offer_node(vm.domain);
+        cx.store.wait_for(&offer, PARTING, |store| {
+            Ok(read_foreign::<String>(store, &offer)?.is_none_or(|it| it.is_empty()).then_some(()))
+        })?;
+    }
+    Ok(())
+}
+
+/// Undoes [`end_sessions`] for a guest that stays.
+pub fn renew_sessions(cx: &Context, record: &Record) -> Result<()> {
+    started(record).try_for_each(|(application, vm)| announce(cx, record, application, vm.domain))
+}
+
+fn offer_node(vm: Domain) -> String {
+    format!("{}/{OFFER}", home(vm.id))
 }
 
 fn build(

@@ -138,7 +138,8 @@ impl Moves {
                 self.unfinished.create(backend, name, volume.size_bytes)?,
                 Origin::from(volume.origin),
             );
-            if *name == volume.name && origin != Origin::default() {
+            let origin = if *name == volume.name { origin } else { origin.elsewhere() };
+            if origin != Origin::default() {
                 self.catalog
                     .change(backend.domain.id)?
                     .set_origin(&draft.located.volume, origin)?;

@@ -1,7 +1,8 @@
 //! The volumes as the guests' lifecycle uses them, for disks, kernels and ramdisks.
 //!
 //! Two paths must not mean one writable volume. So a volume remembers the path under which it was
-//! imported or first written, and BlkBack is trusted to store that.
+//! imported or first written, and BlkBack is trusted to store that. It remembers in the same way
+//! that it has been a private file.
 
 use std::sync::Arc;
 
@@ -89,10 +90,20 @@ impl Volumes for GuestVolumes {
     }
 
     fn admit(&self, guest: &Config, backend: DomId, volume: &str) -> xoar_guests::Result<()> {
+        self.catalog.find(backend, volume)?.as_ref().map_or(Ok(()), require_public)?;
         let member = guest.member.as_ref().map(|member| member.id.as_str());
         let backends = self.catalog.backends(None)?.into_iter();
         let mut own = backends.filter(|it| it.domain.id == backend);
         Ok(own.try_for_each(|it| self.holds.require_free(&it.name, volume, member))?)
+    }
+
+    fn make_private(&self, backend: DomId, volume: &str) -> xoar_guests::Result<()> {
+        let found = self.catalog.find(backend, volume)?;
+        if let Some(volume) = found.filter(|it| it.origin != Origin::PRIVATE) {
+            let mut client = self.catalog.change(backend)?;
+            client.set_origin(&volume, Origin::PRIVATE).map_err(Error::from)?;
+        }
+        Ok(())
     }
 
     fn prepare_to_write(
@@ -131,8 +142,11 @@ impl Volumes for GuestVolumes {
             return Ok(Some(BootFiles { kernel_name, kernel, ramdisk: None, footprint }));
         }
         let find = |setting: &str, path: &Option<String>| {
-            let found = path.as_deref().map(|path| self.catalog.locate(path, None)).transpose();
-            found.map(|found| found.map(|mut all| all.remove(0))).map_err(|it| it.about(setting))
+            let locate = |path| {
+                let located = self.catalog.locate(path, None)?.remove(0);
+                require_public(&located.volume).map(|()| located)
+            };
+            path.as_deref().map(locate).transpose().map_err(|it| it.about(setting))
         };
         let (kernel, ramdisk) =
             (find("kernel", &config.kernel)?, find("ramdisk", &config.ramdisk)?);
@@ -143,8 +157,16 @@ impl Volumes for GuestVolumes {
     }
 }
 
+fn require_public(volume: &Volume) -> Result<()> {
+    match volume.origin {
+        Origin::PRIVATE => Err(Error::VolumePrivate(volume.name.clone())),
+        _ => Ok(()),
+    }
+}
+
 /// Returns the volume's origin once `path` writes to it.
 fn admit(volume: &Volume, path: &str) -> Result<Origin> {
+    require_public(volume)?;
     let refuse = || taken(&volume.name, path, "was imported or written under another path".into());
     volume.origin.admit(&volume.name, path).ok_or_else(refuse)
 }

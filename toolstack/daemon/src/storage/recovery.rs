@@ -245,7 +245,8 @@ impl Recovery {
         let fill = |filling: &mut Filling| check(filling.take(&mut stream)?);
         let (draft, content) = self.writer.create((backend, &name, header.size), job, fill)?;
         let origin = Origin::from(volume.origin);
-        if name == volume.name && origin != Origin::default() {
+        let origin = if name == volume.name { origin } else { origin.elsewhere() };
+        if origin != Origin::default() {
             self.catalog.change(backend.domain.id)?.set_origin(&draft.located.volume, origin)?;
         }
         Ok(Some((draft, content)))

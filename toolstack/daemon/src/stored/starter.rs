@@ -79,6 +79,7 @@ impl Starter {
         let name = self.configs.define(request, |name| running(name).unwrap_or_default())?;
         self.failures.lock().remove(&name);
         self.guests.renew_spares(&name);
+        self.guests.close_private_files(&self.configs.get(&name)?.parse()?)?;
         self.describe(&name)
     }
 
@@ -98,6 +99,7 @@ impl Starter {
         if config.is_none() && is_stored {
             self.configs.edit(name, |stored| stored.amend(name, &overrides))?;
             self.failures.lock().remove(name);
+            self.guests.close_private_files(&self.configs.get(name)?.parse()?)?;
         } else {
             let config = config.map_or_else(|| self.guests.config(name), Ok)?;
             let new = Definition::new(DefineGuest { config, overrides });

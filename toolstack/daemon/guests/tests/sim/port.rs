@@ -276,6 +276,10 @@ impl Volumes for Port {
         Ok(self.call(|_| Ok((disk.target.clone(), vec![BLKBACK])))?)
     }
 
+    fn make_private(&self, _: DomId, _: &str) -> Result<()> {
+        Ok(self.call(|_| Ok(()))?)
+    }
+
     fn prepare_to_write(&self, _: DomId, volume: &str, _: Option<&str>) -> Result<()> {
         Ok(self.call(|world| {
             *world.changes.entry(volume.into()).or_default() += 1;

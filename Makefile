@@ -101,16 +101,14 @@ host-tests: parts
 	@scripts/host-tests.sh
 
 # The tests only unpack the package, so it need not be small.
-system-tests: export DPKG_DEB_COMPRESSOR_LEVEL = 1
+system-tests soak: export DPKG_DEB_COMPRESSOR_LEVEL = 1
 system-tests: iso test-deb test-parts
 	@scripts/system-tests.sh
 
 test: lint host-tests system-tests
 
-soak: export XOAR_SOAK = 1
-soak: drivers soak-parts system-tests fleet
-	cargo test --locked --workspace --test fleet -- --ignored
-	@scripts/fleet-demo.sh --power-cut
+soak: drivers iso test-deb test-parts soak-parts fleet
+	@scripts/soak.sh $(PARTS)
 
 # What only the slow tests need.
 soak-parts: packages

@@ -7,17 +7,11 @@
 # These find what goes wrong between CPUs.
 ALONE='/(demo|microreboots)-[0-9a-f]+$'
 LONGEST=(moves toolstack storage network guests hvm audit operator tenants privileges xenstore hardware examples)
-# The soak also runs the tests that are marked as slow, with `#[ignore]`.
-export SLOW=
-if [ "${XOAR_SOAK:-}" = 1 ]; then
-    ALONE=.
-    SLOW=--include-ignored
-fi
 
 run() {
     local name
     name=$(basename "${1%-*}")
-    report "$name" "$LOGS/$name.log" "$ROOT/$1" --test-threads=1 ${SLOW:+"$SLOW"}
+    report "$name" "$LOGS/$name.log" "$ROOT/$1" --test-threads=1
 }
 export -f run
 

@@ -205,12 +205,13 @@ impl Host {
         ready.map(|host| host.unwrap_or_else(|message| panic!("a host did not boot:\n{message}")))
     }
 
-    /// An empty folder in `out/test-logs`, named after this test program.
+    /// An empty folder in `out/test-logs`, named after this test program or this part of the soak.
     pub fn fresh_home() -> PathBuf {
         static COUNT: AtomicUsize = AtomicUsize::new(1);
         let program = std::env::current_exe().expect("the test program's path");
         let program = program.file_name().expect("a file name").to_string_lossy();
         let topic = program.rsplit_once('-').map_or(&*program, |(topic, _hash)| topic);
+        let topic = std::env::var("XOAR_SOAK_PART").unwrap_or(topic.into());
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let home = repository(format!("out/test-logs/{topic}-{number}"));
         if home.exists() {

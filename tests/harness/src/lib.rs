@@ -27,6 +27,7 @@ mod serial;
 mod shell;
 mod store_probe;
 mod stream;
+pub mod traveller;
 mod web;
 
 use std::path::{Path, PathBuf};

@@ -24,8 +24,8 @@ use script::{Domains, until};
 nanos::entry!(run);
 
 fn run(boot: Boot) {
-    if let Some((toolstack, class)) = mover::own_place() {
-        return mover::serve(toolstack, class).expect("a channel");
+    if let Some((toolstack, class)) = probe_mover::own_place() {
+        return probe_mover::serve(toolstack, |own| mover::report(own, class)).expect("a channel");
     }
     if ring::Client::console().is_ok() {
         log::use_console_ring();

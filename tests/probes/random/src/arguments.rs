@@ -2,13 +2,14 @@
 //! and then often damaged. It spares only the probe's own memory, the real VMs, the time
 //! and the power.
 
+use alloc::vec::Vec;
 use core::ffi::c_char;
 
 use fastrand::Rng;
 use nanos::abi::{Identity, sys};
-use nanos::{PAGE_SIZE, Result, XEN, memory};
+use nanos::{DomId, PAGE_SIZE, Result, XEN, memory};
 
-use crate::domains;
+use crate::{domains, records};
 
 /// Those of `xoar.h`, and a few that do not exist.
 pub const COMMANDS: u32 = 48;
@@ -37,6 +38,13 @@ union Argument {
     note_verdict: sys::xen_xoar_note_verdict,
     resize: sys::xen_xoar_resize,
     schedule: sys::xen_xoar_schedule,
+    keys: sys::xen_xoar_keys,
+    pair: sys::xen_xoar_pair,
+    note_move: sys::xen_xoar_note_move,
+    run: sys::xen_xoar_run,
+    copy_out: sys::xen_xoar_copy_out,
+    dirty_log: sys::xen_xoar_dirty_log,
+    state: sys::xen_xoar_state,
 }
 
 pub struct Arguments {
@@ -49,9 +57,9 @@ impl Arguments {
         Ok(Self { scratch: memory::allocate(SCRATCH_PAGES)?.as_mut_ptr() as u64 })
     }
 
-    pub fn call(&self, rng: &mut Rng, command: u32) -> Result<usize> {
+    pub fn call(&self, rng: &mut Rng, command: u32, target: DomId) -> Result<usize> {
         let mut argument = Argument { bytes: [0; _] };
-        self.fill(rng, command, &mut argument);
+        self.fill(rng, command, target, &mut argument);
         // SAFETY: every member is plain numbers, and all of the bytes are set.
         let bytes = unsafe { &mut argument.bytes };
         match rng.u8(..8) {
@@ -70,8 +78,7 @@ impl Arguments {
         unsafe { XEN.raw(sys::__HYPERVISOR_xoar_op, [command as usize, address as usize, 0]) }
     }
 
-    fn fill(&self, rng: &mut Rng, command: u32, to: &mut Argument) {
-        let domid = domains::any(rng);
+    fn fill(&self, rng: &mut Rng, command: u32, domid: DomId, to: &mut Argument) {
         let (small, size) = (edgy(rng) as u32, edgy(rng) as u32);
         let address = if rng.u8(..8) > 0 { self.scratch } else { edgy(rng) };
         match command {
@@ -135,8 +142,45 @@ impl Arguments {
                 let [hard, soft] = [(); 2].map(|()| [edgy(rng); _]);
                 to.schedule = sys::xen_xoar_schedule { domid, vcpu, weight, cap, hard, soft }
             }
+            sys::XOAR_keep_keys | sys::XOAR_read_keys => {
+                to.keys = sys::xen_xoar_keys { toolstack: domid, pad: 0, size, buffer: address }
+            }
+            sys::XOAR_attach | sys::XOAR_hand_over => {
+                to.pair = sys::xen_xoar_pair { domid, mover: domains::any(rng) }
+            }
+            sys::XOAR_note_move => {
+                let (step, purpose) = (rng.u8(..4), rng.u8(..5));
+                let (id, hash) = ([rng.u8(..); _], [rng.u8(..); _]);
+                to.note_move = sys::xen_xoar_note_move { domid, step, purpose, id, hash }
+            }
+            sys::XOAR_find_memory => {
+                to.run = sys::xen_xoar_run { domid, pad: [0; 3], first: edgy(rng), count: 0 }
+            }
+            sys::XOAR_copy_out => {
+                self.put(&Vec::from_iter((0..size.min(64)).flat_map(|_| edgy(rng).to_le_bytes())));
+                let (count, frames, buffer) = (size, address, self.scratch + PAGE_SIZE as u64);
+                to.copy_out = sys::xen_xoar_copy_out { domid, pad: 0, count, frames, buffer }
+            }
+            sys::XOAR_dirty_log => {
+                let frames = edgy(rng) << (6 * rng.u32(..2));
+                to.dirty_log =
+                    sys::xen_xoar_dirty_log { domid, pad: [0; 3], frames, bitmap: address }
+            }
+            sys::XOAR_get_state | sys::XOAR_set_state => {
+                let (record, content) = records::any(rng);
+                let is_whole = command == sys::XOAR_set_state && rng.u8(..8) > 0;
+                let (size, lacking) = (if is_whole { content.len() as u32 } else { size }, [0; _]);
+                self.put(&content);
+                to.state = sys::xen_xoar_state { domid, record, size, buffer: address, lacking }
+            }
             _ => to.target = sys::xen_xoar_target { domid, pad: 0 },
         }
+    }
+
+    fn put(&self, bytes: &[u8]) {
+        assert!(bytes.len() <= SCRATCH_PAGES * PAGE_SIZE);
+        // SAFETY: the scratch room is that large, and no reference to it exists.
+        unsafe { (self.scratch as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
     /// Takes out what Xen would rightly obey, to the end of the test.
@@ -156,6 +200,22 @@ impl Arguments {
                 sys::XOAR_exempt => confine(&mut argument.exempt.address),
                 sys::XOAR_audit_read => confine(&mut argument.audit_read.records),
                 sys::XOAR_read_image => confine(&mut argument.image.buffer),
+                sys::XOAR_read_keys => confine(&mut argument.keys.buffer),
+                sys::XOAR_copy_out => {
+                    confine(&mut argument.copy_out.frames);
+                    confine(&mut argument.copy_out.buffer);
+                    // Xen refuses more than the limit, and the scratch room has less than that.
+                    if argument.copy_out.count <= sys::XOAR_FRAMES_MAX {
+                        argument.copy_out.count %= SCRATCH_PAGES as u32 - 1;
+                    }
+                }
+                sys::XOAR_dirty_log => {
+                    confine(&mut argument.dirty_log.bitmap);
+                    if argument.dirty_log.frames >> 32 == 0 {
+                        argument.dirty_log.frames %= 8 * PAGE_SIZE as u64;
+                    }
+                }
+                sys::XOAR_get_state => confine(&mut argument.state.buffer),
                 sys::XOAR_rollback | sys::XOAR_hold | sys::XOAR_upgrade
                     if domains::is_real(argument.target.domid) =>
                 {

@@ -6,9 +6,13 @@
 #![cfg_attr(nanos, no_std, no_main)]
 #![allow(unsafe_code)]
 
+extern crate alloc;
+
 mod arguments;
 mod device;
 mod domains;
+mod mover;
+mod records;
 mod stock;
 
 use core::time::Duration;
@@ -17,6 +21,7 @@ use arguments::{Arguments, COMMANDS};
 use fastrand::Rng;
 use nanos::abi::{Record, sys};
 use nanos::{Boot, Errno, PAGE_SIZE, Shared, XEN, log, memory, ring, time};
+use nanos_heap as _;
 
 /// The words of the progress page: the successes of each command, and then the calls made.
 const CALLS: usize = COMMANDS as usize * 4;
@@ -24,6 +29,10 @@ const CALLS: usize = COMMANDS as usize * 4;
 nanos::entry!(run);
 
 fn run(boot: Boot) -> Result<(), Errno> {
+    if let Some((toolstack, class)) = probe_mover::own_place() {
+        let arguments = Arguments::new()?;
+        return probe_mover::serve(toolstack, |own| mover::report(&arguments, own, class));
+    }
     if ring::Client::console().is_ok() {
         log::use_console_ring();
     }
@@ -43,7 +52,8 @@ fn run(boot: Boot) -> Result<(), Errno> {
             1.. if boot.option("device").is_some() && rng.u8(..) > 16 => device::write(rng),
             _ => {
                 let command = rng.u32(..COMMANDS);
-                if arguments.call(rng, command).is_ok() {
+                let target = domains::any(rng);
+                if arguments.call(rng, command, target).is_ok() {
                     count(command as usize * 4);
                 }
             }
@@ -93,7 +103,7 @@ fn take_snapshot(
     let progress = nanos::recoverybox_balloc(PAGE_SIZE)?;
     let rng = &mut Rng::with_seed(seed.into());
     for _ in 0..32 {
-        let _ = arguments.call(rng, sys::XOAR_exempt);
+        let _ = arguments.call(rng, sys::XOAR_exempt, 0);
     }
     if how == "suspend" {
         let mut reason = sys::SHUTDOWN_suspend;

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
+use system_harness::traveller::{Traveller, has_secret};
 use system_harness::{Output, Shell, part, sha256, wait_until};
 
-use crate::traveller::{Traveller, has_secret};
 use crate::{PAIR, audited_moves, path, refused};
 
 #[test]

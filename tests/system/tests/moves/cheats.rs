@@ -4,10 +4,10 @@ use std::io::Read;
 use std::time::Duration;
 
 use system_harness::Xoar;
+use system_harness::traveller::{Traveller, has_secret, light};
 use xoar_api::{Invitation, Migrant, Migrate, Move, MoveState, MoveStep, RoundQuery, Route};
 use xoar_client::{Client, Context, Error};
 
-use crate::traveller::{Traveller, has_secret, light};
 use crate::{PAIR, belongings};
 
 pub fn client(host: &Xoar) -> Client {

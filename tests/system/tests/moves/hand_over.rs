@@ -1,10 +1,10 @@
 //! P11: a host loses its power or its Toolstack in the hand-over, and the client is gone.
 
+use system_harness::traveller::{Traveller, light};
 use system_harness::{Host, Xoar, wait_until};
 use xoar_api::{MoveState, MoveStep};
 
 use crate::cheats::{play, record, step};
-use crate::traveller::{Traveller, light};
 use crate::{pair, refused};
 
 const GUEST: &str = "heir";

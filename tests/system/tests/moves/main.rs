@@ -7,9 +7,8 @@ mod manifests;
 mod migration;
 mod pcs;
 mod saving;
-mod traveller;
 
-use system_harness::{Host, HostBuilder, Output, Shared, Value, Xoar, part, wait_for};
+use system_harness::{Host, HostBuilder, Output, Shared, Value, Xoar, part, traveller, wait_for};
 
 static PAIR: Shared<[Host; 2]> = Shared::new(|| Host::boot_both(pair()));
 

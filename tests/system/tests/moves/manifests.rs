@@ -1,8 +1,8 @@
 //! A guest's rules go where it goes.
 
+use system_harness::traveller::{console, light};
 use system_harness::{GATEWAY, Shell, WebServer, Xoar, wait_until};
 
-use crate::traveller::{console, light};
 use crate::{PAIR, path};
 
 const NAME: &str = "confined";

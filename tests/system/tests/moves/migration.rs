@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use system_harness::traveller::{Traveller, has_secret, light};
 use system_harness::{Host, Value, Xoar, soak, wait_until};
 
-use crate::traveller::{Traveller, has_secret, light};
 use crate::{PAIR, audited_moves, belongings, path, refused};
 
 pub fn migrate(guest: &mut Traveller, from: &Xoar, to: &Xoar) -> Value {

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
+use system_harness::traveller::console;
 use system_harness::{Output, Shell, WebServer, Xoar, noise, sha256, wait_until};
 
-use crate::traveller::console;
 use crate::{PAIR, belongings, path, refused};
 
 /// A disk whose boot sector answers each byte on the serial port with the first byte of its second

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
+use system_harness::traveller::{Traveller, has_secret, light};
 use system_harness::{Output, soak};
 
-use crate::traveller::{Traveller, has_secret, light};
 use crate::{PAIR, audited_moves, belongings, path, refused};
 
 #[test]

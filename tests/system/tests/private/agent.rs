@@ -3,10 +3,11 @@
 use std::fs;
 use std::process::Command;
 
+use system_harness::traveller::console;
 use system_harness::{Guest, Output, Xoar, repository, wait_until};
 
 use crate::DESK;
-use crate::desk::{console, contains};
+use crate::desk::contains;
 
 const ADDRESS: &str = "10.0.2.120";
 const AGENT: &str = "private/web/keys";
@@ -16,7 +17,13 @@ fn web() -> Vec<String> {
     let extra = format!("extra+=\" {} address={ADDRESS}/24\"", system_harness::SHORTCUTS);
     let file = repository("configs/guests/demo-private.cfg").display().to_string();
     // The lab's gateway remembers which MAC has the address.
-    vec![file, "name=web".into(), "vif=['mac=00:16:3e:00:01:20']".into(), extra]
+    vec![
+        file,
+        "name=web".into(),
+        "memory=128".into(),
+        "vif=['mac=00:16:3e:00:01:20']".into(),
+        extra,
+    ]
 }
 
 fn run(host: &Xoar, command: &str, more: &[&str]) -> Output {
@@ -126,6 +133,8 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
     log_in(one);
 
     let file = DESK.path("web.saved");
+    carry(one, &["save", "-c", "web", &file]);
+    assert_eq!(DESK.ssh(one, ADDRESS, &[], "echo goes on").ok(), "goes on");
     carry(one, &["save", "web", &file]);
     assert!(!has_agent(one));
     carry(one, &["restore", &file]);
@@ -134,6 +143,7 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
     carry(one, &["migrate", "web", &two.context_of("toolstack")]);
     assert!(!has_agent(one));
     log_in(two);
+    DESK.ssh(two, ADDRESS, &[], "killall xoar-host; sleep 1; ! dmesg | grep -E 'BUG|WARNING'").ok();
 
     // It is stored there, with the name that its key's volume has got.
     two.xoar(&["shutdown", "--wait", "web"]).ok();

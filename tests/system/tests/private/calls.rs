@@ -119,9 +119,23 @@ fn no_guest_gets_the_volume_of_a_private_file() {
     refused(host.xoar(&["block-attach", "keeper", "secret,raw,xvdb,ro"]));
     host.xoar(&["destroy", "keeper"]).ok();
 
-    host.tiny_guest("thief").set(uses[0]).create(&[]).ok();
-    assert!(keeper().create(&[]).fails().contains("`secret` is a disk of thief"));
+    let is_closed = |setting: &str| {
+        let message = host.tiny_guest("thief").set(setting).create(&[]).fails();
+        assert!(message.contains("has been a private application's file"), "{message}");
+    };
+    uses.iter().for_each(|setting| is_closed(setting));
+    host.xoar(&["volume", "snapshot", "secret", "picture"]).ok();
+    host.xoar(&["volume", "rename", "picture", "harmless"]).ok();
+    is_closed("disk=['harmless,raw,xvda,ro']");
+
+    host.xoar(&["volume", "import", "later", &DESK.path("secret")]).ok();
+    let (disk, config) = ("disk=['later,raw,xvda,rw']", DESK.config_with_key("later"));
+    host.tiny_guest("thief").set(disk).create(&[]).ok();
+    assert!(host.xoar(&["create", &config]).fails().contains("`later` is a disk of thief"));
     host.xoar(&["destroy", "thief"]).ok();
+    host.xoar(&["define", &config]).ok();
+    is_closed(disk);
+    host.xoar(&["forget", "later"]).ok();
 }
 
 #[test]
@@ -175,6 +189,8 @@ fn an_application_comes_back_with_a_reboot_and_from_a_backup() {
     let folder = DESK.path("backup");
     one.xoar(&["backup", "small", &folder]).ok();
     two.xoar(&["recover", &folder]).ok();
+    let refusal = two.tiny_guest("thief").disk("secret,raw,xvda,ro").create(&[]).fails();
+    assert!(refusal.contains("has been a private application's file"), "{refusal}");
     two.xoar(&["start", "small"]).ok();
     let _copy = two.guest("small").connect();
     for host in [one, two] {

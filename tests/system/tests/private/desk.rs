@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use system_harness::traveller::console;
 use system_harness::{GuestBuilder, Host, Output, Shell, Xoar, part};
 
 /// The content of the probe's private file.
@@ -58,6 +59,16 @@ impl Desk {
         self.hosts[0].guest(name).set("ramdisk='ssh-initrd'").set(&format!("private={file}"))
     }
 
+    /// Writes the config of a tiny guest that is named after the volume of its private file.
+    pub fn config_with_key(&self, volume: &str) -> String {
+        let routes = "routes = ['disk:*=private']";
+        let keys =
+            format!("class = 'private'\nimage = 'probe'\nfiles = ['/key={volume}']\n{routes}");
+        self.folder.file("keys.cfg", keys);
+        let guest = "type = 'pvh'\nkernel = 'tiny'\nmemory = 8\nprivate = ['keys.cfg']";
+        self.folder.file("keeper.cfg", format!("name = '{volume}'\n{guest}"))
+    }
+
     /// Runs a command in a guest with this machine's `ssh`, which knows only the agent's host key.
     pub fn ssh(&self, host: &Xoar, address: &str, options: &[&str], command: &str) -> Output {
         let exposed = host.xoar(&["lab", "expose", &format!("{address}:22")]).ok();
@@ -75,10 +86,6 @@ impl Desk {
         }
         Output::of(ssh.args(options).args(["root@127.0.0.1", command]), b"")
     }
-}
-
-pub fn console(host: &Xoar, vm: &str) -> Shell {
-    Shell::open(&vm.replace('/', "-"), &mut host.command(&["console", vm]), host.home())
 }
 
 /// The console of a guest's application `probe`.

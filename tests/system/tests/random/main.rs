@@ -1,11 +1,13 @@
 //! Probes with each class's rights, and a guest, make Xoar's hypercalls with random arguments, all
 //! at once. `XOAR_SEED` picks the arguments; how the probes interleave differs from run to run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use nanos::abi::sys;
-use system_harness::{Host, part, repository, seed, soak};
+use system_harness::traveller::console;
+use system_harness::{Host, Xoar, part, repository, seed, soak};
+use xoar_api::{Layout, SavedGuest};
 
 const RESTARTED: &str = "restart_policy [event, 'watchdog=1h']";
 const TENANT: &str = "allow_delegation(probe-toolstack); restart_policy [timer, '1h']";
@@ -32,13 +34,29 @@ const PROBES: [(&str, &str, &str, &str); 11] = [
 #[test]
 #[ignore = "slow, so `make soak` runs it"]
 fn random_arguments_leave_the_host_working_and_gain_nothing() {
-    let host = Host::lab(folder()).volume("tiny", part("bin/random-probe")).boot();
+    let probe = part("bin/random-probe");
+    let host = Host::lab(folder()).with_program("mover", &probe).volume("tiny", probe).boot();
     let real = host.toolstack("toolstack");
     let start_guest = |name| {
-        real.tiny_guest(name).set(&format!("extra='{}'", options(PROBES.len()))).create(&[]).ok();
-        successes(&real.guest(name).connect().expect("probe done"), "")
+        let [own, private] = [0, 1].map(|it| format!("extra='{}'", options(PROBES.len() + it)));
+        let file = real.file("keys.cfg", format!("class='private'\nimage='tiny'\n{private}"));
+        real.tiny_guest(name).set(&own).set(&format!("private={file}")).create(&[]).ok();
+        for vm in [name.to_owned(), format!("private/{name}/keys")] {
+            assert_eq!(
+                successes(&console(&real, &vm).expect("probe done"), ""),
+                BTreeMap::new(),
+                "{vm}"
+            );
+        }
     };
-    assert_eq!(start_guest("during"), BTreeMap::new());
+    start_guest("during");
+    let [outgoing, incoming] = movers(&real);
+    let reading = [sys::XOAR_find_memory, sys::XOAR_copy_out, sys::XOAR_dirty_log];
+    let writing = [sys::XOAR_copy_in, sys::XOAR_seal, sys::XOAR_set_state];
+    assert!(reading[..2].iter().all(|it| outgoing.contains(it)), "{outgoing:?}");
+    assert!(!writing.iter().any(|it| outgoing.contains(it)), "{outgoing:?}");
+    assert!(incoming.contains(&sys::XOAR_copy_in) && incoming.contains(&sys::XOAR_set_state));
+    assert!(!reading.iter().any(|it| incoming.contains(it)), "{incoming:?}");
 
     let mut seen = BTreeMap::new();
     for (name, ..) in PROBES {
@@ -54,8 +72,10 @@ fn random_arguments_leave_the_host_working_and_gain_nothing() {
     for command in [sys::XOAR_copy_in, sys::XOAR_seal, sys::XOAR_read_image] {
         assert!(who(command).iter().all(|name| *name == "builder"), "{command}: {seen:?}");
     }
-    for command in [sys::XOAR_delegate, sys::XOAR_pci_list, sys::XOAR_retire, sys::XOAR_keep_image]
-    {
+    let of_the_boot =
+        [sys::XOAR_delegate, sys::XOAR_pci_list, sys::XOAR_retire, sys::XOAR_keep_image];
+    let of_movers = (sys::XOAR_note_move..=sys::XOAR_set_state).chain([sys::XOAR_read_keys]);
+    for command in of_the_boot.into_iter().chain(of_movers) {
         assert_eq!(who(command), [""; 0], "{command}");
     }
     assert_eq!(who(sys::XOAR_audit_read), ["host"]);
@@ -64,8 +84,31 @@ fn random_arguments_leave_the_host_working_and_gain_nothing() {
     assert_eq!(who(sys::XOAR_read_image), ["builder"]);
     assert_eq!(who(sys::XOAR_hold), ["host", "toolstack"]);
 
-    assert_eq!(start_guest("after"), BTreeMap::new());
+    start_guest("after");
     host.assert_xen_is_well();
+}
+
+/// Returns the commands that have succeeded in outgoing Movers, and in incoming ones.
+fn movers(toolstack: &Xoar) -> [BTreeSet<u32>; 2] {
+    let layout = Layout { seen_mib: 8, ..Default::default() };
+    let config = SavedGuest { layout, disks: Vec::new() }
+        .before("name = 'newcomer'\ntype = 'pvh'\nkernel = 'tiny'\nmemory = 8\n");
+    let (core, mut seen) = (toolstack.file("probe.core", ""), [BTreeSet::new(), BTreeSet::new()]);
+    for _ in 0..soak(2, 25) {
+        toolstack.tiny_guest("captive").create(&["-p"]).ok();
+        let restore = ("POST", "/v1/restore");
+        let answers = [
+            toolstack.xoar(&["dump-core", "captive", &core]).fails(),
+            toolstack.curl("toolstack", Some("toolstack"), restore, config.as_bytes()).ok(),
+        ];
+        for (seen, answer) in seen.iter_mut().zip(answers) {
+            assert!(answer.contains("succeeded"), "{answer}");
+            seen.extend(successes(&answer.replace(';', "\n"), "").into_keys());
+        }
+        toolstack.xoar(&["destroy", "captive"]).ok();
+    }
+    println!("commands that succeeded in Movers: {seen:?}");
+    seen
 }
 
 fn options(probe: usize) -> String {

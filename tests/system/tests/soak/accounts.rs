@@ -28,6 +28,8 @@ impl Accounts {
         for name in ["clients", "nodes", "watches", "transactions"] {
             counts.insert(format!("XenStore's {name}"), store[name].as_u64().expect(name));
         }
+        let domains = host::json(host, &["graph"])["nodes"].as_array().expect("nodes").len();
+        counts.insert("domains".into(), domains as u64);
         let free_kib = host::json(host, &["info"])["memory"]["free_kib"].as_u64().unwrap();
         Self { free_kib, counts }
     }
@@ -90,7 +92,8 @@ fn ports_and_grants(host: &Host) -> BTreeMap<String, u64> {
     for (keys, sign) in
         [(SWITCH.to_owned() + "e", "Event channel"), ("g".to_owned() + SWITCH, "] done")]
     {
-        Output::of(&mut host.command(&["lab", "serial"]), keys.as_bytes()).ok();
+        let only = format!("--host={}", host.lab().number());
+        Output::of(&mut host.command(&["lab", "serial", &only]), keys.as_bytes()).ok();
         wait_until("Xen's dump", || host.serial()[start..].contains(sign));
     }
     let dump = host.serial().split_off(start);

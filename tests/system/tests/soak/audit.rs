@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use system_harness::{Value, Xoar};
+use system_harness::{Value, Xoar, wait_until};
 
 use crate::churn::{History, name};
 use crate::verdict;
@@ -63,4 +63,23 @@ fn check_chain(xoar: &Xoar, boots: usize, records: usize) {
     let written: u64 = found.iter().map(|boot| boot["last_sequence"].as_u64().unwrap()).sum();
     assert_eq!(records as u64, written);
     println!("the audit log's {written} records verify");
+}
+
+/// The chains of hosts that still run verify, and have an end for every VM but the service VMs.
+pub fn check_that_all_has_ended(xoar: &Xoar) {
+    let open = || {
+        let mut open = BTreeMap::<String, i64>::new();
+        for record in rows(xoar, &["log", "--limit", "1000000"]) {
+            let step = match record["kind"].as_str() {
+                Some("create") => 1,
+                Some("destroy") => -1,
+                _ => continue,
+            };
+            *open.entry(format!("{} {}", record["host"], record["serial"])).or_default() += step;
+        }
+        open.values().filter(|count| **count != 0).count()
+    };
+    let services = 2 * xoar.json(&["list", "--services"]).as_array().unwrap().len();
+    wait_until("the record of each VM's end", || open() == services);
+    xoar.xoar(&["audit", "verify"]).ok();
 }

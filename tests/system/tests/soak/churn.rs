@@ -12,15 +12,29 @@ use fastrand::Rng;
 use system_harness::Host;
 
 use crate::api::{Api, is_not_found};
-use crate::faults::Fault;
+use crate::faults::{Fault, force_rollback};
 use crate::life::{Life, NoExit};
 use crate::verdict;
 
 const WORKERS: usize = 3;
+const LIFECYCLES_FOR_A_ROLLBACK: usize = 10;
 /// Past this many, more of the same would tell nothing.
 const MAX_FAILURES: usize = 10;
 /// The Toolstack remembers 24 exits, and a lifecycle has two at most.
 const REMEMBERED: usize = 24 / 2 - WORKERS;
+
+pub struct Work<'a> {
+    pub lifecycles: usize,
+    pub faults: &'a [Fault],
+    /// How many lifecycles run at a time.
+    pub workers: usize,
+}
+
+impl<'a> Work<'a> {
+    pub fn new(lifecycles: usize, faults: &'a [Fault]) -> Self {
+        Self { lifecycles, faults, workers: WORKERS }
+    }
+}
 
 /// The lifecycles of one boot, by their numbers.
 pub struct History {
@@ -41,20 +55,27 @@ struct Churn {
     lives: Mutex<BTreeMap<usize, (Life, usize)>>,
 }
 
-/// Goes on until both are done, with the faults spread evenly over the lifecycles.
-pub fn run(host: &Host, boot: usize, seed: u64, lifecycles: usize, faults: &[Fault]) -> History {
+/// Goes on until all is done, with the faults and the forced rollbacks spread over the lifecycles.
+pub fn run(host: &Host, boot: usize, seed: u64, work: Work) -> History {
+    let Work { lifecycles, faults, workers } = work;
     let churn = Churn { boot, seed, begun: 0.into(), lives: Mutex::default() };
     let (stop, started) = (AtomicBool::new(false), Instant::now());
     let done = || churn.lives.lock().unwrap().len();
     let is_hopeless = || verdict::failures() >= MAX_FAILURES;
-    let reach = |count| {
-        while done() < count && !is_hopeless() {
-            std::thread::sleep(Duration::from_millis(100));
+    let (api, mut forced) = (Api::new(host), 0);
+    // A hang lasts until its VM's timer, so no rollback is forced during a fault.
+    let mut reach = |count: usize, rng: &mut Rng| {
+        let rollbacks = |lifecycles: usize| lifecycles.div_ceil(LIFECYCLES_FOR_A_ROLLBACK);
+        while (done() < count || forced < rollbacks(count)) && !is_hopeless() {
+            std::thread::sleep(Duration::from_millis(rng.u64(100..400)));
+            if forced < rollbacks(done().min(count)) {
+                forced += verdict::check(|| force_rollback(&api, rng)).iter().count();
+            }
         }
         !is_hopeless()
     };
     std::thread::scope(|scope| {
-        for _ in 0..WORKERS {
+        for _ in 0..workers {
             scope.spawn(|| {
                 let api = Api::new(host);
                 while !stop.load(SeqCst) && !is_hopeless() {
@@ -64,12 +85,12 @@ pub fn run(host: &Host, boot: usize, seed: u64, lifecycles: usize, faults: &[Fau
         }
         let rng = &mut Rng::with_seed(seed);
         for (index, fault) in faults.iter().enumerate() {
-            if reach(lifecycles * index / faults.len()) {
+            if reach(lifecycles * index / faults.len(), rng) {
                 println!("{:.0?}, {} lifecycles: {fault:?}", started.elapsed(), done());
                 verdict::check(|| fault.inflict(host, rng));
             }
         }
-        reach(lifecycles);
+        reach(lifecycles, rng);
         stop.store(true, SeqCst);
     });
     assert!(!is_hopeless(), "too much has failed");
@@ -84,6 +105,9 @@ pub fn run(host: &Host, boot: usize, seed: u64, lifecycles: usize, faults: &[Fau
         count(|life| life.serials.len() > 1),
         begun - lives.len()
     );
+    verdict::count("guest lifecycles", lives.len());
+    verdict::count("forced rollbacks of driver VMs", forced);
+    verdict::count("faults", faults.len());
     History { boot, begun, lives }
 }
 

@@ -1,5 +1,6 @@
 //! The faults. Each returns once it has happened for certain, and the host has come through.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -9,6 +10,10 @@ use xoar_api::{CreateGuest, Route, Service, ServiceAction};
 
 use crate::api::{Api, small_guest};
 use crate::host::{self, insist};
+use crate::verdict;
+
+/// It goes up as the disk is filled and as it is freed, so it is odd in between.
+pub static FULL_DISKS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -44,7 +49,11 @@ impl Fault {
                 sleep(2 * a_while);
                 host.xoar(&["lab", "database", "start"]).ok();
             }
-            Self::FullDisk => fill_disk(host, a_while),
+            Self::FullDisk => {
+                FULL_DISKS.fetch_add(1, SeqCst);
+                fill_disk(host, a_while);
+                FULL_DISKS.fetch_add(1, SeqCst);
+            }
         }
     }
 }
@@ -121,8 +130,22 @@ fn sabotage(host: &Host, vm: &str, hang_seconds: Option<u64>) {
     panic!("{vm} never saw its order");
 }
 
+/// Rolls NetBack or BlkBack back, whatever it is doing.
+pub fn force_rollback(api: &Api, rng: &mut Rng) {
+    let vm = ["netback", "blkback"][rng.usize(..2)];
+    let before = api.service(vm).restarts;
+    let restart = Route::ServiceAction(vm.into(), ServiceAction::Restart);
+    api.despite_upsets(|| api.0.call::<Service>(&restart), || ());
+    assert!(api.service(vm).restarts > before, "{vm} was not rolled back");
+}
+
+pub fn check_services(host: &Host, faults: &[Fault]) {
+    verdict::check(|| check_crashes(host, faults));
+    verdict::check(|| host.assert_xen_is_well());
+}
+
 /// No service VM has crashed in this boot but by one of `faults`.
-pub fn check_crashes(host: &Host, faults: &[Fault]) {
+fn check_crashes(host: &Host, faults: &[Fault]) {
     let services = Api::new(host).services();
     let counts = services.iter().map(|vm| (&vm.name, vm.restarts, vm.rollbacks.crashes));
     println!("restarts and crashes: {:?}", Vec::from_iter(counts));

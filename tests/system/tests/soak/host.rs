@@ -2,25 +2,19 @@
 
 use std::path::PathBuf;
 
-use system_harness::{Host, HostBuilder, Output, Value, Xoar, part, repository, wait_for};
+use system_harness::{
+    Host, HostBuilder, Output, Value, Xoar, part, repository, traveller, wait_for,
+};
 
-/// Each VM that has a saboteur, with its memory and its block. A hang lasts until the timer ends it.
+/// Each VM that has a saboteur, with its memory and its rights.
 const SABOTAGED: [(&str, u32, &str); 3] = [
-    (
-        "netback",
-        64,
-        "assign_pci_class(network); allow_delegation(toolstack); restart_policy [timer, '60s']",
-    ),
-    (
-        "blkback",
-        64,
-        "assign_pci_class(storage); allow_delegation(toolstack); restart_policy [timer, '70s']",
-    ),
-    ("toolstack", 128, "restart_policy [timer, '170s']"),
+    ("netback", 64, "assign_pci_class(network); allow_delegation(toolstack); nic_vm [event];"),
+    ("blkback", 64, "assign_pci_class(storage); allow_delegation(toolstack);"),
+    ("toolstack", 128, ""),
 ];
 
 /// The default host, with the same programs but for XenStore-Logic's tricks and the saboteurs.
-fn folder() -> PathBuf {
+fn folder(toolstack_timer_s: u32) -> PathBuf {
     let folder = Host::fresh_home();
     let write = |file: &str, bytes: &[u8]| std::fs::write(folder.join(file), bytes).unwrap();
     let read =
@@ -29,7 +23,10 @@ fn folder() -> PathBuf {
     write("host.cfg", format!("base = {base:?}\nname = 'soak'\ndebug_keys = 1\n").as_bytes());
     write("lab.json", br#"{ "disk_mib": 512 }"#);
     write("xenstore-logic.cfg", b"image = 'rogue-logic'\n");
-    for (name, memory, block) in SABOTAGED {
+    // A hang lasts until the timer ends it.
+    for ((name, memory, rights), timer_s) in SABOTAGED.into_iter().zip([60, 70, toolstack_timer_s])
+    {
+        let block = format!("{rights} restart_policy [timer, '{timer_s}s']");
         let program = read(name);
         write(name, &[&read("saboteur"), &program, &program.len().to_le_bytes()[..]].concat());
         let config = format!("image = './{name}'\nmemory = {memory}\nserviceVM {{ {block} }}\n");
@@ -38,13 +35,12 @@ fn folder() -> PathBuf {
     folder
 }
 
-pub fn lab() -> HostBuilder {
-    let lab = Host::lab(folder()).patient();
+pub fn lab(toolstack_timer_s: u32) -> HostBuilder {
+    let lab = Host::lab(folder(toolstack_timer_s)).patient();
     let zeros = |name, bytes| (name, lab.file(name, vec![0; bytes]));
     let volumes = [zeros("shared", 4096), zeros("ledger", crate::load::LEDGER_BYTES)];
     let lab = volumes.into_iter().fold(lab, |lab, (name, file)| lab.volume(name, file));
-    lab.volume("tiny", part("bin/ending-probe"))
-        .initrd_volume("verifier", &[part("bin/block-verifier")])
+    traveller::with_volumes(lab.volume("tiny", part("bin/ending-probe")))
 }
 
 /// Repeats a command that a fault may cut short, and that does no harm if it is done twice.

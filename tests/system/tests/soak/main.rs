@@ -7,10 +7,12 @@ mod api;
 mod audit;
 mod churn;
 mod crowd;
+mod errands;
 mod faults;
 mod host;
 mod life;
 mod load;
+mod mixed;
 mod pool;
 mod verdict;
 
@@ -19,6 +21,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use accounts::Accounts;
+use churn::Work;
 use fastrand::Rng;
 use faults::Fault;
 use load::{Ledger, Load};
@@ -31,18 +34,18 @@ const CUT_SHARE: usize = 10;
 #[ignore = "slow, so `make soak` runs it"]
 fn the_host_survives_and_its_accounts_add_up() {
     let lifecycles = std::env::var("XOAR_LIFECYCLES")
-        .map_or(soak(20, 1000), |text| text.parse().expect("XOAR_LIFECYCLES is a number"));
+        .map_or(soak(20, 2500), |text| text.parse().expect("XOAR_LIFECYCLES is a number"));
     let (early, started) = (lifecycles / CUT_SHARE, Instant::now());
     let (rng, mut ledger) = (&mut Rng::with_seed(seed().into()), Ledger::default());
-    let lab = host::lab();
+    let lab = host::lab(170);
     verdict::watch(&lab);
 
     let host = lab.with_audit().boot();
     let mut load = Load::start(&host, &mut ledger);
     let faults = &Fault::shuffled(rng)[..2];
-    let first = churn::run(&host, 0, rng.u64(..), early, faults);
+    let first = churn::run(&host, 0, rng.u64(..), Work::new(early, faults));
     load.check();
-    check_services(&host, faults);
+    faults::check_services(&host, faults);
     let lab = cut_power(host, rng);
     lab.file("first-serial.log", read(lab.home().join("lab/serial.log")).unwrap());
     load.lose(&mut ledger);
@@ -57,23 +60,18 @@ fn the_host_survives_and_its_accounts_add_up() {
     let baseline = Accounts::settled(&host);
 
     let mut load = Load::start(&host, &mut ledger);
-    let faults = Vec::from_iter((0..soak(1, 2)).flat_map(|_| Fault::shuffled(rng)));
-    let second = churn::run(&host, 1, rng.u64(..), lifecycles - early, &faults);
+    let faults = Vec::from_iter((0..lifecycles.div_ceil(2500)).flat_map(|_| Fault::shuffled(rng)));
+    let second = churn::run(&host, 1, rng.u64(..), Work::new(lifecycles - early, &faults));
     load.check();
     load.finish(&host, &mut ledger);
     verdict::check(|| ledger.check(&host));
     verdict::check(|| baseline.wait_for_all(&host));
-    check_services(&host, &faults);
+    faults::check_services(&host, &faults);
 
     let xoar = host.power_off();
     audit::check(&xoar, &[first, second]);
     verdict::conclude();
     println!("seed {} passed in {:.0?}", seed(), started.elapsed());
-}
-
-fn check_services(host: &Host, faults: &[Fault]) {
-    verdict::check(|| faults::check_crashes(host, faults));
-    verdict::check(|| host.assert_xen_is_well());
 }
 
 /// At some point of a create, with the load still running.

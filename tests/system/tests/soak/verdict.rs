@@ -34,6 +34,11 @@ pub fn check<T>(check: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(check)).ok()
 }
 
+/// Prints a line that `scripts/soak.sh` adds up.
+pub fn count(what: &str, count: usize) {
+    println!("\ncounted {count} {what}");
+}
+
 pub fn failures() -> usize {
     FAILURES.load(SeqCst)
 }

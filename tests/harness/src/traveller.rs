@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use system_harness::{
+use crate::{
     GuestBuilder, HostBuilder, Output, Shell, WebServer, Xoar, noise, part, repository, sha256,
 };
 
@@ -61,8 +61,17 @@ impl Traveller {
         edit: impl FnOnce(GuestBuilder) -> GuestBuilder,
     ) -> Self {
         host.xoar(&["volume", "create", name, "6M"]).ok();
+        edit(Self::describe(host, name)).create(&[]).ok();
+        Self::settle(host, name)
+    }
+
+    pub fn describe(host: &Xoar, name: &str) -> GuestBuilder {
         let guest = host.guest(name).set("ramdisk='verifier'").set("memory=128");
-        edit(guest.disk(&format!("{name},raw,xvda,rw")).vif("")).create(&[]).ok();
+        guest.disk(&format!("{name},raw,xvda,rw")).vif("")
+    }
+
+    /// Waits for one that has just been created, and gives it its secret.
+    pub fn settle(host: &Xoar, name: &'static str) -> Self {
         let mut shell = console(host, name);
         shell.await_guest();
         shell
@@ -139,5 +148,5 @@ impl Traveller {
 }
 
 pub fn console(host: &Xoar, name: &str) -> Shell {
-    Shell::open(name, &mut host.command(&["console", name]), host.home())
+    Shell::open(&name.replace('/', "-"), &mut host.command(&["console", name]), host.home())
 }

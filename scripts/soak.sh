@@ -9,6 +9,8 @@ ROUNDS=${XOAR_SOAK_ROUNDS:-4}
 # These need three CPUs, or both of a small machine's cores.
 ALONE='^(demo|microreboots|queues|fleet-demo)$'
 [ "${XOAR_LAB_CPUS:-}" = 1 ] || ALONE=.
+# These would take too long as one part, so each of their modules is one.
+SPLIT='moves|storage'
 export XOAR_SOAK=1 PROGRAMS PASSED
 
 # The manual is left out, so that writing a figure into it does not undo a part.
@@ -33,6 +35,8 @@ perform() {
     mixed | pool) program tests/system soak "${slow[@]}" "$1::" ;;
     fleet) program toolstack/fleet fleet --ignored ;;
     fleet-demo) "$ROOT/scripts/fleet-demo.sh" --power-cut ;;
+    *-main) program tests/system "${1%-*}" "${slow[@]}" --skip :: ;;
+    *-*) program tests/system "${1%-*}" "${slow[@]}" "${1#*-}::" ;;
     *) program tests/system "$1" "${slow[@]}" ;;
     esac
 }
@@ -50,7 +54,11 @@ PROGRAMS=$(test_programs)
 all=$(
     seq --format lifecycles-%g "$ROUNDS"
     printf '%s\n' mixed pool fleet fleet-demo
-    sed -nE 's|^tests/system\t.*/(.+)-[0-9a-f]+$|\1|p' <<<"$PROGRAMS" | grep -vx soak | sort
+    sed -nE 's|^tests/system\t.*/(.+)-[0-9a-f]+$|\1|p' <<<"$PROGRAMS" | grep -Evx "soak|$SPLIT" | sort
+    for name in ${SPLIT//|/ }; do
+        program tests/system "$name" --list |
+            sed -nE "s/::.*: test$//p; t; s/.*: test$/main/p" | sort -u | sed "s/^/$name-/"
+    done
 )
 for part; do
     grep -qxF -- "$part" <<<"$all" || die "the soak has no part $part, but: ${all//$'\n'/ }"

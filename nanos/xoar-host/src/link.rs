@@ -158,8 +158,8 @@ impl Link<'_> {
     pub fn end(self) -> Result<()> {
         let Self { application, notice, offer, channel, is_replaced, .. } = self;
         drop(channel);
-        let found = application.store.read_as::<Offer>(&offer_node(notice));
-        let is_other = !is_replaced && matches!(found, Ok(Some(it)) if it != offer);
+        let found = application.store.read_as::<String>(&offer_node(notice));
+        let is_other = !is_replaced && matches!(found, Ok(Some(it)) if it != offer.to_string());
         ensure!(!is_other, "another xoar-host serves this application now");
         if is_replaced {
             application.withdraw(notice);

@@ -93,6 +93,11 @@ impl Xoar {
         Self { number: Some(number), ..self.clone() }.toolstack("toolstack")
     }
 
+    /// The context that it uses, unless that is the current one.
+    pub fn context(&self) -> Option<&str> {
+        self.context.as_deref()
+    }
+
     /// The context of a Toolstack. In a pair, `toolstack` stands for the host's.
     pub fn context_of(&self, toolstack: &str) -> String {
         match (self.number, toolstack) {

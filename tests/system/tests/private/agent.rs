@@ -134,6 +134,8 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
 
     let file = DESK.path("web.saved");
     carry(one, &["save", "-c", "web", &file]);
+    let mut agent = console(one, AGENT);
+    (0..2).for_each(|_| _ = agent.expect("listening on"));
     assert_eq!(DESK.ssh(one, ADDRESS, &[], "echo goes on").ok(), "goes on");
     carry(one, &["save", "web", &file]);
     assert!(!has_agent(one));

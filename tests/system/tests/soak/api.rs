@@ -25,7 +25,7 @@ pub struct Api(pub Client);
 impl Api {
     pub fn new(xoar: &Xoar) -> Self {
         let contexts = Contexts::load(xoar.home()).unwrap();
-        Self(Client::new(contexts.get(None).unwrap(), DEADLINE).unwrap())
+        Self(Client::new(contexts.get(xoar.context()).unwrap(), DEADLINE).unwrap())
     }
 
     /// The client repeats a read through any restart, so one that needs only Xen never fails.

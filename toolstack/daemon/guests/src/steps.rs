@@ -59,6 +59,7 @@ fn take(
         }
         Step::Resume => {
             qemu::go_on(cx, &record)?;
+            private::renew_sessions(cx, &record)?;
             // Xen waits for the end of the Mover, which a restarted Toolstack destroys meanwhile.
             link::retry_while(cx, Errno::EBUSY, || cx.host.xen.resume(record.run.domain.id))?;
             record.run.may_suspend = false;

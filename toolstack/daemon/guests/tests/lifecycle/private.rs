@@ -1,6 +1,7 @@
 //! A guest's private applications.
 
 use xen_abi::sys;
+use xoar_api::{MoveState, MoveStep};
 
 use crate::sim::{Sim, spec};
 
@@ -55,6 +56,19 @@ fn a_private_files_volume_stays_closed_through_a_rename_and_a_restart_of_the_too
     sim.destroy("shop").unwrap();
     sim.launch("other", "disk=['secret,raw,xvda,ro']").unwrap();
     assert!(sim.launch("web", KEYS).unwrap_err().to_string().contains("is a disk of other"));
+}
+
+#[test]
+fn a_guest_has_no_session_while_it_is_suspended_and_a_new_one_if_it_stays() {
+    let sim = with_secret();
+    let node = format!("/local/domain/{}/private/keys", sim.launch("web", KEYS).unwrap().domid);
+    let notice = || sim.world().nodes().remove(&node);
+    let first = notice().unwrap();
+    sim.begin_leaving("web", "1d", MoveState::Sending).unwrap();
+    sim.suspend("1d").unwrap();
+    assert_eq!(notice(), None);
+    sim.step("1d", MoveStep::Cancel, &[]).unwrap();
+    assert_ne!(notice().unwrap(), first);
 }
 
 #[test]

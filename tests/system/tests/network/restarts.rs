@@ -132,7 +132,8 @@ fn guests_come_and_go_while_netback_restarts() {
         let work = scope.spawn(|| {
             let mut guest = HOST.guest("visitor").vif("bridge=xenbr0").start();
             for _ in 0..soak(1, 20) {
-                HOST.xoar(&["network-attach", "visitor", "bridge=xenbr0"]).ok();
+                // The lab has only 16 leases, one for each MAC address.
+                HOST.xoar(&["network-attach", "visitor", "mac=00:16:3e:00:02:01"]).ok();
                 guest.run("await eth1 && ip link set eth1 up").ok();
                 guest.run("udhcpc -q -i eth1 -T 1 -A 1 -s /bin/true").ok();
                 HOST.xoar(&["network-detach", "visitor", "1"]).ok();

@@ -1,5 +1,5 @@
 //! What a guest keeps of its disk's speed beside another's floods, on a host that counts
-//! instructions, so that the figures repeat.
+//! instructions. The lab's disk still takes real time, so this needs a quiet machine.
 
 use system_harness::{Host, part};
 use xoar_lab::icount::NANOSECONDS_PER_INSTRUCTION;

@@ -182,6 +182,10 @@ fn an_image_that_could_not_boot_is_refused_at_its_line() {
         let error = image(folder.path(), &host).expect_err(line);
         assert!(error.contains("netback-a.cfg:1") && error.contains(expected), "{error}");
         assert!(!folder.path().join("host.iso").exists());
-        assert_eq!(rehearse(&host, &parts()).unwrap_err().to_string(), error);
+        // A rehearsal has the server drivers once those are built, so its sizes can differ.
+        let rehearsed = rehearse(&host, &parts()).unwrap_err().to_string();
+        assert!(
+            rehearsed.contains(expected) && rehearsed.lines().skip(1).eq(error.lines().skip(1))
+        );
     }
 }

@@ -10,7 +10,7 @@ use system_harness::traveller::{self, Traveller};
 use system_harness::{Host, Output, Value, Xoar, noise, wait_for, wait_until};
 
 use crate::api::Api;
-use crate::host::{self, insist};
+use crate::host::{self, insist, outcome};
 
 pub struct Errand {
     pub name: &'static str,
@@ -33,11 +33,6 @@ pub const LONG: &[Errand] = &[
 ];
 
 const VOLUME_BYTES: usize = 192 << 10;
-
-fn outcome(output: Output) -> Result<String> {
-    ensure!(output.status == 0, "{}", (output.stdout + &output.stderr).trim());
-    Ok(output.stdout)
-}
 
 fn run(xoar: &Xoar, line: &str) -> Result<String> {
     outcome(xoar.xoar(&Vec::from_iter(line.split(' '))))

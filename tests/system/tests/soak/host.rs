@@ -43,6 +43,12 @@ pub fn lab(toolstack_timer_s: u32) -> HostBuilder {
     traveller::with_volumes(lab.volume("tiny", part("bin/ending-probe")))
 }
 
+/// Returns what a command has printed, or its refusal.
+pub fn outcome(output: Output) -> anyhow::Result<String> {
+    anyhow::ensure!(output.status == 0, "{}", (output.stdout + &output.stderr).trim());
+    Ok(output.stdout)
+}
+
 /// Repeats a command that a fault may cut short, and that does no harm if it is done twice.
 #[track_caller]
 pub fn insist(xoar: &Xoar, arguments: &[&str]) -> String {

@@ -4,10 +4,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use system_harness::{Guest, GuestBuilder, Host, Output, WebServer, noise, seed};
+use system_harness::{Guest, GuestBuilder, Host, WebServer, noise, seed};
 
 use crate::api::Api;
-use crate::{host, verdict};
+use crate::host::{self, outcome};
+use crate::verdict;
 
 const SECTOR: usize = 512;
 pub const LEDGER_BYTES: usize = 16 << 20;
@@ -51,10 +52,6 @@ pub struct Load {
     writer: Guest,
     server: WebServer,
     console_log: PathBuf,
-}
-
-fn outcome(output: Output) -> Result<(), String> {
-    if output.status == 0 { Ok(()) } else { Err(format!("{output:?}")) }
 }
 
 fn start(host: &Host, name: &str, describe: impl Fn(GuestBuilder) -> GuestBuilder) -> Guest {

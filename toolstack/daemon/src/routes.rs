@@ -443,7 +443,7 @@ impl Handlers for Routes {
         content: Upload,
     ) -> Result<Volume> {
         operators::check_volume(&call.caller, &name)?;
-        Ok(self.storage.volumes.describe(self.storage.imports.import(&name, &query, content.0)?))
+        self.storage.volumes.introduce(self.storage.imports.import(&name, &query, content.0)?)
     }
 
     fn export_volume(&self, call: &mut Call, name: String, query: ExportQuery) -> Result<Download> {
@@ -536,7 +536,7 @@ impl Handlers for Routes {
     fn recover(&self, _: &mut Call, query: RecoverQuery, backup: Upload) -> Result<Recovered> {
         let Storage { recovery, jobs, volumes, .. } = &self.storage;
         let (name, made) = recovery.recover(jobs, &query, backup.0.bytes)?;
-        let volumes = made.into_iter().map(|located| volumes.describe(located)).collect();
+        let volumes = made.into_iter().map(|it| volumes.introduce(it)).collect::<Result<_>>()?;
         Ok(Recovered { guest: self.starter.describe(&name)?, volumes })
     }
 

@@ -135,6 +135,18 @@ fn no_guest_gets_the_volume_of_a_private_file() {
     host.xoar(&["destroy", "thief"]).ok();
     host.xoar(&["define", &config]).ok();
     is_closed(disk);
+
+    // The guest is stored before its key has a volume.
+    host.xoar(&["volume", "import", "public", &DESK.path("secret")]).ok();
+    for arrival in [
+        &["volume", "import", "later", &DESK.path("secret")][..],
+        &["volume", "clone", "public", "later"],
+        &["volume", "rename", "public", "later"],
+    ] {
+        host.xoar(&["volume", "delete", "--force", "later"]).ok();
+        host.xoar(arrival).ok();
+        is_closed(disk);
+    }
     host.xoar(&["forget", "later"]).ok();
 }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use mover_protocol::{Answer, Request, WINDOW_SIZE};
-use volumes::Origin;
 use volumes::protocol::Finish;
 use xoar_api::stream::{Buffer, MAX_RUN, expect_end};
 use xoar_api::{BackupVolume, DefineGuest, Invitation, JobKind, Migrant, MigrantVolume, MoveState};
@@ -134,16 +133,8 @@ impl Moves {
         let mut drafts = BTreeMap::new();
         for (position, (volume, place)) in (0..).zip(volumes.iter().zip(places)) {
             let Place::New(backend, name) = place else { continue };
-            let (draft, origin) = (
-                self.unfinished.create(backend, name, volume.size_bytes)?,
-                Origin::from(volume.origin),
-            );
-            let origin = if *name == volume.name { origin } else { origin.elsewhere() };
-            if origin != Origin::default() {
-                self.catalog
-                    .change(backend.domain.id)?
-                    .set_origin(&draft.located.volume, origin)?;
-            }
+            let draft = self.unfinished.create(backend, name, volume.size_bytes)?;
+            draft.inherit_origin(&volume.name, volume.origin.into())?;
             drafts.insert(position, draft);
         }
         Ok(drafts)

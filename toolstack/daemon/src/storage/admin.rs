@@ -56,7 +56,7 @@ impl VolumeAdmin {
         let backend = self.catalog.first_backend(backend.as_deref())?.clone();
         let create = |client: &mut volumes::Client| client.make(name, *size_bytes, true, *reserved);
         let volume = self.as_job(JobKind::Create, name, &backend, create)?;
-        Ok(self.describe(Located { backend, volume }))
+        self.introduce(Located { backend, volume })
     }
 
     /// Makes a snapshot, or else a clone.
@@ -76,7 +76,7 @@ impl VolumeAdmin {
             client.clone_volumes(pairs, true)
         };
         drop(client);
-        Ok(self.describe(Located { backend, volume: made?.remove(0) }))
+        self.introduce(Located { backend, volume: made?.remove(0) })
     }
 
     pub fn revert(&self, name: &str, backend: Option<&str>, snapshot: &str) -> Result<Volume> {
@@ -101,7 +101,7 @@ impl VolumeAdmin {
             client.set_origin(&back, old.volume.origin)?;
             return Err(error);
         }
-        Ok(self.describe(Located { volume, ..old }))
+        self.introduce(Located { volume, ..old })
     }
 
     pub fn resize(&self, name: &str, backend: Option<&str>, bytes: u64) -> Result<Volume> {
@@ -142,7 +142,17 @@ impl VolumeAdmin {
         }
     }
 
-    pub fn describe(&self, located: Located) -> Volume {
+    /// Describes a volume that has just got its name. If a stored guest has that name for a private
+    /// file, the volume is closed to guests first.
+    pub fn introduce(&self, located: Located) -> Result<Volume> {
+        let volume = self.describe(located);
+        for guest in volume.stored_by.iter().flatten() {
+            self.guests.close_private_files(&self.needs.config_of(guest)?)?;
+        }
+        Ok(volume)
+    }
+
+    fn describe(&self, located: Located) -> Volume {
         self.describe_with(self.needs.all().ok().as_deref(), located)
     }
 

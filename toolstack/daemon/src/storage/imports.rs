@@ -148,10 +148,7 @@ impl Imports {
     ) -> Result<(Draft, T)> {
         let backend = self.catalog.first_backend(query.backend.as_deref())?;
         let (draft, result) = self.writer.create((backend, name, size), job, fill)?;
-        let origin = query.path.as_deref().map(Origin::imported).unwrap_or_default();
-        if origin != Origin::default() {
-            self.catalog.change(backend.domain.id)?.set_origin(&draft.located.volume, origin)?;
-        }
+        draft.set_origin(query.path.as_deref().map(Origin::imported).unwrap_or_default())?;
         Ok((draft, result))
     }
 

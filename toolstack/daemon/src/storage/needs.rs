@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use xoar_guests::guest::Config;
 use xoar_guests::services::ServiceVm;
 
 use super::catalog::Catalog;
@@ -47,6 +48,10 @@ impl Needs {
             needs.extend(images.chain(disks).map(need));
         }
         Ok(needs)
+    }
+
+    pub fn config_of(&self, guest: &str) -> Result<Config> {
+        self.configs.get(guest)?.parse()
     }
 
     /// Returns those of `needs` whose paths lead to the volume `name` on `backend`.

@@ -7,8 +7,8 @@ use std::io::Read;
 use std::sync::Arc;
 
 use linux_agent::log;
+use volumes::Stamp;
 use volumes::protocol::Finish;
-use volumes::{Origin, Stamp};
 use xoar_api::stream::{Decoder, Summary, expect_end};
 use xoar_api::{BackupVolume, GuestBackup, JobKind, RecoverQuery};
 use xoar_config::MAX_DEVICES;
@@ -244,11 +244,7 @@ impl Recovery {
         };
         let fill = |filling: &mut Filling| check(filling.take(&mut stream)?);
         let (draft, content) = self.writer.create((backend, &name, header.size), job, fill)?;
-        let origin = Origin::from(volume.origin);
-        let origin = if name == volume.name { origin } else { origin.elsewhere() };
-        if origin != Origin::default() {
-            self.catalog.change(backend.domain.id)?.set_origin(&draft.located.volume, origin)?;
-        }
+        draft.inherit_origin(&volume.name, volume.origin.into())?;
         Ok(Some((draft, content)))
     }
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use linux_agent::log;
 use ring::rand::{SystemRandom, generate};
 use volumes::Error::{Io, Store, Timeout};
-use volumes::Volume;
 use volumes::protocol::{Finish, Pair};
+use volumes::{Origin, Volume};
 use xoar_guests::services::ServiceVm;
 use xoar_guests::sync::Monitor;
 
@@ -184,6 +184,19 @@ impl Unfinished {
 }
 
 impl Draft {
+    pub fn set_origin(&self, origin: Origin) -> Result<()> {
+        if origin != Origin::default() {
+            let Located { backend, volume } = &self.located;
+            self.held.0.catalog.change(backend.domain.id)?.set_origin(volume, origin)?;
+        }
+        Ok(())
+    }
+
+    /// Carries over the origin of the volume `name` on another host, of which this is a copy.
+    pub fn inherit_origin(&self, name: &str, origin: Origin) -> Result<()> {
+        self.set_origin(if self.located.volume.name == name { origin } else { origin.elsewhere() })
+    }
+
     /// Makes it a volume like any other.
     pub fn finish(mut self, how: Finish) -> Result<Located> {
         let backend = self.located.backend.clone();

@@ -90,8 +90,9 @@ fn a_plain_vif_takes_no_address_and_serves_no_leases() {
     serve_leases(&mut thief, "bridge=dark,permit=dhcp-server", "eth3", 2);
     victim.run(&format!("until {ask}; do :; done; ip address show eth2 | grep 10.9.0.102/")).ok();
 
-    // The address is free once its guest has gone.
+    // The address is free once its guest has gone. Unless it is told, the gateway keeps the old MAC.
     drop(victim);
     thief.run(&format!("ip address add {address} dev eth0")).ok();
-    thief.run(&format!("until ping -c 1 -W 3 -I {address} {GATEWAY}; do :; done")).ok();
+    let ping = format!("ping -c 1 -W 3 -I {address} {GATEWAY}");
+    thief.run(&format!("until {announce}; {ping}; do :; done")).ok();
 }

@@ -25,10 +25,8 @@ fn every_kind_of_work_goes_on_through_every_fault_and_leaves_nothing() {
     verdict::watch(one);
     // The first of each kind makes the service VMs grow their tables, and fills the caches.
     crowd::come_and_go(one, 10);
-    for errand in errands::SHORT.iter().chain(errands::LONG) {
-        let mut once = || (attempt(&hosts, errand, rng), clear_away(&hosts, errand.name)).0;
-        assert!(once() || once() || once(), "every {} errand was cut short", errand.name);
-    }
+    let all = || errands::SHORT.iter().chain(errands::LONG);
+    all().for_each(|errand| see_through(&hosts, errand, rng));
     let before = hosts.each_ref().map(|host| (Accounts::settled(host), volumes(host)));
 
     let faults = Fault::shuffled(rng);
@@ -37,11 +35,7 @@ fn every_kind_of_work_goes_on_through_every_fault_and_leaves_nothing() {
         for errands in [errands::SHORT, errands::LONG] {
             let (hosts, stop, done, mut rng) = (&hosts, &stop, &done, rng.fork());
             scope.spawn(move || {
-                // After the faults, one that has always been cut short gets two more tries.
-                let is_owed =
-                    |it: &&Errand| done.lock().unwrap().get(it.name).is_none_or(|n| *n == 0);
-                let during = errands.iter().cycle().take_while(|_| !stop.load(SeqCst));
-                for errand in during.chain(errands.iter().chain(errands).filter(is_owed)) {
+                for errand in errands.iter().cycle().take_while(|_| !stop.load(SeqCst)) {
                     let is_done = verdict::check(|| attempt(hosts, errand, &mut rng));
                     *done.lock().unwrap().entry(errand.name).or_default() +=
                         usize::from(is_done == Some(true));
@@ -53,9 +47,13 @@ fn every_kind_of_work_goes_on_through_every_fault_and_leaves_nothing() {
         verdict::check(|| churn::run(one, 0, rng.u64(..), work));
         stop.store(true, SeqCst);
     });
-    for (name, count) in done.into_inner().unwrap() {
-        verdict::count(&format!("{name} errands"), count);
-        verdict::check(|| assert!(count > 0, "no {name} errand went through"));
+    let mut done = done.into_inner().unwrap();
+    for errand in all() {
+        let count = done.entry(errand.name).or_default();
+        if *count == 0 {
+            *count += usize::from(verdict::check(|| see_through(&hosts, errand, rng)).is_some());
+        }
+        verdict::count(&format!("{} errands", errand.name), *count);
     }
 
     for (host, (accounts, had)) in hosts.iter().zip(before) {
@@ -67,6 +65,16 @@ fn every_kind_of_work_goes_on_through_every_fault_and_leaves_nothing() {
     faults::check_services(&hosts[1], &[]);
     verdict::check(|| crate::audit::check_that_all_has_ended(one));
     verdict::conclude();
+}
+
+/// Runs an errand while no fault is caused. Only the Toolstacks' timers can then cut it short, so a
+/// second try begins as they start again.
+fn see_through(hosts: &[Host; 2], errand: &Errand, rng: &mut Rng) {
+    let mut once = || (attempt(hosts, errand, rng), clear_away(hosts, errand.name)).0;
+    if !once() {
+        hosts.iter().for_each(|it| _ = host::insist(it, &["service", "restart", "toolstack"]));
+        assert!(once(), "the {} errand was cut short twice", errand.name);
+    }
 }
 
 /// An errand may fail for the same causes as a lifecycle, and on a full disk.

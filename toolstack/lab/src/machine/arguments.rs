@@ -12,9 +12,8 @@ const SETTINGS: &str = "-accel tcg -M q35,sata=off \
     -cpu max,vendor=AuthenticAMD,family=18,-smap,-smep,-pku,-la57,-rdtscp,-xsave,-erms \
     -nodefaults -no-user-config -display none";
 
-/// The emulator is some thirty times slower than a CPU. With Xen's defaults, a VM is therefore
-/// preempted before it has done a batch of work, and every switch empties QEMU's caches.
-const QUICK_XEN_OPTIONS: &str = "sched_ratelimit_us=5000 timer_slop=1000000";
+/// The emulator is some thirty times slower than a CPU, so Xen gathers its timers more coarsely.
+const QUICK_XEN_OPTIONS: &str = "timer_slop=1000000";
 
 impl Machine {
     /// QEMU's arguments. Paths are relative to the lab's folder.

@@ -64,6 +64,7 @@ guest: linux-programs
 # Probes and test builds, which only the hosts in tests/hosts name.
 test-parts: parts
 	@scripts/build-xen.sh --intel-lab
+	@tests/emulator/build.sh
 	@scripts/build-rust.sh nanos xenstore-probes rollback-probe privilege-probe ending-probe random-probe \
 		toolstack-probe private-probe
 	@scripts/build-rust.sh linux driver-vm-probes disk-probes saboteur site-probe lying-host

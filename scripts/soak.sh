@@ -44,7 +44,7 @@ perform() {
 run() {
     local log=$LOGS/soak-$1.log
     rm -f "$PASSED/$1"
-    XOAR_SOAK_PART=$1 report "$1" "$log" perform "$1" && cp "$log" "$PASSED/$1"
+    XOAR_SOAK_PART=$1 report "$1" "$log" with_emulator "$1" perform "$1" && cp "$log" "$PASSED/$1"
 }
 export -f program perform run
 

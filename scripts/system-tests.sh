@@ -11,7 +11,7 @@ LONGEST=(moves toolstack storage network guests hvm audit operator tenants privi
 run() {
     local name
     name=$(basename "${1%-*}")
-    report "$name" "$LOGS/$name.log" "$ROOT/$1" --test-threads=1
+    report "$name" "$LOGS/$name.log" with_emulator "$name" "$ROOT/$1" --test-threads=1
 }
 export -f run
 

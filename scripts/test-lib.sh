@@ -17,6 +17,16 @@ test_programs() {
         done
 }
 
+# with_emulator NAME COMMAND...: runs the system tests of that name. Those of the demo and of the lab
+# itself get Debian's QEMU, as users do, and the others get the quicker one of tests/emulator.
+with_emulator() {
+    case $1 in
+    demo | lab) "${@:2}" ;;
+    *) XOAR_QEMU=${XOAR_QEMU:-$ROOT/out/parts/emulator/qemu-system-x86_64} "${@:2}" ;;
+    esac
+}
+export -f with_emulator
+
 # longest_first NAME...: sorts the programs on standard input so that those named come first, in
 # that order. No long one is then left running by itself at the end.
 longest_first() {

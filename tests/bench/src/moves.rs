@@ -38,7 +38,7 @@ pub fn run(plan: &Plan, results: &mut Results) {
         ticks.longest_gap(|| println!("{}", from.json(&["migrate", GUEST, &to])))
     };
     let migrations = Vec::from_iter((0..2 * plan.runs).map(migrate));
-    let file = first.home().join("saved").display().to_string();
+    let file = first.path("saved");
     let save_and_restore = || {
         [&["save", GUEST, &file][..], &["restore", &file]].map(|command| first.xoar(command).ok())
     };

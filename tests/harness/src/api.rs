@@ -20,7 +20,7 @@ impl Xoar {
     /// Issues a certificate of `toolstack`, which then goes by `name` as if it were a Toolstack.
     #[track_caller]
     pub fn issue(&self, toolstack: &str, name: &str, flags: &[&str]) -> Self {
-        let folder = self.home().join(name).display().to_string();
+        let folder = self.path(name);
         self.toolstack(toolstack)
             .xoar(&[&["credential", "issue", name, &folder], flags].concat())
             .ok();

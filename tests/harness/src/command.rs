@@ -118,11 +118,16 @@ impl Xoar {
         &self.home
     }
 
+    /// The path of a file in [`Self::home`], as a command takes it.
+    pub fn path(&self, name: &str) -> String {
+        self.home.join(name).display().to_string()
+    }
+
     /// Writes a file into [`Self::home`], and returns its path.
     pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
-        let path = self.home.join(name);
+        let path = self.path(name);
         std::fs::write(&path, content).expect("writing a test's file");
-        path.display().to_string()
+        path
     }
 
     /// The command, not yet started.

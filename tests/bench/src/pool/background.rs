@@ -44,7 +44,7 @@ fn rate_alone(rig: &Rig, guest: &mut Guest) -> f64 {
 
 pub fn run(rig: &mut Rig) {
     let (file, copy) = (rig.file(MIB), rig.xoar.file("copy.img", ""));
-    let folder = rig.xoar.home().join("backups").display().to_string();
+    let folder = rig.xoar.path("backups");
     rig.volume(&["import", "busy", &file]);
     let mut guest = rig.guest(&["busy".into()]);
     let config = rig.xoar.file("other.cfg", "name='other'; kernel='hello'; disk=['other,,xvda']");

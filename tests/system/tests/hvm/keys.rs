@@ -35,7 +35,7 @@ pub fn has_its_uuid_and_local_time(guest: &mut Guest) {
 pub fn finds_its_seed(guest: &mut Guest) {
     assert_eq!(guest.run("findfs LABEL=CIDATA; cat /sys/block/xvdz/ro").ok(), "/dev/xvdz\n1");
     let disks = HOST.json(&["block-list", "demo-hvm"]);
-    let copy = HOST.home().join("seed.img").display().to_string();
+    let copy = HOST.path("seed.img");
     HOST.xoar(&["volume", "export", disks[1]["volume"].as_str().unwrap(), &copy]).ok();
     let start = sha256(&std::fs::read(&copy).unwrap()[..64 << 10]);
     assert_eq!(guest.run("head -c 65536 /dev/xvdz | sha256sum").ok(), format!("{start}  -"));

@@ -35,5 +35,5 @@ pub fn esp(lab: &Xoar) -> String {
         mformat -C -T 2048 -i esp.img :: && mmd -i esp.img ::EFI ::EFI/BOOT
         mcopy -i esp.img grub.efi ::EFI/BOOT/BOOTX64.EFI";
     Output::of(Command::new("sh").args(["-ec", script]).current_dir(lab.home()), b"").ok();
-    lab.home().join("esp.img").display().to_string()
+    lab.path("esp.img")
 }

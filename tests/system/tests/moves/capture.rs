@@ -5,11 +5,11 @@ use std::process::Command;
 use system_harness::traveller::{Traveller, has_secret};
 use system_harness::{Output, Shell, part, sha256, wait_until};
 
-use crate::{PAIR, audited_moves, path, refused};
+use crate::{PAIR, audited_moves, refused};
 
 #[test]
 fn a_capture_is_encrypted_to_the_analyst_and_the_audit_log_has_its_hash() {
-    let ([_, host], file) = (&*PAIR, path(&PAIR[1], "suspect.core"));
+    let ([_, host], file) = (&*PAIR, PAIR[1].path("suspect.core"));
     host.tiny_guest("suspect")
         .set("on_crash='coredump-destroy'")
         .extra("a-known-string")
@@ -45,7 +45,7 @@ fn a_capture_is_encrypted_to_the_analyst_and_the_audit_log_has_its_hash() {
 #[test]
 #[ignore = "needs the kernel's symbols, so `make soak` runs it"]
 fn crash_lists_the_processes_of_a_captured_debian_guest() {
-    let ([host, _], file) = (&*PAIR, path(&PAIR[0], "debian.core"));
+    let ([host, _], file) = (&*PAIR, PAIR[0].path("debian.core"));
     let mut guest =
         Traveller::start(host, "debian", |guest| guest.set("vcpus=2").set("memory=192"));
     guest.verify(2000);

@@ -18,10 +18,6 @@ fn pair() -> [HostBuilder; 2] {
     [traveller::with_volumes(first), second]
 }
 
-fn path(host: &Xoar, name: &str) -> String {
-    host.home().join(name).display().to_string()
-}
-
 #[track_caller]
 fn refused(output: Output, why: &str) {
     let refusal = output.fails();

@@ -3,7 +3,7 @@
 use system_harness::traveller::{console, light};
 use system_harness::{GATEWAY, Shell, WebServer, Xoar, wait_until};
 
-use crate::{PAIR, path};
+use crate::PAIR;
 
 const NAME: &str = "confined";
 /// The address in [`WebServer::URL`].
@@ -33,7 +33,7 @@ fn a_guests_rules_and_its_gate_follow_it_through_a_save_and_a_migration() {
     let hash = changed["hash"].as_str().unwrap();
     let stand_in = check(one, &mut shell, hash);
 
-    let file = path(one, "confined.saved");
+    let file = one.path("confined.saved");
     one.xoar(&["save", NAME, &file]).ok();
     assert!(!one.json(&["graph"]).to_string().contains("gate/"));
     one.xoar(&["restore", &file]).ok();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use system_harness::traveller::{Traveller, has_secret, light};
 use system_harness::{Host, Value, Xoar, soak, wait_until};
 
-use crate::{PAIR, audited_moves, belongings, path, refused};
+use crate::{PAIR, audited_moves, belongings, refused};
 
 pub fn migrate(guest: &mut Traveller, from: &Xoar, to: &Xoar) -> Value {
     let report = from.json(&["migrate", guest.name, &to.context_of("toolstack")]);
@@ -74,7 +74,7 @@ fn a_guest_goes_there_and_back_and_loses_no_write_and_no_connection() {
 
 /// The service VM has carried all of a traveller's memory.
 fn assert_has_no_secret(host: &Xoar, service: &str) {
-    let file = path(host, "carrier.core");
+    let file = host.path("carrier.core");
     host.xoar(&["service", "dump-core", service, &file]).ok();
     let core = std::fs::read(file).unwrap();
     assert!(core.windows(13).any(|it| it == b"Linux version") && !has_secret(&core), "{service}");

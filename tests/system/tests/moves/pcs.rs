@@ -5,7 +5,7 @@ use std::process::Command;
 use system_harness::traveller::console;
 use system_harness::{Output, Shell, WebServer, Xoar, noise, sha256, wait_until};
 
-use crate::{PAIR, belongings, path, refused};
+use crate::{PAIR, belongings, refused};
 
 /// A disk whose boot sector answers each byte on the serial port with the first byte of its second
 /// sector and the next letter. That takes the timer, the interrupt controller and the IDE disk.
@@ -57,7 +57,7 @@ fn end(host: &Xoar, name: &str) {
 #[test]
 fn a_pc_with_no_pv_drivers_is_saved_and_comes_back_only_as_the_same_pc() {
     let [one, _] = &*PAIR;
-    let file = path(one, "abacus.saved");
+    let file = one.path("abacus.saved");
     start_counter(one, "abacus", &["vif=['']", "disk+=[',,hdc,cdrom']"]);
     let first = letter(one, "abacus");
     one.xoar(&["save", "abacus", &file]).ok();
@@ -73,7 +73,7 @@ fn a_pc_with_no_pv_drivers_is_saved_and_comes_back_only_as_the_same_pc() {
 #[ignore = "slow, so `make soak` runs it"]
 fn a_pc_goes_on_after_a_checkpoint_and_a_migration_and_xen_loads_no_hostile_record() {
     let [one, two] = &*PAIR;
-    let (file, plain) = (path(one, "tally.saved"), path(one, "tally.plain"));
+    let (file, plain) = (one.path("tally.saved"), one.path("tally.plain"));
     start_counter(one, "tally", &["viridian=1", "vga=stdvga", "hdtype=ahci", "maxmem=64"]);
     let first = letter(one, "tally");
     one.xoar(&["save", "-c", "tally", &file]).ok();
@@ -107,7 +107,7 @@ fn a_uefi_guest_is_saved_and_migrates_with_its_variables() {
     let [one, two] = &*PAIR;
     let config = "name='modern'; type='hvm'; memory=128; firmware='uefi'; vga='none'; \
                   xen_platform_pci=0";
-    let file = path(one, "modern.saved");
+    let file = one.path("modern.saved");
     one.xoar(&["create", &one.file("modern.cfg", config)]).ok();
     one.xoar(&["wait", "modern", "--for", "Press any key"]).ok();
     one.xoar(&["save", "modern", &file]).ok();

@@ -5,14 +5,14 @@ use std::process::Command;
 use system_harness::traveller::{Traveller, has_secret, light};
 use system_harness::{Output, soak};
 
-use crate::{PAIR, audited_moves, belongings, path, refused};
+use crate::{PAIR, audited_moves, belongings, refused};
 
 #[test]
 fn a_saved_guest_goes_on_with_its_disk_and_no_other_file_runs() {
     let [one, two] = &*PAIR;
-    let (mut guest, file) = (Traveller::start(one, "sleeper", light), path(one, "sleeper.saved"));
+    let (mut guest, file) = (Traveller::start(one, "sleeper", light), one.path("sleeper.saved"));
     guest.verify(500);
-    refused(one.xoar(&["save", "sleeper", &path(one, "nowhere/file")]), "cannot write");
+    refused(one.xoar(&["save", "sleeper", &one.path("nowhere/file")]), "cannot write");
     one.xoar(&["save", "sleeper", &file]).ok();
     let saved = std::fs::read(&file).unwrap();
     assert!(one.guest_names().is_empty() && !has_secret(&saved));
@@ -42,7 +42,7 @@ fn a_saved_guest_goes_on_with_its_disk_and_no_other_file_runs() {
 
     // An analyst's key opens the file, and what is inside can be restored as stock xl's can.
     let (key, plain) =
-        (format!("{}/analyst.key", one.lab_context("toolstack").1), path(one, "sleeper.plain"));
+        (format!("{}/analyst.key", one.lab_context("toolstack").1), one.path("sleeper.plain"));
     Output::of(Command::new("age").args(["-d", "-i", &key, "-o", &plain, &file]), b"").ok();
     let mut stream = std::fs::read(&plain).unwrap();
     assert!(has_secret(&stream));
@@ -64,7 +64,7 @@ fn a_saved_guest_goes_on_with_its_disk_and_no_other_file_runs() {
 fn a_checkpoint_lets_its_guest_go_on_and_can_be_forked() {
     let [one, _] = &*PAIR;
     let (mut guest, file) =
-        (Traveller::start(one, "elder", |guest| guest), path(one, "elder.saved"));
+        (Traveller::start(one, "elder", |guest| guest), one.path("elder.saved"));
     guest.verify(500);
     guest.download(one);
     one.xoar(&["save", "-c", "elder", &file]).ok();

@@ -47,7 +47,7 @@ impl Desk {
     }
 
     pub fn path(&self, name: &str) -> String {
-        self.folder.home().join(name).display().to_string()
+        self.folder.path(name)
     }
 
     /// Describes a guest that has `xoar-host`, and the probe as its application `probe`.

@@ -42,17 +42,13 @@ fn json(xoar: &Xoar, line: &str) -> Result<Value> {
     Ok(serde_json::from_str(&run(xoar, &format!("--json {line}"))?)?)
 }
 
-fn path(xoar: &Xoar, name: &str) -> String {
-    xoar.home().join(name).display().to_string()
-}
-
 fn import(xoar: &Xoar, name: &str, rng: &mut Rng) -> Result<Vec<u8>> {
     let content = noise(VOLUME_BYTES, rng.u64(1..));
     outcome(xoar.xoar(&["volume", "import", name, &xoar.file(name, &content)])).map(|_| content)
 }
 
 fn export(xoar: &Xoar, name: &str) -> Result<Vec<u8>> {
-    let file = path(xoar, &format!("{name}.export"));
+    let file = xoar.path(&format!("{name}.export"));
     outcome(xoar.xoar(&["volume", "export", name, &file]))?;
     Ok(fs::read(file)?)
 }
@@ -75,7 +71,7 @@ fn snapshot([host, _]: &[Host; 2], rng: &mut Rng) -> Result<()> {
 
 /// The second backup is an increment, and the other host recovers it.
 fn backup([one, two]: &[Host; 2], rng: &mut Rng) -> Result<()> {
-    let (content, folder) = (import(one, "backup", rng)?, path(one, "backups"));
+    let (content, folder) = (import(one, "backup", rng)?, one.path("backups"));
     let _ = fs::remove_dir_all(&folder);
     outcome(one.tiny_guest("backup").disk("backup,raw,xvda,rw").create(&[]))?;
     for _ in 0..2 {
@@ -115,7 +111,7 @@ fn manifest([host, _]: &[Host; 2], rng: &mut Rng) -> Result<()> {
 }
 
 fn capture([host, _]: &[Host; 2], rng: &mut Rng) -> Result<()> {
-    let (mark, file) = (format!("mark-{}", rng.u64(..)), path(host, "capture.core"));
+    let (mark, file) = (format!("mark-{}", rng.u64(..)), host.path("capture.core"));
     outcome(host.tiny_guest("capture").extra(&mark).create(&[]))?;
     outcome(host.xoar(&["dump-core", "capture", &file]))?;
     assert!(memchr::memmem::find(&fs::read(file)?, mark.as_bytes()).is_some());
@@ -161,7 +157,7 @@ fn transaction([host, _]: &[Host; 2], rng: &mut Rng) -> Result<()> {
         all.iter().all(has_ended).then(|| all.last().cloned().unwrap_or_default())
     });
     let has_file = disks.map(|name| {
-        let file = path(host, "transaction.ext4");
+        let file = host.path("transaction.ext4");
         insist(host, &["volume", "export", name, &file]);
         Output::of(Command::new("/sbin/e2fsck").args(["-fn", &file]), b"").ok();
         Output::of(Command::new("/sbin/debugfs").args(["-R", "cat new", &file]), b"").ok() == "new"
@@ -174,7 +170,7 @@ fn transaction([host, _]: &[Host; 2], rng: &mut Rng) -> Result<()> {
 }
 
 fn save(hosts @ [one, _]: &[Host; 2], _: &mut Rng) -> Result<()> {
-    let file = path(one, "save.saved");
+    let file = one.path("save.saved");
     let _ = fs::remove_file(&file);
     let restore = || outcome(one.xoar(&["restore", &file])).map(drop);
     let there_and_back = || outcome(one.xoar(&["save", "save", &file])).and_then(|_| restore());

@@ -11,7 +11,7 @@ use system_harness::{Output, Value, Xoar, noise, part, soak, wait_until};
 use crate::{NVME, VIRTIO, create, export, guest, host, volume};
 
 fn path(name: &str) -> String {
-    host().home().join(name).display().to_string()
+    host().path(name)
 }
 
 fn run(program: &str, arguments: &[&str]) -> Output {

@@ -104,7 +104,7 @@ fn written_data_is_there_after_the_host_boots_again_and_so_is_that_of_an_earlier
     host().xoar(&["start", "-p", "elm"]).ok();
     volume(&["snapshot", "root.img", "converted"], NVME).ok();
     assert!(export("converted", NVME) == content);
-    let folder = host().home().join("elm-backups").display().to_string();
+    let folder = host().path("elm-backups");
     host().xoar(&["backup", "elm", &folder]).ok();
     host().xoar(&["destroy", "elm"]).ok();
     let refusal = paths::try_disk("/xen/oak/root.img", "rw").fails();

@@ -22,7 +22,7 @@ fn assert_written(content: &[u8]) {
 /// Runs the commands of `docs/storage.md` on a disk, and checks that they leave it as it is.
 fn rescue(off: &Xoar, name: &str, blkback: &str) -> Vec<u8> {
     let [disk, file] = [format!("lab/disks/{blkback}.img"), format!("{name}.rescued")];
-    let [disk, file] = [disk, file].map(|path| off.home().join(path).display().to_string());
+    let [disk, file] = [disk, file].map(|path| off.path(&path));
     let changed = || std::fs::metadata(&disk).unwrap().modified().unwrap();
     let before = changed();
     let run = |command: &String| {

@@ -375,9 +375,9 @@ fn a_power_cut_during_a_commit_leaves_all_disks_old_or_all_new_and_no_overlay() 
     let answer = host().curl("toolstack", Some("toolstack"), request, b"").ok();
     let off = RUNNING.lock().unwrap().take().unwrap().cut_power();
     assert!(answer.contains(r#""state":"committing""#), "{answer}");
-    let disk = off.home().join(format!("lab/disks/{NVME}.img")).display().to_string();
+    let disk = off.path(&format!("lab/disks/{NVME}.img"));
     let found = committing.volumes().map(|name| {
-        let file = off.home().join(format!("{name}.rescued")).display().to_string();
+        let file = off.path(&format!("{name}.rescued"));
         off.xoar(&["rescue", "export", &name, &file, &disk]).ok();
         sha256(&fs::read(file).unwrap()) == committing.hash
     });

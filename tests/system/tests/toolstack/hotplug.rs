@@ -8,7 +8,7 @@ use crate::{HOST, json, serial_number, xoar};
 
 /// A file of the volume `mounted`, read without its journal.
 fn read_from_volume(name: &str) -> String {
-    let image = HOST.home().join("mounted.img").display().to_string();
+    let image = HOST.path("mounted.img");
     let _ = std::fs::remove_file(&image);
     HOST.xoar(&["volume", "export", "mounted", &image]).ok();
     Output::of(Command::new("/sbin/debugfs").args(["-R", &format!("cat {name}"), &image]), b"").ok()

@@ -74,12 +74,13 @@ impl Starter {
 
     /// The guest's volumes and bridges need not exist yet.
     pub fn define(&self, request: DefineGuest) -> Result<StoredGuest> {
-        self.guests.require_still(&Definition::new(request.clone()).parse()?.name)?;
+        let config = Definition::new(request.clone()).parse()?;
+        self.guests.require_still(&config.name)?;
         let running = |name: &str| self.guests.get(name).as_ref().map(Identity::from);
         let name = self.configs.define(request, |name| running(name).unwrap_or_default())?;
         self.failures.lock().remove(&name);
         self.guests.renew_spares(&name);
-        self.guests.close_private_files(&self.configs.get(&name)?.parse()?)?;
+        self.guests.close_private_files(&config)?;
         self.describe(&name)
     }
 

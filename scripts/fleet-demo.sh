@@ -209,7 +209,7 @@ show kubectl apply --filename configs/guests/fleet-demo.yaml
 for guest in "${GUESTS[@]}"; do await "$guest to run" runs "$guest"; done
 show kubectl get guests --all-namespaces --output wide
 
-drained=$(field blue/web .status.place.host)
+drained=$(field blue/web .status.place.host) netback=$(field blue/web .status.place.netback)
 say "Draining $drained while blue/web downloads to its disk"
 on blue/web wait --for 'guest: ready' --timeout 600
 type_in blue/web downloading \
@@ -241,5 +241,6 @@ say "Asking the audit log, with the hosts off, where blue/web has been"
 show xoar audit guest web --namespace blue | tee "$WORK/answer"
 grep -q ' migrate ' "$WORK/answer" || die "the audit log lacks the migration"
 show xoar audit guest web --namespace blue --services
-say "Asking who, in any namespace, depended on the hosts' first NetBacks"
-show xoar audit exposed netback --all-namespaces
+say "Asking who, in any namespace, depended on the NetBack that blue/web began with"
+show xoar audit exposed "$netback" --all-namespaces | tee "$WORK/answer"
+grep -q 'blue .*web' "$WORK/answer" || die "the audit log does not show blue/web as exposed"

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-/// The most bytes that a Toolstack's stored guests and revocations take together, as JSON.
-pub const MAX_STORED_BYTES: usize = 2000 << 10;
+/// The most bytes of JSON that a Toolstack saves beside its revocations, such as stored guests.
+pub const MAX_STORED_BYTES: usize = 1975 << 10;
 
 /// Replaces the config of a stored guest of that name, and keeps its other settings.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

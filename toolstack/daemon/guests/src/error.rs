@@ -158,7 +158,7 @@ pub enum Error {
     NoMemoryToGrow { guest: String, asked_mib: u32 },
     #[error(
         "XenStore-State has no memory for another guest; stop one, or raise `memory` in the \
-         host's xenstore-state.cfg by 1 MiB for every 6 more guests and boot a new image"
+         host's xenstore-state.cfg by 1 MiB for every 10 more guests and boot a new image"
     )]
     StoreFull,
     #[error(

@@ -26,7 +26,7 @@ const VERSION_AT: usize = 8;
 const LENGTH_AT: usize = 12;
 const HASH_AT: usize = 16;
 const HEADER: usize = 48;
-const _: () = assert!(HEADER + MAX_STORED_BYTES <= HALF as usize);
+const MAX_JSON: usize = HALF as usize - HEADER;
 
 /// All that the volume holds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,6 +47,16 @@ pub struct State {
     pub transactions: Vec<xoar_transactions::Record>,
 }
 
+impl State {
+    /// The bytes of JSON that count toward [`MAX_STORED_BYTES`]. The revocations have the rest of a
+    /// half to themselves, so that nobody can crowd them out.
+    fn stored_bytes(&self) -> Result<usize> {
+        let Self { guests, bridges, migrations, transactions, revoked: _, list: _ } = self;
+        let json = serde_json::to_vec(&(guests, bridges, migrations, transactions));
+        Ok(json.map_err(io::Error::from)?.len())
+    }
+}
+
 /// What the disk holds of a list of revocations beside its keys. [`xoar_api::RevocationList`]
 /// explains the times.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -63,7 +73,7 @@ struct Half(Vec<u8>);
 impl Half {
     fn of(state: &State) -> Result<Self> {
         let json = serde_json::to_vec(state).map_err(io::Error::from)?;
-        if json.len() > MAX_STORED_BYTES {
+        if json.len() > MAX_JSON {
             return Err(Error::StateFull);
         }
         let (length, hash) = ((json.len() as u32).to_le_bytes(), digest(&SHA256, &json));
@@ -73,7 +83,7 @@ impl Half {
     fn read(file: &File, start: u64) -> io::Result<Self> {
         let mut half = Self(vec![0; HEADER]);
         file.read_exact_at(&mut half.0, start)?;
-        let length = (half.number(LENGTH_AT) as usize).min(MAX_STORED_BYTES);
+        let length = (half.number(LENGTH_AT) as usize).min(MAX_JSON);
         half.0.resize(HEADER + length, 0);
         file.read_exact_at(&mut half.0[HEADER..], start + HEADER as u64).map(|()| half)
     }
@@ -112,6 +122,8 @@ pub struct StateFile {
     whole: u64,
     /// The half that opening found damaged or different, and has written anew.
     repaired: Option<&'static str>,
+    /// Of the state on the disk. Format 1 had a higher limit, and what is above it may shrink.
+    stored_bytes: usize,
 }
 
 impl StateFile {
@@ -139,7 +151,8 @@ impl StateFile {
             file.sync_data()?;
             repaired = Some(["its first half", "its second half"][other]);
         }
-        Ok((Self { file, whole: index as u64 * HALF, repaired }, state))
+        let stored_bytes = state.stored_bytes()?;
+        Ok((Self { file, whole: index as u64 * HALF, repaired, stored_bytes }, state))
     }
 
     pub fn repaired(&self) -> Option<&'static str> {
@@ -147,12 +160,17 @@ impl StateFile {
     }
 
     pub fn save(&mut self, state: &State) -> Result<()> {
+        let stored_bytes = state.stored_bytes()?;
+        if stored_bytes > self.stored_bytes.max(MAX_STORED_BYTES) {
+            return Err(Error::StateFull);
+        }
         let Half(half) = Half::of(state)?;
         for start in [HALF - self.whole, self.whole] {
             self.file.write_all_at(&half, start)?;
             self.file.sync_data()?;
             self.whole = start;
         }
+        self.stored_bytes = stored_bytes;
         Ok(())
     }
 }
@@ -197,6 +215,34 @@ mod tests {
             fresh.file.read_exact_at(&mut written, start).unwrap();
             assert_eq!(written, SAMPLE_2);
         }
+    }
+
+    /// Opens a volume whose one stored guest takes `bytes` of the limit.
+    fn filled_to(bytes: usize) -> (StateFile, State) {
+        let mut state = StateFile::open(volume([SAMPLE_2, b""])).unwrap().1;
+        let padding = "#".repeat(bytes - state.stored_bytes().unwrap());
+        state.guests.get_mut("web").unwrap().config += &padding;
+        StateFile::open(volume([&Half::of(&state).unwrap().0, b""])).unwrap()
+    }
+
+    #[test]
+    fn stored_guests_cannot_crowd_out_revocations() {
+        let (mut opened, mut state) = filled_to(MAX_STORED_BYTES);
+        state.revoked = (0..xoar_api::MAX_REVOCATIONS).map(|key| format!("{key:064x}")).collect();
+        opened.save(&state).unwrap();
+        state.guests.get_mut("web").unwrap().config += "#";
+        assert!(matches!(opened.save(&state), Err(Error::StateFull)));
+        assert_eq!(StateFile::open(opened.file).unwrap().1.revoked, state.revoked);
+    }
+
+    #[test]
+    fn stored_guests_above_the_limit_open_whole_and_may_only_shrink() {
+        let (mut opened, mut state) = filled_to(2000 << 10);
+        state.revoked.insert("0".repeat(64));
+        state.guests.get_mut("web").unwrap().config.pop();
+        opened.save(&state).unwrap();
+        state.guests.get_mut("web").unwrap().config += "#";
+        assert!(matches!(opened.save(&state), Err(Error::StateFull)));
     }
 
     #[test]

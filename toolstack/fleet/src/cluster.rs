@@ -86,6 +86,11 @@ pub fn is_deleted(object: &impl Resource) -> bool {
     object.meta().deletion_timestamp.is_some()
 }
 
+/// Whether it has the controller's finalizer.
+pub fn is_held(object: &impl Resource) -> bool {
+    object.finalizers().iter().any(|it| it == FINALIZER)
+}
+
 impl Cluster {
     pub fn new(client: Client) -> Self {
         Self { client, turns: Semaphore::new(AT_ONCE) }
@@ -148,13 +153,13 @@ impl Cluster {
     }
 
     /// Adds the controller's finalizer or removes it. Returns the object if that has changed it.
-    pub async fn hold<K: Kind>(&self, object: &K, is_held: bool) -> Result<Option<K>> {
-        let mut finalizers = object.finalizers().to_vec();
-        if finalizers.iter().any(|it| it == FINALIZER) == is_held {
+    pub async fn hold<K: Kind>(&self, object: &K, holds: bool) -> Result<Option<K>> {
+        if is_held(object) == holds {
             return Ok(None);
         }
+        let mut finalizers = object.finalizers().to_vec();
         finalizers.retain(|it| it != FINALIZER);
-        finalizers.extend(is_held.then(|| FINALIZER.into()));
+        finalizers.extend(holds.then(|| FINALIZER.into()));
         self.update(object, json!({"metadata": {"finalizers": finalizers}})).await.map(Some)
     }
 }

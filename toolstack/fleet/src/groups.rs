@@ -68,7 +68,11 @@ impl Nodes {
 }
 
 impl Line {
-    /// Gives the turn to the next Guest, and says whether there is one.
+    fn is_next(&self, vm: &str) -> bool {
+        self.order.iter().find(|it| self.waiting.contains(*it)).is_some_and(|it| it == vm)
+    }
+
+    /// Gives the turn to the next Guest, and says whether there is one. It wakes the one after too.
     fn advance(&mut self, guests: &Cache<Guest>) -> bool {
         while let Some(vm) = self.order.pop_front() {
             if self.waiting.remove(&vm)
@@ -76,6 +80,8 @@ impl Line {
                 && guests.get(Some(namespace), name).is_some()
             {
                 guests.wake(Some(namespace), name);
+                let next = self.order.front().and_then(|vm| names::guest_of(vm));
+                next.inspect(|(namespace, name)| guests.wake(Some(namespace), name));
                 (self.first, self.since) = (vm, Instant::now());
                 return true;
             }
@@ -133,6 +139,12 @@ impl Groups {
             line.order.push_back(vm.into());
         }
         line.first == vm
+    }
+
+    /// As [`Self::take_turn`], but it is enough that the Guest's turn is the next.
+    pub fn approach_turn(&self, group: &str, vm: &str) -> bool {
+        self.take_turn(group, vm)
+            || self.lines.lock().unwrap().get(group).is_some_and(|line| line.is_next(vm))
     }
 
     /// Takes a Guest out of its group's line, if it is in it.

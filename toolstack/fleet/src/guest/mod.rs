@@ -50,6 +50,7 @@ impl Look<'_> {
         if is_deleted(&self.guest) {
             return self.delete().await;
         }
+        self.await_first_turn()?;
         self.hold().await?;
         self.release_old_rooms().await?;
         if self.status.place.is_none() {

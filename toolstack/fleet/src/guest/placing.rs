@@ -6,9 +6,9 @@ use kube::ResourceExt;
 use super::look::{Halt, LONGEST, Look, Result};
 use super::plan::Plan;
 use super::pods::joins;
-use crate::cluster::{self, is_deleted};
+use crate::cluster::{self, is_deleted, is_held};
 use crate::names::{self, BLKBACK, BRIDGES, NETBACK};
-use crate::resources::{Place, Source, State};
+use crate::resources::{GuestStatus, Place, Source, State};
 
 /// What has become of a room.
 pub enum Offer {
@@ -26,6 +26,16 @@ impl Look<'_> {
 
     pub fn invalid(&mut self, reason: &str, why: &str) -> Halt {
         self.wait(LONGEST, State::Invalid, reason, why)
+    }
+
+    /// A new Guest costs no request until its turn is near. The requests for a burst would otherwise
+    /// all come before the rooms, while the scheduler has nothing to do.
+    pub fn await_first_turn(&mut self) -> Result<()> {
+        let is_new = self.status == GuestStatus::default() && !is_held(&self.guest);
+        match is_new && !self.fleet.groups.approach_turn(&self.group(), &self.id.vm) {
+            true => Err(self.stay_in_line(LONGEST)),
+            false => Ok(()),
+        }
     }
 
     pub async fn schedule(&mut self) -> Result<()> {

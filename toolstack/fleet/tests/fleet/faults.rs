@@ -262,12 +262,27 @@ fn a_burst_of_guests_holds_up_no_request_for_a_host() {
     const TURNS: usize = 16;
     let (rig, controller) = rig::take();
     controller.trap.stalls_guests.store(true, SeqCst);
-    (0..=TURNS).for_each(|number| rig.create(&format!("blue/web-{number}"), json!({})));
+    for number in 0..=TURNS {
+        rig.create(&format!("blue/web-{number}"), json!({"group": number.to_string()}));
+    }
     wait_until("every turn to be taken", || controller.trap.stalled.load(SeqCst) == TURNS);
     rig.world().host("gamma").is_cut_off = true;
     rig.await_silence("gamma");
     assert_eq!(controller.trap.stalled.load(SeqCst), TURNS, "a request had to time out first");
     rig.world().host("gamma").is_cut_off = false;
+    rig.clear();
+}
+
+#[test]
+fn of_a_burst_in_one_group_only_the_first_two_guests_make_requests() {
+    let (rig, controller) = rig::take();
+    controller.trap.stalls_guests.store(true, SeqCst);
+    (0..8).for_each(|number| rig.create(&format!("blue/web-{number}"), json!({})));
+    wait_until("the controller to have seen all", || {
+        controller.metrics.text().contains("xoar_fleet_guests{state=\"Pending\"} 8")
+    });
+    wait_until("the first two", || controller.trap.stalled.load(SeqCst) >= 2);
+    assert_eq!(controller.trap.stalled.load(SeqCst), 2);
     rig.clear();
 }
 

@@ -145,7 +145,10 @@ fn the_agent_starts_stops_is_stored_and_moves_with_its_guest() {
     carry(one, &["migrate", "web", &two.context_of("toolstack")]);
     assert!(!has_agent(one));
     log_in(two);
-    DESK.ssh(two, ADDRESS, &[], "killall xoar-host; sleep 1; ! dmesg | grep -E 'BUG|WARNING'").ok();
+    let stop = "servers=$(pidof xoar-host) && kill $servers && for pid in $servers; do \
+        while grep -qs 'State:.[^Z]' /proc/$pid/status; do sleep 0.1; done; done && \
+        ! dmesg | grep -E 'BUG|WARNING'";
+    DESK.ssh(two, ADDRESS, &[], stop).ok();
 
     // It is stored there, with the name that its key's volume has got.
     two.xoar(&["shutdown", "--wait", "web"]).ok();

@@ -46,7 +46,9 @@ fn a_guest_keeps_two_fifths_of_its_requests_beside_any_flood_and_half_beside_a_d
         ("write 131072 131072 32", ALL_DISKS),
     ];
     let parts = floods.map(|(load, disks)| {
-        flooder.run(&format!("(block-flood {load} 9999s {disks} &); sleep 0.1")).ok();
+        let begun =
+            "before=$(cat /sys/block/xvda/stat); until [ \"$(cat /sys/block/xvda/stat)\" != \"$before\" ]; do :; done";
+        flooder.run(&format!("(block-flood {load} 9999s {disks} &); {begun}")).ok();
         let part = kept(&format!("{load} on {disks}"));
         flooder.run("killall block-flood").ok();
         part

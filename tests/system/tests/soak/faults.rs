@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use system_harness::{Host, wait_until};
+use system_harness::{DEADLINE, Host, wait_until};
 use xoar_api::{CreateGuest, Route, Service, ServiceAction};
 
 use crate::api::{Api, small_guest};
-use crate::host::{self, insist};
+use crate::host::{self, LONGEST_TIMER_S, insist};
 use crate::verdict;
 
 /// It goes up as the disk is filled and as it is freed, so it is odd in between.
@@ -115,10 +115,11 @@ fn sabotage(host: &Host, vm: &str, hang_seconds: Option<u64>) {
         let order = format!("{how}-{vm}-{}", before.restarts);
         // The order may take effect before the Toolstack has answered.
         let _ = api.create(&CreateGuest { paused: true, ..small_guest(&order, true, true) });
-        wait_until(&format!("{vm} to be rolled back"), || {
-            sleep(Duration::from_millis(750));
-            api.service(vm).restarts > before.restarts
-        });
+        let deadline = Instant::now() + Duration::from_secs(LONGEST_TIMER_S.into()) + DEADLINE;
+        while api.service(vm).restarts == before.restarts {
+            assert!(Instant::now() < deadline, "{vm} was not rolled back");
+            sleep(Duration::from_secs(1));
+        }
         api.remove(&order);
         let has_crashed = api.service(vm).rollbacks.crashes > before.rollbacks.crashes;
         if host.serial().contains(&format!("saboteur: {order}\n"))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: kubernetes.sh [FOLDER]
+# Usage: kubernetes.sh [FOLDER [SCHEDULER_OPTION...]]
 # Runs a throwaway Kubernetes control plane on loopback, with the fleet's manifests applied. It
 # prints a line once it is ready, and ends with its standard input. The new FOLDER then has kubectl,
 # and the kubeconfigs admin.conf and controller.conf. With no FOLDER it only installs the programs.
@@ -51,7 +51,7 @@ await() {
 
 bin=${XOAR_KUBERNETES:-$(cached kubernetes "$(hash_inputs /dev/null <<<"${PACKAGES[*]}")" install_programs)}
 bin=$(realpath "$bin")
-[ $# = 1 ] || exit 0
+[ $# != 0 ] || exit 0
 umask 077
 mkdir "$1"
 cd "$1"
@@ -79,7 +79,7 @@ start kube-apiserver --etcd-servers unix://etcd:1 --bind-address 127.0.0.1 --sec
 await ./kubectl get --raw /readyz
 ./kubectl apply --filename "$ROOT/configs/fleet" >manifests.log
 await ./kubectl get hosts,images,guests
-start kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0
+start kube-scheduler --kubeconfig admin.conf --leader-elect=false --secure-port 0 "${@:2}"
 start kube-controller-manager --kubeconfig admin.conf --leader-elect=false --secure-port 0 --controllers "$CONTROLLERS"
 await ./kubectl get serviceaccount default --namespace xoar-system
 kubeconfig controller.conf "$(./kubectl create token xoar-fleet --namespace xoar-system --duration 24h)"

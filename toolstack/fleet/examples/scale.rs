@@ -27,6 +27,9 @@ const GUESTS_FOR_A_HOST: usize = 50;
 const PAIRS: usize = 3;
 const HOST_MIB: u64 = 256 << 10;
 const GUESTS_IN_A_NAMESPACE: usize = 50;
+/// The scheduler binds a burst of Pods at once, and then 50 a second. Its default burst of 100 would
+/// give a small fleet a larger head start, so only 10,000 Guests get that many.
+const GUESTS_FOR_A_FREE_BINDING: usize = 100;
 /// The cost for each Guest may be this much higher in the large fleet.
 const TOLERANCE: f64 = 1.2;
 const PROGRAMS: [&str; 4] = ["etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"];
@@ -89,7 +92,9 @@ where
 }
 
 async fn measure(hosts: usize, group: Option<&str>) -> Value {
-    let (plane, guests) = (Plane::start("fleet-scale"), hosts * GUESTS_FOR_A_HOST);
+    let guests = hosts * GUESTS_FOR_A_HOST;
+    let burst = format!("--kube-api-burst={}", guests.div_ceil(GUESTS_FOR_A_FREE_BINDING));
+    let plane = Plane::start("fleet-scale", &[&burst]);
     let client = plane::client(&plane.folder.join("admin.conf")).await;
     let namespaces = guests.div_ceil(GUESTS_IN_A_NAMESPACE);
     plane.apply((0..namespaces).map(|it| object("Namespace", &format!("tenant-{it}"), json!({}))));

@@ -30,7 +30,7 @@ pub struct Rig {
 }
 
 static RIG: LazyLock<Mutex<Rig>> = LazyLock::new(|| {
-    let (plane, simulated, runtime) = (Plane::start("fleet"), Simulated::default(), runtime());
+    let (plane, simulated, runtime) = (Plane::start("fleet", &[]), Simulated::default(), runtime());
     let admin = runtime.block_on(plane::client(&plane.folder.join("admin.conf")));
     let (mut image, downloads) = plane::serve(b"a disk");
     image["kernel"] = plane::serve(b"a kernel").0;

@@ -17,13 +17,14 @@ pub struct Plane {
 }
 
 impl Plane {
-    pub fn start(name: &str) -> Self {
+    pub fn start(name: &str, scheduler_options: &[&str]) -> Self {
         let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
         let folder = root.join("out/test-logs").join(name);
         let _ = std::fs::remove_dir_all(&folder);
         std::fs::create_dir_all(folder.parent().unwrap()).unwrap();
         let mut script = Command::new(root.join("scripts/kubernetes.sh"));
-        let script = script.arg(&folder).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let script = script.arg(&folder).args(scheduler_options);
+        let script = script.stdin(Stdio::piped()).stdout(Stdio::piped());
         let (mut script, mut line) = (script.spawn().unwrap(), String::new());
         BufReader::new(script.stdout.take().unwrap()).read_line(&mut line).unwrap();
         assert!(line.contains("is ready"), "the control plane did not start");

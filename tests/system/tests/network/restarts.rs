@@ -33,6 +33,8 @@ pub fn guest_on(bridge: &str) -> MutexGuard<'static, Guest> {
     guest.run("for n in 0 1 2; do await eth$n && ip -4 address flush dev eth$n; done").ok();
     guest.run(&format!("nic=$(echo /sys/devices/vif-{vif}/net/*); dev=${{nic##*/}}")).ok();
     guest.run(&format!("ip link set $dev up; ip address add {address}/24 dev $dev")).ok();
+    // A timer may reset the NIC now, and its link can take longer than ARP's usual three tries.
+    guest.run("echo 60 >/proc/sys/net/ipv4/neigh/$dev/mcast_solicit").ok();
     guest.run(&format!("until ping -c 1 -W 3 {GATEWAY}; do :; done")).ok();
     guest
 }

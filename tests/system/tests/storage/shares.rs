@@ -1,8 +1,7 @@
 //! What a guest keeps of its disk's speed beside another's floods, on a host that counts
-//! instructions. The lab's disk still takes real time, so this needs a quiet machine.
+//! instructions. In the tests' QEMU the disk of such a host takes no time.
 
 use system_harness::{Host, part};
-use xoar_lab::icount::NANOSECONDS_PER_INSTRUCTION;
 
 const REQUESTS: u32 = 600;
 const ALL_DISKS: &str = "/dev/xvda /dev/xvdb /dev/xvdc /dev/xvdd";
@@ -31,11 +30,11 @@ fn a_guest_keeps_two_fifths_of_its_requests_beside_any_flood_and_half_beside_a_d
     let (mut modest, mut flooder) =
         (start("modest", &["xvda"]), start("flooder", &["xvda", "xvdb", "xvdc", "xvdd"]));
     let work = format!("block-flood read 4096 4096 1 {REQUESTS} /dev/xvda");
-    // Waiting for the emulator's disk takes real time, so the time alone is that of the CPU.
-    let alone = host.instructions_of(|| drop(modest.run(&work).ok())) * NANOSECONDS_PER_INSTRUCTION;
+    let mut seconds = || numbers::<2>(&modest.run(&work).ok())[1];
+    let alone = seconds();
+    println!("{alone} s alone");
     let mut kept = |beside: &str| {
-        let [_, seconds] = numbers(&modest.run(&work).ok());
-        let part = alone as f64 / 1e9 / seconds;
+        let part = alone / seconds();
         println!("{part:.2} beside {beside}");
         part
     };

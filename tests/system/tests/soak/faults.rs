@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
-use system_harness::{DEADLINE, Host, wait_until};
+use system_harness::{DEADLINE, Host, wait_at_most, wait_until};
 use xoar_api::{CreateGuest, Route, Service, ServiceAction};
 
 use crate::api::{Api, small_guest};
-use crate::host::{self, LONGEST_TIMER_S, insist};
+use crate::host::{self, insist};
 use crate::verdict;
 
 /// It goes up as the disk is filled and as it is freed, so it is odd in between.
@@ -115,11 +115,10 @@ fn sabotage(host: &Host, vm: &str, hang_seconds: Option<u64>) {
         let order = format!("{how}-{vm}-{}", before.restarts);
         // The order may take effect before the Toolstack has answered.
         let _ = api.create(&CreateGuest { paused: true, ..small_guest(&order, true, true) });
-        let deadline = Instant::now() + Duration::from_secs(LONGEST_TIMER_S.into()) + DEADLINE;
-        while api.service(vm).restarts == before.restarts {
-            assert!(Instant::now() < deadline, "{vm} was not rolled back");
-            sleep(Duration::from_secs(1));
-        }
+        let timer = Duration::from_millis(before.policy_ms.into());
+        wait_at_most(timer + DEADLINE, &format!("a rollback of {vm}"), || {
+            (api.service(vm).restarts > before.restarts).then_some(())
+        });
         api.remove(&order);
         let has_crashed = api.service(vm).rollbacks.crashes > before.rollbacks.crashes;
         if host.serial().contains(&format!("saboteur: {order}\n"))

@@ -6,9 +6,6 @@ use system_harness::{
     Host, HostBuilder, Output, Value, Xoar, part, repository, traveller, wait_for,
 };
 
-/// A migration of the mixed work must fit between two restarts of a Toolstack.
-pub const LONGEST_TIMER_S: u32 = 360;
-
 /// Each VM that has a saboteur, with its memory and its rights.
 const SABOTAGED: [(&str, u32, &str); 3] = [
     ("netback", 64, "assign_pci_class(network); allow_delegation(toolstack); nic_vm [event];"),

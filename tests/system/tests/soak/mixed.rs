@@ -19,7 +19,8 @@ use crate::{crowd, host, verdict};
 #[test]
 #[ignore = "slow, so `make soak` runs it"]
 fn every_kind_of_work_goes_on_through_every_fault_and_leaves_nothing() {
-    let lab = host::lab(host::LONGEST_TIMER_S).volume("probe", part("bin/private-probe"));
+    // A migration must fit between two restarts of a Toolstack.
+    let lab = host::lab(360).volume("probe", part("bin/private-probe"));
     let hosts = Host::boot_both(lab.ext4_volume("system", 4).pair());
     let (one, rng) = (&hosts[0], &mut Rng::with_seed(seed().into()));
     verdict::watch(one);

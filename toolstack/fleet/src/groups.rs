@@ -68,8 +68,9 @@ impl Nodes {
 }
 
 impl Line {
-    fn is_next(&self, vm: &str) -> bool {
-        self.order.iter().find(|it| self.waiting.contains(*it)).is_some_and(|it| it == vm)
+    /// The Guest that gets the turn after `first`.
+    fn next(&self) -> Option<&str> {
+        self.order.iter().find(|it| self.waiting.contains(*it)).map(String::as_str)
     }
 
     /// Gives the turn to the next Guest, and says whether there is one. It wakes the one after too.
@@ -80,7 +81,7 @@ impl Line {
                 && guests.get(Some(namespace), name).is_some()
             {
                 guests.wake(Some(namespace), name);
-                let next = self.order.front().and_then(|vm| names::guest_of(vm));
+                let next = self.next().and_then(names::guest_of);
                 next.inspect(|(namespace, name)| guests.wake(Some(namespace), name));
                 (self.first, self.since) = (vm, Instant::now());
                 return true;
@@ -144,7 +145,7 @@ impl Groups {
     /// As [`Self::take_turn`], but it is enough that the Guest's turn is the next.
     pub fn approach_turn(&self, group: &str, vm: &str) -> bool {
         self.take_turn(group, vm)
-            || self.lines.lock().unwrap().get(group).is_some_and(|line| line.is_next(vm))
+            || self.lines.lock().unwrap().get(group).is_some_and(|line| line.next() == Some(vm))
     }
 
     /// Takes a Guest out of its group's line, if it is in it.

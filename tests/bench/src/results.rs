@@ -28,7 +28,7 @@ impl Side {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Row {
     pub name: String,
@@ -70,12 +70,15 @@ pub fn folder() -> PathBuf {
     system_harness::repository("out/bench")
 }
 
+fn saved_rows() -> Vec<Row> {
+    let saved = fs::read(folder().join("results.json")).ok();
+    saved.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+}
+
 impl Results {
     pub fn open() -> Self {
         fs::create_dir_all(folder()).expect("creating out/bench");
-        let saved = fs::read(folder().join("results.json")).ok();
-        let rows = saved.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
-        Self { rows, renewed: BTreeSet::new() }
+        Self { rows: saved_rows(), renewed: BTreeSet::new() }
     }
 
     pub fn rows(&self) -> &[Row] {
@@ -138,7 +141,15 @@ impl Results {
         let row = &mut self.rows[index];
         (row.unit, row.higher_is_better) = (unit.into(), better == Better::Higher);
         change(row);
-        let text = serde_json::to_string_pretty(&self.rows).expect("JSON") + "\n";
+        // Another benchmark may have saved rows of its own meanwhile.
+        let lock = fs::File::open(folder()).expect("opening out/bench");
+        lock.lock().expect("locking out/bench");
+        let mut rows = saved_rows();
+        match rows.iter_mut().find(|saved| saved.name == name) {
+            Some(saved) => *saved = row.clone(),
+            None => rows.push(row.clone()),
+        }
+        let text = serde_json::to_string_pretty(&rows).expect("JSON") + "\n";
         let draft = folder().join("results.new");
         let saved =
             fs::write(&draft, text).and_then(|()| fs::rename(&draft, draft.with_extension("json")));

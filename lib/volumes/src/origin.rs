@@ -24,7 +24,8 @@ impl From<Origin> for u64 {
 
 impl Origin {
     pub(crate) const BITS: u32 = 45;
-    /// That of a private application's file, which no guest may read. It is no path's hash.
+    /// That of a private application's file or program, which no guest may read. It is no path's
+    /// hash.
     pub const PRIVATE: Self = Self(1 << Self::BITS);
 
     /// That of the same content under another name. A path is forgotten, and a secret stays one.

@@ -36,6 +36,8 @@ fn a_slip_in_an_applications_config_is_an_error_at_its_line() {
         ("route = ['ui:*=guest']", "misspelt"),
         ("files += ['/keys//host=other']", "one place"),
         ("files += ['/keys/other']", "PATH=VOLUME"),
+        ("files += ['/keys/other=etc/key']", "is a path"),
+        ("image = 'bin/key-agent'", "is a path"),
         ("vif = ['']", "unknown key"),
         ("memory = 2", "memory"),
         ("name = 'a/b'", "cannot be"),

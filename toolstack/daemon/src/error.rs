@@ -24,6 +24,10 @@ pub enum Error {
     NotForOperators,
     #[error("the volume {0} is the host's own, and needs an administrator's certificate")]
     HostsVolume(String),
+    #[error("the volume {0} is a private application's, and needs an administrator's certificate")]
+    ApplicationsVolume(String),
+    #[error("{0} has a private application, and needs an administrator's certificate")]
+    HasApplications(String),
     #[error("this certificate may send {} requests a second, or {} at once", .0.per_second, .0.burst)]
     OverRate(Rate),
     #[error(
@@ -204,8 +208,8 @@ pub enum Error {
     )]
     PathTaken { path: String, name: String, owner: String, cure: String },
     #[error(
-        "volume `{0}` has been a private application's file, or is a copy of one, so no guest may \
-         read it; if it holds no secret, export it and import it again"
+        "volume `{0}` has been a private application's file or program, or is a copy of one, so no \
+         guest may read it; if it holds no secret, export it and import it again"
     )]
     VolumePrivate(String),
     #[error(transparent)]
@@ -318,9 +322,18 @@ impl Fault for Error {
             | ChecksumWithExtents
             | WrongChecksum { .. } => ErrorKind::Invalid,
             NotUpgradable(_) | NoConsole | NoVnc | StateNewer { .. } => ErrorKind::Unsupported,
-            Revoked | ReadOnly | NotForOperators | HostsVolume(_) | NotTheAuthority
-            | NotTheHosts(_) | NodeDenied(_) | SerialLineOff | NotItsManager(_)
-            | LogIsConsole(_) => ErrorKind::Forbidden,
+            Revoked
+            | ReadOnly
+            | NotForOperators
+            | HostsVolume(_)
+            | NotTheAuthority
+            | NotTheHosts(_)
+            | NodeDenied(_)
+            | SerialLineOff
+            | NotItsManager(_)
+            | LogIsConsole(_)
+            | ApplicationsVolume(_)
+            | HasApplications(_) => ErrorKind::Forbidden,
             Expired { .. } | OlderThanList(_) => ErrorKind::Expired,
             NoListOnDisk
             | NoSuchNode(_)

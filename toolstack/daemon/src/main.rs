@@ -191,6 +191,7 @@ fn serve(settings: Settings) -> anyhow::Result<Infallible> {
     log!("xoar: {} ready", vm.name());
     access.await_first_reading();
     let routes = routes::Routes {
+        operators: access::operators::Operators::new(&catalog, &configs, &guests),
         upgrader: Upgrader::new(&vm, &catalog, &builder, &guests),
         counters,
         bridges,

@@ -8,7 +8,7 @@ use xoar_api::*;
 use xoar_guests::Guests;
 use xoar_transactions::Transactions;
 
-use crate::access::{operators, revocations::Access};
+use crate::access::{operators::Operators, revocations::Access};
 use crate::audit::log::AuditLog;
 use crate::console::{reader::Console, screen::Screens};
 use crate::counters::DeviceCounters;
@@ -27,6 +27,7 @@ use crate::{host, metrics, power, xenstore};
 pub struct Routes {
     pub vm: Arc<Vm>,
     pub access: Arc<Access>,
+    pub operators: Operators,
     pub events: Arc<Events>,
     pub guests: Arc<Guests>,
     pub configs: Arc<StoredConfigs>,
@@ -166,7 +167,7 @@ impl Handlers for Routes {
     }
 
     fn create_guest(&self, call: &mut Call, request: CreateGuest) -> Result<Created> {
-        operators::check_config(&call.caller, &request.config, &request.overrides)?;
+        self.operators.check_config(&call.caller, &request.config, &request.overrides)?;
         self.starter.create(&request)
     }
 
@@ -329,25 +330,28 @@ impl Handlers for Routes {
         self.moves.restore(&query, saved.0.bytes)
     }
 
-    fn migrant(&self, _: &mut Call, guest: String) -> Result<Migrant> {
-        self.moves.describe(&guest)
+    fn migrant(&self, call: &mut Call, guest: String) -> Result<Migrant> {
+        let migrant = self.moves.describe(&guest)?;
+        self.operators.check_migrant(&call.caller, &migrant).map(|()| migrant)
     }
 
     fn invite(&self, call: &mut Call, migrant: Migrant) -> Result<Invitation> {
-        operators::check_migrant(&call.caller, &migrant)?;
-        self.moves.invite(migrant)
+        self.operators.check_migrant(&call.caller, &migrant)?;
+        self.moves.invite(migrant, call.caller.role)
     }
 
-    fn migrate(&self, _: &mut Call, guest: String, request: Migrate) -> Result<Move> {
-        self.moves.depart(&guest, request)
+    fn migrate(&self, call: &mut Call, guest: String, request: Migrate) -> Result<Move> {
+        // The guest departs only if it is as described.
+        self.operators.check_migrant(&call.caller, &request.migrant)?;
+        self.moves.depart(&guest, request, call.caller.role)
     }
 
-    fn send_round(&self, _: &mut Call, id: String, query: RoundQuery) -> Result<Download> {
-        self.moves.send_round(&id, query.last)
+    fn send_round(&self, call: &mut Call, id: String, query: RoundQuery) -> Result<Download> {
+        self.moves.send_round(&id, query.last, call.caller.role)
     }
 
-    fn receive_round(&self, _: &mut Call, id: String, round: Upload) -> Result<()> {
-        self.moves.receive_round(&id, round.0.bytes)
+    fn receive_round(&self, call: &mut Call, id: String, round: Upload) -> Result<()> {
+        self.moves.receive_round(&id, round.0.bytes, call.caller.role)
     }
 
     fn move_step(&self, _: &mut Call, id: String, step: MoveStep) -> Result<MoveState> {
@@ -431,7 +435,7 @@ impl Handlers for Routes {
     }
 
     fn create_volume(&self, call: &mut Call, request: CreateVolume) -> Result<Volume> {
-        operators::check_volume(&call.caller, &request.name)?;
+        self.operators.check_volumes(&call.caller, [&request.name])?;
         self.storage.volumes.create(&request)
     }
 
@@ -442,13 +446,16 @@ impl Handlers for Routes {
         query: ImportQuery,
         content: Upload,
     ) -> Result<Volume> {
-        operators::check_volume(&call.caller, &name)?;
+        self.operators.check_volumes(&call.caller, [&name])?;
         self.storage.volumes.introduce(self.storage.imports.import(&name, &query, content.0)?)
     }
 
     fn export_volume(&self, call: &mut Call, name: String, query: ExportQuery) -> Result<Download> {
-        operators::check_volume(&call.caller, &name)?;
-        self.storage.exports.export(&name, &query)
+        let check =
+            || self.operators.check_volumes(&call.caller, query.since.iter().chain([&name]));
+        let download = check().and_then(|()| self.storage.exports.export(&name, &query))?;
+        // An administrator may have given the name to a private file meanwhile.
+        check().map(|()| download)
     }
 
     fn clone_volume(
@@ -458,8 +465,7 @@ impl Handlers for Routes {
         query: VolumeQuery,
         copy: CloneVolume,
     ) -> Result<Volume> {
-        operators::check_volume(&call.caller, &name)?;
-        operators::check_volume(&call.caller, &copy.name)?;
+        self.operators.check_volumes(&call.caller, [&name, &copy.name])?;
         self.storage.volumes.copy(&name, query.backend.as_deref(), &copy.name, false)
     }
 
@@ -508,12 +514,12 @@ impl Handlers for Routes {
         query: VolumeQuery,
         new: ResizeVolume,
     ) -> Result<Volume> {
-        operators::check_volume(&call.caller, &name)?;
+        self.operators.check_volumes(&call.caller, [&name])?;
         self.storage.volumes.resize(&name, query.backend.as_deref(), new.size_bytes)
     }
 
     fn delete_volume(&self, call: &mut Call, name: String, query: DeleteQuery) -> Result<()> {
-        operators::check_volume(&call.caller, &name)?;
+        self.operators.check_volumes(&call.caller, [&name])?;
         self.storage.volumes.delete(&name, &query)
     }
 

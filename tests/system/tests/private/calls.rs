@@ -124,6 +124,7 @@ fn no_guest_gets_the_volume_of_a_private_file() {
         assert!(message.contains("has been a private application's file"), "{message}");
     };
     uses.iter().for_each(|setting| is_closed(setting));
+    is_closed("disk=['probe,raw,xvda,rw']");
     host.xoar(&["volume", "snapshot", "secret", "picture"]).ok();
     host.xoar(&["volume", "rename", "picture", "harmless"]).ok();
     is_closed("disk=['harmless,raw,xvda,ro']");

@@ -3,6 +3,7 @@
 mod agent;
 mod calls;
 mod desk;
+mod operators;
 
 use desk::Desk;
 use system_harness::Shared;

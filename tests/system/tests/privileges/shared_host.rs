@@ -72,6 +72,7 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     let first_guest = folder.resolve();
     let host = Host::lab(&folder.0)
         .volume("probe", part("bin/privilege-probe"))
+        .volume("private-probe", part("bin/privilege-probe"))
         .volume("half", half_a_kernel(&folder))
         .volume("sector", halting_disk(&folder))
         .volume("operations", folder.0.join("operations"))
@@ -87,7 +88,7 @@ pub static SEEN: LazyLock<Seen> = LazyLock::new(|| {
     let targets = format!("guest={first_guest} service={service} sealed=101 unsealed=100 dom0=0");
     let sweep = |own| format!("sweep {targets} own={own}; destroy {targets} own={own};");
     let application = format!(
-        "class='private'; image='probe'; extra='{}'\n\
+        "class='private'; image='private-probe'; extra='{}'\n\
          files=['/operations=private-operations']; routes=['disk:*=private']",
         sweep(first_guest + 1)
     );

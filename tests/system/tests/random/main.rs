@@ -35,11 +35,13 @@ const PROBES: [(&str, &str, &str, &str); 11] = [
 #[ignore = "slow, so `make soak` runs it"]
 fn random_arguments_leave_the_host_working_and_gain_nothing() {
     let probe = part("bin/random-probe");
-    let host = Host::lab(folder()).with_program("mover", &probe).volume("tiny", probe).boot();
+    let host = Host::lab(folder()).with_program("mover", &probe).volume("tiny", &probe);
+    let host = host.volume("application", probe).boot();
     let real = host.toolstack("toolstack");
     let start_guest = |name| {
         let [own, private] = [0, 1].map(|it| format!("extra='{}'", options(PROBES.len() + it)));
-        let file = real.file("keys.cfg", format!("class='private'\nimage='tiny'\n{private}"));
+        let file =
+            real.file("keys.cfg", format!("class='private'\nimage='application'\n{private}"));
         real.tiny_guest(name).set(&own).set(&format!("private={file}")).create(&[]).ok();
         for vm in [name.to_owned(), format!("private/{name}/keys")] {
             assert_eq!(

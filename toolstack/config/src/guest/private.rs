@@ -71,6 +71,7 @@ impl Application {
         }
         let image = settings.text("image")?.filter(|image| !image.is_empty());
         let image = image.ok_or_else(|| settings::missing("image", "\"VOLUME\"", source))?;
+        require_name(&image, &image)?;
         let memory = settings.count("memory")?;
         if let Some(mib) = memory.as_ref().filter(|mib| !MEMORY_MIB.contains(mib)) {
             let help = format!("give {} to {} MiB", MEMORY_MIB.start(), MEMORY_MIB.end());
@@ -126,6 +127,15 @@ pub fn split_private_name(name: &str) -> Option<(&str, &str)> {
     name.strip_prefix(PRIVATE_PREFIX)?.split_once('/')
 }
 
+/// A path can come to mean a volume that somebody else makes later.
+fn require_name(volume: &str, within: &Located<String>) -> Result<(), Diagnostic> {
+    if volume.contains('/') {
+        let help = "import the file with `xoar volume import NAME FILE`, and give that name";
+        return Err(within.span.error(format!("`{volume}` is a path, and no volume's name"), help));
+    }
+    Ok(())
+}
+
 fn at_most(most: usize, what: &str, entries: &[Located<String>]) -> Result<(), Diagnostic> {
     let too_many = |extra: &Located<String>| {
         Err(extra.span.error(format!("too many {what}"), format!("use at most {most}")))
@@ -163,6 +173,7 @@ fn read_files(
                 .span
                 .error("this is no PATH=VOLUME", "write one such as '/keys/host=web-host-key'"));
         };
+        require_name(volume, text)?;
         let holds =
             |folder: &str, file: &str| format!("{file}/").starts_with(&format!("{folder}/"));
         if let Some(index) = files.iter().position(|(it, _)| holds(it, &path) || holds(&path, it)) {

@@ -111,7 +111,7 @@ pub enum Error {
     VolumeInUse { volume: String, guest: String },
     #[error("volume `{volume}` is a private file of {guest}, which no guest may read")]
     VolumeIsPrivate { volume: String, guest: String },
-    #[error("volume `{volume}` is a disk of {guest}, so it cannot be a private file")]
+    #[error("volume `{volume}` is a disk of {guest}, so it cannot be a private application's")]
     VolumeIsDisk { volume: String, guest: String },
     #[error("{guest} has a {device} already")]
     DeviceExists { guest: String, device: String },

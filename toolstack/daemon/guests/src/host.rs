@@ -134,10 +134,12 @@ pub trait Volumes: Send + Sync {
     fn editions(&self, path: &str, backend: Option<&str>) -> Result<Vec<Edition>>;
 
     /// Opens the kernel and the ramdisk that a config names, if it names a kernel. A volume for
-    /// which `has_writer` is true may change, so its content must not be cached.
+    /// which `has_writer` is true may change, so its content must not be cached. Only a private
+    /// application gets a private volume.
     fn open_boot_files(
         &self,
         config: &Config,
+        is_private: bool,
         has_writer: &dyn Fn(DomId, &str) -> bool,
     ) -> Result<Option<BootFiles<'_>>>;
 }

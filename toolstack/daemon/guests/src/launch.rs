@@ -102,7 +102,7 @@ impl<'a> Launch<'a> {
         let has_writer = |backend, volume: &str| {
             cx.registry.table().reservations.users(backend, volume).next().is_some_and(|it| it.1)
         };
-        let files = cx.host.volumes.open_boot_files(&self.config, &has_writer)?;
+        let files = cx.host.volumes.open_boot_files(&self.config, false, &has_writer)?;
         let size = shim::domain_size(&self.config, files.as_ref())?;
         let (domain_mib, shim_mib) = (size.memory_mib, size.memory_mib - self.config.memory());
         if shim_mib > 0 {

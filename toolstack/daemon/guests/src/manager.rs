@@ -10,7 +10,7 @@ use xoar_api::{
     Attach, ConsoleType, CreateGuest, Created, Disk, EventKind, Exit, GuestAction, Pin, Schedule,
     SetSchedule, SetSize, Size, Vcpu, Vif, WaitQuery,
 };
-use xoar_config::{GATE_PREFIX, Source, split_private_name};
+use xoar_config::{Application, GATE_PREFIX, Source, split_private_name};
 
 use crate::context::{Context, Settings};
 use crate::device::{Bus, Device, Slot};
@@ -469,6 +469,11 @@ impl Guests {
     /// Keeps the private files of a config that has been stored from every guest.
     pub fn close_private_files(&self, config: &Config) -> Result<()> {
         private::close_files(&self.0, config)
+    }
+
+    /// Lists the private applications in the configs of all guests.
+    pub fn private_applications(&self) -> Vec<Application> {
+        self.0.registry.table().newest().flat_map(|it| it.guest.config.private.clone()).collect()
     }
 
     /// Returns the serial number of the VM with a name such as `private/web/keys`, if it is one.

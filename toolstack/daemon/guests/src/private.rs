@@ -32,7 +32,7 @@ const PARTING: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrivateVm {
     pub domain: Domain,
-    /// The volumes of its files, which no guest may have meanwhile.
+    /// The volumes of its files and its program, which no guest may have meanwhile.
     pub volumes: Vec<String>,
     /// The host's uptime when it was last started, or when that last failed.
     started_ns: u64,
@@ -93,11 +93,20 @@ fn reserve_files(
         if bytes > MAX_FILE_BYTES {
             return Err(Error::PrivateFilesTooLarge(volume));
         }
-        cx.registry.table().reservations.add_private(guest, &volume, &backends)?;
-        cx.host.volumes.make_private(backends[0], &volume)?;
-        found.push((backends[0], volume));
+        found.push(close(cx, guest, (volume, backends))?);
     }
     Ok(found)
+}
+
+/// Keeps a volume from every guest, for good.
+fn close(
+    cx: &Context,
+    guest: &str,
+    (volume, backends): (String, Vec<DomId>),
+) -> Result<(DomId, String)> {
+    cx.registry.table().reservations.add_private(guest, &volume, &backends)?;
+    cx.host.volumes.make_private(backends[0], &volume)?;
+    Ok((backends[0], volume))
 }
 
 /// Starts the applications of a guest that XenStore knows. The caller saves the record.
@@ -178,8 +187,11 @@ fn launch(
 ) -> Result<(Domain, Vec<String>)> {
     let (name, guest) = (application.vm_name(record.name()), record.run.domain);
     let steps = || {
-        let volumes = reserve_files(cx, record.name(), application)?;
+        let mut volumes = reserve_files(cx, record.name(), application)?;
         let domain = build(cx, &name, application, guest.id, &volumes)?;
+        // Whoever could change the program could read the files. A volume that was named by mistake
+        // has not been built, and so stays open.
+        volumes.push(close(cx, record.name(), find_file(cx, &application.image)?)?);
         cx.host.xen.link(guest.id, domain.id, "")?;
         cx.introduce(domain, &[(OFFER.into(), Vec::new())])?;
         let mut store = cx.store.connect()?;
@@ -250,7 +262,7 @@ fn build(
         Vec::from_iter(cx.registry.table().reservations.users(backend, volume).map(|it| it.1))
     };
     let has_writer = |backend, volume: &str| users(backend, volume).contains(&true);
-    let opened = cx.host.volumes.open_boot_files(&as_kernel, &has_writer)?;
+    let opened = cx.host.volumes.open_boot_files(&as_kernel, true, &has_writer)?;
     let mut image = opened.ok_or(Error::OutOfStep)?;
     let payload = Payload {
         kernel_name: &image.kernel_name,

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use xoar_api::body::Download;
-use xoar_api::{DefineGuest, MoveState, MoveStep};
+use xoar_api::{DefineGuest, MoveState, MoveStep, Role};
 use xoar_guests::Error::{MoveOver, OutOfStep};
 use xoar_guests::Guests;
 
@@ -12,7 +12,7 @@ use super::receiving::Receiving;
 use super::saving::Saving;
 use super::sending::Sending;
 use super::sessions::{Sessions, Turn};
-use crate::error::Result;
+use crate::error::{Error::NotForOperators, Result};
 use crate::state::volume::RETRY;
 use crate::storage::jobs::{Jobs, Running};
 use crate::storage::{
@@ -38,6 +38,8 @@ pub struct Moves {
 
 /// The job comes last, so that it is listed until the work has tidied up.
 pub struct Session {
+    /// That of the client which began it.
+    pub role: Role,
     pub work: Work,
     pub job: Running,
 }
@@ -87,12 +89,18 @@ impl Moves {
         self.backups.needed(&live, Some(&mut Vec::new()))
     }
 
-    fn take(&self, id: &str) -> Result<(Session, Turn<Session>)> {
-        Ok(self.sessions.take(id)?.ok_or(MoveOver)?)
+    /// The rounds of an administrator's move may hold a private application's volumes.
+    fn take_for_round(&self, id: &str, role: Role) -> Result<(Session, Turn<Session>)> {
+        let (session, turn) = self.sessions.take(id)?.ok_or(MoveOver)?;
+        if role < session.role {
+            turn.park(session);
+            return Err(NotForOperators);
+        }
+        Ok((session, turn))
     }
 
-    pub fn send_round(self: &Arc<Self>, id: &str, is_last: bool) -> Result<Download> {
-        let (mut session, turn) = self.take(id)?;
+    pub fn send_round(self: &Arc<Self>, id: &str, is_last: bool, role: Role) -> Result<Download> {
+        let (mut session, turn) = self.take_for_round(id, role)?;
         let begun = match &mut session.work {
             Work::Saving(_) => Ok(()),
             Work::Sending(sending) => sending.begin_round(self, id, is_last),
@@ -101,7 +109,7 @@ impl Moves {
         begun.inspect_err(|error| session.job.fail(error))?;
         let (moves, mut taken) = (self.clone(), Some((session, turn)));
         let next = move || {
-            let (Session { work, job }, _) = taken.as_mut()?;
+            let (Session { work, job, .. }, _) = taken.as_mut()?;
             let piece = match work {
                 Work::Saving(saving) => saving.next(job),
                 Work::Sending(sending) => sending.next(&moves, job),
@@ -118,8 +126,8 @@ impl Moves {
         Ok(Download::new(None, std::iter::from_fn(next)))
     }
 
-    pub fn receive_round(&self, id: &str, body: impl Read) -> Result<()> {
-        let (mut session, turn) = self.take(id)?;
+    pub fn receive_round(&self, id: &str, body: impl Read, role: Role) -> Result<()> {
+        let (mut session, turn) = self.take_for_round(id, role)?;
         let Work::Receiving(receiving) = &mut session.work else { return Err(OutOfStep.into()) };
         receiving
             .round(self, id, body, &session.job)
@@ -141,7 +149,7 @@ impl Moves {
             // These two end the downtime, so they come before the tidying up.
             (Work::Sending(sending), MoveStep::Give) => {
                 let state = self.guests.step(id, step, &sending.written()?)?;
-                turn.park(Session { work: Work::Sending(sending), job: session.job });
+                turn.park(Session { work: Work::Sending(sending), ..session });
                 Ok(state)
             }
             (Work::Receiving(_receiving), MoveStep::Take) => Ok(self.guests.step(id, step, &[])?),

@@ -8,7 +8,7 @@ use mover_protocol::{Answer, Request, WINDOW_SIZE};
 use volumes::protocol::Finish;
 use xoar_api::stream::{Buffer, MAX_RUN, expect_end};
 use xoar_api::{BackupVolume, DefineGuest, Invitation, JobKind, Migrant, MigrantVolume, MoveState};
-use xoar_api::{RecoverQuery, SnapshotId, StoredMigrant};
+use xoar_api::{RecoverQuery, Role, SnapshotId, StoredMigrant};
 use xoar_guests::Arrival;
 use xoar_guests::handover::Entry;
 use xoar_guests::host::StoredGuests;
@@ -39,7 +39,7 @@ pub struct Receiving {
 }
 
 impl Moves {
-    pub fn invite(&self, migrant: Migrant) -> Result<Invitation> {
+    pub fn invite(&self, migrant: Migrant, role: Role) -> Result<Invitation> {
         let Migrant { name, config, layout, stored, volumes } = migrant;
         let mut live = Definition::new(DefineGuest { config, overrides: Vec::new() });
         live.check(&name)?;
@@ -93,7 +93,7 @@ impl Moves {
         self.guests.expect(&Entry { id: id.clone(), guest: name, state, volumes, stored })?;
         let volumes = drafts.keys().map(|position| *position as u32).collect();
         let receiving = Receiving { attached: None, drafts, mover, buffer: Buffer::default() };
-        turn.park(Session { work: Work::Receiving(receiving), job });
+        turn.park(Session { role, work: Work::Receiving(receiving), job });
         Ok(Invitation { id, ticket: hex::encode(mover_protocol::encode(&ticket)), volumes })
     }
 

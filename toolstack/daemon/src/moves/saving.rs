@@ -49,7 +49,8 @@ impl Moves {
         }
         mover.send(guest.domain.id, Purpose::Save, &saved.before(&guest.config))?;
         mover.ask(Request::Round { is_last: true }, &[])?;
-        turn.park(Session { work: Work::Saving(Saving { mover, disks, is_sent: false }), job });
+        let work = Work::Saving(Saving { mover, disks, is_sent: false });
+        turn.park(Session { role: xoar_api::Role::Admin, work, job });
         Ok(Move { id, guest: guest.name, state })
     }
 }

@@ -2,7 +2,7 @@
 //! last, and a volume's changes are those between two snapshots.
 
 use mover_protocol::{Purpose, Request, Ticket};
-use xoar_api::{JobKind, Migrant, MigrantVolume, Migrate, Move, MoveState, StoredMigrant};
+use xoar_api::{JobKind, Migrant, MigrantVolume, Migrate, Move, MoveState, Role, StoredMigrant};
 use xoar_guests::Description;
 use xoar_guests::handover::NotedVolume;
 
@@ -94,7 +94,12 @@ impl Moves {
         Ok((Migrant { name, config, layout, stored, volumes }, needed))
     }
 
-    pub fn depart(&self, guest: &str, Migrate { migrant, invitation }: Migrate) -> Result<Move> {
+    pub fn depart(
+        &self,
+        guest: &str,
+        Migrate { migrant, invitation }: Migrate,
+        role: Role,
+    ) -> Result<Move> {
         let ticket = hex::decode(invitation.ticket).ok().and_then(|it| mover_protocol::decode(&it));
         let (ticket, state): (Ticket, _) = (ticket.ok_or(Error::BadTicket)?, MoveState::Sending);
         let id = hex::encode(ticket.id());
@@ -128,7 +133,7 @@ impl Moves {
             stage: Stage::Done,
             is_last,
         };
-        turn.park(Session { work: Work::Sending(Box::new(sending)), job });
+        turn.park(Session { role, work: Work::Sending(Box::new(sending)), job });
         Ok(Move { id, guest: name, state })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Two paths must not mean one writable volume. So a volume remembers the path under which it was
 //! imported or first written, and BlkBack is trusted to store that. It remembers in the same way
-//! that it has been a private file.
+//! that it has been a private application's.
 
 use std::sync::Arc;
 
@@ -134,6 +134,7 @@ impl Volumes for GuestVolumes {
     fn open_boot_files(
         &self,
         config: &Config,
+        is_private: bool,
         has_writer: &dyn Fn(DomId, &str) -> bool,
     ) -> xoar_guests::Result<Option<BootFiles<'_>>> {
         if config.member.is_some() && config.kernel.as_deref() == Some(INSPECTOR_KERNEL) {
@@ -144,7 +145,11 @@ impl Volumes for GuestVolumes {
         let find = |setting: &str, path: &Option<String>| {
             let locate = |path| {
                 let located = self.catalog.locate(path, None)?.remove(0);
-                require_public(&located.volume).map(|()| located)
+                if is_private {
+                    Ok(located)
+                } else {
+                    require_public(&located.volume).map(|()| located)
+                }
             };
             path.as_deref().map(locate).transpose().map_err(|it| it.about(setting))
         };

@@ -53,6 +53,11 @@ impl Place {
     }
 }
 
+/// What a guest's volume is called on a host where another has its name.
+pub fn own_name(guest: &str, volume: &str) -> String {
+    volumes::names_for(&format!("{guest}+{volume}")).remove(0)
+}
+
 impl Recovery {
     pub fn new(
         catalog: &Arc<Catalog>,
@@ -154,7 +159,7 @@ impl Recovery {
             None => (self.catalog.first_backend(Some(&volume.backend)))
                 .or_else(|_| self.catalog.first_backend(None))?,
         };
-        let own_name = volumes::names_for(&format!("{guest}+{}", volume.name)).remove(0);
+        let own_name = own_name(guest, &volume.name);
         let names = match (volume.writable, is_copy) {
             (true, false) => vec![volume.name.clone()],
             (true, true) => vec![own_name],

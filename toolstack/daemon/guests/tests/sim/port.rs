@@ -296,6 +296,7 @@ impl Volumes for Port {
     fn open_boot_files(
         &self,
         config: &Config,
+        _: bool,
         _: &dyn Fn(DomId, &str) -> bool,
     ) -> Result<Option<BootFiles<'_>>> {
         let Some(kernel_name) = config.kernel.clone() else { return Ok(None) };

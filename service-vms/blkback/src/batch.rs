@@ -51,6 +51,14 @@ pub struct Turn {
     pub units: u32,
 }
 
+/// A batch whose replies are on their rings.
+pub struct Served {
+    /// It has kept the other lanes from the disks.
+    pub was_alone: bool,
+    /// These frontends have yet to be notified.
+    pub ports: Vec<Arc<EventChannel>>,
+}
+
 /// One request of a batch.
 struct Job {
     ring: RingId,
@@ -119,15 +127,14 @@ impl Batch {
         Ok(Self { xen, buffer, queue, copies, jobs: Vec::new(), round: 0 })
     }
 
-    /// Serves one batch, and counts each turn's units. It lets go of `storage` meanwhile. Says
-    /// whether it has kept the other lanes from the disks.
+    /// Serves one batch, and counts each turn's units. It lets go of `storage` meanwhile.
     pub fn serve(
         &mut self,
         shared: &Shared,
         storage: &mut MutexGuard<Storage>,
         turns: &mut [Turn],
         now: Duration,
-    ) -> Result<bool> {
+    ) -> Result<Served> {
         self.gather(&mut storage.devices, turns, now);
         let version = MutexGuard::unlocked(storage, || -> Result<_> {
             self.place()?;
@@ -142,9 +149,7 @@ impl Batch {
                 self.jobs.iter_mut().filter(|job| matches!(job.outcome, Outcome::Full { .. }));
             full.for_each(|job| job.outcome = Outcome::Later);
         }
-        let ports = self.reply(&mut storage.devices, now);
-        MutexGuard::unlocked(storage, || ports.iter().try_for_each(|port| port.notify()))?;
-        Ok(version.is_some())
+        Ok(Served { was_alone: version.is_some(), ports: self.reply(&mut storage.devices, now) })
     }
 
     /// Says whether it could.

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use linux_agent::vcpus;
+use parking_lot::MutexGuard;
 
-use crate::batch::{Batch, SHORT_TURN, Turn};
+use crate::batch::{Batch, SHORT_TURN, Served, Turn};
 use crate::devices::{BELL, RingId, Waker};
 use crate::shared::Shared;
 use crate::turns::Party;
@@ -67,14 +68,18 @@ impl Lane {
             Vec::from_iter(demand.ready.chunk_by(|one, next| one.0 == next.0).filter_map(turn));
         if !turns.is_empty() {
             let before = (storage.version(), storage.devices.pause_changes);
-            let was_alone = self.batch.serve(shared, &mut storage, &mut turns, began)?;
+            let Served { was_alone, ports } =
+                self.batch.serve(shared, &mut storage, &mut turns, began)?;
             let shares = Vec::from_iter(turns.iter().map(|turn| (turn.party, turn.units)));
             let now = storage.now();
             storage.rota.charge(self.index, began..now, &shares, was_alone);
+            // A guest that is woken may take this CPU, and that time is no part of its turn.
+            MutexGuard::unlocked(&mut storage, || ports.iter().try_for_each(|port| port.notify()))?;
             if self.index > 0 && before != (storage.version(), storage.devices.pause_changes) {
                 storage.devices.wake(0);
             }
             // A ring that has no more requests goes to rest here, which saves a round of the loop.
+            let now = storage.now();
             demand = storage.devices.demand(self.index, now);
         }
         let is_more = !choice.chosen.is_empty() && !demand.ready.is_empty();

@@ -61,5 +61,7 @@ fn a_guest_keeps_two_fifths_of_its_requests_beside_any_flood_and_half_beside_a_d
         assert!(freeing() > 0, "the deletion ended too soon to count");
         part
     });
-    assert!(parts.iter().all(|part| *part >= 0.4) && deleting >= 0.5, "{parts:?} {deleting}");
+    // These floods take little of the one CPU for themselves, so an even share leaves more than half.
+    assert!(parts[1..].iter().all(|part| *part >= 0.55), "{parts:?}");
+    assert!(parts[0] >= 0.4 && deleting >= 0.5, "{parts:?} {deleting}");
 }

@@ -92,7 +92,8 @@ impl Traveller {
 
     /// Each of the verifier's threads pauses that long between two requests.
     pub fn verify(&mut self, pause_ms: u32) {
-        self.shell.run("mkfifo /tmp/orders").ok();
+        // A FIFO that nobody has open drops what it holds, and the verifier may be slow to start.
+        self.shell.run("mkfifo /tmp/orders; exec 3<>/tmp/orders").ok();
         self.detach(&format!("block-verifier /dev/xvda {pause_ms} <>/tmp/orders >/tmp/report 2>&1; echo $? >/tmp/verdict"));
         self.moves_on(1);
     }

@@ -447,7 +447,13 @@ impl Handlers for Routes {
         content: Upload,
     ) -> Result<Volume> {
         self.operators.check_volumes(&call.caller, [&name])?;
-        self.storage.volumes.introduce(self.storage.imports.import(&name, &query, content.0)?)
+        // While the stored guests cannot be read, no operator gets in and none of them starts.
+        let origin = match self.operators.wanted_by_applications() {
+            Ok(wanted) if wanted.contains(&name) => volumes::Origin::PRIVATE,
+            _ => query.path.as_deref().map(volumes::Origin::imported).unwrap_or_default(),
+        };
+        let Storage { volumes, imports, .. } = &self.storage;
+        volumes.introduce(imports.import((&name, origin), &query, content.0)?)
     }
 
     fn export_volume(&self, call: &mut Call, name: String, query: ExportQuery) -> Result<Download> {

@@ -55,16 +55,18 @@ impl Operators {
 
     /// A migration stores its guest's config, which is for administrators.
     pub fn check_migrant(&self, caller: &Caller, migrant: &Migrant) -> Result<()> {
-        if migrant.stored.is_some() && caller.role != Role::Admin {
+        self.check_config(caller, &migrant.config, &[])?;
+        // A private volume could pass for an administrator's.
+        let has_private = migrant.volumes.iter().any(|it| Origin::PRIVATE == it.origin.into());
+        if caller.role != Role::Admin && (migrant.stored.is_some() || has_private) {
             return Err(Error::NotForOperators);
         }
-        self.check_config(caller, &migrant.config, &[])?;
         let names = migrant.volumes.iter().map(|volume| &volume.name);
         self.check_volumes(caller, names.flat_map(|it| [it.clone(), own_name(&migrant.name, it)]))
     }
 
     /// The volumes that a stored or a running guest's applications name, which need not exist.
-    fn wanted_by_applications(&self) -> Result<BTreeSet<String>> {
+    pub fn wanted_by_applications(&self) -> Result<BTreeSet<String>> {
         let stored = self.configs.all()?.into_iter().filter_map(|(_, it)| it.parse().ok());
         let mut applications = self.guests.private_applications();
         applications.extend(stored.flat_map(|config| config.private));

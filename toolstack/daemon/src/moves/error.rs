@@ -38,6 +38,10 @@ pub enum Error {
     VolumeTaken(String),
     #[error("its volumes need {} MiB on {backend}, which has room for {}", needed >> 20, room >> 20)]
     NoRoom { backend: String, needed: u64, room: u64 },
+    #[error("its description lacks the volume of its {0}")]
+    Undescribed(String),
+    #[error("the volume {0} has been deleted or replaced during the migration; try again")]
+    Replaced(String),
     #[error("the body is no round of this migration")]
     BadRound,
     #[error("the ticket is damaged")]
@@ -56,13 +60,16 @@ impl Error {
             NoCore(_) => ErrorKind::NotFound,
             Refused(OutOfOrder)
             | Busy
+            | Replaced(_)
             | DiskChanged { .. }
             | SnapshotGone { .. }
             | Changed(_)
             | StoredDiffers(_)
             | NameStored(_)
             | VolumeTaken(_) => ErrorKind::Conflict,
-            Refused(_) | UnknownConfig | BadRound | BadTicket => ErrorKind::Invalid,
+            Refused(_) | UnknownConfig | Undescribed(_) | BadRound | BadTicket => {
+                ErrorKind::Invalid
+            }
         }
     }
 }

@@ -9,7 +9,9 @@ use volumes::protocol::Finish;
 use xoar_api::stream::{Buffer, MAX_RUN, expect_end};
 use xoar_api::{BackupVolume, DefineGuest, Invitation, JobKind, Migrant, MigrantVolume, MoveState};
 use xoar_api::{RecoverQuery, Role, SnapshotId, StoredMigrant};
+use xoar_config::Format;
 use xoar_guests::Arrival;
+use xoar_guests::guest::Config;
 use xoar_guests::handover::Entry;
 use xoar_guests::host::StoredGuests;
 
@@ -20,6 +22,7 @@ use super::mover::Mover;
 use super::parts::{Moves, Session, Work};
 use crate::error::Error::{BadUpload, RecoverOthersVolume, RecoverVolume};
 use crate::error::Result;
+use crate::storage::catalog::Located;
 use crate::storage::direct::DirectDisk;
 use crate::storage::jobs::Running;
 use crate::storage::recovery::Place;
@@ -34,6 +37,8 @@ pub struct Receiving {
     attached: Option<(u64, DirectDisk)>,
     /// The key is a volume's position among the guest's.
     drafts: BTreeMap<u64, Draft>,
+    /// The guest's disks that this host had already.
+    shared: Vec<Located>,
     mover: Mover,
     buffer: Buffer,
 }
@@ -50,6 +55,7 @@ impl Moves {
         } else if volumes.len() > xoar_config::MAX_DEVICES + 2 {
             return Err(volumes::Error::TooManyTogether.into());
         }
+        let disks = disk_positions(&live.parse()?, &volumes)?;
         let described = Vec::from_iter(volumes.iter().map(as_in_a_backup));
         let places =
             self.jobs.run(JobKind::Migrate, &name, |job| self.place(&name, &described, job))?;
@@ -92,7 +98,13 @@ impl Moves {
             (MoveState::Receiving, drafts.values().map(|it| noted(&it.located)).collect());
         self.guests.expect(&Entry { id: id.clone(), guest: name, state, volumes, stored })?;
         let volumes = drafts.keys().map(|position| *position as u32).collect();
-        let receiving = Receiving { attached: None, drafts, mover, buffer: Buffer::default() };
+        let shared = disks.iter().filter_map(|position| match &places[*position] {
+            Place::Shared(located) => Some(located.clone()),
+            _ => None,
+        });
+        let shared = shared.collect();
+        let receiving =
+            Receiving { attached: None, drafts, shared, mover, buffer: Buffer::default() };
         turn.park(Session { role, work: Work::Receiving(receiving), job });
         Ok(Invitation { id, ticket: hex::encode(mover_protocol::encode(&ticket)), volumes })
     }
@@ -138,6 +150,28 @@ impl Moves {
             drafts.insert(position, draft);
         }
         Ok(drafts)
+    }
+}
+
+/// Finds each disk and the UEFI variables among `volumes`. The guest would otherwise get whichever
+/// volume has that name by the end of the migration.
+fn disk_positions(config: &Config, volumes: &[MigrantVolume]) -> Result<Vec<usize>> {
+    let disks = config.disks.iter().filter(|disk| disk.format != Format::Empty);
+    let disks = disks.map(|disk| (disk.vdev.as_str(), disk.target.clone()));
+    let find = |(role, path): (&str, String)| {
+        let names = volumes::names_for(&path);
+        let is_meant =
+            |it: &MigrantVolume| it.uses.iter().any(|it| it == role) && names.contains(&it.name);
+        Ok(volumes.iter().position(is_meant).ok_or_else(|| Error::Undescribed(role.into()))?)
+    };
+    disks.chain(config.nvram().map(|path| ("nvram", path))).map(find).collect()
+}
+
+/// BlkBack attaches a volume by its name, which another may have got since the invitation.
+fn require_same(moves: &Moves, Located { backend, volume }: &Located) -> Result<()> {
+    match moves.catalog.find(backend.domain.id, &volume.name)? {
+        Some(now) if now.id == volume.id => Ok(()),
+        _ => Err(Error::Replaced(volume.name.clone()).into()),
     }
 }
 
@@ -218,13 +252,16 @@ impl Receiving {
         let (_, disk) = match &mut self.attached {
             Some(attached) => attached,
             none => {
-                none.insert((volume, DirectDisk::attach(&moves.catalog, &draft.located, true)?))
+                let disk = DirectDisk::attach(&moves.catalog, &draft.located, true)?;
+                require_same(moves, &draft.located)?;
+                none.insert((volume, disk))
             }
         };
         Ok((disk, &self.buffer))
     }
 
     fn complete(&mut self, moves: &Moves, id: &str) -> Result<()> {
+        self.shared.iter().try_for_each(|located| require_same(moves, located))?;
         self.mover.ask(Request::Seal, &[])?;
         self.attached = None;
         while let Some((_, draft)) = self.drafts.pop_first() {

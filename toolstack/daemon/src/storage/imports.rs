@@ -20,6 +20,9 @@ use super::unfinished::{Draft, Unfinished, random};
 use super::writing::{Filling, Writer};
 use crate::error::{Error, Result};
 
+/// The name of a volume, and the origin that it has from its start.
+type New<'a> = (&'a str, Origin);
+
 pub struct Imports {
     catalog: Arc<Catalog>,
     unfinished: Arc<Unfinished>,
@@ -51,20 +54,20 @@ impl Imports {
         }
     }
 
-    pub fn import(&self, name: &str, query: &ImportQuery, body: Body) -> Result<Located> {
-        volumes::check_name(name)?;
-        self.jobs.run(JobKind::Import, name, |job| match (query.stream, query.extents) {
+    pub fn import(&self, new: New, query: &ImportQuery, body: Body) -> Result<Located> {
+        volumes::check_name(new.0)?;
+        self.jobs.run(JobKind::Import, new.0, |job| match (query.stream, query.extents) {
             (true, true) => Err(Error::TwoFormats),
-            (false, false) => self.import_raw(name, query, body, job),
+            (false, false) => self.import_raw(new, query, body, job),
             _ if query.sha256.is_some() => Err(Error::ChecksumWithExtents),
-            (true, _) => self.import_stream(name, query, body.bytes, job),
-            (_, true) => self.import_extents(name, query, body.bytes, job),
+            (true, _) => self.import_stream(new, query, body.bytes, job),
+            (_, true) => self.import_extents(new, query, body.bytes, job),
         })
     }
 
     fn import_stream(
         &self,
-        name: &str,
+        new: New,
         query: &ImportQuery,
         body: impl Read,
         job: &Running,
@@ -77,9 +80,9 @@ impl Imports {
             expect_end(stream.into_inner()).map_err(Error::BadUpload).map(|()| content)
         };
         if let Some(base) = header.base {
-            return self.apply(name, query, (base, header.size), job, fill);
+            return self.apply(new.0, query, (base, header.size), job, fill);
         }
-        let (draft, content) = self.create(name, query, header.size, job, fill)?;
+        let (draft, content) = self.create(new, query, header.size, job, fill)?;
         let stamp = Some(Stamp(random()?));
         self.reader.remember(stamp, content.fingerprint);
         let finish = Finish { stamp, ..Finish::of(&draft.located.volume) };
@@ -88,14 +91,14 @@ impl Imports {
 
     fn import_extents(
         &self,
-        name: &str,
+        new: New,
         query: &ImportQuery,
         body: impl Read,
         job: &Running,
     ) -> Result<Located> {
         let mut stream = extents::Decoder::new(body).map_err(Error::BadUpload)?;
         job.expect(stream.size());
-        let (draft, ()) = self.create(name, query, stream.size(), job, |filling| {
+        let (draft, ()) = self.create(new, query, stream.size(), job, |filling| {
             while let Some((offset, bytes)) = stream.extent().map_err(Error::BadUpload)? {
                 write_nonzero(filling, offset, &bytes)?;
             }
@@ -108,7 +111,7 @@ impl Imports {
     /// A body of unknown length goes into the largest volume, which is cut to that length at last.
     fn import_raw(
         &self,
-        name: &str,
+        new: New,
         query: &ImportQuery,
         Body { length, mut bytes }: Body,
         job: &Running,
@@ -116,7 +119,7 @@ impl Imports {
         length.inspect(|length| job.expect(*length));
         let size = length.unwrap_or(volumes::MAX_BYTES);
         let mut hash = query.sha256.as_ref().map(|stated| (Context::new(&SHA256), stated));
-        let (draft, length) = self.create(name, query, size, job, |filling| {
+        let (draft, length) = self.create(new, query, size, job, |filling| {
             let (mut buffer, mut offset) = (Buffer::default(), 0);
             while let count @ 1.. = fill(&mut bytes, &mut buffer).map_err(Error::BadUpload)? {
                 hash.iter_mut().for_each(|(hash, _)| hash.update(&buffer[..count]));
@@ -140,7 +143,7 @@ impl Imports {
 
     fn create<T>(
         &self,
-        name: &str,
+        (name, origin): New,
         query: &ImportQuery,
         size: u64,
         job: &Running,
@@ -148,7 +151,7 @@ impl Imports {
     ) -> Result<(Draft, T)> {
         let backend = self.catalog.first_backend(query.backend.as_deref())?;
         let (draft, result) = self.writer.create((backend, name, size), job, fill)?;
-        draft.set_origin(query.path.as_deref().map(Origin::imported).unwrap_or_default())?;
+        draft.set_origin(origin)?;
         Ok((draft, result))
     }
 
@@ -178,7 +181,8 @@ impl Imports {
 
         let _applying = self.applying.lock();
         let now = self.catalog.ask(target.backend.domain.id)?.find(name)?;
-        if now.id != target.volume.id || now.stamp != before.located.volume.stamp {
+        let then = (target.volume.id, target.volume.origin, before.located.volume.stamp);
+        if (now.id, now.origin, now.stamp) != then {
             return Err(Error::ChangedMeanwhile(name.into()));
         }
         let volume = self.reverts.revert(&[(&after.located, &target)])?.remove(0);

@@ -166,10 +166,9 @@ impl Recovery {
             (false, _) => vec![volume.name.clone(), own_name],
         };
         // A config cannot say which BlkBack has its kernel, its ramdisk or its private files.
-        let boots = volume
-            .uses
-            .iter()
-            .any(|role| ["kernel", "ramdisk", xoar_config::PRIVATE_ROLE].contains(&role.as_str()));
+        let is_used_as = |role| volume.uses.iter().any(|it| it == role);
+        let is_private = is_used_as(xoar_config::PRIVATE_ROLE);
+        let boots = is_private || is_used_as("kernel") || is_used_as("ramdisk");
         let mut taken = None;
         for name in names {
             let found = match self.catalog.locate(&name, (!boots).then_some(&backend.name)) {
@@ -179,7 +178,9 @@ impl Recovery {
                 }
                 Err(error) => return Err(error),
             };
-            if !volume.writable && self.holds(&found, volume.content, job)? {
+            // An operator can make any other volume pass for the same bytes.
+            let is_trusted = !is_private || found.volume.origin == volumes::Origin::PRIVATE;
+            if !volume.writable && is_trusted && self.holds(&found, volume.content, job)? {
                 return Ok(Place::Shared(found));
             }
             taken = Some(found);

@@ -69,7 +69,7 @@ const SERVICE: Limits = Limits {
 const TOOLSTACK: Limits = Limits { reserved: 768 * KIB, memory: 1536 * KIB, ..SERVICE };
 
 /// A service VM's limits suit the guests that a heap of this size holds, and grow with a larger one.
-const USUAL_HEAP: usize = 25 * KIB * KIB;
+const USUAL_HEAP: usize = 26 * KIB * KIB;
 
 impl Limits {
     pub fn of(role: Role, heap: usize) -> Self {

@@ -101,12 +101,15 @@ fn guests_that_drain_the_pool_leave_every_other_its_reservation() {
 
 #[test]
 fn the_default_host_has_room_for_250_guests_and_the_dense_one_for_1000() {
-    for (mib, guests) in [(26, 250), (104, 1000)] {
+    for (mib, guests) in [(27, 250), (104, 1000)] {
         // The program and the first mebibyte take the rest.
         let host = Host::new((mib << 20) - (1750 << 10));
         let mut toolstack = host.admit(1, Role::Toolstack { host: true }, &[]);
         let mut backend = host.admit(2, Role::Service, &[1]);
-        host.admit(3, Role::Service, &[1]);
+        // These are the other backend, the NIC VM and a Mover.
+        for id in 3..6 {
+            host.admit(id, Role::Service, &[1]);
+        }
         let mut guests = Vec::from_iter((10..10 + guests).map(|id| (id, host.guest(id, 1))));
         // What service VMs keep for each guest needs nothing from the pool.
         let fill = format!("v#|{}", "x".repeat(2048));

@@ -25,7 +25,7 @@ use crate::error::Result;
 use crate::storage::catalog::Located;
 use crate::storage::direct::DirectDisk;
 use crate::storage::jobs::Running;
-use crate::storage::recovery::Place;
+use crate::storage::recovery::{Place, position_of};
 use crate::storage::unfinished::Draft;
 use crate::stored::definition::Definition;
 
@@ -55,8 +55,8 @@ impl Moves {
         } else if volumes.len() > xoar_config::MAX_DEVICES + 2 {
             return Err(volumes::Error::TooManyTogether.into());
         }
-        let disks = disk_positions(&live.parse()?, &volumes)?;
         let described = Vec::from_iter(volumes.iter().map(as_in_a_backup));
+        let disks = disk_positions(&live.parse()?, &described)?;
         let places =
             self.jobs.run(JobKind::Migrate, &name, |job| self.place(&name, &described, job))?;
         let job = self.jobs.begin(JobKind::Migrate, &name);
@@ -155,14 +155,11 @@ impl Moves {
 
 /// Finds each disk and the UEFI variables among `volumes`. The guest would otherwise get whichever
 /// volume has that name by the end of the migration.
-fn disk_positions(config: &Config, volumes: &[MigrantVolume]) -> Result<Vec<usize>> {
+fn disk_positions(config: &Config, volumes: &[BackupVolume]) -> Result<Vec<usize>> {
     let disks = config.disks.iter().filter(|disk| disk.format != Format::Empty);
     let disks = disks.map(|disk| (disk.vdev.as_str(), disk.target.clone()));
     let find = |(role, path): (&str, String)| {
-        let names = volumes::names_for(&path);
-        let is_meant =
-            |it: &MigrantVolume| it.uses.iter().any(|it| it == role) && names.contains(&it.name);
-        Ok(volumes.iter().position(is_meant).ok_or_else(|| Error::Undescribed(role.into()))?)
+        Ok(position_of(volumes, role, &path).ok_or_else(|| Error::Undescribed(role.into()))?)
     };
     disks.chain(config.nvram().map(|path| ("nvram", path))).map(find).collect()
 }

@@ -58,6 +58,12 @@ pub fn own_name(guest: &str, volume: &str) -> String {
     volumes::names_for(&format!("{guest}+{volume}")).remove(0)
 }
 
+/// Finds the volume that a config's `path` means, where the guest uses it as `role`.
+pub fn position_of(volumes: &[BackupVolume], role: &str, path: &str) -> Option<usize> {
+    let names = volumes::names_for(path);
+    volumes.iter().position(|it| it.uses.iter().any(|it| it == role) && names.contains(&it.name))
+}
+
 impl Recovery {
     pub fn new(
         catalog: &Arc<Catalog>,
@@ -212,12 +218,8 @@ impl Recovery {
     ) -> Result<()> {
         let has_choice = self.catalog.backends(None)?.len() > 1;
         to.redirect(|role, path, backend| {
-            let is_meant = |(volume, _): &(&BackupVolume, &Place)| {
-                volume.uses.iter().any(|it| it == role)
-                    && volumes::names_for(path).contains(&volume.name)
-            };
-            let Some((_, place)) = volumes.iter().zip(places).find(is_meant) else { return };
-            let (home, name) = place.address();
+            let Some(position) = position_of(volumes, role, path) else { return };
+            let (home, name) = places[position].address();
             *path = name.into();
             if has_choice || backend.is_some() {
                 *backend = Some(home.name.clone());
